@@ -1,0 +1,132 @@
+//! Frames: what the two ends of a link say to each other. See docs/protocol.md.
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::os::span::Span;
+use crate::transport::{Pipe, Traits};
+
+/// How many bytes of requests may be on their way, or held at the peer. The last may overshoot.
+pub(super) const WINDOW: u32 = 2 << 20;
+
+/// How many RDMA reads may await their replies.
+pub(super) const MAX_READS: usize = 64;
+
+pub(super) const HEADER: usize = size_of::<Header>();
+
+/// Requests are numbered from 1, are paid for from the window, and take effect in order. The other
+/// kinds pass a request that is held for want of a receive, except `ASK`.
+pub(super) mod kind {
+    pub(crate) const SEND: u8 = 1;
+    pub(crate) const WRITE: u8 = 2;
+    pub(crate) const READ: u8 = 3;
+    pub(crate) const ASK: u8 = 4;
+    pub(crate) const REPLY: u8 = 5;
+    pub(crate) const KEY: u8 = 6;
+    pub(crate) const ACK: u8 = 7;
+    pub(crate) const PAUSE: u8 = 8;
+    pub(crate) const CLOSE: u8 = 9;
+    pub(crate) const BREAK: u8 = 10;
+}
+
+pub(super) mod flag {
+    pub(crate) const IMMEDIATE: u8 = 1;
+    pub(crate) const ACKNOWLEDGE: u8 = 2;
+    /// The payload has been put in place directly, and is not in the frame.
+    pub(crate) const PLACED: u8 = 4;
+}
+
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Header {
+    pub(super) kind: u8,
+    pub(super) flags: u8,
+    pub(super) unused: [u8; 2],
+    pub(super) length: U32,
+    pub(super) immediate: U32,
+    pub(super) region: U32,
+    /// A remote address, a request's number or a time, by the kind.
+    pub(super) number: U64,
+}
+
+impl Header {
+    #[inline]
+    pub(super) fn new(kind: u8) -> Self {
+        Self { kind, ..Self::default() }
+    }
+
+    /// Copies the header out of a record, and gives what follows it.
+    ///
+    /// # Safety
+    /// The record is readable.
+    #[inline]
+    pub(super) unsafe fn parse(record: Span) -> Option<(Self, Span)> {
+        (record.len >= HEADER).then(|| {
+            // SAFETY: any bytes are a header. The read is volatile so that it happens only once.
+            let words = unsafe { record.pointer().cast::<Unaligned>().read_volatile() };
+            (zerocopy::transmute!({ words.0 }), record.skip(HEADER))
+        })
+    }
+
+    #[inline]
+    pub(super) fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.length.get() as usize
+    }
+
+    /// How many bytes come with the frame, in its record or as bulk.
+    #[inline]
+    pub(super) fn payload_len(&self) -> usize {
+        match self.kind {
+            kind::SEND | kind::WRITE if !self.has(flag::PLACED) => self.len(),
+            kind::REPLY | kind::KEY => self.len(),
+            _ => 0,
+        }
+    }
+
+    /// What a request takes from the window: about what it costs to hold.
+    #[inline]
+    pub(super) fn cost(&self) -> u32 {
+        128 + self.payload_len() as u32
+    }
+
+    #[inline]
+    pub(super) fn needs_receive(&self) -> bool {
+        self.kind == kind::SEND || (self.kind == kind::WRITE && self.has(flag::IMMEDIATE))
+    }
+
+    #[inline]
+    pub(super) fn remote(&self) -> Span {
+        Span::new(self.number.get() as usize, self.len())
+    }
+
+    /// Writes a record: this header, then `inline` bytes that `fill` provides. False if the pipe
+    /// has no room for it.
+    #[inline]
+    pub(super) fn put(&self, pipe: &mut dyn Pipe, inline: usize, fill: impl FnOnce(Span)) -> bool {
+        let Some(room) = pipe.reserve(HEADER + inline) else { return false };
+        // SAFETY: the pipe has lent room for at least a header.
+        unsafe { room.pointer().cast::<Self>().write_unaligned(*self) };
+        fill(room.skip(HEADER));
+        let one_sided =
+            self.kind == kind::READ || (self.kind == kind::WRITE && !self.has(flag::IMMEDIATE));
+        pipe.commit(HEADER + inline, Traits { bulk: inline < self.payload_len(), one_sided });
+        true
+    }
+
+    /// Writes a record whose payload, if any, is `bytes`.
+    pub(super) fn put_with(&self, pipe: &mut dyn Pipe, bytes: &[u8]) -> bool {
+        self.put(pipe, bytes.len(), |room| {
+            // SAFETY: the pipe has lent the room.
+            unsafe { room.copy_from(Span::of(bytes)) };
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Unaligned([u64; 3]);

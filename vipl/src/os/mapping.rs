@@ -1,0 +1,98 @@
+//! Sealed memory files and their mappings.
+
+use std::ffi::{CStr, c_void};
+use std::io;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
+
+use super::fork::Fd;
+use super::span::Span;
+use super::sync::AtomicU64;
+
+/// Makes a file of zeros whose size can never change, so that no access to it can raise SIGBUS.
+pub(crate) fn memory_file(name: &CStr, len: usize) -> io::Result<Fd> {
+    let file =
+        Fd::open(|| memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING))?;
+    nix::unistd::ftruncate(&file, len.try_into().map_err(io::Error::other)?)?;
+    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    Ok(file)
+}
+
+/// A shared, writable mapping of a whole memory file.
+#[derive(Debug)]
+pub(crate) struct Mapping(Span);
+
+impl Mapping {
+    /// Maps `file`, which may come from a peer: it must be sealed, and `len` bytes long.
+    pub(crate) fn new(file: &Fd, len: usize) -> io::Result<Self> {
+        let seals = SealFlag::from_bits_truncate(fcntl(file, FcntlArg::F_GET_SEALS)?);
+        let fits = nix::sys::stat::fstat(file)?.st_size as usize == len;
+        let Some(size) =
+            NonZeroUsize::new(len).filter(|_| fits && seals.contains(SealFlag::F_SEAL_SHRINK))
+        else {
+            return Err(io::Error::other("the memory file is not sealed, or has the wrong size"));
+        };
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start = unsafe { mman::mmap(None, size, access, MapFlags::MAP_SHARED, file, 0) }?;
+        Ok(Self(Span::new(start.as_ptr().expose_provenance(), len)))
+    }
+
+    /// Maps `file` for the library's own use, which a forked child has no share in.
+    pub(crate) fn not_inherited(file: &Fd, len: usize) -> io::Result<Self> {
+        let mapping = Self::new(file, len)?;
+        mapping.advise(mapping.0, MmapAdvise::MADV_DONTFORK)?;
+        Ok(mapping)
+    }
+
+    #[inline]
+    pub(crate) fn span(&self) -> Span {
+        self.0
+    }
+
+    /// The word at `offset`, which is a multiple of 8.
+    #[inline]
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8) && offset + 8 <= self.0.len);
+        // SAFETY: the word is aligned and stays mapped as long as `self`.
+        unsafe { AtomicU64::from_ptr(self.0.pointer().add(offset).cast()) }
+    }
+
+    /// Frees the whole pages of a range, in every process. They read as zeros afterwards.
+    pub(crate) fn release(&self, offset: usize, len: usize) {
+        let _ = self.advise(self.0.skip(offset).take(len), MmapAdvise::MADV_REMOVE);
+    }
+
+    fn advise(&self, range: Span, advice: MmapAdvise) -> nix::Result<()> {
+        // SAFETY: the range is within the mapping, whose contents may change at any time anyway.
+        unsafe { mman::madvise(start_of(range), range.len, advice) }
+    }
+}
+
+fn start_of(range: Span) -> NonNull<c_void> {
+    NonNull::new(range.pointer().cast()).expect("nothing is mapped at zero")
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and whatever borrowed it is gone.
+        let _ = unsafe { mman::munmap(start_of(self.0), self.0.len) };
+    }
+}
+
+/// Starts to fetch a cache line that is about to be written.
+#[inline]
+pub(crate) fn prefetch_for_write(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and has no effect that a program can see.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,27 @@
+//! System calls and threads, wrapped so that the library stays a good guest in its process.
+
+pub(crate) mod cross_memory;
+pub(crate) mod fork;
+pub(crate) mod interfaces;
+pub(crate) mod mapping;
+pub(crate) mod park;
+pub(crate) mod poller;
+pub(crate) mod signal;
+pub(crate) mod socket;
+pub(crate) mod span;
+pub(crate) mod sync;
+pub(crate) mod thread;
+
+use std::io;
+
+/// The user that the kernel will name to our peers.
+pub(crate) fn user_id() -> u32 {
+    nix::unistd::geteuid().as_raw()
+}
+
+/// Bytes that nobody else can predict.
+pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)?;
+    Ok(bytes)
+}

@@ -1,0 +1,93 @@
+//! Sleeping until a `Waker` is called. Blocking calls, notify threads and futures all wait this way.
+
+use std::sync::Arc;
+use std::task::{Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+/// When to give up. `None` is never.
+pub(crate) type Deadline = Option<Instant>;
+
+pub(crate) fn deadline_after(timeout: Option<Duration>) -> Deadline {
+    Instant::now().checked_add(timeout?)
+}
+
+pub(crate) fn earliest(a: Deadline, b: Deadline) -> Deadline {
+    a.into_iter().chain(b).min()
+}
+
+struct Unparker(Thread);
+
+impl Wake for Unparker {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+/// Calls `poll` until it is ready, asleep in between. `None` means that the deadline passed.
+pub(crate) fn block_until<T>(
+    deadline: Deadline,
+    mut poll: impl FnMut(&Waker) -> Poll<T>,
+) -> Option<T> {
+    let waker = Waker::from(Arc::new(Unparker(thread::current())));
+    loop {
+        if let Poll::Ready(value) = poll(&waker) {
+            return Some(value);
+        }
+        match deadline {
+            None => thread::park(),
+            Some(deadline) => {
+                thread::park_timeout(deadline.checked_duration_since(Instant::now())?)
+            }
+        }
+    }
+}
+
+pub(crate) fn block_on<T>(poll: impl FnMut(&Waker) -> Poll<T>) -> T {
+    block_until(None, poll).expect("there is no deadline")
+}
+
+/// Those who wait for one condition. It lives under the lock that guards the condition.
+#[derive(Debug, Default)]
+pub(crate) struct Sleepers(Vec<Waker>);
+
+impl Sleepers {
+    pub(crate) fn add(&mut self, waker: &Waker) {
+        if !self.has(waker) {
+            self.0.push(waker.clone());
+        }
+    }
+
+    pub(crate) fn remove(&mut self, waker: &Waker) {
+        self.0.retain(|known| !known.will_wake(waker));
+    }
+
+    pub(crate) fn has(&self, waker: &Waker) -> bool {
+        self.0.iter().any(|known| known.will_wake(waker))
+    }
+
+    /// Moves everybody to `woken`, to be woken once the lock is released.
+    #[inline]
+    pub(crate) fn release(&mut self, woken: &mut Wakeups) {
+        if !self.0.is_empty() {
+            woken.0.append(&mut self.0);
+        }
+    }
+}
+
+/// Wakers that are called on drop. A waker is foreign code, so it never runs under a lock.
+#[derive(Debug, Default)]
+pub(crate) struct Wakeups(Vec<Waker>);
+
+impl Wakeups {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl Drop for Wakeups {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(Waker::wake);
+    }
+}

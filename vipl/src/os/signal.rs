@@ -1,0 +1,61 @@
+//! Tells sleepers and event loops that a queue has something in it.
+
+use std::io;
+use std::sync::Arc;
+
+use super::park::{Sleepers, Wakeups};
+use super::poller::Flag;
+
+/// It lives under the lock of its queue, so a look at the queue and a change here are one step.
+#[derive(Debug, Default)]
+pub(crate) struct Signal {
+    pub(crate) sleepers: Sleepers,
+    /// The event descriptor, once one has been asked for, and whether it is readable.
+    event: Option<(Arc<Flag>, bool)>,
+}
+
+impl Signal {
+    /// The queue is not empty.
+    #[inline]
+    pub(crate) fn raise(&mut self, woken: &mut Wakeups) {
+        self.nudge(woken);
+        if let Some((flag, raised @ false)) = &mut self.event {
+            flag.raise();
+            *raised = true;
+        }
+    }
+
+    /// Has sleepers look again, for a reason of their own.
+    #[inline]
+    pub(crate) fn nudge(&mut self, woken: &mut Wakeups) {
+        self.sleepers.release(woken);
+    }
+
+    /// The queue was found empty.
+    #[inline]
+    pub(crate) fn lower(&mut self) {
+        if let Some((flag, raised @ true)) = &mut self.event {
+            flag.lower();
+            *raised = false;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_event(&self) -> bool {
+        self.event.is_some()
+    }
+
+    /// The event descriptor. A new one starts readable, so that its user looks at the queue first.
+    pub(crate) fn event(&mut self) -> io::Result<Arc<Flag>> {
+        if let Some((flag, _)) = &self.event {
+            return Ok(flag.clone());
+        }
+        let flag = Arc::new(Flag::new()?);
+        flag.raise();
+        Ok(self.event.insert((flag, true)).0.clone())
+    }
+
+    pub(crate) fn drop_event(&mut self) {
+        self.event = None;
+    }
+}

@@ -1,0 +1,296 @@
+//! Non-blocking, close-on-exec sockets that never raise SIGPIPE: TCP, and abstract Unix sockets.
+
+use std::io::{self, IoSlice};
+use std::mem::zeroed;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{
+    self as sys, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockType,
+    SockaddrStorage, UnixAddr, getsockopt, setsockopt, sockopt,
+};
+
+use super::fork::Fd;
+use super::span::Span;
+
+#[derive(Debug)]
+pub(crate) struct Socket(Fd);
+
+/// Who the kernel says is at the other end of a Unix socket.
+pub(crate) struct Credentials {
+    pub(crate) user: u32,
+    /// 0 if the process is in another PID namespace.
+    pub(crate) pid: i32,
+}
+
+impl Socket {
+    fn new(family: AddressFamily, kind: SockType) -> io::Result<Self> {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        Fd::open(|| sys::socket(family, kind, flags, None)).map(Self)
+    }
+
+    /// Listens on an abstract name, which the kernel frees when the process dies.
+    pub(crate) fn listen_local(name: &str) -> io::Result<Self> {
+        let socket = Self::new(AddressFamily::Unix, SockType::SeqPacket)?;
+        sys::bind(socket.raw(), &UnixAddr::new_abstract(name.as_bytes())?)?;
+        sys::listen(&socket, Backlog::MAXALLOWABLE)?;
+        Ok(socket)
+    }
+
+    pub(crate) fn connect_local(name: &str) -> io::Result<Self> {
+        let socket = Self::new(AddressFamily::Unix, SockType::SeqPacket)?;
+        sys::connect(socket.raw(), &UnixAddr::new_abstract(name.as_bytes())?)?;
+        Ok(socket)
+    }
+
+    fn tcp(ip: IpAddr) -> io::Result<Self> {
+        Self::new(
+            if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 },
+            SockType::Stream,
+        )
+    }
+
+    /// Listens on a port that the user's other processes may share.
+    pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<Self> {
+        let socket = Self::bind_tcp(address)?;
+        sys::listen(&socket, Backlog::MAXALLOWABLE)?;
+        Ok(socket)
+    }
+
+    pub(crate) fn bind_tcp(address: SocketAddr) -> io::Result<Self> {
+        let socket = Self::tcp(address.ip())?;
+        setsockopt(&socket, sockopt::ReuseAddr, &true)?;
+        setsockopt(&socket, sockopt::ReusePort, &true)?;
+        if address.is_ipv6() {
+            setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+        }
+        sys::bind(socket.raw(), &SockaddrStorage::from(address))?;
+        Ok(socket)
+    }
+
+    /// Starts to connect. A later failure shows as an error from the first read.
+    pub(crate) fn connect_tcp(to: SocketAddr, from: Option<IpAddr>) -> io::Result<Self> {
+        let socket = Self::tcp(to.ip())?;
+        socket.tune_tcp()?;
+        if let Some(from) = from {
+            setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
+            sys::bind(socket.raw(), &SockaddrStorage::from(SocketAddr::new(from, 0)))?;
+        }
+        match sys::connect(socket.raw(), &SockaddrStorage::from(to)) {
+            Ok(()) | Err(Errno::EINPROGRESS) => Ok(socket),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Turns Nagle's delay off, and has keepalive notice a dead host in 9 s.
+    pub(crate) fn tune_tcp(&self) -> io::Result<()> {
+        setsockopt(self, sockopt::TcpNoDelay, &true)?;
+        setsockopt(self, sockopt::KeepAlive, &true)?;
+        setsockopt(self, sockopt::TcpKeepIdle, &3)?;
+        setsockopt(self, sockopt::TcpKeepInterval, &1)?;
+        Ok(setsockopt(self, sockopt::TcpKeepCount, &6)?)
+    }
+
+    pub(crate) fn accept(&self) -> io::Result<Self> {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        // SAFETY: the descriptor is new, and nobody else owns it.
+        Fd::open(|| sys::accept4(self.raw(), flags).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }))
+            .map(Self)
+    }
+
+    pub(crate) fn credentials(&self) -> io::Result<Credentials> {
+        let peer = getsockopt(self, sockopt::PeerCredentials)?;
+        Ok(Credentials { user: peer.uid(), pid: peer.pid() })
+    }
+
+    /// Whether the other end of a Unix socket belongs to our user.
+    pub(crate) fn is_own_user(&self) -> bool {
+        self.credentials().is_ok_and(|peer| peer.user == super::user_id())
+    }
+
+    pub(crate) fn local_ip(&self) -> Option<IpAddr> {
+        ip_of(&sys::getsockname(self.raw()).ok()?)
+    }
+
+    pub(crate) fn peer_ip(&self) -> Option<IpAddr> {
+        ip_of(&sys::getpeername(self.raw()).ok()?)
+    }
+
+    pub(crate) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(sys::send(self.raw(), bytes, MsgFlags::MSG_NOSIGNAL)?)
+    }
+
+    pub(crate) fn receive(&self, bytes: &mut [u8]) -> io::Result<usize> {
+        Ok(sys::recv(self.raw(), bytes, MsgFlags::empty())?)
+    }
+
+    /// Sends a message with a copy of a descriptor.
+    pub(crate) fn send_with(&self, bytes: &[u8], fd: &impl AsFd) -> io::Result<usize> {
+        let fds = [fd.as_fd().as_raw_fd()];
+        let rights = [ControlMessage::ScmRights(&fds)];
+        Ok(sys::sendmsg::<()>(
+            self.raw(),
+            &[IoSlice::new(bytes)],
+            &rights,
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        )?)
+    }
+
+    /// Receives a message, and its descriptor if it has one and this process has room for it.
+    pub(crate) fn receive_with(&self, bytes: &mut [u8]) -> io::Result<(usize, Option<Fd>)> {
+        #[repr(C)]
+        struct Rights(libc::cmsghdr, RawFd);
+        Fd::receive(|| {
+            // SAFETY: all-zero is valid for this C structure.
+            let mut rights: Rights = unsafe { zeroed() };
+            let spans = [Span::of_mut(bytes)];
+            let mut message = message_of(&spans);
+            message.msg_control = (&raw mut rights).cast();
+            // Room for exactly one: the kernel drops any others.
+            message.msg_controllen = (size_of::<libc::cmsghdr>() + size_of::<RawFd>()) as _;
+            // SAFETY: the message points to `bytes` and `rights`, with their true sizes.
+            let count = counted(unsafe {
+                libc::recvmsg(self.raw(), &mut message, libc::MSG_CMSG_CLOEXEC)
+            })?;
+            let brought = message.msg_controllen as usize > size_of::<libc::cmsghdr>()
+                && (rights.0.cmsg_level, rights.0.cmsg_type)
+                    == (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+            // SAFETY: the kernel has just installed this descriptor for us.
+            Ok((count, brought.then(|| unsafe { OwnedFd::from_raw_fd(rights.1) })))
+        })
+    }
+
+    /// The kernel checks the addresses, so this cannot fault.
+    pub(crate) fn send_spans(&self, spans: &[Span]) -> io::Result<usize> {
+        // SAFETY: the kernel only reads the message and what it points to.
+        counted(unsafe { libc::sendmsg(self.raw(), &message_of(spans), libc::MSG_NOSIGNAL) })
+    }
+
+    /// # Safety
+    /// The spans may be written.
+    pub(crate) unsafe fn receive_spans(&self, spans: &[Span]) -> io::Result<usize> {
+        // SAFETY: as the caller promises.
+        counted(unsafe { libc::recvmsg(self.raw(), &mut message_of(spans), 0) })
+    }
+
+    /// Whether the peer has closed its end, or died.
+    pub(crate) fn has_hung_up(&self) -> bool {
+        let mut fds = [PollFd::new(self.as_fd(), PollFlags::from_bits_retain(libc::POLLRDHUP))];
+        poll(&mut fds, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
+    }
+
+    /// Sleeps until there is input, for at most `milliseconds`.
+    pub(crate) fn await_input(&self, milliseconds: u16) -> bool {
+        poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], milliseconds)
+            .is_ok_and(|ready| ready > 0)
+    }
+
+    /// Tells the peer that nothing more will come, whoever else still holds the socket.
+    pub(crate) fn end_output(&self) {
+        let _ = sys::shutdown(self.raw(), sys::Shutdown::Write);
+    }
+
+    /// TCP: how many bytes the kernel has accepted and not yet sent.
+    pub(crate) fn unsent(&self) -> usize {
+        self.queued(libc::SIOCOUTQNSD as _)
+    }
+
+    /// TCP: how many bytes the kernel has accepted and the peer has not acknowledged.
+    pub(crate) fn unacknowledged(&self) -> usize {
+        self.queued(libc::TIOCOUTQ)
+    }
+
+    fn queued(&self, request: libc::Ioctl) -> usize {
+        let mut count: libc::c_int = 0;
+        // SAFETY: both requests write one int.
+        unsafe { libc::ioctl(self.raw(), request, &raw mut count) };
+        count.max(0) as usize
+    }
+
+    /// TCP: counts as writable only once nothing is unsent, or again as usual.
+    pub(crate) fn writable_when_sent(&self, on: bool) {
+        let limit = libc::c_int::from(on);
+        // SAFETY: the option is one int.
+        unsafe {
+            libc::setsockopt(
+                self.raw(),
+                libc::IPPROTO_TCP,
+                libc::TCP_NOTSENT_LOWAT,
+                (&raw const limit).cast(),
+                4,
+            )
+        };
+    }
+
+    /// TCP: how many segments have arrived, probes and bare acknowledgements included.
+    pub(crate) fn segments_received(&self) -> Option<u32> {
+        // `tcpi_segs_in` of `struct tcp_info`, which glibc's copy of the structure lacks.
+        const INDEX: usize = 35;
+        let mut info = [0u32; INDEX + 1];
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `len` bytes.
+        let status = unsafe {
+            libc::getsockopt(
+                self.raw(),
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                info.as_mut_ptr().cast(),
+                &mut len,
+            )
+        };
+        (status == 0 && len as usize == size_of_val(&info)).then_some(info[INDEX])
+    }
+
+    fn raw(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+impl From<Fd> for Socket {
+    fn from(fd: Fd) -> Self {
+        Self(fd)
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub(crate) fn would_block(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+/// Whether the process or the system has run out of something.
+pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC)
+    )
+}
+
+/// Whether the user has too many descriptors in flight between processes, which passes by itself.
+pub(crate) fn is_congestion(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ETOOMANYREFS)
+}
+
+pub(super) fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
+    let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
+    v4.or_else(|| address.as_sockaddr_in6().map(|address| address.ip().to_canonical()))
+}
+
+fn message_of(spans: &[Span]) -> libc::msghdr {
+    // SAFETY: all-zero is valid for this C structure.
+    let mut message: libc::msghdr = unsafe { zeroed() };
+    message.msg_iov = spans.as_ptr().cast_mut().cast();
+    message.msg_iovlen = spans.len() as _;
+    message
+}
+
+fn counted(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}

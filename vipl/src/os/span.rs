@@ -1,0 +1,200 @@
+//! Ranges of memory that others may change at any time, and so are never seen as slices.
+
+use std::ptr;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+/// An address and a length, laid out as an `iovec`. It promises nothing about the memory.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct Span {
+    pub(crate) address: usize,
+    pub(crate) len: usize,
+}
+
+impl Span {
+    pub(crate) const EMPTY: Self = Self { address: 0, len: 0 };
+
+    #[inline]
+    pub(crate) fn new(address: usize, len: usize) -> Self {
+        Self { address, len }
+    }
+
+    #[inline]
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        Self::new(bytes.as_ptr().expose_provenance(), bytes.len())
+    }
+
+    #[inline]
+    pub(crate) fn of_mut(bytes: &mut [u8]) -> Self {
+        Self::new(bytes.as_mut_ptr().expose_provenance(), bytes.len())
+    }
+
+    #[inline]
+    pub(crate) fn pointer(self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    #[inline]
+    pub(crate) fn skip(self, count: usize) -> Self {
+        Self::new(self.address + count, self.len - count)
+    }
+
+    #[inline]
+    pub(crate) fn take(self, count: usize) -> Self {
+        Self::new(self.address, self.len.min(count))
+    }
+
+    #[inline]
+    pub(crate) fn contains(self, inner: Self) -> bool {
+        let offset = inner.address.wrapping_sub(self.address);
+        offset <= self.len && inner.len <= self.len - offset
+    }
+
+    /// Splits off the last word: the bytes from the last 8-byte boundary on.
+    #[inline]
+    pub(crate) fn split_last_word(self) -> (Self, Self) {
+        let last_byte = (self.address + self.len).saturating_sub(1);
+        let body = (last_byte & !7).saturating_sub(self.address).min(self.len);
+        (self.take(body), self.skip(body))
+    }
+
+    /// Copies as much of `from` as fits, and says how much that was.
+    ///
+    /// # Safety
+    /// `self` is writable and `from` is readable.
+    #[inline]
+    pub(crate) unsafe fn copy_from(self, from: Self) -> usize {
+        let count = self.len.min(from.len);
+        let (to, from) = (self.pointer(), from.pointer());
+        // SAFETY: every access is within the first `count` bytes of the two ranges.
+        unsafe {
+            match count {
+                0 => {}
+                // Two words that may overlap are quicker than a call.
+                8..=16 => {
+                    let first = from.cast::<u64>().read_unaligned();
+                    let last = from.add(count - 8).cast::<u64>().read_unaligned();
+                    to.cast::<u64>().write_unaligned(first);
+                    to.add(count - 8).cast::<u64>().write_unaligned(last);
+                }
+                _ => ptr::copy(from, to, count),
+            }
+        }
+        count
+    }
+
+    /// Stores the first `self.len` of `bytes` all at once, after every earlier write.
+    ///
+    /// # Safety
+    /// `self` is writable, and crosses no 8-byte boundary.
+    #[inline]
+    pub(crate) unsafe fn publish(self, bytes: [u8; 8]) {
+        let [a, b, c, d, ..] = bytes;
+        let (at, offset) = (self.pointer(), self.address % 8);
+        // SAFETY: each atomic is aligned. The last case leaves the neighbouring bytes, which are in
+        // the same page, as they are.
+        unsafe {
+            match (self.len, offset) {
+                (0, _) => {}
+                (8, _) => AtomicU64::from_ptr(at.cast()).store(u64::from_ne_bytes(bytes), Release),
+                (4, 0 | 4) => {
+                    AtomicU32::from_ptr(at.cast()).store(u32::from_ne_bytes([a, b, c, d]), Release)
+                }
+                (2, 0 | 2 | 4 | 6) => {
+                    AtomicU16::from_ptr(at.cast()).store(u16::from_ne_bytes([a, b]), Release)
+                }
+                (1, _) => AtomicU8::from_ptr(at).store(a, Release),
+                (len, _) => {
+                    let word = AtomicU64::from_ptr(at.wrapping_sub(offset).cast());
+                    let _ = word.fetch_update(Release, Relaxed, |old| {
+                        let mut merged = old.to_ne_bytes();
+                        merged[offset..offset + len].copy_from_slice(&bytes[..len]);
+                        Some(u64::from_ne_bytes(merged))
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// A gather or scatter list, and how far it has been worked through.
+#[derive(Debug, Default)]
+pub(crate) struct Cursor {
+    spans: Vec<Span>,
+    next: usize,
+    remaining: usize,
+}
+
+impl Cursor {
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.spans.clear();
+        (self.next, self.remaining) = (0, 0);
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, span: Span) {
+        if span.len != 0 {
+            self.spans.push(span);
+            self.remaining += span.len;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn remaining(&self) -> usize {
+        self.remaining
+    }
+
+    #[inline]
+    pub(crate) fn rest(&self) -> &[Span] {
+        &self.spans[self.next..]
+    }
+
+    #[inline]
+    pub(crate) fn advance(&mut self, mut count: usize) {
+        self.remaining -= count;
+        while count != 0 {
+            let span = &mut self.spans[self.next];
+            let step = count.min(span.len);
+            *span = span.skip(step);
+            self.next += usize::from(span.len == 0);
+            count -= step;
+        }
+    }
+
+    /// Copies from the list until it or `to` ends, and says how much that was.
+    ///
+    /// # Safety
+    /// The rest of the list is readable and `to` is writable.
+    #[inline]
+    pub(crate) unsafe fn gather(&mut self, to: Span) -> usize {
+        // SAFETY: as the caller promises.
+        self.walk(to, |span, to| unsafe { to.copy_from(span) })
+    }
+
+    /// Copies into the list until it or `from` ends, and says how much that was.
+    ///
+    /// # Safety
+    /// The rest of the list is writable and `from` is readable.
+    #[inline]
+    pub(crate) unsafe fn scatter(&mut self, from: Span) -> usize {
+        // SAFETY: as the caller promises.
+        self.walk(from, |span, from| unsafe { span.copy_from(from) })
+    }
+
+    #[inline]
+    fn walk(&mut self, other: Span, copy: impl Fn(Span, Span) -> usize) -> usize {
+        let mut moved = 0;
+        while moved < other.len
+            && let Some(span) = self.spans.get_mut(self.next)
+        {
+            let count = copy(*span, other.skip(moved));
+            *span = span.skip(count);
+            self.next += usize::from(span.len == 0);
+            moved += count;
+        }
+        self.remaining -= moved;
+        moved
+    }
+}

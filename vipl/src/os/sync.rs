@@ -1,0 +1,48 @@
+//! The one lock type and the atomics. The loom models supply their own version of this module.
+
+pub(crate) use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use super::fork;
+
+pub(crate) type Guard<'a, T> = parking_lot::MutexGuard<'a, T>;
+
+/// A mutex that also works in a forked child.
+#[derive(Debug, Default)]
+pub(crate) struct Lock<T>(parking_lot::Mutex<T>);
+
+impl<T> Lock<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(parking_lot::Mutex::new(value))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
+        self.0.try_lock().unwrap_or_else(|| self.lock_contended())
+    }
+
+    #[inline]
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.0.try_lock()
+    }
+
+    #[cold]
+    fn lock_contended(&self) -> Guard<'_, T> {
+        if !fork::is_child() {
+            return self.0.lock();
+        }
+        // parking_lot's global table may be locked by, or list, threads that did not survive the
+        // fork, so a child never parks there.
+        let mut tries = 0;
+        loop {
+            if let Some(guard) = self.0.try_lock() {
+                return guard;
+            }
+            tries += 1;
+            match tries {
+                ..64 => std::hint::spin_loop(),
+                64..128 => std::thread::yield_now(),
+                _ => std::thread::sleep(std::time::Duration::from_micros(50)),
+            }
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The library's threads.
+
+use std::io;
+use std::thread::{Builder, JoinHandle};
+
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+
+/// Starts a thread that takes none of the program's signals.
+pub(crate) fn spawn(
+    name: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    let mut blocked = SigSet::all();
+    // These come from the thread's own faults. Blocking them would only bypass a crash handler.
+    for fault in [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL] {
+        blocked.remove(fault);
+    }
+    let original = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let thread = Builder::new().name(name.into()).spawn(body);
+    let _ = original.thread_set_mask();
+    thread
+}
+
+/// Asks for short time slices, with which the calling thread preempts a spinning one as soon as it
+/// wakes. This needs no privilege. Kernels before 6.12 ignore it.
+pub(crate) fn request_short_slices() {
+    // SAFETY: all-zero is a valid `sched_attr`.
+    let mut attr: libc::sched_attr = unsafe { std::mem::zeroed() };
+    // SAFETY: the kernel writes at most the given size.
+    let read =
+        unsafe { libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size_of_val(&attr), 0) };
+    if read == 0 && attr.sched_policy == libc::SCHED_OTHER as u32 {
+        attr.sched_runtime = 100_000;
+        // SAFETY: the kernel only reads the structure, whose size field it has just filled in.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0) };
+    }
+}
+
+/// Runs a write to a descriptor that may be a broken pipe, without the signal reaching the program.
+#[cfg(feature = "stderr-log")]
+pub(crate) fn without_sigpipe<T>(write: impl FnOnce() -> nix::Result<T>) -> nix::Result<T> {
+    let pipe = SigSet::from(Signal::SIGPIPE);
+    let original = pipe.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let result = write();
+    if matches!(result, Err(nix::errno::Errno::EPIPE)) {
+        let now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: this only takes the pending signal, and writes nothing.
+        unsafe { libc::sigtimedwait(pipe.as_ref(), std::ptr::null_mut(), &now) };
+    }
+    let _ = original.thread_set_mask();
+    result
+}

@@ -1,0 +1,136 @@
+//! The target's half of direct access: it publishes which regions the peer may touch.
+//!
+//! The peer sets its mark and then reads the grant. We clear the grant and then read the mark. So
+//! either it finds no grant, or we find it at work and wait, which we do under no lock.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::time::Duration;
+
+use super::layout::{GRANT_SLOTS, Side};
+use crate::os::fork::PerProcess;
+use crate::os::mapping::Mapping;
+use crate::os::socket::Socket;
+use crate::os::sync::Lock;
+use crate::transport::Grant;
+use crate::via::region::{self, Backing, MemHandle};
+
+/// What both halves of a pipe work on. A straggler keeps it after the pipe has gone.
+pub(super) struct Channel {
+    pub(super) memory: Mapping,
+    pub(super) socket: Arc<Socket>,
+    pub(super) side: Side,
+}
+
+/// The size of the socket message about a memory file: a region's handle, then its length. With a
+/// descriptor it means "map this", and without one "unmap it".
+pub(super) const FILE_NOTICE: usize = 12;
+
+pub(super) fn slot_of(region: MemHandle) -> usize {
+    region as usize % GRANT_SLOTS
+}
+
+pub(super) struct Grants {
+    /// The region in each slot, and whether its file was passed.
+    published: [(MemHandle, bool); GRANT_SLOTS],
+    collisions: u32,
+}
+
+impl Grants {
+    pub(super) fn new() -> Self {
+        Self { published: [(0, false); GRANT_SLOTS], collisions: 0 }
+    }
+
+    pub(super) fn has(&self, region: MemHandle) -> bool {
+        self.published[slot_of(region)].0 == region
+    }
+
+    pub(super) fn publish(&mut self, channel: &Arc<Channel>, grant: Grant) {
+        let slot = slot_of(grant.region);
+        match self.published[slot].0 {
+            0 => {}
+            same if same == grant.region => return,
+            other => {
+                // Two busy regions must not evict each other at every transfer.
+                self.collisions = self.collisions.wrapping_add(1);
+                if !self.collisions.is_multiple_of(16) {
+                    return;
+                }
+                self.withdraw(channel, other);
+            }
+        }
+        let passed = match region::with(grant.region, |region| region.backing.clone()) {
+            Some(Backing::File(file)) => {
+                channel.socket.send_with(&notice(grant.region, grant.span.len), &*file).is_ok()
+            }
+            _ => false,
+        };
+        let at = channel.side.grant(slot);
+        channel.memory.word(at + 8).store(grant.span.address as u64, Release);
+        channel.memory.word(at + 16).store(grant.span.len as u64, Release);
+        channel
+            .memory
+            .word(at)
+            .store(u64::from(grant.access.bits()) << 32 | u64::from(grant.region), Release);
+        self.published[slot] = (grant.region, passed);
+    }
+
+    pub(super) fn withdraw(&mut self, channel: &Arc<Channel>, region: MemHandle) {
+        if region == 0 || !self.has(region) {
+            return;
+        }
+        let (_, passed) = std::mem::take(&mut self.published[slot_of(region)]);
+        channel.memory.word(channel.side.grant(slot_of(region))).store(0, SeqCst);
+        let mark = channel.memory.word(channel.side.peer().mark()).load(SeqCst);
+        if mark as MemHandle == region {
+            let mut stragglers = STRAGGLERS.get().lock();
+            stragglers.retain(Straggler::is_at_work);
+            stragglers.push(Straggler { channel: channel.clone(), mark });
+        }
+        if passed {
+            let _ = channel.socket.send(&notice(region, 0));
+        }
+    }
+
+    pub(super) fn withdraw_all(&mut self, channel: &Arc<Channel>) {
+        for (region, _) in self.published {
+            self.withdraw(channel, region);
+        }
+    }
+}
+
+fn notice(region: MemHandle, len: usize) -> [u8; FILE_NOTICE] {
+    let mut bytes = [0; FILE_NOTICE];
+    bytes[..4].copy_from_slice(&region.to_le_bytes());
+    bytes[4..].copy_from_slice(&(len as u64).to_le_bytes());
+    bytes
+}
+
+/// A peer that was in the middle of a transfer when its grant was withdrawn.
+struct Straggler {
+    channel: Arc<Channel>,
+    mark: u64,
+}
+
+static STRAGGLERS: PerProcess<Lock<Vec<Straggler>>> = PerProcess::new();
+
+impl Straggler {
+    fn is_at_work(&self) -> bool {
+        let Channel { memory, socket, side } = &*self.channel;
+        memory.word(side.peer().mark()).load(Acquire) == self.mark && !socket.has_hung_up()
+    }
+}
+
+/// Waits until no peer still touches a region that `concerns` picks, through a withdrawn grant.
+/// A peer that is stopped in the middle of a transfer delays this until it runs again or dies.
+pub(crate) fn await_peers(concerns: impl Fn(MemHandle) -> bool) {
+    for tries in 0u64.. {
+        let mut stragglers = STRAGGLERS.get().lock();
+        stragglers.retain(Straggler::is_at_work);
+        if !stragglers.iter().any(|straggler| concerns(straggler.mark as MemHandle)) {
+            return;
+        }
+        drop(stragglers);
+        std::thread::sleep(Duration::from_micros(tries.min(200) * 10));
+    }
+}

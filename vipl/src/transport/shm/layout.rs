@@ -1,0 +1,76 @@
+//! What lies where in a connection's memory file. Side 0 accepted, and side 1 requested.
+
+use super::doorbell::Doorbell;
+use super::ring::Layout;
+
+/// Processors fetch cache lines in pairs, so words that change independently are this far apart.
+const APART: usize = 128;
+const WORDS_PER_SIDE: usize = 8;
+
+const GRANTS: usize = 4096;
+pub(super) const GRANT_SLOTS: usize = 64;
+const GRANT_SIZE: usize = 32;
+
+const RECORDS: usize = 8192;
+const RECORDS_LEN: usize = 16 << 10;
+
+/// Aligned for every page size, so that the bulk rings can be given back whole.
+const BULK: usize = 64 << 10;
+const BULK_LEN: usize = 1 << 20;
+
+pub(super) const FILE_LEN: usize = BULK + 2 * BULK_LEN;
+
+const _: () = assert!(2 * WORDS_PER_SIDE * APART <= GRANTS);
+const _: () = assert!(GRANTS + 2 * GRANT_SLOTS * GRANT_SIZE <= RECORDS);
+const _: () = assert!(RECORDS + 2 * RECORDS_LEN <= BULK);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Side {
+    Acceptor = 0,
+    Requester = 1,
+}
+
+impl Side {
+    pub(super) fn peer(self) -> Self {
+        match self {
+            Self::Acceptor => Self::Requester,
+            Self::Requester => Self::Acceptor,
+        }
+    }
+
+    fn word(self, index: usize) -> usize {
+        (self as usize * WORDS_PER_SIDE + index) * APART
+    }
+
+    /// The rings that this side writes.
+    pub(super) fn rings(self) -> Layout {
+        Layout {
+            records: RECORDS + self as usize * RECORDS_LEN,
+            lines: RECORDS_LEN as u64 / 64,
+            lines_read: self.word(0),
+            bulk: BULK + self as usize * BULK_LEN,
+            bulk_len: BULK_LEN as u64,
+            bulk_written: self.word(1),
+            bulk_read: self.word(2),
+        }
+    }
+
+    pub(super) fn doorbell(self) -> Doorbell {
+        Doorbell { ours: self.word(3), theirs: self.peer().word(3) }
+    }
+
+    /// How many of the peer's requests have taken effect on this side.
+    pub(super) fn landed(self) -> usize {
+        self.word(4)
+    }
+
+    /// Names the peer's region that this side is touching, or is 0.
+    pub(super) fn mark(self) -> usize {
+        self.word(5)
+    }
+
+    /// One of the grants that this side publishes: three words.
+    pub(super) fn grant(self, slot: usize) -> usize {
+        GRANTS + (self as usize * GRANT_SLOTS + slot) * GRANT_SIZE
+    }
+}

@@ -1,0 +1,287 @@
+//! Shared memory: rings in a sealed memory file, and a Unix socket that wakes the peer and whose
+//! hang-up is the news of its death.
+
+mod doorbell;
+mod grants;
+mod layout;
+mod reach;
+pub(crate) mod ring;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::time::{Duration, Instant};
+
+use self::doorbell::{Doorbell, INPUT, ONE_SIDED, ROOM};
+pub(crate) use self::grants::await_peers;
+use self::grants::{Channel, FILE_NOTICE, Grants};
+pub(crate) use self::layout::Side;
+use self::reach::Reach;
+use self::ring::{Corrupt, Reader, Writer};
+use super::{Direct, Failure, Grant, Motion, Pipe, Traits, Transfer, Wants};
+use crate::os::fork::Fd;
+use crate::os::mapping::{Mapping, memory_file};
+use crate::os::park::Deadline;
+use crate::os::poller::{QUIET, Watched};
+use crate::os::socket::{Socket, would_block};
+use crate::os::span::{Cursor, Span};
+use crate::via::region::MemHandle;
+
+const RECORD_LIMIT: usize = 1080;
+
+/// How much one side copies before the other can start on it.
+const CHUNK: usize = 64 << 10;
+
+/// A call copies no more than this, so that it returns to other work.
+const CHUNKS_PER_CALL: usize = 16;
+
+/// The pages of the bulk ring are given back when it has been idle this long.
+const IDLE: Duration = Duration::from_millis(250);
+
+/// The memory of a connection that is not yet agreed.
+pub(crate) struct Rings(Mapping);
+
+impl Rings {
+    /// Makes the memory, and the file to pass to the peer.
+    pub(crate) fn create() -> io::Result<(Self, Fd)> {
+        let file = memory_file(c"vipl-rings", layout::FILE_LEN)?;
+        let rings = Self::open(&file)?;
+        // Both sides start armed, so that nothing is missed before they first look.
+        for side in [Side::Acceptor, Side::Requester] {
+            side.doorbell().arm(&rings.0, INPUT);
+        }
+        Ok((rings, file))
+    }
+
+    pub(crate) fn open(file: &Fd) -> io::Result<Self> {
+        Mapping::not_inherited(file, layout::FILE_LEN).map(Self)
+    }
+}
+
+pub(crate) struct ShmPipe {
+    channel: Arc<Channel>,
+    watched: Watched<Arc<Socket>>,
+    writer: Writer,
+    reader: Reader,
+    doorbell: Doorbell,
+    /// The reasons to wake the peer that have come up since the last flush.
+    news: u64,
+    hung_up: bool,
+    failure: Option<Failure>,
+    grants: Grants,
+    reach: Reach,
+    /// The bulk position when the pages were last given back.
+    released_at: u64,
+    /// The bulk position when last tended, and since when it has been that.
+    resting: Option<(u64, Instant)>,
+}
+
+impl ShmPipe {
+    pub(crate) fn new(rings: Rings, watched: Watched<Arc<Socket>>, side: Side) -> Self {
+        let channel = Arc::new(Channel { memory: rings.0, socket: Arc::clone(&watched), side });
+        Self {
+            writer: Writer::new(side.rings()),
+            reader: Reader::new(side.peer().rings()),
+            doorbell: side.doorbell(),
+            news: 0,
+            hung_up: false,
+            failure: None,
+            grants: Grants::new(),
+            reach: Reach::new(&channel),
+            released_at: 0,
+            resting: None,
+            channel,
+            watched,
+        }
+    }
+
+    #[inline]
+    fn signal(&self, reasons: u64) {
+        if self.doorbell.must_ring(&self.channel.memory, reasons) {
+            // If the socket is full, the peer has been woken already.
+            let _ = self.channel.socket.send(&[0]);
+        }
+    }
+
+    #[inline]
+    fn checked<T: Default>(&mut self, result: Result<T, Corrupt>) -> T {
+        result.unwrap_or_else(|Corrupt| {
+            self.failure = Some(Failure::Malformed);
+            T::default()
+        })
+    }
+
+    /// There is no input. If the peer had hung up before we looked, there never will be.
+    #[inline]
+    fn found_nothing(&mut self) {
+        if self.hung_up {
+            self.failure.get_or_insert(Failure::HungUp);
+        }
+    }
+}
+
+impl Pipe for ShmPipe {
+    fn record_limit(&self) -> usize {
+        RECORD_LIMIT
+    }
+
+    fn reserve(&mut self, len: usize) -> Option<Span> {
+        if self.hung_up {
+            return None;
+        }
+        let room = self.writer.reserve(&self.channel.memory, len);
+        self.checked(room)
+    }
+
+    fn commit(&mut self, len: usize, traits: Traits) {
+        self.writer.commit(&self.channel.memory, len);
+        self.news |= if traits.one_sided { INPUT | ONE_SIDED } else { INPUT };
+        if traits.bulk {
+            self.writer.start_bulk();
+        }
+    }
+
+    unsafe fn write_bulk(&mut self, from: &mut Cursor) {
+        for _ in 0..CHUNKS_PER_CALL {
+            // SAFETY: as the caller promises.
+            let wrote = unsafe { self.writer.write_bulk(&self.channel.memory, from, CHUNK) };
+            if !self.checked(wrote) {
+                return;
+            }
+            self.news |= INPUT;
+            if from.remaining() == 0 {
+                return;
+            }
+            // A sleeping peer should copy out while we copy in.
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        if self.news != 0 {
+            self.signal(self.news);
+            self.news = 0;
+        }
+    }
+
+    fn peek(&mut self) -> Option<Span> {
+        let record = self.reader.peek(&self.channel.memory);
+        let record = self.checked(record);
+        if record.is_none() {
+            self.found_nothing();
+        }
+        record
+    }
+
+    fn consume(&mut self, bulk_follows: bool) {
+        if self.reader.consume(&self.channel.memory) {
+            self.signal(ROOM);
+        }
+        if bulk_follows {
+            self.reader.start_bulk();
+        }
+    }
+
+    unsafe fn read_bulk(&mut self, into: &mut Cursor) {
+        for _ in 0..CHUNKS_PER_CALL {
+            // SAFETY: as the caller promises.
+            let read = unsafe { self.reader.read_bulk(&self.channel.memory, into, CHUNK) };
+            if !self.checked(read) {
+                return self.found_nothing();
+            }
+            self.signal(ROOM);
+            if into.remaining() == 0 {
+                return;
+            }
+        }
+    }
+
+    fn failure(&self) -> Option<Failure> {
+        self.failure
+    }
+
+    fn arm(&mut self, wants: Wants) -> bool {
+        self.doorbell.arm(&self.channel.memory, if wants.room { INPUT | ROOM } else { INPUT });
+        true
+    }
+
+    fn disarm(&mut self) {
+        self.doorbell.arm(&self.channel.memory, ONE_SIDED);
+    }
+
+    fn on_event(&mut self) {
+        let mut message = [0; FILE_NOTICE];
+        match self.channel.socket.receive_with(&mut message) {
+            Ok((FILE_NOTICE, file)) => self.reach.on_notice(message, file),
+            Ok((1.., _)) => {}
+            Err(error) if would_block(&error) => {}
+            Ok((0, _)) | Err(_) => {
+                self.hung_up = true;
+                self.watched.watch(QUIET);
+            }
+        }
+    }
+
+    fn tend(&mut self, now: Instant) -> Deadline {
+        let position = self.writer.bulk_position();
+        if position == self.released_at {
+            return None;
+        }
+        let since = self.resting.filter(|&(at, _)| at == position).map_or(now, |(_, since)| since);
+        self.resting = Some((position, since));
+        if now < since + IDLE {
+            return Some(since + IDLE);
+        }
+        if !self.writer.is_bulk_empty(&self.channel.memory) {
+            return Some(now + IDLE);
+        }
+        let rings = self.channel.side.rings();
+        self.channel.memory.release(rings.bulk, rings.bulk_len as usize);
+        self.released_at = position;
+        None
+    }
+
+    fn linger(&mut self) -> usize {
+        // What is in the ring outlives us. Only a hang-up matters, which ends the wait for room.
+        self.hung_up |= self.channel.socket.has_hung_up();
+        self.found_nothing();
+        0
+    }
+
+    unsafe fn direct(&mut self, transfer: &Transfer<'_>) -> Direct {
+        let possible = transfer.motion != Motion::Send && !self.hung_up;
+        // SAFETY: as the caller promises.
+        if possible && unsafe { self.reach.transfer(&self.channel, transfer) } {
+            Direct::Done
+        } else {
+            Direct::No
+        }
+    }
+
+    fn landed(&mut self, requests: u64) {
+        // Pairs with the acquire in `Reach::transfer`.
+        self.channel.memory.word(self.channel.side.landed()).store(requests, Release);
+    }
+
+    fn offer(&mut self, grant: Grant) {
+        self.grants.publish(&self.channel, grant);
+    }
+
+    fn relies_on(&self, region: MemHandle) -> bool {
+        self.grants.has(region)
+    }
+
+    fn revoke(&mut self, region: Option<MemHandle>) {
+        match region {
+            Some(region) => self.grants.withdraw(&self.channel, region),
+            None => self.grants.withdraw_all(&self.channel),
+        }
+    }
+}
+
+impl Drop for ShmPipe {
+    fn drop(&mut self) {
+        self.revoke(None);
+        self.channel.socket.end_output();
+    }
+}

@@ -1,0 +1,160 @@
+//! The initiator's half of direct access: it copies to or from what the peer has granted, through
+//! a mapping of the region's file if there is one, and else through the kernel.
+
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::grants::{Channel, FILE_NOTICE, slot_of};
+use crate::os::cross_memory;
+use crate::os::fork::Fd;
+use crate::os::mapping::Mapping;
+use crate::os::span::{Cursor, Span};
+use crate::transport::{Motion, Transfer};
+use crate::via::attributes::Access;
+use crate::via::region::MemHandle;
+
+/// Above this the ring is quicker than the kernel's copy, even if the peer must first be woken.
+const KERNEL_COPY_LIMIT: usize = 64 << 10;
+
+/// Kernel copies this close together are a stream, which the ring carries far faster.
+const STREAM_GAP: Duration = Duration::from_nanos(700);
+const STREAM_LENGTH: u32 = 8;
+
+pub(super) struct Reach {
+    /// `None` if the kernel will not copy for us.
+    pid: Option<i32>,
+    /// By slot, so that a peer cannot make us keep more mappings than it has grants.
+    files: FxHashMap<usize, (MemHandle, Mapping)>,
+    marks: u32,
+    last_kernel_copy: Option<Instant>,
+    streak: u32,
+    local: Cursor,
+}
+
+impl Reach {
+    pub(super) fn new(channel: &Channel) -> Self {
+        let pid = channel.socket.credentials().ok().map(|peer| peer.pid);
+        Self {
+            pid: pid.filter(|&pid| pid > 0 && cross_memory::KEEPS_ORDER),
+            files: FxHashMap::default(),
+            marks: 0,
+            last_kernel_copy: None,
+            streak: 0,
+            local: Cursor::default(),
+        }
+    }
+
+    pub(super) fn on_notice(&mut self, notice: [u8; FILE_NOTICE], file: Option<Fd>) {
+        let [a, b, c, d, len @ ..] = notice;
+        let region = MemHandle::from_le_bytes([a, b, c, d]);
+        match file
+            .and_then(|file| Mapping::not_inherited(&file, u64::from_le_bytes(len) as usize).ok())
+        {
+            Some(mapping) => self.files.insert(slot_of(region), (region, mapping)),
+            None => self.files.remove(&slot_of(region)),
+        };
+    }
+
+    /// Says whether the transfer was made. If not, the pipe gets the peer's own verdict on it.
+    ///
+    /// # Safety
+    /// The local spans are valid.
+    #[inline]
+    pub(super) unsafe fn transfer(&mut self, channel: &Channel, transfer: &Transfer<'_>) -> bool {
+        let Channel { memory, side, .. } = channel;
+        if memory.word(side.peer().landed()).load(Acquire) != transfer.requests {
+            return false;
+        }
+        self.marks = self.marks.wrapping_add(1);
+        let mark = memory.word(side.mark());
+        mark.store(u64::from(self.marks) << 32 | u64::from(transfer.region), SeqCst);
+        let done = granted(channel, transfer).is_some_and(|region| {
+            let file = self.files.get(&slot_of(transfer.region));
+            match file.filter(|(handle, file)| {
+                *handle == transfer.region && file.span().len == region.len
+            }) {
+                Some((_, file)) => {
+                    let remote = file
+                        .span()
+                        .skip(transfer.remote.address - region.address)
+                        .take(transfer.remote.len);
+                    // SAFETY: `remote` is within our mapping, and the caller vouches for the rest.
+                    unsafe { self.copy(transfer, remote) };
+                    true
+                }
+                // SAFETY: as the caller promises.
+                None => unsafe { self.copy_by_kernel(channel, transfer) },
+            }
+        });
+        mark.store(0, Release);
+        done
+    }
+
+    /// # Safety
+    /// `remote` and the local spans are valid, and equally long.
+    #[inline]
+    unsafe fn copy(&mut self, transfer: &Transfer<'_>, remote: Span) {
+        self.local.clear();
+        transfer.local.iter().for_each(|&span| self.local.push(span));
+        // SAFETY: as the caller promises.
+        unsafe {
+            if transfer.motion == Motion::Read {
+                self.local.scatter(remote);
+            } else {
+                let (body, last) = remote.split_last_word();
+                let mut word = [0; 8];
+                self.local.gather(body);
+                self.local.gather(Span::of_mut(&mut word));
+                last.publish(word);
+            }
+        }
+    }
+
+    /// # Safety
+    /// The local spans are valid.
+    unsafe fn copy_by_kernel(&mut self, channel: &Channel, transfer: &Transfer<'_>) -> bool {
+        let Some(pid) = self.pid else { return false };
+        if transfer.announced || transfer.remote.len > KERNEL_COPY_LIMIT {
+            return false;
+        }
+        let in_stream = self.last_kernel_copy.is_some_and(|last| last.elapsed() < STREAM_GAP);
+        self.streak = if in_stream { self.streak + 1 } else { 0 };
+        // While the socket is open, the pid is still the peer's, and still runs the same program.
+        if self.streak >= STREAM_LENGTH || channel.socket.has_hung_up() {
+            return false;
+        }
+        let read = transfer.motion == Motion::Read;
+        let parts = <[Span; 2]>::from(transfer.remote.split_last_word());
+        let remote =
+            if read || parts[0].len == 0 { std::slice::from_ref(&transfer.remote) } else { &parts };
+        // SAFETY: as the caller promises.
+        let copied = unsafe { cross_memory::copy(pid, transfer.local, remote, read) };
+        self.last_kernel_copy = Some(Instant::now());
+        if let Err(error) = &copied
+            && error.raw_os_error() != Some(libc::EFAULT)
+        {
+            tracing::info!(
+                "RDMA on this host goes through the ring, as the kernel refuses a direct copy: {error}"
+            );
+            self.pid = None;
+        }
+        copied.is_ok_and(|count| count == transfer.remote.len)
+    }
+}
+
+/// The whole region, if the peer's grant allows the transfer. Our mark must be set.
+#[inline]
+fn granted(channel: &Channel, transfer: &Transfer<'_>) -> Option<Span> {
+    let at = channel.side.peer().grant(slot_of(transfer.region));
+    let word = |index: usize| channel.memory.word(at + 8 * index).load(SeqCst);
+    let name = word(0);
+    let region = Span::new(word(1) as usize, word(2) as usize);
+    let needed = if transfer.motion == Motion::Read { Access::READ } else { Access::WRITE };
+    let allowed = name as MemHandle == transfer.region
+        && Access::from_bits((name >> 32) as u8).allows(needed);
+    // The slot may have been reused between the loads.
+    let sound = word(0) == name && region.address.checked_add(region.len).is_some();
+    (allowed && sound && region.contains(transfer.remote)).then_some(region)
+}

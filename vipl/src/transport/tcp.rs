@@ -1,0 +1,292 @@
+//! TCP: each record goes behind its length, and bulk bytes go as they are. Records are staged and
+//! read ahead, so that one system call moves many. Bulk bytes go straight to and from their buffers.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Failure, Pipe, Traits, Wants};
+use crate::os::park::Deadline;
+use crate::os::poller::{Interest, QUIET, Watched};
+use crate::os::socket::{Socket, would_block};
+use crate::os::span::{Cursor, Span};
+
+const PREFIX: usize = 4;
+const RECORD_LIMIT: usize = (8 << 10) + 64;
+const STAGING: usize = 24 << 10;
+const READ_AHEAD: usize = 24 << 10;
+
+/// Keepalive does not run while output is pending, and `TCP_USER_TIMEOUT` would also end a peer
+/// that is only stopped. So we watch for silence ourselves: even a stopped peer's keepalive probes
+/// arrive every 3 s.
+const SILENCE: Duration = Duration::from_secs(9);
+const SILENCE_CHECK: Duration = Duration::from_millis(500);
+
+pub(crate) struct TcpPipe {
+    socket: Watched<Arc<Socket>>,
+    interest: Interest,
+    staged: Vec<u8>,
+    /// How many bytes the kernel has taken, and how many of those it is known to have sent.
+    accepted: u64,
+    departed: u64,
+    writable_when_sent: bool,
+    write_failed: bool,
+    /// Read ahead, and unused from `taken` on.
+    input: Vec<u8>,
+    taken: usize,
+    peeked: usize,
+    /// The last read emptied the socket, so the next one can wait for the next poll.
+    emptied: bool,
+    failure: Option<Failure>,
+    spans: Vec<Span>,
+    /// `accepted` when everything was last seen acknowledged.
+    acknowledged: u64,
+    watch: Option<SilenceWatch>,
+}
+
+#[derive(Clone, Copy)]
+struct SilenceWatch {
+    next_check: Instant,
+    segments: Option<u32>,
+    last_heard: Instant,
+}
+
+impl TcpPipe {
+    pub(crate) fn new(socket: Watched<Arc<Socket>>) -> Self {
+        socket.watch(QUIET);
+        Self {
+            socket,
+            interest: QUIET,
+            staged: Vec::new(),
+            accepted: 0,
+            departed: 0,
+            writable_when_sent: false,
+            write_failed: false,
+            input: Vec::new(),
+            taken: 0,
+            peeked: 0,
+            emptied: false,
+            failure: None,
+            spans: Vec::new(),
+            acknowledged: 0,
+            watch: None,
+        }
+    }
+
+    /// Sends what is staged and then `bulk`, and says how much of `bulk` the kernel took.
+    fn send(&mut self, bulk: &[Span]) -> usize {
+        if self.write_failed {
+            return 0;
+        }
+        self.set_writable_when_sent(false);
+        let sent = if bulk.is_empty() {
+            self.socket.send(&self.staged)
+        } else {
+            self.spans.clear();
+            self.spans.push(Span::of(&self.staged));
+            self.spans.extend(bulk);
+            self.socket.send_spans(&self.spans)
+        };
+        let count = sent.unwrap_or_else(|error| {
+            // What the peer sent before it went is still to be read, so this is no failure yet.
+            self.write_failed = !would_block(&error);
+            if error.raw_os_error() == Some(libc::EFAULT) {
+                self.failure = Some(Failure::Malformed);
+            }
+            0
+        });
+        self.accepted += count as u64;
+        let from_staged = count.min(self.staged.len());
+        self.staged.drain(..from_staged);
+        count - from_staged
+    }
+
+    fn set_writable_when_sent(&mut self, on: bool) {
+        if self.writable_when_sent != on {
+            self.writable_when_sent = on;
+            self.socket.writable_when_sent(on);
+        }
+    }
+
+    /// Reads into `bulk` and then ahead, and says how much went into `bulk`.
+    ///
+    /// # Safety
+    /// `bulk` is writable.
+    unsafe fn receive(&mut self, bulk: &[Span]) -> usize {
+        if self.failure.is_some() || std::mem::take(&mut self.emptied) {
+            return 0;
+        }
+        self.input.drain(..std::mem::take(&mut self.taken));
+        self.input.reserve_exact(READ_AHEAD - self.input.len());
+        let kept = self.input.len();
+        let ahead = Span::new(self.input.as_mut_ptr().expose_provenance(), READ_AHEAD).skip(kept);
+        self.spans.clear();
+        self.spans.extend(bulk);
+        self.spans.push(ahead);
+        // SAFETY: `ahead` is the vector's spare room, and the caller vouches for `bulk`.
+        let received = unsafe { self.socket.receive_spans(&self.spans) };
+        let count = self.checked(received);
+        let into_bulk = count.min(bulk.iter().map(|span| span.len).sum());
+        // SAFETY: the kernel has filled that much of the spare room.
+        unsafe { self.input.set_len(kept + count - into_bulk) };
+        self.emptied = bulk.is_empty() && (1..ahead.len).contains(&count);
+        into_bulk
+    }
+
+    fn checked(&mut self, received: io::Result<usize>) -> usize {
+        self.failure = match &received {
+            Ok(1..) => None,
+            Err(error) if would_block(error) => None,
+            Err(error) if error.kind() != io::ErrorKind::ConnectionReset => Some(Failure::Silent),
+            Ok(0) | Err(_) => Some(Failure::HungUp),
+        };
+        received.unwrap_or(0)
+    }
+
+    fn buffered_record(&mut self) -> Option<Span> {
+        let (prefix, rest) = self.input[self.taken..].split_first_chunk::<PREFIX>()?;
+        let len = u32::from_le_bytes(*prefix) as usize;
+        if len > RECORD_LIMIT {
+            self.failure = Some(Failure::Malformed);
+            return None;
+        }
+        self.peeked = PREFIX + len;
+        rest.get(..len).map(Span::of)
+    }
+}
+
+impl Pipe for TcpPipe {
+    fn record_limit(&self) -> usize {
+        RECORD_LIMIT
+    }
+
+    fn reserve(&mut self, len: usize) -> Option<Span> {
+        if self.staged.len() + PREFIX + len > STAGING {
+            self.flush();
+        }
+        if self.write_failed || self.staged.len() + PREFIX + len > STAGING {
+            return None;
+        }
+        self.staged.reserve_exact(STAGING - self.staged.len());
+        let all = Span::new(self.staged.as_mut_ptr().expose_provenance(), STAGING);
+        Some(all.skip(self.staged.len() + PREFIX).take(len))
+    }
+
+    fn commit(&mut self, len: usize, _: Traits) {
+        self.staged.extend((len as u32).to_le_bytes());
+        // SAFETY: `reserve` made the room, and the record has been written there.
+        unsafe { self.staged.set_len(self.staged.len() + len) };
+    }
+
+    unsafe fn write_bulk(&mut self, from: &mut Cursor) {
+        from.advance(self.send(from.rest()));
+    }
+
+    fn flush(&mut self) {
+        if !self.staged.is_empty() {
+            self.send(&[]);
+        }
+    }
+
+    fn batches(&self) -> bool {
+        true
+    }
+
+    fn written(&self) -> u64 {
+        self.accepted + self.staged.len() as u64
+    }
+
+    /// What the kernel still holds unsent is lost if the process exits and any input comes.
+    fn departed(&mut self) -> u64 {
+        if self.departed != self.accepted {
+            self.departed = self.accepted.saturating_sub(self.socket.unsent() as u64);
+        }
+        self.departed
+    }
+
+    fn peek(&mut self) -> Option<Span> {
+        self.buffered_record().or_else(|| {
+            // SAFETY: there is no bulk.
+            unsafe { self.receive(&[]) };
+            self.buffered_record()
+        })
+    }
+
+    fn consume(&mut self, _: bool) {
+        self.taken += self.peeked;
+    }
+
+    unsafe fn read_bulk(&mut self, into: &mut Cursor) {
+        // SAFETY: the source is our own buffer, and the caller vouches for `into`.
+        unsafe {
+            self.taken += into.scatter(Span::of(&self.input[self.taken..]));
+            if into.remaining() != 0 {
+                into.advance(self.receive(into.rest()));
+            }
+        }
+    }
+
+    fn failure(&self) -> Option<Failure> {
+        self.failure
+    }
+
+    fn arm(&mut self, wants: Wants) -> bool {
+        let needs_room = wants.room || !self.staged.is_empty();
+        self.set_writable_when_sent(wants.departure && !needs_room);
+        let mut interest = Interest::EPOLLIN | Interest::EPOLLONESHOT;
+        interest.set(Interest::EPOLLOUT, (needs_room || wants.departure) && !self.write_failed);
+        if interest != self.interest {
+            self.interest = interest;
+            self.socket.watch(interest);
+        }
+        self.emptied = false;
+        self.taken != self.input.len()
+    }
+
+    fn on_event(&mut self) {
+        self.interest = QUIET;
+        self.emptied = false;
+    }
+
+    fn tend(&mut self, now: Instant) -> Deadline {
+        if self.acknowledged == self.accepted {
+            return None;
+        }
+        let start =
+            SilenceWatch { next_check: now + SILENCE_CHECK, segments: None, last_heard: now };
+        let mut watch = self.watch.take().unwrap_or(start);
+        if now >= watch.next_check {
+            if self.socket.unacknowledged() == 0 {
+                self.acknowledged = self.accepted;
+                return None;
+            }
+            let segments = self.socket.segments_received();
+            if segments.is_none() || segments != watch.segments {
+                watch = SilenceWatch { segments, ..start };
+            } else if now - watch.last_heard >= SILENCE {
+                self.failure.get_or_insert(Failure::Silent);
+                return None;
+            }
+            watch.next_check = start.next_check;
+        }
+        Some(self.watch.insert(watch).next_check)
+    }
+
+    fn linger(&mut self) -> usize {
+        for _ in 0..64 {
+            (self.taken, self.emptied) = (self.input.len(), false);
+            // SAFETY: there is no bulk.
+            unsafe { self.receive(&[]) };
+            if self.input.is_empty() {
+                break;
+            }
+        }
+        self.staged.len() + self.socket.unacknowledged()
+    }
+}
+
+impl Drop for TcpPipe {
+    fn drop(&mut self) {
+        self.socket.end_output();
+    }
+}

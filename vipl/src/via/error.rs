@@ -1,0 +1,213 @@
+//! Errors of calls, and errors that no call is there to return.
+
+use std::{fmt, io};
+
+use super::status::Fault;
+
+/// The result of a call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The kind of an [`Error`]. Each is one of VIPL's return codes.
+#[doc(alias = "VIP_RETURN")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, a setting or a handle is not valid.
+    #[doc(alias = "VIP_INVALID_PARAMETER")]
+    InvalidParameter = 2,
+    /// A limit was reached, or the object is in use.
+    #[doc(alias = "VIP_ERROR_RESOURCE")]
+    Resource = 3,
+    /// The time ran out.
+    #[doc(alias = "VIP_TIMEOUT")]
+    Timeout = 4,
+    /// The other side refused the connection.
+    #[doc(alias = "VIP_REJECT")]
+    Rejected = 5,
+    /// The reliability level is unknown, or is not the peer's.
+    #[doc(alias = "VIP_INVALID_RELIABILITY_LEVEL")]
+    InvalidReliability = 6,
+    /// The maximum transfer size is out of range, or is not the peer's.
+    #[doc(alias = "VIP_INVALID_MTU")]
+    InvalidTransferSize = 7,
+    /// A quality of service was asked for. None is defined.
+    #[doc(alias = "VIP_INVALID_QOS")]
+    InvalidQos = 8,
+    /// The protection tag is not one of this NIC's.
+    #[doc(alias = "VIP_INVALID_PTAG")]
+    InvalidPtag = 9,
+    /// RDMA read was enabled on an unreliable VI.
+    #[doc(alias = "VIP_INVALID_RDMAREAD")]
+    InvalidRdmaRead = 10,
+    /// A descriptor failed, or there was none to wait for.
+    #[doc(alias = "VIP_DESCRIPTOR_ERROR")]
+    Descriptor = 11,
+    /// The object is not in a state that allows the call.
+    #[doc(alias = "VIP_INVALID_STATE")]
+    InvalidState = 12,
+    /// A name could not be resolved, or the hosts file could not be read.
+    #[doc(alias = "VIP_ERROR_NAMESERVICE")]
+    NameService = 13,
+    /// Nobody waits on the discriminator.
+    #[doc(alias = "VIP_NO_MATCH")]
+    NoMatch = 14,
+    /// The host cannot be reached by any transport that is allowed.
+    #[doc(alias = "VIP_NOT_REACHABLE")]
+    NotReachable = 15,
+}
+
+/// Why a call failed. Its text names the cause and, where there is one, the cure.
+#[derive(Clone)]
+pub struct Error(Box<(ErrorKind, String, Option<Fault>)>);
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new((kind, message.into(), None)))
+    }
+
+    #[cold]
+    pub(crate) fn parameter(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidParameter, message)
+    }
+
+    #[cold]
+    pub(crate) fn state(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidState, message)
+    }
+
+    #[cold]
+    pub(crate) fn resource(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Resource, message)
+    }
+
+    /// The system refused something that was needed to do `what`.
+    #[cold]
+    pub(crate) fn system(what: &str, cause: &io::Error) -> Self {
+        let cure = match cause.raw_os_error() {
+            Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
+            Some(libc::EAGAIN) => "; raise the limit on threads (ulimit -u)",
+            _ => "",
+        };
+        Self::resource(format!("cannot {what}: {cause}{cure}")).logged()
+    }
+
+    /// Logs a failure that the user can mend. A C program sees only the code.
+    pub(crate) fn logged(self) -> Self {
+        warn_once(&self.0.1);
+        self
+    }
+
+    pub(crate) fn with_fault(mut self, fault: Fault) -> Self {
+        self.0.2 = Some(fault);
+        self
+    }
+
+    /// Why the descriptor failed, if that is what this is about.
+    pub fn fault(&self) -> Option<Fault> {
+        self.0.2
+    }
+
+    /// What kind of failure this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.1)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::InvalidParameter => io::ErrorKind::InvalidInput,
+            ErrorKind::Timeout => io::ErrorKind::TimedOut,
+            ErrorKind::Rejected | ErrorKind::NoMatch => io::ErrorKind::ConnectionRefused,
+            ErrorKind::NotReachable => io::ErrorKind::HostUnreachable,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// Makes an error, for libvipl's checks of its arguments.
+#[cold]
+pub fn error(kind: ErrorKind, message: &str) -> Error {
+    Error::new(kind, message)
+}
+
+/// Warns of each cause once, however often a program retries.
+pub(crate) fn warn_once(message: &str) {
+    use crate::os::{fork::PerProcess, sync::Lock};
+    const REMEMBERED: usize = 256;
+    static SEEN: PerProcess<Lock<rustc_hash::FxHashSet<String>>> = PerProcess::new();
+    let mut seen = SEEN.get().lock();
+    let is_new = seen.len() < REMEMBERED && seen.insert(message.to_owned());
+    drop(seen);
+    if is_new {
+        tracing::warn!("{message}");
+    } else {
+        tracing::debug!("{message}");
+    }
+}
+
+/// An error that is reported to the NIC's error handler, since no descriptor can carry it.
+#[doc(alias = "VIP_ERROR_CODE")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorCode {
+    /// A descriptor was misaligned, or outside the region named for it.
+    #[doc(alias = "VIP_ERROR_POST_DESC")]
+    PostDescriptor = 0,
+    /// The connection is gone, and the VI is in the Error state.
+    #[doc(alias = "VIP_ERROR_CONN_LOST")]
+    ConnectionLost = 1,
+    /// A message was dropped because no receive was posted.
+    #[doc(alias = "VIP_ERROR_RECVQ_EMPTY")]
+    RecvQueueEmpty = 2,
+    /// A work queue was full.
+    #[doc(alias = "VIP_ERROR_VI_OVERRUN")]
+    ViOverrun = 3,
+    /// The peer's RDMA write was refused.
+    #[doc(alias = "VIP_ERROR_RDMAW_PROT")]
+    RdmaWriteProtection = 4,
+    /// The peer's RDMA write was cut short.
+    #[doc(alias = "VIP_ERROR_RDMAW_ABORT")]
+    RdmaWriteAborted = 6,
+    /// The peer's RDMA read was refused.
+    #[doc(alias = "VIP_ERROR_RDMAR_PROT")]
+    RdmaReadProtection = 7,
+    /// A descriptor's own memory was deregistered before its status could be written.
+    #[doc(alias = "VIP_ERROR_COMP_PROT")]
+    CompletionProtection = 8,
+    /// The RDMA device failed or was removed.
+    #[doc(alias = "VIP_ERROR_CATASTROPHIC")]
+    Catastrophic = 10,
+}
+
+impl fmt::Display for ErrorCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::PostDescriptor => "a descriptor is not aligned to 64 bytes, or not in the region named for it, or that region has another protection tag",
+            Self::ConnectionLost => "the connection is lost",
+            Self::RecvQueueEmpty => "a message was dropped because no receive was posted",
+            Self::ViOverrun => "a work queue is full",
+            Self::RdmaWriteProtection => "an RDMA write was refused: check its handle and range, the tag, and the enable bits of the VI and the region",
+            Self::RdmaWriteAborted => "an RDMA write was cut short",
+            Self::RdmaReadProtection => "an RDMA read was refused: check its handle and range, the tag, and the enable bits of the VI and the region",
+            Self::CompletionProtection => "a posted descriptor's own memory was deregistered or given another tag",
+            Self::Catastrophic => "the RDMA device failed or was removed",
+        })
+    }
+}

@@ -1,0 +1,13 @@
+//! VIA's vocabulary: what the provider, the links and the transports all speak of.
+
+pub(crate) mod attributes;
+pub(crate) mod descriptor;
+pub(crate) mod error;
+pub(crate) mod handle;
+pub mod limits;
+pub(crate) mod pins;
+pub(crate) mod queue;
+pub(crate) mod region;
+pub(crate) mod settings;
+pub(crate) mod slots;
+pub(crate) mod status;

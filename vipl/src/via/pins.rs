@@ -1,0 +1,121 @@
+//! The regions that one VI may touch.
+//!
+//! A VI copies only under its own lock, and only what it has pinned. A pin is a copy of the
+//! region's bounds, entered in the region's list. So a copy costs no atomic operation, and whoever
+//! deregisters a region waits for the copies by locking each VI on that list to take its pin away.
+
+use rustc_hash::FxHashMap;
+
+use super::attributes::Access;
+use super::descriptor::{ALIGNMENT, DescriptorAddress, Pinned};
+use super::handle::Handle;
+use super::region::{self, MemHandle};
+use crate::os::span::Span;
+
+/// Stands for the region of a descriptor that the safe API made, and vouches for.
+pub(crate) const TRUSTED: u64 = u64::MAX;
+
+const RECENT: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pin {
+    pub(crate) span: Span,
+    pub(crate) access: Access,
+    handle: MemHandle,
+}
+
+#[derive(Debug)]
+pub(crate) struct Pins {
+    vi: Handle,
+    nic: Handle,
+    ptag: Handle,
+    /// A cache of `held`. An unused place has an empty span and no access.
+    recent: [Pin; RECENT],
+    /// Each pin, with its place in the region's list.
+    held: FxHashMap<MemHandle, (Pin, usize)>,
+}
+
+const UNUSED: Pin = Pin { span: Span::EMPTY, access: Access::NONE, handle: 0 };
+
+impl Pins {
+    pub(crate) fn new(vi: Handle, nic: Handle, ptag: Handle) -> Self {
+        Self { vi, nic, ptag, recent: [UNUSED; RECENT], held: FxHashMap::default() }
+    }
+
+    pub(crate) fn ptag(&self) -> Handle {
+        self.ptag
+    }
+
+    /// Every pin must have been released first.
+    pub(crate) fn set_ptag(&mut self, ptag: Handle) {
+        debug_assert!(self.held.is_empty());
+        self.ptag = ptag;
+    }
+
+    /// The region, if it is live, of this NIC handle, and has this VI's tag.
+    #[inline]
+    pub(crate) fn get(&mut self, handle: MemHandle) -> Option<&Pin> {
+        let place = handle as usize % RECENT;
+        if self.recent[place].handle != handle {
+            self.recent[place] = self.find(handle)?;
+        }
+        Some(&self.recent[place])
+    }
+
+    /// Whether this VI may touch `span` through that region. Nothing is needed to touch nothing.
+    #[inline]
+    pub(crate) fn covers(&mut self, handle: MemHandle, span: Span) -> bool {
+        span.len == 0 || self.get(handle).is_some_and(|pin| pin.span.contains(span))
+    }
+
+    /// The descriptor, if it may be touched. The result is good until a pin is released.
+    #[inline]
+    pub(crate) fn descriptor(
+        &mut self,
+        address: DescriptorAddress,
+        region: u64,
+        segments: u16,
+    ) -> Option<Pinned> {
+        let valid = region == TRUSTED
+            || (address.0.is_multiple_of(ALIGNMENT)
+                && self.covers(region as MemHandle, address.extent(segments)));
+        // SAFETY: the descriptor is aligned and lies in a pinned region, or the safe API keeps it
+        // alive. Callers use the result under the VI's lock, which a release needs too.
+        valid.then(|| unsafe { Pinned::new(address, segments) })
+    }
+
+    #[inline(never)]
+    fn find(&mut self, handle: MemHandle) -> Option<Pin> {
+        if let Some((pin, _)) = self.held.get(&handle) {
+            return Some(*pin);
+        }
+        let (pin, place) = region::with(handle, |region| {
+            let tag_fits = self.ptag.is_null() || self.ptag == region.attributes.ptag;
+            (!region.retired && region.nic == self.nic && tag_fits).then(|| {
+                let pin = Pin { span: region.span, access: region.attributes.access, handle };
+                (pin, region.pinned_by.insert(self.vi))
+            })
+        })??;
+        self.held.insert(handle, (pin, place));
+        Some(pin)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.held.len()
+    }
+
+    pub(crate) fn handles(&self) -> Vec<MemHandle> {
+        self.held.keys().copied().collect()
+    }
+
+    pub(crate) fn release(&mut self, handle: MemHandle) {
+        if let Some((_, place)) = self.held.remove(&handle) {
+            self.recent[handle as usize % RECENT] = UNUSED;
+            region::with(handle, |region| region.pinned_by.remove(place));
+        }
+    }
+
+    pub(crate) fn release_all(&mut self) {
+        self.handles().into_iter().for_each(|handle| self.release(handle));
+    }
+}

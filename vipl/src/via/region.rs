@@ -1,0 +1,107 @@
+//! Finds a memory region by its 32-bit handle without any shared lock.
+//!
+//! A handle is a level in its top three bits and a counter below. The counter, modulo the level's
+//! size, is the slot. A level is kept half empty, so a value returns only after 2^28 others, while
+//! a process with few regions uses only the small first level.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use slab::Slab;
+
+use super::attributes::MemAttributes;
+use super::handle::Handle;
+use crate::os::fork::{Fd, PerProcess};
+use crate::os::span::Span;
+use crate::os::sync::Lock;
+
+/// The name of a memory region. It is never 0 or all ones.
+pub type MemHandle = u32;
+
+const LEVELS: usize = 8;
+const COUNTER_BITS: u32 = 29;
+
+/// What is known about the pages behind a region.
+#[derive(Clone, Debug)]
+pub(crate) enum Backing {
+    /// The program's own, which it may unmap or replace under a live registration.
+    Unknown,
+    /// They stay until the region is deregistered.
+    Stable,
+    /// Stable, and the whole of a memory file that a peer on this host can map.
+    File(Arc<Fd>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Region {
+    pub(crate) nic: Handle,
+    /// Its place in that NIC's table.
+    pub(crate) key: usize,
+    pub(crate) span: Span,
+    pub(crate) attributes: MemAttributes,
+    pub(crate) backing: Backing,
+    /// Set when deregistration starts. No new pin is given.
+    pub(crate) retired: bool,
+    /// The VIs that hold a pin. Only a VI itself removes its entry, under its own lock.
+    pub(crate) pinned_by: Slab<Handle>,
+}
+
+type Slot = Lock<Option<(MemHandle, Box<Region>)>>;
+
+#[derive(Default)]
+struct Table {
+    levels: [OnceLock<Box<[Slot]>>; LEVELS],
+    used: Lock<[usize; LEVELS]>,
+}
+
+static TABLE: PerProcess<Table> = PerProcess::new();
+
+/// These survive a fork, so that a child does not issue its parent's handles again.
+static COUNTERS: [AtomicU32; LEVELS] = [const { AtomicU32::new(1) }; LEVELS];
+
+fn level_size(level: usize) -> usize {
+    1 << (10 + 2 * level)
+}
+
+fn level_of(handle: MemHandle) -> usize {
+    (handle >> COUNTER_BITS) as usize
+}
+
+fn slot(handle: MemHandle) -> Option<&'static Slot> {
+    let slots = TABLE.get().levels[level_of(handle)].get()?;
+    Some(&slots[handle as usize & (slots.len() - 1)])
+}
+
+/// Stores a region, unless the process has too many.
+pub(crate) fn insert(region: Region) -> Option<MemHandle> {
+    let table = TABLE.get();
+    let mut used = table.used.lock();
+    let level = (0..LEVELS).find(|&level| used[level] < level_size(level) / 2)?;
+    used[level] += 1;
+    table.levels[level].get_or_init(|| (0..level_size(level)).map(|_| Lock::new(None)).collect());
+    drop(used);
+    loop {
+        let counter = COUNTERS[level].fetch_add(1, Ordering::Relaxed) % (1 << COUNTER_BITS);
+        let handle = (level as u32) << COUNTER_BITS | counter;
+        let mut slot = slot(handle)?.lock();
+        if slot.is_none() && handle != 0 && handle != MemHandle::MAX {
+            *slot = Some((handle, Box::new(region)));
+            return Some(handle);
+        }
+    }
+}
+
+/// Runs `work` on a region, retired or not, under the region's own lock.
+pub(crate) fn with<T>(handle: MemHandle, work: impl FnOnce(&mut Region) -> T) -> Option<T> {
+    match &mut *slot(handle)?.lock() {
+        Some((found, region)) if *found == handle => Some(work(region)),
+        _ => None,
+    }
+}
+
+pub(crate) fn remove(handle: MemHandle) {
+    if slot(handle).is_some_and(|slot| slot.lock().take_if(|(found, _)| *found == handle).is_some())
+    {
+        TABLE.get().used.lock()[level_of(handle)] -= 1;
+    }
+}

@@ -1,0 +1,165 @@
+//! The `VIPL_*` environment variables, which are read each time a NIC is opened or resumed.
+
+use std::env;
+use std::path::PathBuf;
+
+use super::attributes::{Transport, Transports};
+use super::error::{Error, Result, warn_once};
+use crate::os;
+
+/// One setting, as `vipl info` lists it.
+#[derive(Debug)]
+pub struct Setting {
+    /// The environment variable.
+    pub name: &'static str,
+    /// What holds while it is unset or empty.
+    pub default: &'static str,
+    /// What it does.
+    pub help: &'static str,
+    parse: fn(&mut Settings, &str) -> Result<(), &'static str>,
+}
+
+/// Every setting.
+pub const SETTINGS: &[Setting] = &[
+    Setting {
+        name: "VIPL_TRANSPORTS",
+        default: "shm,tcp,verbs",
+        help: "the transports that may be used",
+        parse: |settings, value| transports(value).map(|set| settings.transports = set),
+    },
+    Setting {
+        name: "VIPL_DEVICE",
+        default: "chosen by host name and route",
+        help: "the interface, address or RDMA device behind the default NIC",
+        parse: |settings, value| {
+            settings.device = Some(squeezed(value));
+            Ok(())
+        },
+    },
+    Setting {
+        name: "VIPL_PORT",
+        default: "20000 + user id % 10000",
+        help: "the TCP port that all of a user's processes share",
+        parse: |settings, value| {
+            let port = squeezed(value).parse().ok().filter(|&port| port != 0);
+            port.map(|port| settings.port = port).ok_or("a number from 1 to 65535")
+        },
+    },
+    Setting {
+        name: "VIPL_KEY_FILE",
+        default: "~/.config/vipl/key",
+        help: "the key that admits peers from other hosts",
+        parse: |settings, value| {
+            settings.key_file = Some(value.into());
+            Ok(())
+        },
+    },
+    Setting {
+        name: "VIPL_JOB",
+        default: "none",
+        help: "only processes with the same value can connect",
+        parse: |settings, value| {
+            settings.job = squeezed(value);
+            Ok(())
+        },
+    },
+    Setting {
+        name: "VIPL_ZERO_COPY",
+        default: "0",
+        help: "on verbs, let the NIC keep any registered memory pinned",
+        parse: |settings, value| switch(value).map(|on| settings.zero_copy = on),
+    },
+    Setting {
+        name: "VIPL_STRICT",
+        default: "0",
+        help: "apply the standard without the allowances for old programs",
+        parse: |settings, value| switch(value).map(|on| settings.strict = on),
+    },
+    Setting {
+        name: "VIPL_LOG",
+        default: "warn",
+        help: "what libvipl and the command log: off, error, warn, info, debug or a tracing filter",
+        // Whoever installs the subscriber reads this one.
+        parse: |_, _| Ok(()),
+    },
+];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Settings {
+    pub(crate) transports: Transports,
+    pub(crate) device: Option<String>,
+    pub(crate) port: u16,
+    pub(crate) key_file: Option<PathBuf>,
+    pub(crate) job: String,
+    pub(crate) zero_copy: bool,
+    pub(crate) strict: bool,
+}
+
+impl Settings {
+    pub(crate) fn from_environment() -> Result<Self> {
+        let mut settings = Self {
+            transports: Transports(Transport::ALL.iter().map(|&transport| transport as u8).sum()),
+            device: None,
+            port: 20_000 + (os::user_id() % 10_000) as u16,
+            key_file: None,
+            job: String::new(),
+            zero_copy: false,
+            strict: false,
+        };
+        for (name, value) in env::vars_os() {
+            let name = name.to_string_lossy();
+            let Some(setting) = SETTINGS.iter().find(|setting| setting.name == name) else {
+                if name.to_ascii_uppercase().starts_with("VIPL_") {
+                    warn_once(&format!(
+                        "{name} is not a setting, and is ignored; `vipl info` lists the settings"
+                    ));
+                }
+                continue;
+            };
+            let outcome = match value.to_str().map(str::trim) {
+                Some("") => Ok(()),
+                Some(text) => (setting.parse)(&mut settings, text),
+                None => Err("UTF-8 text"),
+            };
+            outcome.map_err(|expected| {
+                Error::parameter(format!("{name}={value:?} is not valid: expected {expected}"))
+                    .logged()
+            })?;
+        }
+        Ok(settings)
+    }
+}
+
+/// The path of a file in the user's configuration folder, if there is one.
+pub(crate) fn configuration_file(name: &str) -> Option<PathBuf> {
+    let named = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let folder = named
+        .or_else(|| Some(env::home_dir().filter(|home| home.is_absolute())?.join(".config")))?;
+    Some(folder.join("vipl").join(name))
+}
+
+/// A value without its letter case and spaces.
+pub(crate) fn squeezed(value: &str) -> String {
+    value.split_whitespace().collect::<String>().to_lowercase()
+}
+
+fn switch(value: &str) -> Result<bool, &'static str> {
+    match squeezed(value).as_str() {
+        "1" | "y" | "yes" | "on" | "true" => Ok(true),
+        "0" | "n" | "no" | "off" | "false" => Ok(false),
+        _ => Err("1 or 0"),
+    }
+}
+
+fn transports(value: &str) -> Result<Transports, &'static str> {
+    const EXPECTED: &str = "one or more of shm, tcp and verbs, with commas between";
+    let mut set = 0;
+    for word in value.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty())
+    {
+        let named = Transport::ALL
+            .into_iter()
+            .find(|transport| transport.to_string().eq_ignore_ascii_case(word));
+        set |= named.ok_or(EXPECTED)? as u8;
+    }
+    if set == 0 { Err(EXPECTED) } else { Ok(Transports(set)) }
+}

@@ -1,0 +1,125 @@
+//! Finds an object by its handle without any shared lock.
+//!
+//! Slots are never moved or freed, so a lookup is safe whatever another thread destroys. A slot's
+//! lock is the lock of its object, and the handle is checked under it.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::OnceLock;
+
+use crossbeam::utils::CachePadded;
+
+use super::handle::{Handle, SLOTS};
+use crate::os::sync::{AtomicU64, Guard, Lock, Ordering};
+
+const CHUNK: usize = 1 << 10;
+const CHUNKS: usize = SLOTS / CHUNK;
+
+struct Slot<T> {
+    /// Changes only under the lock. 0 while the slot is free.
+    handle: AtomicU64,
+    object: Lock<Option<Box<T>>>,
+}
+
+type Chunk<T> = Box<[CachePadded<Slot<T>>]>;
+
+pub(crate) struct Slots<T> {
+    chunks: Box<[OnceLock<Chunk<T>>]>,
+    indices: Lock<slab::Slab<()>>,
+}
+
+impl<T> Default for Slots<T> {
+    fn default() -> Self {
+        Self {
+            chunks: (0..CHUNKS).map(|_| OnceLock::new()).collect(),
+            indices: Lock::new(slab::Slab::new()),
+        }
+    }
+}
+
+impl<T> Slots<T> {
+    /// Stores the object that `make` builds around its new handle, unless every slot is taken.
+    pub(crate) fn insert(&self, make: impl FnOnce(Handle) -> T) -> Option<Handle> {
+        let mut indices = self.indices.lock();
+        let index = (indices.len() < SLOTS).then(|| indices.insert(()))?;
+        let free =
+            |_| CachePadded::new(Slot { handle: AtomicU64::new(0), object: Lock::new(None) });
+        let slot = &self.chunks[index / CHUNK].get_or_init(|| (0..CHUNK).map(free).collect())
+            [index % CHUNK];
+        drop(indices);
+        let handle = Handle::issue(index);
+        let made = Box::new(make(handle));
+        let mut object = slot.object.lock();
+        *object = Some(made);
+        slot.handle.store(handle.0, Ordering::Relaxed);
+        Some(handle)
+    }
+
+    #[inline]
+    fn slot(&self, handle: Handle) -> Option<&Slot<T>> {
+        Some(self.chunks.get(handle.index() / CHUNK)?.get()?.get(handle.index() % CHUNK)?)
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self, handle: Handle) -> Option<Locked<'_, T>> {
+        let slot = self.slot(handle)?;
+        Locked::checked(slot, slot.object.lock(), handle)
+    }
+
+    /// Like `lock`, but gives `None` too if the object is busy.
+    pub(crate) fn try_lock(&self, handle: Handle) -> Option<Locked<'_, T>> {
+        let slot = self.slot(handle)?;
+        Locked::checked(slot, slot.object.try_lock()?, handle)
+    }
+
+    #[inline]
+    pub(crate) fn is_live(&self, handle: Handle) -> bool {
+        self.slot(handle).is_some_and(|slot| slot.handle.load(Ordering::Relaxed) == handle.0)
+    }
+
+    /// Takes the object out. Its handle is dead before the lock is released.
+    pub(crate) fn remove(&self, mut locked: Locked<'_, T>) -> Box<T> {
+        let handle = Handle(locked.handle.swap(0, Ordering::Relaxed));
+        let object = locked.object.take().expect("a locked slot is in use");
+        drop(locked);
+        self.indices.lock().remove(handle.index());
+        object
+    }
+
+    pub(crate) fn take(&self, handle: Handle) -> Option<Box<T>> {
+        self.lock(handle).map(|locked| self.remove(locked))
+    }
+}
+
+/// A live object, locked.
+pub(crate) struct Locked<'a, T> {
+    handle: &'a AtomicU64,
+    object: Guard<'a, Option<Box<T>>>,
+}
+
+impl<'a, T> Locked<'a, T> {
+    #[inline]
+    fn checked(
+        slot: &'a Slot<T>,
+        object: Guard<'a, Option<Box<T>>>,
+        handle: Handle,
+    ) -> Option<Self> {
+        let live = slot.handle.load(Ordering::Relaxed) == handle.0 && object.is_some();
+        live.then_some(Self { handle: &slot.handle, object })
+    }
+}
+
+impl<T> Deref for Locked<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        self.object.as_ref().expect("a locked slot is in use")
+    }
+}
+
+impl<T> DerefMut for Locked<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        self.object.as_mut().expect("a locked slot is in use")
+    }
+}
