@@ -1,0 +1,69 @@
+//! `vipl info`.
+
+use serde_json::{Map, Value, json};
+use vipl::limits::*;
+use vipl::provider::{SETTINGS, survey};
+
+use crate::{Result, table};
+
+const LIMITS: [(&str, u64); 12] = [
+    ("MaxTransferSize", MAX_TRANSFER_SIZE as u64),
+    ("NativeMTU", NATIVE_MTU as u64),
+    ("MaxSegmentsPerDesc", MAX_SEGMENTS as u64),
+    ("MaxDiscriminatorLen", MAX_DISCRIMINATOR_LEN as u64),
+    ("MaxVI", MAX_VIS as u64),
+    ("MaxDescriptorsPerQueue", ADVISED_QUEUE_DEPTH as u64),
+    ("MaxCQ", MAX_CQS as u64),
+    ("MaxCQEntries", MAX_CQ_ENTRIES as u64),
+    ("MaxPtags", MAX_PTAGS as u64),
+    ("MaxRegisterRegions", MAX_REGIONS as u64),
+    ("MaxRegisterBlockBytes", MAX_REGION_BYTES),
+    ("MaxRegisterBytes", MAX_REGISTERED_BYTES),
+];
+
+fn value_of(setting: &str) -> Option<String> {
+    std::env::var(setting).ok().filter(|value| !value.trim().is_empty())
+}
+
+pub fn run(as_json: bool) -> Result<()> {
+    let (survey, version) = (survey()?, env!("CARGO_PKG_VERSION"));
+    let key_file = survey.key_file.as_ref().map(|path| path.display().to_string());
+    let transports = survey.transports.iter().map(|(name, found)| {
+        (name.to_string(), found.is_ok(), found.clone().unwrap_or_else(|why| why))
+    });
+    if as_json {
+        let nics = survey.nics.iter().map(|(name, nic)| json!({"name": name, "device": nic.name, "address": nic.host.to_string()}));
+        let transports = transports.map(|(name, available, detail)| json!({"name": name, "available": available, "detail": detail}));
+        let settings = SETTINGS.iter().map(|s| json!({"name": s.name, "value": value_of(s.name), "default": s.default, "help": s.help}));
+        return Ok(table::json(&json!({
+            "version": version,
+            "protocol": survey.protocol,
+            "nics": nics.collect::<Value>(),
+            "transports": transports.collect::<Value>(),
+            "key_file": key_file,
+            "limits": LIMITS.iter().map(|&(name, value)| (name.to_owned(), value.into())).collect::<Map<_, _>>(),
+            "settings": settings.collect::<Value>(),
+        }))?);
+    }
+    table::line(format!("vipl {version}, protocol {}\n\nNICs", survey.protocol))?;
+    table::rows(
+        survey
+            .nics
+            .iter()
+            .map(|(name, nic)| [name.clone(), nic.name.clone(), nic.host.to_string()]),
+    )?;
+    table::line("\nTransports")?;
+    table::rows(transports.map(|(name, available, detail)| {
+        [name, if available { "available" } else { "unavailable" }.into(), detail]
+    }))?;
+    table::line(format!("\nKey file\n  {}\n\nLimits", key_file.as_deref().unwrap_or("none")))?;
+    table::rows(LIMITS.map(|(name, value)| [name.into(), value.to_string()]))?;
+    table::line("\nSettings, with defaults in brackets")?;
+    Ok(table::rows(SETTINGS.iter().map(|s| {
+        [
+            s.name.into(),
+            value_of(s.name).unwrap_or_else(|| format!("[{}]", s.default)),
+            s.help.into(),
+        ]
+    }))?)
+}

@@ -1,0 +1,72 @@
+//! The `vipl` command.
+
+mod info;
+mod perf;
+mod plan;
+mod responder;
+mod session;
+mod stat;
+mod table;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Any failure. Its text is for the user.
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Inspect, test and measure VIA connections.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 on success, 1 on failure, 2 for bad usage, 130 after Ctrl-C.\nSettings come from VIPL_* variables, which `vipl info` lists."
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON in place of text
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show NICs, transports, limits and settings, and how to mend what is unavailable
+    Info,
+    /// Check a connection, with checked data, and show its latency and bandwidth
+    Ping(perf::Ping),
+    /// Measure sends, RDMA writes or RDMA reads over a range of sizes
+    Perf(perf::Perf),
+    /// Show the VIs of your own running processes, and what they wait for
+    Stat {
+        /// Only these processes
+        pids: Vec<u32>,
+    },
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, json } = Arguments::parse();
+    let result = vipl::stderr_log::install().map_err(Into::into).and_then(|()| match command {
+        Command::Info => info::run(json),
+        Command::Ping(ping) => ping.run(json),
+        Command::Perf(perf) => perf.run(json),
+        Command::Stat { pids } => stat::run(&pids, json),
+    });
+    match result {
+        _ if session::is_interrupted() => ExitCode::from(130),
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever read our output has seen enough.
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("vipl: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! One round of a measurement, as the initiator describes it to the responder, and the data in it.
+
+use vipl::RemoteAddress;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Operation {
+    /// Send and receive
+    Send,
+    /// RDMA write, to a peer that watches its memory
+    Write,
+    /// RDMA read
+    Read,
+}
+
+#[derive(Clone, Copy)]
+pub struct Plan {
+    pub operation: Operation,
+    /// Many transfers in flight, and not one there and one back.
+    pub stream: bool,
+    pub blocking: bool,
+    pub check: bool,
+    pub size: usize,
+    /// The number of the first transfer, which is never 0, and how many there are.
+    pub first: u64,
+    pub count: u64,
+    /// The sender's own region, for the other end's RDMA.
+    pub region: RemoteAddress,
+}
+
+impl Plan {
+    pub const LEN: usize = 40;
+
+    pub fn encode(&self) -> Vec<u8> {
+        let flags =
+            [self.operation as u8, self.stream.into(), self.blocking.into(), self.check.into()];
+        let numbers = [self.size as u64, self.first, self.count].map(u64::to_le_bytes);
+        [&flags, numbers.as_flattened(), &self.region.to_bytes()].concat()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (&[operation, stream, blocking, check], rest) = bytes.split_first_chunk()?;
+        let (numbers, region) = rest.split_last_chunk()?;
+        let [size, first, count] =
+            <[[u8; 8]; 3]>::try_from(numbers.as_chunks().0).ok()?.map(u64::from_le_bytes);
+        let operation =
+            *[Operation::Send, Operation::Write, Operation::Read].get(usize::from(operation))?;
+        let (size, region) = (size as usize, RemoteAddress::from_bytes(*region));
+        let plan = Self {
+            operation,
+            stream: stream != 0,
+            blocking: blocking != 0,
+            check: check != 0,
+            size,
+            first,
+            count,
+            region,
+        };
+        let least = if operation == Operation::Write { 8 } else { 0 };
+        ((least..=vipl::limits::MAX_TRANSFER_SIZE).contains(&size)
+            && first.checked_add(count).is_some())
+        .then_some(plan)
+    }
+
+    pub fn numbers(&self) -> std::ops::Range<u64> {
+        self.first..self.first + self.count
+    }
+
+    /// How many transfers are in flight at once. Large ones are fewer, to stay in the cache.
+    pub fn window(&self) -> u64 {
+        if self.stream { ((512 << 10) / self.size.max(1)).clamp(2, 64) as u64 } else { 1 }
+    }
+
+    /// A region holds one transfer at its end, so that the transfer's last word is a whole one.
+    pub fn region_len(&self) -> usize {
+        self.size.next_multiple_of(8).max(8)
+    }
+
+    pub fn offset(&self) -> usize {
+        self.region_len() - self.size
+    }
+
+    /// Makes the bytes of transfer `number`. A write ends in its number, which the target watches for.
+    #[inline]
+    pub fn fill(&self, bytes: &mut [u8], number: u64) {
+        if self.check {
+            let (words, rest) = bytes.as_chunks_mut();
+            words.iter_mut().zip(0..).for_each(|(word, index)| *word = pattern(number, index));
+            rest.fill(number as u8);
+        }
+        if let (Operation::Write, Some(last)) = (self.operation, bytes.last_chunk_mut()) {
+            *last = number.to_le_bytes();
+        }
+    }
+
+    #[inline]
+    pub fn verify(&self, bytes: &[u8], number: u64) -> Result<(), String> {
+        let is_intact = || {
+            let (words, rest) = bytes
+                [..self.size - if self.operation == Operation::Write { 8 } else { 0 }]
+                .as_chunks();
+            let tail_fits =
+                self.operation == Operation::Write || rest.iter().all(|&byte| byte == number as u8);
+            words
+                .iter()
+                .zip(0..)
+                .fold(tail_fits, |same, (word, index)| same & (*word == pattern(number, index)))
+        };
+        match bytes.len() == self.size && (!self.check || is_intact()) {
+            true => Ok(()),
+            false => {
+                Err(format!("the data of transfer {number}, of {} bytes, is wrong", self.size))
+            }
+        }
+    }
+}
+
+#[inline]
+fn pattern(number: u64, index: u64) -> [u8; 8] {
+    (number << 32).wrapping_add(number).wrapping_add(index).to_le_bytes()
+}

@@ -1,0 +1,75 @@
+//! The listening end of `vipl ping` and `vipl perf`.
+
+use vipl::{Nic, WorkQueue};
+
+use crate::Result;
+use crate::plan::{Operation, Plan};
+use crate::session::{GLANCE, Session, check_interrupt, in_time};
+
+/// Serves one initiator after another. With `parent`, it serves one, and ends if that process does.
+pub fn serve(nic: &Nic, name: &str, once: bool, parent: Option<u32>) -> Result<()> {
+    let listener = nic.listen(name)?;
+    if parent.is_none() {
+        eprintln!("listening on {} at {}; stop with Ctrl-C", nic.name(), nic.host());
+    }
+    loop {
+        check_interrupt()?;
+        if parent.is_some_and(|parent| parent != std::os::unix::process::parent_id()) {
+            return Ok(());
+        }
+        let Some(request) = in_time(listener.wait(GLANCE))? else { continue };
+        let (mut session, peer) = (Session::new(nic)?, request.peer().host().ip());
+        let served =
+            request.accept(&session.vi).map_err(Into::into).and_then(|()| respond(&mut session));
+        match served {
+            _ if once || parent.is_some() => return served,
+            Ok(()) => eprintln!("served {peer}"),
+            Err(error) => check_interrupt().map(|()| eprintln!("vipl: {peer}: {error}"))?,
+        }
+    }
+}
+
+fn respond(session: &mut Session) -> Result<()> {
+    while let Some(plan) = session.hear()? {
+        session.prepare(&plan)?;
+        match plan.operation {
+            Operation::Send => echo_or_sink(session, &plan)?,
+            Operation::Write if !plan.stream => {
+                session.tell(&plan)?;
+                for number in plan.numbers() {
+                    session.watch(&plan, number)?;
+                    session.post(&plan, number, plan.region)?;
+                    session.reap(&plan, WorkQueue::Send, None)?;
+                }
+            }
+            Operation::Write => {
+                session.tell(&plan)?;
+                session.hear()?;
+                session.watch(&plan, plan.numbers().end - 1)?;
+            }
+            Operation::Read => {
+                session.expose(&plan, plan.first);
+                session.tell(&plan)?;
+                session.hear()?;
+            }
+        }
+        session.tell(&plan)?;
+    }
+    Ok(())
+}
+
+fn echo_or_sink(session: &mut Session, plan: &Plan) -> Result<()> {
+    (0..plan.window().min(plan.count)).try_for_each(|_| session.post_recv(plan))?;
+    session.tell(plan)?;
+    for number in plan.numbers() {
+        session.reap(plan, WorkQueue::Recv, Some(number))?;
+        if !plan.stream {
+            session.post(plan, number, plan.region)?;
+            session.reap(plan, WorkQueue::Send, None)?;
+        }
+        if number + plan.window() < plan.numbers().end {
+            session.post_recv(plan)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! One end of a measurement: a connected VI, its buffers, and waits that Ctrl-C can end.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use vipl::{
+    Access, Buffer, Completion, Descriptor, ErrorKind, Fault, Nic, Region, RemoteAddress, Vi,
+    ViState, WorkQueue,
+};
+
+use crate::Result;
+use crate::plan::Plan;
+
+/// How often a wait looks for Ctrl-C.
+pub const GLANCE: Duration = Duration::from_millis(100);
+
+static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// The first signal asks for a clean stop, and a second ends the process.
+pub fn catch_interrupts() -> Result<()> {
+    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(signal, 130, INTERRUPTED.clone())?;
+        signal_hook::flag::register(signal, INTERRUPTED.clone())?;
+    }
+    Ok(())
+}
+
+pub fn is_interrupted() -> bool {
+    INTERRUPTED.load(Relaxed)
+}
+
+pub fn check_interrupt() -> Result<()> {
+    if is_interrupted() { Err("interrupted".into()) } else { Ok(()) }
+}
+
+const LOST: &str = "the connection was lost";
+
+pub struct Session {
+    nic: Nic,
+    pub vi: Vi,
+    pub region: Region,
+    spare: Vec<Buffer>,
+    scratch: Vec<u8>,
+}
+
+impl Session {
+    pub fn new(nic: &Nic) -> Result<Self> {
+        let (vi, region) =
+            (nic.vi().access(Access::READ_WRITE).create()?, nic.region(8, Access::READ_WRITE)?);
+        Ok(Self { nic: nic.clone(), vi, region, spare: Vec::new(), scratch: Vec::new() })
+    }
+
+    /// Makes the memory that a plan needs, so that no round pays for it.
+    pub fn prepare(&mut self, plan: &Plan) -> Result<()> {
+        self.spare.retain(|buffer| buffer.capacity() == plan.size);
+        while self.spare.len() <= plan.window() as usize {
+            self.spare.push(self.nic.buffer_from(&vec![1; plan.size])?);
+        }
+        if self.region.len() != plan.region_len() {
+            self.region = self.nic.region(plan.region_len(), Access::READ_WRITE)?;
+        }
+        self.scratch.resize(plan.size, 0);
+        Ok(())
+    }
+
+    /// Sends a plan with our own region in it.
+    pub fn tell(&mut self, plan: &Plan) -> Result<()> {
+        self.vi.post_send(
+            self.nic.buffer_from(&Plan { region: self.region.remote(), ..*plan }.encode())?,
+        )?;
+        self.next(WorkQueue::Send, true).map(drop)
+    }
+
+    /// `None` if the connection has ended.
+    pub fn hear(&mut self) -> Result<Option<Plan>> {
+        self.vi.post_recv(self.nic.buffer(Plan::LEN)?)?;
+        match self.next(WorkQueue::Recv, true) {
+            Ok(message) => Ok(Some(
+                Plan::decode(message.data())
+                    .ok_or("the other end is not this version of `vipl`")?,
+            )),
+            Err(_) if self.vi.state() == ViState::Error => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    #[inline]
+    fn next(&self, queue: WorkQueue, blocking: bool) -> Result<Completion> {
+        loop {
+            let found = match (queue, blocking) {
+                (WorkQueue::Send, false) => self.vi.poll_send(),
+                (WorkQueue::Recv, false) => self.vi.poll_recv(),
+                (WorkQueue::Send, true) => in_time(self.vi.wait_send(GLANCE))?,
+                (WorkQueue::Recv, true) => in_time(self.vi.wait_recv(GLANCE))?,
+            };
+            match found {
+                Some(completion) if completion.status() == Err(Fault::Flushed) => {
+                    return Err(LOST.into());
+                }
+                Some(completion) => return Ok(completion.check()?),
+                None => check_interrupt()?,
+            }
+        }
+    }
+
+    #[inline]
+    fn take(&mut self, plan: &Plan) -> Result<Buffer> {
+        let mut buffer = self.spare.pop().map_or_else(|| self.nic.buffer(plan.size), Ok)?;
+        buffer.set_len(plan.size);
+        Ok(buffer)
+    }
+
+    #[inline]
+    pub fn post_recv(&mut self, plan: &Plan) -> Result<()> {
+        let buffer = self.take(plan)?;
+        Ok(self.vi.post_recv(buffer)?)
+    }
+
+    /// Starts transfer `number`, with the other end's region at `remote`.
+    #[inline]
+    pub fn post(&mut self, plan: &Plan, number: u64, remote: RemoteAddress) -> Result<()> {
+        use crate::plan::Operation::*;
+        let (mut buffer, remote) = (self.take(plan)?, remote.offset(plan.offset()));
+        plan.fill(&mut buffer, number);
+        Ok(self.vi.post_send(match plan.operation {
+            Send => Descriptor::new(buffer),
+            Write => Descriptor::rdma_write(buffer, remote),
+            Read => Descriptor::rdma_read(buffer, remote),
+        })?)
+    }
+
+    /// Takes the next completion, which must hold transfer `expected` if that is given.
+    #[inline]
+    pub fn reap(&mut self, plan: &Plan, queue: WorkQueue, expected: Option<u64>) -> Result<()> {
+        let buffer = self.next(queue, plan.blocking)?.into_buffer();
+        expected.map_or(Ok(()), |number| plan.verify(&buffer, number))?;
+        self.spare.push(buffer);
+        Ok(())
+    }
+
+    /// Waits, with no call to the library but a rare one, until write `number` has landed.
+    pub fn watch(&mut self, plan: &Plan, number: u64) -> Result<()> {
+        for spins in 1u32.. {
+            if self.region.load(plan.region_len() - 8) == number {
+                break;
+            }
+            if spins.is_multiple_of(1 << 16) || plan.blocking {
+                check_interrupt()?;
+                (self.vi.state() == ViState::Connected).then_some(()).ok_or(LOST)?;
+                std::thread::yield_now();
+            }
+        }
+        if plan.check {
+            self.region.read(plan.offset(), &mut self.scratch);
+        }
+        Ok(plan.verify(&self.scratch, number)?)
+    }
+
+    /// Puts the bytes of transfer `number` where the other end will read them.
+    pub fn expose(&mut self, plan: &Plan, number: u64) {
+        if plan.check {
+            plan.fill(&mut self.scratch, number);
+            self.region.write(plan.offset(), &self.scratch);
+        }
+    }
+}
+
+/// Turns a time-out into `None`.
+pub fn in_time<T>(result: vipl::Result<T>) -> vipl::Result<Option<T>> {
+    result
+        .map(Some)
+        .or_else(|error| if error.kind() == ErrorKind::Timeout { Ok(None) } else { Err(error) })
+}

@@ -1,0 +1,88 @@
+//! `vipl stat`.
+
+use serde_json::{Map, Value, json};
+use vipl::provider::{ProcessReport, ViReport, process_reports};
+
+use crate::{Result, table};
+
+const TEXT: [&str; 6] = ["vi", "state", "reliability", "transport", "peer", "note"];
+const NUMBERS: [&str; 7] =
+    ["send_queue", "recv_queue", "sent", "bytes_sent", "received", "bytes_received", "errors"];
+
+fn command_of(pid: u32) -> String {
+    std::fs::read(format!("/proc/{pid}/comm"))
+        .unwrap_or_default()
+        .trim_ascii()
+        .escape_ascii()
+        .to_string()
+}
+
+fn to_json(process: &ProcessReport) -> Value {
+    let vi = |vi: &ViReport| {
+        let text = TEXT.iter().zip(&vi.text).map(|(&name, text)| {
+            (name.to_owned(), Some(text.as_str()).filter(|text| !text.is_empty()).into())
+        });
+        Value::Object(
+            text.chain(
+                NUMBERS
+                    .iter()
+                    .zip(vi.numbers)
+                    .map(|(&name, number)| (name.to_owned(), number.into())),
+            )
+            .collect::<Map<_, _>>(),
+        )
+    };
+    let ProcessReport { pid, answered, nic, host, waiting, vis } = process;
+    json!({"pid": pid, "command": command_of(*pid), "answered": answered, "nic": nic, "address": host, "waiting": waiting, "vis": vis.iter().map(vi).collect::<Value>()})
+}
+
+pub fn run(pids: &[u32], as_json: bool) -> Result<()> {
+    let mut processes = process_reports()
+        .map_err(|error| format!("cannot list the sockets in /proc/net/unix: {error}"))?;
+    processes.retain(|process| pids.is_empty() || pids.contains(&process.pid));
+    if as_json {
+        table::json(&processes.iter().map(to_json).collect())?;
+    } else if processes.is_empty() && pids.is_empty() {
+        table::line(
+            "None of your processes on this host has a NIC open. A suspended one does not show.",
+        )?;
+    } else {
+        processes.iter().try_for_each(print)?;
+    }
+    match pids.iter().find(|&&pid| !processes.iter().any(|process| process.pid == pid)) {
+        Some(pid) => {
+            Err(format!("process {pid} is not yours, has no NIC open, or is suspended").into())
+        }
+        None => Ok(()),
+    }
+}
+
+fn print(process: &ProcessReport) -> std::io::Result<()> {
+    let name = format!("process {} ({})", process.pid, command_of(process.pid));
+    if !process.answered {
+        return table::line(format!(
+            "{name} does not answer; it may be stopped, or out of file descriptors"
+        ));
+    }
+    table::line(format!("{name} on {}, {}", process.nic, process.host))?;
+    process
+        .waiting
+        .iter()
+        .try_for_each(|discriminator| table::line(format!("  waiting on {discriminator}")))?;
+    let header = [
+        "VI", "STATE", "LEVEL", "BY", "PEER", "SENDQ", "RECVQ", "SENT", "BYTES", "RECEIVED",
+        "BYTES", "ERRORS", "NOTE",
+    ]
+    .map(String::from);
+    let rows = process.vis.iter().map(|ViReport { text, numbers }| {
+        let mut cells = text[..5]
+            .iter()
+            .cloned()
+            .chain(numbers.iter().map(u64::to_string))
+            .chain([text[5].clone()]);
+        std::array::from_fn(|_| {
+            cells.next().filter(|cell| !cell.is_empty()).unwrap_or_else(|| "-".into())
+        })
+    });
+    table::rows((!process.vis.is_empty()).then_some(header).into_iter().chain(rows))
+}

@@ -1,0 +1,134 @@
+//! Host addresses and discriminators.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use rustc_hash::FxHashMap;
+
+use crate::os::fork::PerProcess;
+use crate::os::sync::Lock;
+use crate::via::error::{Error, Result};
+use crate::via::limits::MAX_DISCRIMINATOR_LEN;
+
+/// Picks one waiter among all that a user has on a host. Any bytes will do.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Discriminator(Box<[u8]>);
+
+impl Discriminator {
+    /// Fails if there are too many bytes.
+    pub fn new(bytes: &[u8]) -> Result<Self> {
+        Self::check_len(bytes.len()).map(|()| Self(bytes.into()))
+    }
+
+    /// For callers that must know before they read the bytes.
+    pub fn check_len(len: usize) -> Result<()> {
+        match len {
+            ..=MAX_DISCRIMINATOR_LEN => Ok(()),
+            _ => Err(Error::parameter(format!(
+                "the discriminator has {len} bytes, and the limit is {MAX_DISCRIMINATOR_LEN}"
+            ))
+            .logged()),
+        }
+    }
+
+    /// Its bytes.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// Escaped, since the bytes may be a peer's.
+impl fmt::Display for Discriminator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\"{}\"", self.0.escape_ascii())
+    }
+}
+
+impl fmt::Debug for Discriminator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A host, and a discriminator on it.
+#[doc(alias = "VIP_NET_ADDRESS")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub(crate) host: SocketAddr,
+    pub(crate) discriminator: Discriminator,
+}
+
+impl Address {
+    /// `host` is an address of the host with the port that the user's processes there share, as
+    /// [`Nic::resolve`](crate::Nic::resolve) and [`Nic::host`](crate::Nic::host) give it. The
+    /// discriminator is any 64 bytes or fewer.
+    pub fn new(host: SocketAddr, discriminator: impl AsRef<[u8]>) -> Result<Self> {
+        let host = SocketAddr::new(host.ip().to_canonical(), host.port());
+        Ok(Self { host, discriminator: Discriminator::new(discriminator.as_ref())? })
+    }
+
+    /// The host.
+    #[doc(alias = "HostAddress")]
+    pub fn host(&self) -> SocketAddr {
+        self.host
+    }
+
+    /// The discriminator.
+    pub fn discriminator(&self) -> &[u8] {
+        self.discriminator.as_bytes()
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.discriminator, self.host)
+    }
+}
+
+pub(crate) fn to_ipv6(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    }
+}
+
+/// VIPL's form of a host address: the IP address and then the port, both big-endian. It is as long
+/// as the address of `nic`, since programs size their buffers by that. An IPv6 host has no 6-byte
+/// form, and reads as 0.0.0.0.
+pub fn host_to_bytes(host: SocketAddr, nic: SocketAddr) -> Vec<u8> {
+    let mut bytes = match host.ip() {
+        ip if nic.is_ipv6() => to_ipv6(ip).octets().to_vec(),
+        IpAddr::V4(ip) => ip.octets().to_vec(),
+        IpAddr::V6(_) => vec![0; 4],
+    };
+    bytes.extend(host.port().to_be_bytes());
+    bytes
+}
+
+/// The same for a NIC's own address, in memory that is never freed: programs read it long after.
+pub fn lasting_host_bytes(host: SocketAddr) -> &'static [u8] {
+    static KNOWN: PerProcess<Lock<FxHashMap<SocketAddr, &'static [u8]>>> = PerProcess::new();
+    KNOWN.get().lock().entry(host).or_insert_with(|| host_to_bytes(host, host).leak())
+}
+
+/// For callers that must know before they read the bytes.
+pub fn check_host_len(len: usize) -> Result<()> {
+    match len {
+        6 | 18 => Ok(()),
+        _ => Err(Error::parameter(format!(
+            "a host address has 6 or 18 bytes, not {len}; get it from VipNSGetHostByName"
+        ))
+        .logged()),
+    }
+}
+
+/// The reverse of [`host_to_bytes`].
+pub fn host_from_bytes(bytes: &[u8]) -> Result<SocketAddr> {
+    check_host_len(bytes.len())?;
+    let (ip, port) = bytes.split_last_chunk::<2>().expect("the length is checked");
+    let ip = <[u8; 4]>::try_from(ip).map_or_else(
+        |_| IpAddr::from(*ip.first_chunk::<16>().expect("the length is checked")),
+        IpAddr::from,
+    );
+    Ok(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes(*port)))
+}

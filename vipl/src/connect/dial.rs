@@ -1,0 +1,501 @@
+//! An outgoing attempt: a client's request, a peer request, or a resumption. The last two also make
+//! a claim, so that whichever end comes later finds the other.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::address::to_ipv6;
+use super::call::Call;
+use super::handshake::{Caller, Heard, yields};
+use super::line::{Carrier, Line};
+use super::message::{Attributes, Foreign, Origin, Packet, Preamble, Refusal, Request, VERSION};
+use super::order::{Connection, Id, Mode, Order, Outcome, Peer, Session, claim_name};
+use super::port::HOLD;
+use super::station::is_local;
+use super::switchboard::Switchboard;
+use super::vigil::Vigil;
+use crate::os::park::earliest;
+use crate::os::socket::{Socket, is_exhaustion};
+use crate::os::{self, interfaces};
+use crate::transport::shm::{Rings, Side};
+use crate::transport::verbs::Candidate;
+use crate::via::attributes::{Transport, ViAttributes};
+use crate::via::error::{Error, ErrorKind, Result, warn_once};
+use crate::via::handle::Handle;
+
+/// How long past the hold a handshake may take, on a machine that is overloaded.
+const SLACK: Duration = Duration::from_secs(3);
+
+/// A process that is stopped still gets its share of the port's connections, and never greets them.
+/// So after this long, a further one is opened beside them.
+const GREETING: Duration = Duration::from_millis(30);
+const MAX_UNGREETED: usize = 4;
+
+pub(super) struct Dial {
+    order: Order,
+    is_local: bool,
+    by_network: bool,
+    /// The rank, and then the session.
+    luck: [u8; 24],
+    hold_until: Instant,
+    next_try: Instant,
+    tries: u32,
+    ungreeted: Vec<Line>,
+    engaged: Option<(Line, Caller)>,
+    candidate: Option<Candidate>,
+    vigil: Option<Vigil>,
+    claim: Option<Id>,
+    /// The other end's call, which has taken the place of ours.
+    rival_call: Option<Id>,
+    /// The host has answered in some way, so silence is not the network's.
+    host_is_up: bool,
+    withdrawn: bool,
+}
+
+impl Dial {
+    fn is_client(&self) -> bool {
+        matches!(self.order.mode, Mode::Client)
+    }
+
+    fn rank(&self) -> u64 {
+        u64::from_le_bytes(*self.luck.first_chunk().expect("there are more"))
+    }
+
+    fn session(&self) -> [u8; 16] {
+        *self.luck.last_chunk().expect("there are more")
+    }
+
+    fn error(&self, kind: ErrorKind, what: impl std::fmt::Display) -> Error {
+        Error::new(kind, format!("cannot connect to {}: {what}", self.order.remote))
+    }
+
+    fn no_match(&self) -> Error {
+        self.error(
+            ErrorKind::NoMatch,
+            "nobody waits there; check that both ends have the same user, VIPL_PORT and VIPL_JOB",
+        )
+    }
+
+    /// This try has come to nothing. A client gives up if that is sure and its hold is over.
+    fn missed(&mut self, now: Instant, is_sure: bool) -> Result<()> {
+        (self.engaged, self.candidate) = (None, None);
+        self.ungreeted.clear();
+        self.host_is_up = true;
+        if self.is_client() && is_sure && now >= self.hold_until {
+            return Err(self.no_match());
+        }
+        self.next_try =
+            now + Duration::from_millis(if self.is_client() { 1 } else { 1 << self.tries.min(9) });
+        Ok(())
+    }
+
+    /// When the attempt fails, if nothing changes.
+    fn limit(&self) -> Option<Instant> {
+        let is_taken = self.engaged.as_ref().is_some_and(|(_, caller)| caller.is_taken());
+        let gives_up = self.is_client() && self.host_is_up && !is_taken;
+        earliest(self.order.deadline, gives_up.then_some(self.hold_until + SLACK))
+    }
+
+    fn expired(&self) -> Error {
+        match &self.engaged {
+            Some((_, caller)) if caller.is_taken() => {
+                self.error(ErrorKind::Timeout, "it neither accepted nor rejected in time")
+            }
+            _ if !self.is_client() => {
+                self.error(ErrorKind::Timeout, "the peer did not ask in time")
+            }
+            _ if !self.ungreeted.is_empty() && self.host_is_up => {
+                let why = "it does not greet; the process may be stopped, or another program may hold the port, which VIPL_PORT changes";
+                self.error(ErrorKind::NoMatch, why).logged()
+            }
+            _ if self.host_is_up => self.no_match(),
+            _ => self
+                .error(
+                    ErrorKind::Timeout,
+                    "the host does not answer; check the address and the firewall",
+                )
+                .logged(),
+        }
+    }
+}
+
+impl Switchboard {
+    pub(super) fn start_dial(&mut self, id: Id, order: Order) {
+        let (now, settings) = (Instant::now(), &self.station.settings);
+        let is_local = is_local(order.remote.host.ip());
+        let holds = matches!(order.mode, Mode::Client) && !settings.strict;
+        let mut dial = Dial {
+            is_local,
+            by_network: !is_local || !settings.transports.has(Transport::Shm),
+            luck: [0; 24],
+            hold_until: if holds { now + HOLD } else { now },
+            next_try: now,
+            tries: 0,
+            ungreeted: Vec::new(),
+            engaged: None,
+            candidate: None,
+            vigil: None,
+            claim: None,
+            rival_call: None,
+            host_is_up: is_local,
+            withdrawn: false,
+            order,
+        };
+        let luck = os::random().map_err(|error| Error::system("get random bytes", &error));
+        let prepared = luck
+            .map(|luck| dial.luck = luck)
+            .and_then(|()| if dial.is_client() { Ok(()) } else { self.serve_network() });
+        self.dials.insert(id, dial);
+        match prepared {
+            Ok(()) => self.advance_dial(id),
+            Err(error) => self.fail_dial(id, error),
+        }
+    }
+
+    pub(super) fn end_dial(&mut self, id: Id) -> Option<Dial> {
+        let dial = self.dials.remove(&id)?;
+        dial.claim.map(|claim| self.claims.remove(&claim));
+        dial.rival_call.map(|call| self.calls.remove(&call));
+        Some(dial)
+    }
+
+    pub(super) fn fail_dial(&mut self, id: Id, error: Error) {
+        if let Some(dial) = self.end_dial(id) {
+            self.outcomes.push(Outcome { vi: dial.order.vi, attempt: id, result: Err(error) });
+        }
+    }
+
+    pub(super) fn withdraw_dial(&mut self, id: Id) {
+        if let Some(dial) = self.dials.get_mut(&id) {
+            dial.withdrawn = true;
+            self.advance_dial(id);
+        }
+    }
+
+    /// The other end has called. If its call is to win, this gives up ours, and names our VI.
+    pub(super) fn dial_yields(
+        &mut self,
+        id: Id,
+        call: Id,
+        their_rank: u64,
+    ) -> Option<(Handle, ViAttributes)> {
+        let dial = self.dials.get_mut(&id)?;
+        let is_free = !dial.rival_call.is_some_and(|other| self.calls.contains_key(&other));
+        let own = dial.engaged.as_ref().map(|(_, caller)| caller);
+        (is_free && their_rank != dial.rank() && yields(own, dial.rank(), their_rank)).then(|| {
+            (dial.engaged, dial.candidate, dial.rival_call) = (None, None, Some(call));
+            dial.ungreeted.clear();
+            (dial.order.vi, dial.order.attributes)
+        })
+    }
+
+    pub(super) fn advance_dial(&mut self, id: Id) {
+        let Some(mut dial) = self.dials.remove(&id) else { return };
+        let (vi, result) = (dial.order.vi, self.pursue(id, &mut dial, Instant::now()));
+        self.dials.insert(id, dial);
+        if let Some(result) = result.transpose() {
+            self.end_dial(id);
+            self.outcomes.push(Outcome { vi, attempt: id, result });
+        }
+    }
+
+    fn pursue(&mut self, id: Id, dial: &mut Dial, now: Instant) -> Result<Option<Connection>> {
+        let rival_call = dial.rival_call.and_then(|call| self.calls.get(&call));
+        if rival_call.is_some_and(Call::is_committed) {
+            return Ok(None);
+        }
+        let is_answering = rival_call.is_some();
+        if dial.withdrawn {
+            return Err(Error::state("the attempt was withdrawn"));
+        }
+        if let Some(connection) = self.listen_to_lines(dial, now)? {
+            return Ok(Some(connection));
+        }
+        if dial.limit().is_some_and(|limit| now >= limit) {
+            return Err(dial.expired());
+        }
+        let mut next = dial.limit();
+        if dial.engaged.is_none() && !is_answering {
+            if (now >= dial.next_try || dial.vigil.is_some()) && !self.try_again(id, dial, now)? {
+                dial.next_try = now + Duration::from_secs(3600);
+            }
+            next = earliest(next, Some(dial.next_try));
+        }
+        next.into_iter().for_each(|at| self.wake_at(id, at));
+        Ok(None)
+    }
+
+    /// Makes the claim if there should be one, and dials. False if there is only waiting to do.
+    fn try_again(&mut self, id: Id, dial: &mut Dial, now: Instant) -> Result<bool> {
+        let (order, job) = (&dial.order, &self.station.settings.job);
+        let theirs = claim_name(order.remote.host.port(), &order.subject(job, false), None);
+        if !dial.is_client() {
+            let from = (matches!(order.mode, Mode::Peer) && !dial.is_local)
+                .then(|| order.remote.host.ip());
+            let ours = claim_name(self.station.host.port(), &order.subject(job, true), from);
+            // With equal addresses, the end that has the claim would only dial itself.
+            let waits = ours == theirs || matches!(order.mode, Mode::Resume { dials: false, .. });
+            if dial.claim.is_none() {
+                dial.claim = self.claim_for_dial(ours, id)?;
+            }
+            if waits && dial.claim.is_some() {
+                return Ok(false);
+            }
+        }
+        dial.tries += 1;
+        if dial.by_network {
+            self.dial_network(id, dial, now)?
+        } else {
+            self.dial_local(id, dial, &theirs, now)?
+        }
+        Ok(true)
+    }
+
+    fn dial_local(&mut self, id: Id, dial: &mut Dial, name: &str, now: Instant) -> Result<()> {
+        let (mut connected, mut pause) = (Socket::connect_local(name), Duration::ZERO);
+        if connected.is_err() && now < dial.hold_until {
+            pause = Vigil::keep(&mut dial.vigil, name, &self.poller, id);
+            connected = Socket::connect_local(name);
+        }
+        match connected.and_then(|socket| Line::new(socket, true, &self.poller, id)) {
+            Ok(line) if line.socket.is_own_user() => {
+                dial.vigil = None;
+                dial.engaged = Some((line, Caller::new(self.request(dial, now), None)));
+            }
+            Err(error) if is_exhaustion(&error) => return Err(Error::system("connect", &error)),
+            other => {
+                dial.missed(
+                    now,
+                    !other.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock),
+                )?;
+                dial.next_try = dial.next_try.max(dial.hold_until.min(now + pause));
+            }
+        }
+        Ok(())
+    }
+
+    fn dial_network(&mut self, id: Id, dial: &mut Dial, now: Instant) -> Result<()> {
+        self.network_transports()?;
+        self.key().map_err(Error::logged)?;
+        let (own, mut to) = (self.station.host.ip(), dial.order.remote.host);
+        if to.ip().is_loopback() {
+            to.set_ip(own);
+        }
+        if to.ip().is_unspecified() || to.port() == 0 {
+            return Err(dial
+                .error(ErrorKind::NotReachable, "that is not a host's address")
+                .logged());
+        }
+        let from = (self.station.is_named && own.is_ipv4() == to.is_ipv4()).then_some(own);
+        dial.host_is_up |= dial.ungreeted.iter().any(|line| line.socket.peer_ip().is_some());
+        if dial.ungreeted.len() == MAX_UNGREETED {
+            // The oldest stays, in case the host is only slow.
+            dial.ungreeted.remove(1);
+        }
+        let waited = now.saturating_duration_since(dial.hold_until);
+        dial.next_try = now + (GREETING + waited / 4).min(Duration::from_secs(1));
+        match Socket::connect_tcp(to, from)
+            .and_then(|socket| Line::new(socket, false, &self.poller, id))
+        {
+            Ok(line) => dial.ungreeted.push(line),
+            Err(error) => on_line_error(dial, &error, now)?,
+        }
+        Ok(())
+    }
+
+    fn request(&mut self, dial: &Dial, now: Instant) -> Request {
+        let allowed = self.station.settings.transports;
+        Request {
+            attributes: Attributes::new(&dial.order.attributes),
+            transports: if dial.by_network {
+                self.network_transports().unwrap_or(allowed)
+            } else {
+                allowed
+            }
+            .0,
+            hold_ms: (dial.hold_until.saturating_duration_since(now).as_millis() as u32).into(),
+            rank: dial.rank().into(),
+            session: dial.session(),
+            from: Origin::new(self.station.host, dial.order.local.as_bytes()),
+        }
+    }
+
+    fn network_caller(&mut self, dial: &Dial, now: Instant) -> Result<Caller> {
+        let (request, names_host) =
+            (self.request(dial, now), matches!(dial.order.mode, Mode::Peer));
+        let mut preamble = Preamble {
+            subject: dial.order.subject(&self.station.settings.job, false),
+            nonce: os::random().map_err(|error| Error::system("get random bytes", &error))?,
+            hold_ms: request.hold_ms,
+            names_host: names_host.into(),
+            hosts: Default::default(),
+        };
+        if names_host {
+            let others = interfaces::list().unwrap_or_default().into_iter().map(|entry| entry.ip);
+            let ips =
+                [self.station.host.ip()].into_iter().chain(others).filter(|ip| !ip.is_loopback());
+            preamble
+                .hosts
+                .iter_mut()
+                .zip(ips)
+                .for_each(|(place, ip)| *place = to_ipv6(ip).octets());
+        }
+        Ok(Caller::new(request, Some((self.key()?, preamble))))
+    }
+
+    fn listen_to_lines(&mut self, dial: &mut Dial, now: Instant) -> Result<Option<Connection>> {
+        let read = match &mut dial.engaged {
+            Some((line, _)) => line.read(),
+            None => {
+                let mut reads =
+                    dial.ungreeted.iter_mut().map(|line| line.read().transpose()).enumerate();
+                let Some((index, read)) = reads.find_map(|(index, read)| Some((index, read?)))
+                else {
+                    return Ok(None);
+                };
+                dial.engaged =
+                    Some((dial.ungreeted.swap_remove(index), self.network_caller(dial, now)?));
+                dial.ungreeted.clear();
+                read.map(Some)
+            }
+        };
+        match read {
+            Ok(None) => Ok(None),
+            Ok(Some(packet)) => self.on_answer(dial, &packet, now),
+            Err(error) => on_line_error(dial, &error, now).map(|()| None),
+        }
+    }
+
+    fn on_answer(
+        &mut self,
+        dial: &mut Dial,
+        packet: &Packet,
+        now: Instant,
+    ) -> Result<Option<Connection>> {
+        dial.host_is_up = true;
+        let Some((line, caller)) = &mut dial.engaged else { return Ok(None) };
+        let reply = match caller.receive(packet) {
+            Heard::Send(packet) => *packet,
+            Heard::Taken => return Ok(None),
+            Heard::Proposal(address) => {
+                let source = line.socket.local_ip().unwrap_or(self.station.host.ip());
+                let prepared = self.verbs.prepare(source, dial.order.vi.0);
+                let connected = prepared
+                    .and_then(|mut candidate| candidate.connect(&address).map(|()| candidate));
+                dial.candidate = connected
+                    .inspect_err(|why| warn_once(&format!("verbs cannot be used, as {why}")))
+                    .ok();
+                caller.counter(dial.candidate.as_ref().map(Candidate::address))
+            }
+            Heard::Accepted(transport, attributes) => {
+                return confirm(dial, transport, attributes, now);
+            }
+            Heard::Refused(refusal, attributes) => {
+                return on_refusal(dial, refusal, attributes, now).map(|()| None);
+            }
+            Heard::Foreign(Foreign::Version(version)) => {
+                let why = format!(
+                    "it speaks protocol version {version}, and this library {VERSION}; install the same release at both ends"
+                );
+                return Err(dial.error(ErrorKind::Rejected, why).logged());
+            }
+            Heard::Foreign(Foreign::Junk) => {
+                let why = "another program holds that port; set VIPL_PORT to a free port, the same on every host";
+                return Err(dial.error(ErrorKind::NotReachable, why).logged());
+            }
+        };
+        line.write(&reply).or_else(|_| dial.missed(now, false)).map(|()| None)
+    }
+}
+
+fn on_line_error(dial: &mut Dial, error: &io::Error, now: Instant) -> Result<()> {
+    match error.raw_os_error() {
+        _ if is_exhaustion(error) => Err(Error::system("connect", error)),
+        Some(libc::ECONNREFUSED) => dial.missed(now, true),
+        None
+        | Some(
+            libc::ECONNRESET
+            | libc::EPIPE
+            | libc::ECONNABORTED
+            | libc::EADDRNOTAVAIL
+            | libc::ETIMEDOUT,
+        ) => dial.missed(now, false),
+        // A suspended peer's host may be away too.
+        _ if matches!(dial.order.mode, Mode::Resume { .. }) => dial.missed(now, false),
+        _ => Err(dial.error(ErrorKind::NotReachable, error).logged()),
+    }
+}
+
+fn on_refusal(
+    dial: &mut Dial,
+    refusal: Refusal,
+    theirs: Option<ViAttributes>,
+    now: Instant,
+) -> Result<()> {
+    let (kind, why) = match refusal {
+        Refusal::NoWaiter | Refusal::DialAgain | Refusal::UseNetwork => {
+            dial.by_network |= refusal == Refusal::UseNetwork;
+            return dial.missed(now, refusal == Refusal::NoWaiter);
+        }
+        Refusal::Rejected => return Err(dial.error(ErrorKind::Rejected, "it rejected the request")),
+        Refusal::Mismatch => {
+            theirs.map_or(Ok(()), |theirs| {
+                dial.order.attributes.matches(&theirs).map_err(Error::logged)
+            })?;
+            (ErrorKind::Rejected, "its attributes do not match")
+        }
+        Refusal::WrongKey => (
+            ErrorKind::Rejected,
+            "it has another key; give every host the same key file (see `vipl info`)",
+        ),
+        Refusal::NoTransport => (
+            ErrorKind::NotReachable,
+            "the two ends have no transport in common; check VIPL_TRANSPORTS at both",
+        ),
+        Refusal::NoVerbs => (
+            ErrorKind::NotReachable,
+            "verbs does not work between the two ends, and VIPL_TRANSPORTS forbids tcp",
+        ),
+        Refusal::NoResources => {
+            (ErrorKind::Resource, "it has run out of file descriptors or memory")
+        }
+    };
+    Err(dial.error(kind, why).logged())
+}
+
+fn confirm(
+    dial: &mut Dial,
+    transport: Transport,
+    attributes: ViAttributes,
+    now: Instant,
+) -> Result<Option<Connection>> {
+    let Some((mut line, mut caller)) = dial.engaged.take() else { return Ok(None) };
+    let carrier = match transport {
+        Transport::Shm => {
+            let file =
+                line.enclosed.take().ok_or_else(|| io::Error::from_raw_os_error(libc::EMFILE));
+            let rings = file
+                .and_then(|file| Rings::open(&file))
+                .map_err(|error| Error::system("map shared memory", &error))?;
+            Some(Carrier::Shm(rings, Side::Requester))
+        }
+        Transport::Tcp => Some(Carrier::Tcp),
+        Transport::Verbs => dial.candidate.take().map(Carrier::Verbs),
+    };
+    // If we were slow, the other end may have stopped waiting for us.
+    let Some(carrier) =
+        carrier.filter(|_| !line.socket.has_hung_up() && line.write(&caller.confirm()).is_ok())
+    else {
+        return dial.missed(now, false).map(|()| None);
+    };
+    let address = dial.order.remote.clone();
+    let route: SocketAddr = address.host;
+    let peer = Peer {
+        address,
+        route,
+        attributes,
+        session: Session { token: dial.session(), was_caller: true },
+    };
+    Ok(Some(Connection { pipe: line.into_pipe(carrier, dial.order.vi.0), transport, peer }))
+}

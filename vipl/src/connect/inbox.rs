@@ -1,0 +1,64 @@
+//! Where the switchboard leaves connection requests for a waiter.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::address::{Address, Discriminator};
+use super::order::Id;
+use crate::os::park::Wakeups;
+use crate::os::signal::Signal;
+use crate::os::sync::Lock;
+use crate::via::attributes::ViAttributes;
+use crate::via::error::Error;
+
+/// A request that awaits a verdict.
+#[derive(Clone, Debug)]
+pub(crate) struct Offer {
+    pub(crate) call: Id,
+    pub(crate) from: Address,
+    pub(crate) attributes: ViAttributes,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Contents {
+    pub(crate) offers: VecDeque<Offer>,
+    /// How many more it takes: 1 for a single wait, and 0 once it is closed.
+    pub(crate) room: usize,
+    /// The switchboard has taken it on, and has handed over any request that was waiting.
+    pub(crate) is_attached: bool,
+    /// Reported once, to whoever waits next.
+    pub(crate) failure: Option<Error>,
+    pub(crate) signal: Signal,
+}
+
+#[derive(Debug)]
+pub(crate) struct Inbox {
+    pub(crate) discriminator: Discriminator,
+    contents: Lock<Contents>,
+}
+
+impl Inbox {
+    pub(crate) fn new(discriminator: Discriminator, room: usize) -> Arc<Self> {
+        Arc::new(Self {
+            discriminator,
+            contents: Lock::new(Contents { room, ..Contents::default() }),
+        })
+    }
+
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Contents) -> T) -> T {
+        work(&mut self.contents.lock())
+    }
+
+    /// Like `with`, and then wakes whoever waits if there is something to see.
+    pub(crate) fn update<T>(&self, work: impl FnOnce(&mut Contents) -> T) -> T {
+        let mut woken = Wakeups::default();
+        self.with(|contents| {
+            let result = work(contents);
+            match contents.offers.is_empty() && contents.failure.is_none() {
+                true => contents.signal.nudge(&mut woken),
+                false => contents.signal.raise(&mut woken),
+            }
+            result
+        })
+    }
+}

@@ -1,0 +1,120 @@
+//! Completion queues.
+
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::nic::OpenNic;
+use crate::provider::{self, Handle};
+use crate::refused::check_unshared;
+use crate::via::error::Result;
+use crate::{Nic, Refused, ViId, WorkQueue, future};
+
+/// One place to learn of the completions of many VIs. Its cost follows their traffic, and not their
+/// number. It grows as needed. Clones share it.
+#[doc(alias = "VIP_CQ_HANDLE", alias = "VipResizeCQ")]
+#[derive(Clone)]
+pub struct Cq(Arc<LiveCq>);
+
+/// Says that one descriptor has finished. Take it with [`poll_send`](crate::Vi::poll_send) or
+/// [`poll_recv`](crate::Vi::poll_recv).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CqEntry {
+    /// The VI.
+    pub vi: ViId,
+    /// Its queue.
+    pub queue: WorkQueue,
+}
+
+fn entry((vi, queue): (Handle, WorkQueue)) -> CqEntry {
+    CqEntry { vi: ViId(vi), queue }
+}
+
+struct LiveCq {
+    handle: Handle,
+    nic: Arc<OpenNic>,
+}
+
+impl Drop for LiveCq {
+    fn drop(&mut self) {
+        let (handle, nic) = (self.handle, self.nic.clone());
+        self.nic.tear_down(move || drop((provider::destroy_cq(handle), nic)));
+    }
+}
+
+impl Nic {
+    /// Makes a completion queue.
+    #[doc(alias = "VipCreateCQ")]
+    pub fn cq(&self) -> Result<Cq> {
+        Ok(Cq(Arc::new(LiveCq {
+            handle: provider::create_cq(self.handle(), 256)?,
+            nic: self.open_nic().clone(),
+        })))
+    }
+}
+
+impl Cq {
+    pub(crate) fn handle(&self) -> Handle {
+        self.0.handle
+    }
+
+    /// Takes the oldest entry, if there is one.
+    #[doc(alias = "VipCQDone")]
+    #[inline]
+    pub fn poll(&self) -> Option<CqEntry> {
+        provider::cq_done(self.0.handle).ok()?.map(entry)
+    }
+
+    /// Waits for an entry, and takes it.
+    #[doc(alias = "VipCQWait")]
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<CqEntry> {
+        provider::cq_wait(self.0.handle, timeout.into()).map(entry)
+    }
+
+    /// Like [`wait`](Self::wait). Dropping the future changes nothing.
+    pub async fn wait_async(&self) -> Result<CqEntry> {
+        let handle = self.0.handle;
+        self.0.nic.use_async();
+        future::watch(
+            |waker| provider::cq_poll(handle, waker),
+            |waker| provider::forget_cq_waker(handle, waker),
+        )
+        .await
+        .map(entry)
+    }
+
+    /// Has the next entry given to `handler`, on the queue's own thread.
+    #[doc(alias = "VipCQNotify")]
+    pub fn notify(&self, handler: impl FnOnce(CqEntry) + Send + 'static) -> Result<()> {
+        provider::cq_notify(
+            self.0.handle,
+            Box::new(move |_, vi, queue| handler(entry((vi, queue)))),
+        )
+    }
+
+    /// A descriptor for `poll` or `epoll`. When it is readable, call [`poll`](Self::poll) until that
+    /// gives `None`.
+    #[doc(alias = "VipxCQEventFd")]
+    pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
+        // SAFETY: the descriptor stays open until the queue is destroyed, which needs its last clone.
+        provider::cq_event(self.0.handle).map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+
+    /// Destroys the queue now, unless a VI or a clone still has it. Dropping waits for that instead.
+    #[doc(alias = "VipDestroyCQ")]
+    pub fn destroy(self) -> Result<(), Refused<Self>> {
+        Refused::unless(
+            check_unshared(&self.0, "completion queue")
+                .and_then(|()| provider::destroy_cq(self.0.handle)),
+            self,
+        )
+    }
+}
+
+impl fmt::Debug for Cq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Cq({})", self.0.handle)
+    }
+}

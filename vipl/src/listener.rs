@@ -1,0 +1,129 @@
+//! Waiting for connections.
+
+use std::fmt;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use crate::nic::OpenNic;
+use crate::provider::{self, Arrival, Attempt, Discriminator, Handle};
+use crate::via::error::Result;
+use crate::{Address, Nic, Refused, Vi, ViAttributes, future};
+
+/// A claim on a discriminator. Requests queue up at it for as long as it exists.
+#[doc(alias = "VIPX_LISTENER_HANDLE", alias = "VipxCloseListener")]
+pub struct Listener {
+    handle: Handle,
+    nic: Arc<OpenNic>,
+}
+
+impl Nic {
+    /// Listens on a discriminator: any 64 bytes or fewer, such as the name of a service.
+    #[doc(alias = "VipxListen")]
+    pub fn listen(&self, discriminator: impl AsRef<[u8]>) -> Result<Listener> {
+        let handle = provider::listen(self.handle(), Discriminator::new(discriminator.as_ref())?)?;
+        Ok(Listener { handle, nic: self.open_nic().clone() })
+    }
+}
+
+impl Listener {
+    fn request(&self, arrival: Arrival) -> Request {
+        Request { arrival, _nic: self.nic.clone() }
+    }
+
+    /// Waits for a request.
+    #[doc(alias = "VipConnectWait", alias = "VipxListenerWait")]
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Request> {
+        provider::listener_wait(self.handle, timeout.into()).map(|arrival| self.request(arrival))
+    }
+
+    /// Like [`wait`](Self::wait). Dropping the future loses no request.
+    pub async fn wait_async(&self) -> Result<Request> {
+        self.nic.use_async();
+        let poll = |waker: &_| provider::listener_poll(self.handle, Some(waker));
+        future::watch(poll, |waker| provider::forget_listener_waker(self.handle, waker))
+            .await
+            .map(|arrival| self.request(arrival))
+    }
+
+    /// Takes a request, if there is one.
+    pub fn poll(&self) -> Result<Option<Request>> {
+        match provider::listener_poll(self.handle, None) {
+            Poll::Ready(arrival) => Ok(Some(self.request(arrival?))),
+            Poll::Pending => Ok(None),
+        }
+    }
+
+    /// A descriptor for `poll` or `epoll`. When it is readable, call [`poll`](Self::poll) until that
+    /// gives `None`.
+    #[doc(alias = "VipxListenerEventFd")]
+    pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
+        // SAFETY: the descriptor stays open until the listener is closed, which the borrow prevents.
+        provider::listener_event(self.handle).map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = provider::close_listener(self.handle);
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.handle)
+    }
+}
+
+/// A request from a peer that has proved who it is. Dropping it rejects it.
+#[doc(alias = "VIP_CONN_HANDLE")]
+pub struct Request {
+    arrival: Arrival,
+    _nic: Arc<OpenNic>,
+}
+
+impl Request {
+    /// The requester's host, and its own discriminator.
+    pub fn peer(&self) -> &Address {
+        &self.arrival.from
+    }
+
+    /// The attributes of the requester's VI.
+    pub fn attributes(&self) -> ViAttributes {
+        self.arrival.attributes
+    }
+
+    /// Connects an idle VI to the requester. If the VI is not idle or its attributes do not match,
+    /// the request that comes back can still be accepted with another.
+    #[doc(alias = "VipConnectAccept")]
+    pub fn accept(self, vi: &Vi) -> Result<(), Refused<Self>> {
+        Refused::unless(provider::accept(self.arrival.request, vi.0.handle), self)
+    }
+
+    /// Like [`accept`](Self::accept). Dropping the future ends the attempt, unless it has succeeded.
+    pub async fn accept_async(self, vi: &Vi) -> Result<(), Refused<Self>> {
+        let accepted =
+            async { vi.finish(Attempt::accept(self.arrival.request, vi.0.handle)?).await };
+        Refused::unless(accepted.await.map(drop), self)
+    }
+
+    /// Tells the requester no.
+    #[doc(alias = "VipConnectReject")]
+    pub fn reject(self) {}
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        let _ = provider::reject(self.arrival.request);
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("peer", self.peer())
+            .field("attributes", &self.attributes())
+            .finish()
+    }
+}

@@ -1,0 +1,165 @@
+//! The NIC, from which every other object is made.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::provider::{self, Handle};
+use crate::via::error::{ErrorCode, Result};
+use crate::{Access, Buffer, Ptag, Region, ViId, background, future};
+
+/// An open NIC handle, which is closed when the last thing made from it has gone.
+pub(crate) struct OpenNic {
+    pub(crate) handle: Handle,
+    is_async: AtomicBool,
+}
+
+impl OpenNic {
+    /// From now on, drops may happen on an executor's thread, and so must not block.
+    pub(crate) fn use_async(&self) {
+        if !self.is_async() {
+            self.is_async.store(true, Relaxed);
+        }
+    }
+
+    pub(crate) fn is_async(&self) -> bool {
+        self.is_async.load(Relaxed)
+    }
+
+    /// Runs teardown that may wait for a peer or for a handler.
+    pub(crate) fn tear_down(&self, job: impl FnOnce() + Send + 'static) {
+        if self.is_async() { background::run(job) } else { job() }
+    }
+}
+
+impl Drop for OpenNic {
+    fn drop(&mut self) {
+        let handle = self.handle;
+        self.tear_down(move || drop(provider::close_nic(handle)));
+    }
+}
+
+/// A network interface controller: here, a way to reach this host and others. Clones share it.
+///
+/// It has a protection tag of its own, which its VIs and memory get unless you give them a [`Ptag`].
+///
+/// Once any `_async` method has been polled on a NIC or its objects, dropping them never blocks:
+/// what might have to wait goes on in the background.
+#[doc(alias = "VIP_NIC_HANDLE", alias = "VipCloseNic")]
+#[derive(Clone)]
+pub struct Nic {
+    pub(crate) ptag: Ptag,
+    name: Arc<str>,
+    host: SocketAddr,
+}
+
+/// Something that went wrong on a VI, and that no descriptor could report.
+#[doc(alias = "VIP_ERROR_DESCRIPTOR")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ErrorEvent {
+    /// The VI.
+    pub vi: ViId,
+    /// What happened.
+    pub code: ErrorCode,
+}
+
+impl Nic {
+    /// Opens the default NIC, which reaches every host. The `VIPL_*` settings are read now.
+    pub fn new() -> Result<Self> {
+        Self::open("nic0")
+    }
+
+    /// Opens a NIC by name: an interface such as `lo`, or an RDMA port such as `mlx5_0:1`.
+    #[doc(alias = "VipOpenNic")]
+    pub fn open(name: &str) -> Result<Self> {
+        let nic = Arc::new(OpenNic {
+            handle: provider::open_nic(name)?,
+            is_async: AtomicBool::new(false),
+        });
+        let info = provider::query_nic(nic.handle)?;
+        Ok(Self { ptag: Ptag::new(nic)?, name: info.name.into(), host: info.host })
+    }
+
+    pub(crate) fn open_nic(&self) -> &Arc<OpenNic> {
+        self.ptag.nic()
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.open_nic().handle
+    }
+
+    /// The interface or RDMA port behind it. Its limits are in [`limits`](crate::limits).
+    #[doc(alias = "VipQueryNic")]
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// This host's address, which is the same for all of the user's processes here.
+    #[doc(alias = "LocalNicAddress")]
+    pub fn host(&self) -> SocketAddr {
+        provider::query_nic(self.handle()).map_or(self.host, |info| info.host)
+    }
+
+    /// Finds a host by name or address, with an optional `:port`. The user's hosts file is asked
+    /// first, and then the system.
+    #[doc(alias = "VipNSGetHostByName")]
+    pub fn resolve(&self, name: &str) -> Result<SocketAddr> {
+        Ok(provider::resolver(self.handle())?.resolve(name)?[0])
+    }
+
+    /// Like [`resolve`](Self::resolve), on a thread of its own.
+    pub async fn resolve_async(&self, name: &str) -> Result<SocketAddr> {
+        self.open_nic().use_async();
+        let (nic, name) = (self.clone(), name.to_owned());
+        future::offload(move || nic.resolve(&name)).await
+    }
+
+    /// Has `handler` called, on a thread of its own, for each error that no descriptor can report,
+    /// such as a lost connection. It replaces any earlier one.
+    #[doc(alias = "VipErrorCallback")]
+    pub fn on_error(&self, handler: impl Fn(ErrorEvent) + Send + Sync + 'static) -> Result<()> {
+        let handler = move |report: provider::ErrorReport| {
+            handler(ErrorEvent { vi: ViId(report.vi), code: report.code })
+        };
+        provider::set_error_handler(self.handle(), Some(Arc::new(handler)))
+    }
+
+    /// Makes a new protection tag.
+    #[doc(alias = "VipCreatePtag")]
+    pub fn ptag(&self) -> Result<Ptag> {
+        Ptag::new(self.open_nic().clone())
+    }
+
+    /// Makes a buffer of `len` zeros.
+    #[doc(alias = "VipRegisterMem")]
+    pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        self.ptag.buffer(len)
+    }
+
+    /// Makes a buffer with a copy of `bytes`.
+    pub fn buffer_from(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.buffer(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
+    /// Makes `len` zeros that peers may read or write, as `access` allows.
+    pub fn region(&self, len: usize, access: Access) -> Result<Region> {
+        self.ptag.region(len, access)
+    }
+
+    /// Like [`region`](Self::region), but a peer on this host maps it, so that its RDMA is a plain
+    /// copy. It takes a file descriptor, and stands in the way of [`suspend`](crate::suspend).
+    #[doc(alias = "VipxAllocMem")]
+    pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
+        self.ptag.shared_region(len, access)
+    }
+}
+
+impl fmt::Debug for Nic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Nic").field("name", &self.name).field("host", &self.host()).finish()
+    }
+}

@@ -1,0 +1,251 @@
+//! Who moves a VI's data: its callers while they poll, and the progress thread when they do not.
+//!
+//! A VI is armed, so that its pipe wakes the progress thread, or it is watched, so that the thread
+//! visits it at each tick. It is often both, and never neither.
+
+use std::time::Instant;
+
+use super::mailbox::Task;
+use super::vi::Vi;
+use crate::os::park::{Deadline, earliest};
+use crate::via::attributes::WorkQueue;
+
+/// With this many polls between two ticks, the callers are doing the work. One that finds work
+/// counts for more, since it takes longer.
+const BUSY: u32 = 32;
+const FRUITFUL_POLL: u32 = 8;
+
+/// For how many ticks a VI stays armed after its program was found just watching memory.
+const PASSIVE_TICKS: u8 = 32;
+
+/// Rounds of progress before a VI with endless work has to wait its turn.
+const ROUNDS: usize = 8;
+
+/// A VI with more pins than this gives up those that it does not need.
+const MAX_PINS: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Pace {
+    is_armed: bool,
+    pub(super) is_watched: bool,
+    /// Since the last tick: how much it was polled, and whether anything happened.
+    polls: u32,
+    was_used: bool,
+    pub(super) empty_polls: u32,
+    passive_ticks: u8,
+    /// Sends are waiting in the pipe for the program's next poll.
+    has_lazy_sends: bool,
+    /// How many more sends go at once, and how many will if a lazy one is again left for a tick.
+    eager_sends: u32,
+    next_eager_sends: u32,
+    /// When the progress thread's timer for this VI fires.
+    pub(super) timer: Deadline,
+}
+
+impl Vi {
+    #[inline]
+    pub(super) fn watch(&mut self) {
+        self.pace.was_used = true;
+        if !self.pace.is_watched {
+            self.pace.is_watched = true;
+            self.owner.nic.device.mailbox.send(Task::Watch(self.handle));
+        }
+    }
+
+    /// A caller's turn of work.
+    #[inline]
+    pub(super) fn poll(&mut self) {
+        let (Some(link), pace) = (&mut self.link, &mut self.pace) else { return };
+        let worked = link.progress(&mut self.endpoint, false);
+        if std::mem::take(&mut pace.has_lazy_sends) {
+            pace.next_eager_sends -= pace.next_eager_sends / 64;
+        }
+        pace.polls = pace.polls.saturating_add(if worked { FRUITFUL_POLL } else { 1 });
+        if pace.is_armed && pace.polls >= BUSY {
+            if pace.passive_ticks == 0 {
+                pace.is_armed = false;
+                link.disarm();
+            }
+            self.watch();
+        }
+        if worked {
+            self.after_caller();
+        } else {
+            self.digest();
+        }
+    }
+
+    /// A receive has turned up for a message that was waiting.
+    pub(super) fn deliver_held(&mut self) {
+        self.poll();
+        // An armed pipe does not report again what was already in it.
+        if self.pace.is_armed {
+            self.arm_for_now();
+        }
+    }
+
+    /// Starts the send that has just been posted.
+    #[inline]
+    pub(super) fn push(&mut self) {
+        let (Some(link), pace) = (&mut self.link, &mut self.pace) else { return };
+        // A program that has earlier sends to reap will soon poll, and one flush can then do for all.
+        let lazily = link.batches() && self.endpoint.send.len() > 1 && pace.eager_sends == 0;
+        pace.eager_sends = pace.eager_sends.saturating_sub(1);
+        pace.has_lazy_sends = lazily;
+        link.push(&mut self.endpoint, lazily);
+        let side = &self.sides[WorkQueue::Send as usize];
+        if !side.cq.is_null() && !side.is_active {
+            self.tell_cq(WorkQueue::Send, 0);
+        }
+        self.after_caller();
+    }
+
+    #[inline]
+    fn after_caller(&mut self) {
+        self.digest();
+        self.watch();
+        // An armed pipe must also report what the new work waits for.
+        if self.pace.is_armed
+            && !self.pace.has_lazy_sends
+            && self.link.as_ref().is_some_and(|link| link.needs_more_than_input())
+        {
+            self.arm_for_now();
+        }
+    }
+
+    /// Arms, but still counts the polls that will disarm.
+    fn arm_for_now(&mut self) {
+        let polls = self.pace.polls;
+        self.arm();
+        self.pace.polls = polls;
+    }
+
+    /// For a caller that is about to stop polling.
+    pub(super) fn arm(&mut self) {
+        self.pace.has_lazy_sends = false;
+        match self.serve() {
+            Served::Idle => {}
+            Served::Worked => self.watch(),
+            Served::Unfinished => {
+                self.watch();
+                self.owner.nic.device.mailbox.send(Task::Serve(self.handle));
+            }
+        }
+    }
+
+    /// Works until nothing is left and the pipe is armed.
+    fn serve(&mut self) -> Served {
+        self.pace.polls = 0;
+        let (mut served, mut is_rechecking) = (Served::Idle, false);
+        for _ in 0..ROUNDS {
+            let Some(link) = &mut self.link else { return served };
+            let worked = link.progress(&mut self.endpoint, true);
+            let is_settled = match (worked && !link.batches(), is_rechecking && !worked) {
+                (true, _) => false,
+                (_, true) => true,
+                _ => !link.arm(),
+            };
+            is_rechecking = !worked || link.batches();
+            if worked || link.is_stalled() {
+                served = Served::Worked;
+            }
+            self.digest();
+            if is_settled {
+                self.pace.is_armed = true;
+                return served;
+            }
+        }
+        Served::Unfinished
+    }
+
+    /// The progress thread's turn of work. Says whether there is more to do at once.
+    fn cover(&mut self) -> bool {
+        let one_sided =
+            |vi: &Self| vi.link.as_ref().filter(|link| link.batches()).map(|link| link.one_sided());
+        let before = one_sided(self);
+        let served = self.serve();
+        // Only shared memory can be armed for one-sided work alone.
+        if one_sided(self) != before {
+            self.pace.passive_ticks = PASSIVE_TICKS;
+        }
+        served == Served::Unfinished
+    }
+
+    fn is_polled(&self) -> bool {
+        self.pace.polls >= BUSY && !self.pace.is_armed && self.link.is_some()
+    }
+
+    /// The pipe has an event, or has work left. Says whether there is more to do at once.
+    pub(super) fn on_event(&mut self, from_poller: bool) -> bool {
+        if from_poller {
+            self.link.iter_mut().for_each(|link| link.on_event());
+            self.farewell.iter_mut().for_each(|farewell| farewell.on_event());
+        }
+        if !self.is_polled() {
+            return self.cover();
+        }
+        // If the callers had missed it, they may have stopped polling.
+        let worked =
+            self.link.as_mut().is_some_and(|link| link.progress(&mut self.endpoint, false));
+        self.link.iter_mut().filter(|_| worked).for_each(|link| link.disarm());
+        self.digest();
+        false
+    }
+
+    /// A visit at a tick. Says whether there is more to do at once.
+    pub(super) fn on_tick(&mut self) -> bool {
+        let is_polled = self.is_polled();
+        let pace = &mut self.pace;
+        pace.passive_ticks = pace.passive_ticks.saturating_sub(1);
+        pace.polls = 0;
+        if is_polled {
+            self.link.iter_mut().for_each(|link| link.disarm());
+            return false;
+        }
+        if std::mem::take(&mut pace.has_lazy_sends) {
+            pace.next_eager_sends = (pace.next_eager_sends * 4).clamp(64, 1 << 20);
+            pace.eager_sends = pace.next_eager_sends;
+        }
+        let is_unfinished = self.cover();
+        self.pace.is_watched = std::mem::take(&mut self.pace.was_used);
+        is_unfinished
+    }
+
+    /// Does what depends on time, and says when that is next needed.
+    pub(super) fn tend(&mut self, now: Instant) -> Deadline {
+        let mut next = self.link.as_mut().and_then(|link| link.tend(&self.endpoint, now));
+        if next.is_some_and(|at| at <= now) {
+            self.arm();
+        }
+        if self.flush_at.take_if(|at| now >= *at).is_some() {
+            self.endpoint.flush(WorkQueue::Recv);
+        }
+        self.farewell.take_if(|farewell| farewell.advance());
+        self.advance_disconnect();
+        self.seek_new_pipe();
+        self.prune_pins();
+        self.digest();
+        if self.farewell.is_some() || self.closing.is_some() {
+            next = Some(now);
+        }
+        earliest(next, self.flush_at)
+    }
+
+    fn prune_pins(&mut self) {
+        if self.endpoint.pins.len() > MAX_PINS {
+            let is_needed = |region| self.link.as_ref().is_some_and(|link| link.relies_on(region));
+            for region in
+                self.endpoint.pins.handles().into_iter().filter(|&region| !is_needed(region))
+            {
+                self.endpoint.pins.release(region);
+            }
+        }
+    }
+}
+
+#[derive(PartialEq, Eq)]
+enum Served {
+    Idle,
+    Worked,
+    Unfinished,
+}

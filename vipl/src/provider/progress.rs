@@ -1,0 +1,156 @@
+//! The progress thread of a device. It covers for callers that are not polling, keeps time, and runs
+//! the switchboard. It never spins, and with every VI armed it sleeps with no timer.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::connection::deliver;
+use super::mailbox::Task;
+use super::nic::{Device, Object};
+use super::stat::StatPort;
+use super::vi::{Vi, with_vi};
+use crate::connect::switchboard::Switchboard;
+use crate::os::park::{Deadline, earliest};
+use crate::os::poller::Poller;
+use crate::os::thread::{request_short_slices, spawn};
+use crate::via::error::{Error, Result};
+use crate::via::handle::Handle;
+
+/// The poller rounds this up to a millisecond.
+const TICK: Duration = Duration::from_micros(900);
+
+impl Device {
+    pub(super) fn start(self: &Arc<Self>) -> Result<()> {
+        let poller =
+            Poller::new().map_err(|error| Error::system("make an epoll instance", &error))?;
+        let progress = Progress {
+            device: self.clone(),
+            switchboard: Switchboard::new(self.station.lock().clone(), poller.clone()),
+            stat: StatPort::open(&poller)
+                .map_err(|error| Error::system("open the socket for `vipl stat`", &error))?,
+            poller: poller.clone(),
+            watched: Vec::new(),
+            unfinished: Vec::new(),
+            timers: BTreeSet::new(),
+        };
+        // Mail that comes before the thread's first look needs no wake-up.
+        *self.mailbox.poller.lock() = Some(poller);
+        let thread = spawn("vipl-progress", move || progress.run())
+            .inspect_err(|_| *self.mailbox.poller.lock() = None);
+        *self.progress_thread.lock() =
+            Some(thread.map_err(|error| Error::system("start the progress thread", &error))?);
+        Ok(())
+    }
+
+    pub(super) fn stop(&self) {
+        if let Some(thread) = self.progress_thread.lock().take() {
+            self.mailbox.send(Task::Stop);
+            let _ = thread.join();
+            *self.mailbox.poller.lock() = None;
+        }
+    }
+}
+
+struct Progress {
+    device: Arc<Device>,
+    poller: Arc<Poller>,
+    switchboard: Switchboard,
+    stat: StatPort,
+    watched: Vec<Handle>,
+    unfinished: Vec<Handle>,
+    timers: BTreeSet<(Instant, Handle)>,
+}
+
+impl Progress {
+    fn run(mut self) {
+        request_short_slices();
+        let (mut tokens, mut next_tick): (_, Deadline) = (Vec::new(), None);
+        while self.read_mail() {
+            let now = Instant::now();
+            if next_tick.take_if(|at| now >= *at).is_some() {
+                self.tick(now);
+            }
+            for vi in std::mem::take(&mut self.unfinished) {
+                self.visit(vi, now, |vi| vi.on_event(false));
+            }
+            while let Some(&(at, vi)) = self.timers.first().filter(|(at, _)| *at <= now) {
+                self.timers.remove(&(at, vi));
+                self.visit(vi, now, |vi| {
+                    vi.pace.timer = None;
+                    false
+                });
+            }
+            let mut wake = earliest(self.switchboard.run_timers(now), self.stat.tend(now));
+            self.unfinished.extend(self.switchboard.troubled.drain(..).map(Handle));
+            self.switchboard.outcomes.drain(..).for_each(deliver);
+
+            if !self.watched.is_empty() {
+                next_tick.get_or_insert(now + TICK);
+            }
+            wake = earliest(earliest(wake, next_tick), self.timers.first().map(|&(at, _)| at));
+            if !self.device.mailbox.may_sleep(next_tick.is_some()) || !self.unfinished.is_empty() {
+                wake = Some(now);
+            }
+            self.poller.wait(wake, &mut tokens);
+            for token in tokens.drain(..) {
+                if Handle::is_one(token) {
+                    self.visit(Handle(token), Instant::now(), |vi| vi.on_event(true));
+                } else if token == self.stat.token {
+                    self.stat.answer(&self.device, &self.switchboard);
+                } else {
+                    self.switchboard.advance(token);
+                    // The VI must have its pipe before the pipe's first event is read.
+                    self.switchboard.outcomes.drain(..).for_each(deliver);
+                }
+            }
+        }
+    }
+
+    /// False when it is time to stop.
+    fn read_mail(&mut self) -> bool {
+        // Only what is there now, so that a flood of mail cannot starve the rest.
+        for _ in 0..self.device.mailbox.receiver.len() {
+            match self.device.mailbox.receiver.try_recv() {
+                Ok(Task::Watch(vi)) => self.watched.push(vi),
+                Ok(Task::Serve(vi)) => self.unfinished.push(vi),
+                Ok(Task::Connect(command)) => self.switchboard.obey(command),
+                Ok(Task::Stop) => return false,
+                Err(_) => break,
+            }
+        }
+        true
+    }
+
+    fn tick(&mut self, now: Instant) {
+        for handle in std::mem::take(&mut self.watched) {
+            // A VI that is locked has a caller in it, who must not be made to wait for us.
+            let is_busy = Vi::slots().try_lock(handle).is_none() && Vi::slots().is_live(handle);
+            let mut stays = is_busy;
+            if !is_busy {
+                self.visit(handle, now, |vi| {
+                    let is_unfinished = vi.on_tick();
+                    stays = vi.pace.is_watched;
+                    is_unfinished
+                });
+            }
+            if stays {
+                self.watched.push(handle);
+            }
+        }
+    }
+
+    /// `work` says whether there is more to do at once.
+    fn visit(&mut self, handle: Handle, now: Instant, work: impl FnOnce(&mut Vi) -> bool) {
+        let _ = with_vi(handle, |vi| {
+            if work(vi) {
+                self.unfinished.push(handle);
+            }
+            let next = vi.tend(now).map(|at| at.max(now + TICK));
+            if let Some(at) = next.filter(|&at| vi.pace.timer.is_none_or(|timer| at < timer)) {
+                vi.pace.timer.replace(at).map(|old| self.timers.remove(&(old, handle)));
+                self.timers.insert((at, handle));
+            }
+        });
+    }
+}

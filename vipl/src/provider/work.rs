@@ -1,0 +1,240 @@
+//! Posting descriptors and taking them back. Nothing here takes the NIC mutex until it must sleep.
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use super::blocking::{block_on_vi, give_way, spin, timed_out};
+use super::nic::PROCESS;
+use super::vi::{Vi, ViHandler, with_vi};
+use super::worker::Job;
+use crate::link::End;
+use crate::link::endpoint::admit;
+use crate::os::park::deadline_after;
+use crate::via::attributes::{ViState, WorkQueue};
+use crate::via::descriptor::DescriptorAddress;
+use crate::via::error::{Error, ErrorCode, Result};
+use crate::via::handle::Handle;
+use crate::via::limits::MAX_QUEUE_DEPTH;
+use crate::via::pins::TRUSTED;
+use crate::via::region::MemHandle;
+use crate::via::status::{Operation, Status};
+
+/// What a look at the head of a work queue found.
+#[derive(Clone, Copy, Debug)]
+pub enum Dequeued {
+    /// The head has not finished.
+    NotDone,
+    /// Nothing is posted, so nothing will finish.
+    Empty,
+    /// The head had finished, well or not, and has left the queue.
+    Done(DescriptorAddress, Status),
+}
+
+/// `VipPostSend` and `VipPostRecv`.
+///
+/// # Safety
+/// If the descriptor lies in `region`, it may be read and written until it is dequeued.
+#[inline]
+pub unsafe fn post(
+    vi: Handle,
+    queue: WorkQueue,
+    descriptor: DescriptorAddress,
+    region: MemHandle,
+) -> Result<()> {
+    // SAFETY: as the caller promises.
+    unsafe { post_in(vi, queue, descriptor, region.into()) }
+}
+
+/// Like `post`. With `TRUSTED` for a region, every refusal is an error, and changes nothing.
+///
+/// # Safety
+/// As for `post`. A trusted descriptor is whole and aligned.
+#[inline]
+pub(crate) unsafe fn post_in(
+    vi: Handle,
+    queue: WorkQueue,
+    descriptor: DescriptorAddress,
+    region: u64,
+) -> Result<()> {
+    with_vi(vi, |vi| vi.post(queue, descriptor, region))?
+}
+
+impl Vi {
+    #[inline]
+    fn post(&mut self, queue: WorkQueue, descriptor: DescriptorAddress, region: u64) -> Result<()> {
+        if queue == WorkQueue::Recv && self.endpoint.pool.is_some() {
+            return Err(Error::state(
+                "this VI takes its receives from a shared receive queue; post them there",
+            ));
+        }
+        if self.endpoint.queue(queue).len() == MAX_QUEUE_DEPTH {
+            return self.refuse(queue, descriptor, region, ErrorCode::ViOverrun);
+        }
+        let Some(posted) = admit(&mut self.endpoint.pins, descriptor, region, queue) else {
+            return self.refuse(queue, descriptor, region, ErrorCode::PostDescriptor);
+        };
+        self.endpoint.queue(queue).push(posted);
+        match (queue, &self.link) {
+            (WorkQueue::Send, Some(_)) => self.push(),
+            (WorkQueue::Recv, Some(link)) if link.is_stalled() => self.deliver_held(),
+            (WorkQueue::Recv, _) if self.state != ViState::Error || self.flush_at.is_some() => {}
+            _ => {
+                self.endpoint.flush(queue);
+                self.digest();
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn refuse(
+        &mut self,
+        queue: WorkQueue,
+        descriptor: DescriptorAddress,
+        region: u64,
+        code: ErrorCode,
+    ) -> Result<()> {
+        if region == TRUSTED {
+            return Err(Error::resource(format!(
+                "the queue already holds {MAX_QUEUE_DEPTH} descriptors"
+            )));
+        }
+        let operation = if queue == WorkQueue::Send { Operation::Send } else { Operation::Receive };
+        self.endpoint.raise(code, operation, Some(descriptor));
+        self.end_connection(End::BrokenHere);
+        self.digest();
+        Ok(())
+    }
+
+    /// `look` does the work, if the head has not finished yet.
+    #[inline]
+    fn dequeue(&mut self, queue: WorkQueue, look: impl FnOnce(&mut Self)) -> Dequeued {
+        if !self.endpoint.queue(queue).has_finished() {
+            look(self);
+        }
+        if let Some(posted) = self.endpoint.queue(queue).pop() {
+            self.pace.empty_polls = 0;
+            return Dequeued::Done(posted.address, posted.status);
+        }
+        self.sides[queue as usize].signal.lower();
+        let may_draw =
+            queue == WorkQueue::Recv && self.endpoint.pool.is_some() && self.link.is_some();
+        if self.endpoint.queue(queue).is_empty() && !may_draw {
+            Dequeued::Empty
+        } else {
+            Dequeued::NotDone
+        }
+    }
+
+    #[inline]
+    fn done(&mut self, queue: WorkQueue) -> Dequeued {
+        self.dequeue(queue, |vi| {
+            if vi.sides[queue as usize].signal.has_event() { vi.arm() } else { vi.poll() }
+        })
+    }
+
+    fn poll_queue(&mut self, queue: WorkQueue, waker: &Waker) -> Poll<Dequeued> {
+        match self.dequeue(queue, Self::arm) {
+            Dequeued::NotDone => {
+                self.sides[queue as usize].signal.sleepers.add(waker);
+                Poll::Pending
+            }
+            found => Poll::Ready(found),
+        }
+    }
+
+    #[inline]
+    fn check_unbound(&self, queue: WorkQueue) -> Result<()> {
+        match self.sides[queue as usize].cq.is_null() {
+            true => Ok(()),
+            false => {
+                Err(Error::resource("this work queue is bound to a completion queue; wait on that"))
+            }
+        }
+    }
+}
+
+/// `VipSendDone` and `VipRecvDone`.
+#[inline]
+pub fn done(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
+    let (found, empty_polls) = with_vi(vi, |vi| {
+        let found = vi.done(queue);
+        vi.pace.empty_polls =
+            vi.pace.empty_polls.wrapping_add(matches!(found, Dequeued::NotDone).into());
+        (found, vi.pace.empty_polls)
+    })?;
+    give_way(empty_polls);
+    Ok(found)
+}
+
+/// `VipSendWait` and `VipRecvWait`. The result is never `NotDone`.
+pub fn wait(vi: Handle, queue: WorkQueue, timeout: Option<Duration>) -> Result<Dequeued> {
+    let look = || match with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.done(queue))) {
+        Ok(Ok(Dequeued::NotDone)) => None,
+        Ok(result) => Some(result),
+        Err(error) => Some(Err(error)),
+    };
+    spin(timeout, look).unwrap_or_else(|| {
+        block_on_vi(vi, deadline_after(timeout), |vi, waker| vi.poll_queue(queue, waker))?
+            .ok_or_else(|| timed_out("a descriptor"))
+    })
+}
+
+/// Like `wait`, but has `waker` called rather than sleeping.
+pub fn poll(vi: Handle, queue: WorkQueue, waker: &Waker) -> Poll<Result<Dequeued>> {
+    with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.poll_queue(queue, waker)))??.map(Ok)
+}
+
+/// Takes back a waker that is no longer waiting.
+pub fn forget_waker(vi: Handle, waker: &Waker) {
+    let _ = with_vi(vi, |vi| vi.forget_sleeper(waker));
+}
+
+/// `VipSendNotify` and `VipRecvNotify`.
+pub fn notify(handle: Handle, queue: WorkQueue, handler: ViHandler) -> Result<()> {
+    // A refused handler is dropped after the lock, as it may own this very VI.
+    let mut handler = Some(handler);
+    with_vi(handle, |vi| {
+        vi.check_unbound(queue)?;
+        PROCESS.get().check_awake()?;
+        let side = &mut vi.sides[queue as usize];
+        if side.worker.is_none() {
+            let name =
+                if queue == WorkQueue::Send { "vipl-notify-send" } else { "vipl-notify-recv" };
+            side.worker =
+                Some(vi.owner.nic.crew.start(name, move |waker| next_call(handle, queue, waker))?);
+        }
+        side.handlers.extend(handler.take());
+        side.signal.nudge(&mut vi.woken);
+        Ok(())
+    })?
+}
+
+fn next_call(handle: Handle, queue: WorkQueue, waker: &Waker) -> Poll<Option<Job>> {
+    let next = with_vi(handle, |vi| {
+        if !vi.sides[queue as usize].handlers.is_empty()
+            && let Dequeued::Done(descriptor, status) = vi.dequeue(queue, Vi::arm)
+            && let Some(handler) = vi.sides[queue as usize].handlers.pop_front()
+        {
+            let nic = vi.owner.nic.handle;
+            return Poll::Ready(Some(Box::new(move || handler(nic, descriptor, status)) as Job));
+        }
+        vi.sides[queue as usize].signal.sleepers.add(waker);
+        Poll::Pending
+    });
+    next.unwrap_or(Poll::Ready(None))
+}
+
+/// `VipxSendEventFd` and `VipxRecvEventFd`.
+pub fn queue_event(vi: Handle, queue: WorkQueue) -> Result<RawFd> {
+    with_vi(vi, |vi| {
+        vi.check_unbound(queue)?;
+        PROCESS.get().check_awake()?;
+        let flag = vi.sides[queue as usize]
+            .signal
+            .event()
+            .map_err(|error| Error::system("make an event descriptor", &error))?;
+        Ok(flag.as_fd().as_raw_fd())
+    })?
+}

@@ -1,0 +1,76 @@
+//! Protection tags.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::nic::OpenNic;
+use crate::provider::{self, Handle, MemAttributes};
+use crate::refused::check_unshared;
+use crate::via::error::Result;
+use crate::{Access, Buffer, Refused, Region};
+
+/// A protection tag. A VI can use only memory with its own tag, and so can its peer. So a server
+/// keeps its clients apart by giving each a tag. Clones share it.
+#[doc(alias = "VIP_PROTECTION_HANDLE")]
+#[derive(Clone)]
+pub struct Ptag(Arc<LivePtag>);
+
+struct LivePtag {
+    handle: Handle,
+    nic: Arc<OpenNic>,
+}
+
+impl Drop for LivePtag {
+    fn drop(&mut self) {
+        let _ = provider::destroy_ptag(self.nic.handle, self.handle);
+    }
+}
+
+impl Ptag {
+    pub(crate) fn new(nic: Arc<OpenNic>) -> Result<Self> {
+        Ok(Self(Arc::new(LivePtag { handle: provider::create_ptag(nic.handle)?, nic })))
+    }
+
+    pub(crate) fn nic(&self) -> &Arc<OpenNic> {
+        &self.0.nic
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.0.handle
+    }
+
+    pub(crate) fn attributes(&self, access: Access) -> MemAttributes {
+        MemAttributes { ptag: self.0.handle, access }
+    }
+
+    /// Like [`Nic::buffer`](crate::Nic::buffer), with this tag.
+    pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        Buffer::new(self, len)
+    }
+
+    /// Like [`Nic::region`](crate::Nic::region), with this tag.
+    pub fn region(&self, len: usize, access: Access) -> Result<Region> {
+        Region::private(self, len, access)
+    }
+
+    /// Like [`Nic::shared_region`](crate::Nic::shared_region), with this tag.
+    pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
+        Region::shared(self, len, access)
+    }
+
+    /// Destroys the tag now, unless a VI, memory or a clone still has it. Dropping waits for that instead.
+    #[doc(alias = "VipDestroyPtag")]
+    pub fn destroy(self) -> Result<(), Refused<Self>> {
+        Refused::unless(
+            check_unshared(&self.0, "protection tag")
+                .and_then(|()| provider::destroy_ptag(self.0.nic.handle, self.0.handle)),
+            self,
+        )
+    }
+}
+
+impl fmt::Debug for Ptag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Ptag({})", self.0.handle)
+    }
+}
