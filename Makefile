@@ -1,0 +1,109 @@
+# make            build libvipl and the vipl command      make test     run the tests
+# make install    install under PREFIX (and DESTDIR)      make bench    compare with UCX
+# make uninstall  remove that again                       make deb      build a Debian package
+# docs/testing.md describes the other targets.
+
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+CARGO ?= cargo
+OBJCOPY ?= objcopy
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+OUT := $(TARGET)/release
+STAGE := $(TARGET)/stage
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+
+# VERBS=0 leaves InfiniBand and RoCE out, and VERBS=1 insists on them.
+ifneq ($(VERBS),0)
+LIBCLANG := $(shell vipl-ffi/find-libclang)
+endif
+ifneq ($(LIBCLANG),)
+export LIBCLANG_PATH := $(LIBCLANG)
+FEATURES := ,vipl/verbs
+else ifeq ($(VERBS),1)
+$(error VERBS=1, but verbs cannot be built)
+endif
+
+# A program finds the library by itself, unless it is in a folder that the loader searches anyway.
+comma := ,
+RPATH := $(if $(filter /usr/lib% /lib%,$(LIBDIR)),, -Wl$(comma)-rpath$(comma)$${libdir})
+
+.PHONY: all build install uninstall stage deb test test-hosts test-guest test-package tsan asan soak fuzz bench clean
+
+all: build $(OUT)/libvipl.a
+
+# Without Cargo, as under sudo, what has been built is installed as it is.
+build:
+	@if command -v $(CARGO) >/dev/null || [ ! -e $(OUT)/vipl ]; then set -x; \
+		$(CARGO) build --release --locked -p vipl -p vipl-ffi --features vipl/cli$(FEATURES); fi
+
+$(OUT)/libvipl_ffi.a: build
+
+# One object with only the Vip* symbols visible, so that nothing in it can clash with a program.
+$(OUT)/libvipl.a: $(OUT)/libvipl_ffi.a
+	$(LD) -r --gc-sections $$(sed 's/^/-u /' vipl-ffi/exports.txt) -o $(OUT)/libvipl.o $<
+	$(OBJCOPY) --keep-global-symbols=vipl-ffi/exports.txt --strip-debug -R .llvmbc -R .llvmcmd -R .group $(OUT)/libvipl.o
+	rm -f $@
+	$(AR) rcs $@ $(OUT)/libvipl.o
+
+LIB := $(DESTDIR)$(LIBDIR)
+MAN := $(DESTDIR)$(PREFIX)/share/man
+ALIASES := libvipl.so libgnivipl.so vipl.so
+# Each page of section 3 covers the calls in its NAME line.
+CALLS_OF = sed -n '/^\.SH NAME/{n;s/ \\-.*//;s/,//g;p;}'
+
+install: all
+	install -d "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/include" "$(LIB)/pkgconfig" "$(MAN)/man1" "$(MAN)/man3" "$(MAN)/man7"
+	install -m 755 $(OUT)/vipl "$(DESTDIR)$(PREFIX)/bin/"
+	install -m 644 vipl-ffi/include/*.h "$(DESTDIR)$(PREFIX)/include/"
+	install -m 644 $(OUT)/libvipl_ffi.so "$(LIB)/libvipl.so.1"
+	install -m 644 $(OUT)/libvipl.a "$(LIB)/"
+	for name in $(ALIASES); do ln -sf libvipl.so.1 "$(LIB)/$$name"; done
+	sed -e 's|@PREFIX@|$(abspath $(PREFIX))|; s|@LIBDIR@|$(abspath $(LIBDIR))|; s|@VERSION@|$(VERSION)|; s|@RPATH@|$(RPATH)|' \
+		vipl-ffi/vipl.pc.in >"$(LIB)/pkgconfig/vipl.pc"
+	chmod 644 "$(LIB)/pkgconfig/vipl.pc"
+	@for page in $(wildcard vipl-ffi/man/*); do install -m 644 $$page "$(MAN)/man$${page##*.}/"; done
+	@for page in $(wildcard vipl-ffi/man/*.3); do for call in $$($(CALLS_OF) $$page); do \
+		[ $$call.3 = $${page##*/} ] || ln -sf $${page##*/} "$(MAN)/man3/$$call.3"; done; done
+
+uninstall:
+	rm -f "$(DESTDIR)$(PREFIX)/bin/vipl" "$(DESTDIR)$(PREFIX)/include/vipl.h" "$(DESTDIR)$(PREFIX)/include/vipl_ext.h"
+	for name in libvipl.so.1 libvipl.a pkgconfig/vipl.pc $(ALIASES); do rm -f "$(LIB)/$$name"; done
+	rm -f "$(MAN)/man1/vipl.1" "$(MAN)/man7/vipl.7"
+	for call in $$(cat vipl-ffi/exports.txt); do rm -f "$(MAN)/man3/$$call.3"; done
+
+# The tests and the benchmark use the library as it is installed.
+stage:
+	@$(MAKE) --no-print-directory -s install PREFIX=$(STAGE) LIBDIR=$(STAGE)/lib DESTDIR=
+
+deb:
+	rm -rf $(TARGET)/deb
+	$(MAKE) install PREFIX=/usr LIBDIR=/usr/lib/$$(dpkg-architecture -qDEB_HOST_MULTIARCH) DESTDIR=$(TARGET)/deb
+	vipl-ffi/make-deb $(TARGET)/deb $(VERSION) $(TARGET)
+
+test: stage
+	TEST_VIPL_PREFIX=$(STAGE) $(CARGO) test --locked --workspace --features vipl/fuzzing$(FEATURES)
+	tests/c/run $(STAGE)
+
+test-hosts: stage
+	tests/hosts/run $(STAGE)
+
+test-guest: stage
+	tests/guest/run $(STAGE)
+
+test-package: stage
+	tests/package/run $(STAGE)
+
+tsan asan:
+	tests/sanitize $@ $(SECONDS)
+
+soak:
+	tests/sanitize tsan $(or $(SECONDS),600)
+
+fuzz:
+	tests/fuzz/run $(or $(SECONDS),300)
+
+bench: stage
+	tests/bench/run $(STAGE) $(CASES)
+
+clean:
+	$(CARGO) clean

@@ -1,0 +1,328 @@
+//! The crossing between C and Rust: every cast, every use of a C pointer, and the shape of an export.
+//!
+//! An export declares its pointers with the types of this module. That is where its caller's promise
+//! is taken at its word, so the bodies themselves are safe code.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{self, NonNull};
+use std::time::Duration;
+
+use vipl::provider::{self, DescriptorAddress, Discriminator, Handle, MemAttributes, error};
+use vipl::{Access, Address, Error, ErrorKind, Result, ViAttributes};
+
+use crate::constants::*;
+use crate::types::*;
+
+/// Makes a Rust value of a C argument.
+pub(crate) trait FromC<C>: Sized {
+    /// # Safety
+    /// A pointer is null, or valid for the whole call.
+    unsafe fn from_c(argument: C) -> Self;
+}
+
+/// Declares exports. Each argument is `name: C type => Rust type`, and the body gives a `Result` of
+/// `()` or of a return code.
+macro_rules! export {
+    ($($(#[$meta:meta])* fn $name:ident($($argument:ident: $c:ty => $rust:ty),* $(,)?) $body:block)*) => {$(
+        $(#[$meta])*
+        ///
+        /// # Safety
+        /// See the [crate's contract](crate#safety).
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($argument: $c),*) -> $crate::VIP_RETURN {
+            $(
+                // SAFETY: as the caller promises.
+                let $argument = unsafe { <$rust as $crate::boundary::FromC<$c>>::from_c($argument) };
+            )*
+            $crate::boundary::guarded(stringify!($name), move || $body)
+        }
+    )*};
+}
+pub(crate) use export;
+
+pub(crate) trait Success {
+    fn code(self) -> VIP_RETURN;
+}
+
+impl Success for () {
+    #[inline]
+    fn code(self) -> VIP_RETURN {
+        VIP_SUCCESS
+    }
+}
+
+impl Success for VIP_RETURN {
+    #[inline]
+    fn code(self) -> VIP_RETURN {
+        self
+    }
+}
+
+thread_local! {
+    pub(crate) static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+/// Runs the body of an export. No panic crosses into C.
+#[inline]
+pub(crate) fn guarded<T: Success>(name: &str, body: impl FnOnce() -> Result<T>) -> VIP_RETURN {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(success)) => success.code(),
+        Ok(Err(error)) => failed(name, &error),
+        Err(_) => VIP_ERROR_RESOURCE,
+    }
+}
+
+#[cold]
+fn failed(name: &str, error: &Error) -> VIP_RETURN {
+    match error.kind() {
+        ErrorKind::Timeout | ErrorKind::NoMatch => tracing::debug!("{name}: {error}"),
+        _ => tracing::info!("{name}: {error}"),
+    }
+    let _ = LAST_ERROR.try_with(|last| {
+        last.replace(CString::new(format!("{name}: {error}")).unwrap_or_default())
+    });
+    error.kind() as VIP_RETURN
+}
+
+#[cold]
+pub(crate) fn null_pointer() -> Error {
+    error(ErrorKind::InvalidParameter, "a pointer that is needed is null")
+}
+
+/// Implements `FromC` by an expression that needs no promise.
+macro_rules! plain {
+    ($($c:ty => $rust:ty: $convert:expr;)*) => {$(
+        impl FromC<$c> for $rust {
+            #[inline]
+            unsafe fn from_c(argument: $c) -> Self {
+                $convert(argument)
+            }
+        }
+    )*};
+}
+
+/// A time-out. `None` never expires.
+pub(crate) type Timeout = Option<Duration>;
+
+/// The program's own pointer, on its way to one of its handlers.
+#[derive(Clone, Copy)]
+pub(crate) struct Context(usize);
+
+impl Context {
+    pub(crate) fn pointer(self) -> VIP_PVOID {
+        ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+plain! {
+    u32 => u32: std::convert::identity;
+    VIP_ULONG => usize: |number| number as usize;
+    // All ones in 32 bits may have been sign-extended on its way.
+    VIP_ULONG => Timeout: |ms| (ms < VIP_INFINITE).then(|| Duration::from_millis(ms));
+    VIP_PVOID => Handle: handle_of;
+    VIP_PVOID => usize: |pointer: VIP_PVOID| pointer.expose_provenance();
+    VIP_PVOID => Context: |pointer: VIP_PVOID| Context(pointer.expose_provenance());
+    *mut VIP_DESCRIPTOR => Option<DescriptorAddress>: |pointer: *mut VIP_DESCRIPTOR| (!pointer.is_null()).then(|| DescriptorAddress(pointer.expose_provenance()));
+    VIP_ERROR_HANDLER => VIP_ERROR_HANDLER: std::convert::identity;
+    VIP_VI_CALLBACK => VIP_VI_CALLBACK: std::convert::identity;
+    VIP_CQ_CALLBACK => VIP_CQ_CALLBACK: std::convert::identity;
+    VIPX_SRQ_CALLBACK => VIPX_SRQ_CALLBACK: std::convert::identity;
+}
+
+#[inline]
+pub(crate) fn handle_of(pointer: *mut c_void) -> Handle {
+    Handle(pointer.addr() as u64)
+}
+
+#[inline]
+pub(crate) fn pointer_of(handle: Handle) -> *mut c_void {
+    ptr::without_provenance_mut(handle.0 as usize)
+}
+
+#[inline]
+pub(crate) fn descriptor_pointer(descriptor: Option<DescriptorAddress>) -> *mut VIP_DESCRIPTOR {
+    descriptor.map_or(ptr::null_mut(), |descriptor| ptr::with_exposed_provenance_mut(descriptor.0))
+}
+
+/// A pointer to something that the call reads or writes. It need not be aligned.
+pub(crate) struct Pointer<T>(*mut T);
+
+impl<T> FromC<*mut T> for Pointer<T> {
+    #[inline]
+    unsafe fn from_c(pointer: *mut T) -> Self {
+        Self(pointer)
+    }
+}
+
+impl FromC<VIP_PVOID> for Pointer<VIP_AUTODISCOVERY_LIST> {
+    unsafe fn from_c(pointer: VIP_PVOID) -> Self {
+        Self(pointer.cast())
+    }
+}
+
+impl<T> Pointer<T> {
+    /// Calls check their outputs before they do anything.
+    #[inline]
+    pub(crate) fn needed(self) -> Result<Place<T>> {
+        self.optional().ok_or_else(null_pointer)
+    }
+
+    #[inline]
+    pub(crate) fn optional(self) -> Option<Place<T>> {
+        NonNull::new(self.0).map(Place)
+    }
+}
+
+/// A pointer that is not null, and so is valid.
+pub(crate) struct Place<T>(NonNull<T>);
+
+impl<T> Place<T> {
+    #[inline]
+    pub(crate) fn set(&self, value: T) {
+        // SAFETY: the export's caller vouches for the pointer.
+        unsafe { self.0.write_unaligned(value) }
+    }
+
+    pub(crate) fn get(&self) -> T {
+        // SAFETY: likewise, and only plain C data is read.
+        unsafe { self.0.read_unaligned() }
+    }
+
+    /// Copies bytes to that far past the pointer, where the manual says that there is room.
+    pub(crate) fn put_bytes(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the export's caller vouches for the room.
+        unsafe {
+            self.0.cast::<u8>().add(offset).copy_from(NonNull::from(bytes).cast(), bytes.len())
+        }
+    }
+
+    fn bytes(&self, offset: usize, len: usize) -> &[u8] {
+        // SAFETY: the export's caller vouches for the lengths in an address.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast::<u8>().add(offset), len) }
+    }
+}
+
+impl Place<VIP_AUTODISCOVERY_LIST> {
+    /// An entry of the array, which has `NumAdAddrs` of them.
+    pub(crate) fn entry(&self, index: usize) -> Result<Place<VIP_NET_ADDRESS>> {
+        let list = self.get();
+        assert!(index < list.NumAdAddrs as usize);
+        Pointer(list.ADAddrArray).needed()?;
+        Pointer(Pointer(list.ADAddrArray.wrapping_add(index)).needed()?.get()).needed()
+    }
+}
+
+/// Exactly the bytes that an address has are touched: programs give it no more room than that.
+impl Place<VIP_NET_ADDRESS> {
+    fn length(&self, offset: usize) -> usize {
+        u16::from_ne_bytes(self.bytes(offset, 2).try_into().expect("there are two")).into()
+    }
+
+    pub(crate) fn host(&self) -> Result<SocketAddr> {
+        let len = self.length(0);
+        provider::check_host_len(len).and_then(|()| provider::host_from_bytes(self.bytes(4, len)))
+    }
+
+    /// The host's own bytes are not looked at: programs leave them unset in a local address.
+    pub(crate) fn discriminator(&self) -> Result<Discriminator> {
+        let (host_len, len) = (self.length(0), self.length(2));
+        if host_len > 64 {
+            provider::check_host_len(host_len)?;
+        }
+        Discriminator::check_len(len)
+            .and_then(|()| Discriminator::new(self.bytes(4 + host_len, len)))
+    }
+
+    pub(crate) fn address(&self) -> Result<Address> {
+        Address::new(self.host()?, self.discriminator()?.as_bytes())
+    }
+
+    /// Writes a host in the form of the NIC's own address, and says how long that is.
+    pub(crate) fn set_host(&self, host: SocketAddr, nic: SocketAddr) -> usize {
+        let bytes = provider::host_to_bytes(host, nic);
+        self.put_bytes(0, &(bytes.len() as u16).to_ne_bytes());
+        self.put_bytes(4, &bytes);
+        bytes.len()
+    }
+
+    pub(crate) fn set_address(&self, host: SocketAddr, discriminator: &[u8], nic: SocketAddr) {
+        self.put_bytes(4 + self.set_host(host, nic), discriminator);
+        self.put_bytes(2, &(discriminator.len() as u16).to_ne_bytes());
+    }
+}
+
+/// A C string, copied.
+pub(crate) type Text = Option<Vec<u8>>;
+
+impl FromC<*const c_char> for Text {
+    unsafe fn from_c(text: *const c_char) -> Self {
+        // SAFETY: as the caller promises.
+        (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes().to_vec())
+    }
+}
+
+impl<T> FromC<*mut T> for Text {
+    unsafe fn from_c(text: *mut T) -> Self {
+        // SAFETY: as the caller promises.
+        unsafe { Self::from_c(text.cast::<c_char>().cast_const()) }
+    }
+}
+
+fn access_of(write: VIP_BOOLEAN, read: VIP_BOOLEAN) -> Access {
+    let pick = |flag, access| if flag != VIP_FALSE { access } else { Access::NONE };
+    pick(write, Access::WRITE) | pick(read, Access::READ)
+}
+
+impl VIP_VI_ATTRIBUTES {
+    pub(crate) fn decode(self) -> Result<(ViAttributes, Handle)> {
+        let access = access_of(self.EnableRdmaWrite, self.EnableRdmaRead);
+        Ok((
+            provider::vi_attributes(
+                self.ReliabilityLevel,
+                self.MaxTransferSize as usize,
+                self.QoS.addr(),
+                access,
+            )?,
+            handle_of(self.Ptag),
+        ))
+    }
+
+    pub(crate) fn encode(attributes: ViAttributes, ptag: Handle) -> Self {
+        Self {
+            ReliabilityLevel: attributes.reliability as u16
+                | if attributes.flow_control { VIP_SERVICE_DFC } else { 0 },
+            MaxTransferSize: attributes.max_transfer_size as VIP_ULONG,
+            QoS: ptr::null_mut(),
+            Ptag: pointer_of(ptag),
+            EnableRdmaWrite: attributes.access.allows(Access::WRITE).into(),
+            EnableRdmaRead: attributes.access.allows(Access::READ).into(),
+        }
+    }
+
+    /// A peer's tag means nothing here, and its flow control is its own affair: programs compare
+    /// this level with their own.
+    pub(crate) fn of_peer(mut attributes: ViAttributes) -> Self {
+        attributes.flow_control = false;
+        Self::encode(attributes, Handle::NULL)
+    }
+}
+
+impl VIP_MEM_ATTRIBUTES {
+    pub(crate) fn decode(self) -> MemAttributes {
+        MemAttributes {
+            ptag: handle_of(self.Ptag),
+            access: access_of(self.EnableRdmaWrite, self.EnableRdmaRead),
+        }
+    }
+
+    pub(crate) fn encode(MemAttributes { ptag, access }: MemAttributes) -> Self {
+        Self {
+            Ptag: pointer_of(ptag),
+            EnableRdmaWrite: access.allows(Access::WRITE).into(),
+            EnableRdmaRead: access.allows(Access::READ).into(),
+        }
+    }
+}

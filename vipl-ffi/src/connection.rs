@@ -1,0 +1,114 @@
+//! Making and ending connections.
+
+use std::ffi::c_int;
+
+use vipl::Result;
+use vipl::provider::{self, Arrival, Handle};
+
+use crate::boundary::*;
+use crate::*;
+
+type NetAddress = Pointer<VIP_NET_ADDRESS>;
+
+/// The outputs are written only if a request comes.
+fn wait(
+    remote: NetAddress,
+    attributes: Pointer<VIP_VI_ATTRIBUTES>,
+    conn: Pointer<VIP_CONN_HANDLE>,
+    wait: impl FnOnce() -> Result<Arrival>,
+) -> Result<()> {
+    let (remote, attributes, conn) = (remote.needed()?, attributes.needed()?, conn.needed()?);
+    let arrival = wait()?;
+    remote.set_address(arrival.from.host(), arrival.from.discriminator(), arrival.to);
+    attributes.set(VIP_VI_ATTRIBUTES::of_peer(arrival.attributes));
+    conn.set(pointer_of(arrival.request));
+    Ok(())
+}
+
+export! {
+    /// Waits for one connection request.
+    fn VipConnectWait(
+        nic: VIP_NIC_HANDLE => Handle,
+        local: *mut VIP_NET_ADDRESS => NetAddress,
+        timeout: VIP_ULONG => Timeout,
+        remote: *mut VIP_NET_ADDRESS => NetAddress,
+        attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>,
+        conn: *mut VIP_CONN_HANDLE => Pointer<_>,
+    ) {
+        wait(remote, attributes, conn, || provider::connect_wait(nic, local.needed()?.discriminator()?, timeout))
+    }
+
+    /// Connects an idle VI to a requester.
+    fn VipConnectAccept(conn: VIP_CONN_HANDLE => Handle, vi: VIP_VI_HANDLE => Handle) {
+        provider::accept(conn, vi)
+    }
+
+    /// Tells a requester no.
+    fn VipConnectReject(conn: VIP_CONN_HANDLE => Handle) {
+        provider::reject(conn)
+    }
+
+    /// Connects a VI to a waiter.
+    fn VipConnectRequest(
+        vi: VIP_VI_HANDLE => Handle,
+        local: *mut VIP_NET_ADDRESS => NetAddress,
+        remote: *mut VIP_NET_ADDRESS => NetAddress,
+        timeout: VIP_ULONG => Timeout,
+        attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>,
+    ) {
+        let attributes = attributes.needed()?;
+        let peer = provider::connect(vi, local.needed()?.discriminator()?, remote.needed()?.address()?, timeout)?;
+        attributes.set(VIP_VI_ATTRIBUTES::of_peer(peer));
+        Ok(())
+    }
+
+    /// Starts to connect a VI to a peer that does the same.
+    fn VipConnectPeerRequest(vi: VIP_VI_HANDLE => Handle, local: *mut VIP_NET_ADDRESS => NetAddress, remote: *mut VIP_NET_ADDRESS => NetAddress, timeout: VIP_ULONG => Timeout) {
+        provider::connect_peer(vi, local.needed()?.discriminator()?, remote.needed()?.address()?, timeout)
+    }
+
+    /// Looks for the result of a peer request.
+    fn VipConnectPeerDone(vi: VIP_VI_HANDLE => Handle, attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>) {
+        let attributes = attributes.needed()?;
+        Ok(provider::peer_done(vi)?.map_or(VIP_NOT_DONE, |peer| attributes.set(VIP_VI_ATTRIBUTES::of_peer(peer)).code()))
+    }
+
+    /// Waits for the result of a peer request.
+    fn VipConnectPeerWait(vi: VIP_VI_HANDLE => Handle, attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>) {
+        let attributes = attributes.needed()?;
+        provider::peer_wait(vi).map(|peer| attributes.set(VIP_VI_ATTRIBUTES::of_peer(peer)))
+    }
+
+    /// Pushes out the posted sends, flushes the rest, and makes a VI idle.
+    fn VipDisconnect(vi: VIP_VI_HANDLE => Handle) {
+        provider::disconnect(vi)
+    }
+
+    /// Claims a discriminator until the listener is closed.
+    fn VipxListen(nic: VIP_NIC_HANDLE => Handle, local: *mut VIP_NET_ADDRESS => NetAddress, listener: *mut VIPX_LISTENER_HANDLE => Pointer<_>) {
+        let listener = listener.needed()?;
+        provider::listen(nic, local.needed()?.discriminator()?).map(|handle| listener.set(pointer_of(handle)))
+    }
+
+    /// Waits for one of a listener's requests.
+    fn VipxListenerWait(
+        listener: VIPX_LISTENER_HANDLE => Handle,
+        timeout: VIP_ULONG => Timeout,
+        remote: *mut VIP_NET_ADDRESS => NetAddress,
+        attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>,
+        conn: *mut VIP_CONN_HANDLE => Pointer<_>,
+    ) {
+        wait(remote, attributes, conn, || provider::listener_wait(listener, timeout))
+    }
+
+    /// Gives a descriptor that is readable when a listener has a request.
+    fn VipxListenerEventFd(listener: VIPX_LISTENER_HANDLE => Handle, fd: *mut c_int => Pointer<_>) {
+        let fd = fd.needed()?;
+        provider::listener_event(listener).map(|event| fd.set(event))
+    }
+
+    /// Gives up a listener's claim.
+    fn VipxCloseListener(listener: VIPX_LISTENER_HANDLE => Handle) {
+        provider::close_listener(listener)
+    }
+}

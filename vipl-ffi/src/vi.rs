@@ -1,0 +1,93 @@
+//! Creating and destroying VIs, and their attributes.
+
+use vipl::provider::{self, Handle, ViQueues, error};
+use vipl::{ErrorKind, Result, Transport};
+
+use crate::boundary::*;
+use crate::*;
+
+pub(crate) fn create(
+    nic: Handle,
+    attributes: Pointer<VIP_VI_ATTRIBUTES>,
+    queues: ViQueues,
+    vi: Pointer<VIP_VI_HANDLE>,
+) -> Result<()> {
+    let (attributes, vi) = (attributes.needed()?, vi.needed()?);
+    provider::query_nic(nic)?;
+    let (attributes, ptag) = attributes.get().decode()?;
+    provider::create_vi(nic, attributes, ptag, queues).map(|handle| vi.set(pointer_of(handle)))
+}
+
+export! {
+    /// Makes an idle VI.
+    fn VipCreateVi(
+        nic: VIP_NIC_HANDLE => Handle,
+        attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>,
+        send_cq: VIP_CQ_HANDLE => Handle,
+        recv_cq: VIP_CQ_HANDLE => Handle,
+        vi: *mut VIP_VI_HANDLE => Pointer<_>,
+    ) {
+        create(nic, attributes, ViQueues { send_cq, recv_cq, srq: Handle::NULL }, vi)
+    }
+
+    /// Destroys a VI that is unreferenced, idle and empty, and joins its notify threads.
+    fn VipDestroyVi(vi: VIP_VI_HANDLE => Handle) {
+        provider::destroy_vi(vi)
+    }
+
+    /// Reports a VI's state and attributes, and whether its queues are empty.
+    fn VipQueryVi(
+        vi: VIP_VI_HANDLE => Handle,
+        state: *mut VIP_VI_STATE => Pointer<_>,
+        attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>,
+        send_empty: *mut VIP_BOOLEAN => Pointer<_>,
+        recv_empty: *mut VIP_BOOLEAN => Pointer<_>,
+    ) {
+        let (state, attributes, empty) = (state.needed()?, attributes.needed()?, [send_empty.needed()?, recv_empty.needed()?]);
+        let info = provider::query_vi(vi)?;
+        state.set(info.state as VIP_VI_STATE);
+        attributes.set(VIP_VI_ATTRIBUTES::encode(info.attributes, info.ptag));
+        empty.iter().zip(info.depths).for_each(|(empty, depth)| empty.set((depth == 0).into()));
+        Ok(())
+    }
+
+    /// Changes a VI's attributes, all or nothing.
+    fn VipSetViAttributes(vi: VIP_VI_HANDLE => Handle, attributes: *mut VIP_VI_ATTRIBUTES => Pointer<VIP_VI_ATTRIBUTES>) {
+        provider::query_vi(vi)?;
+        let (attributes, ptag) = attributes.needed()?.get().decode()?;
+        provider::set_vi_attributes(vi, attributes, ptag)
+    }
+
+    /// Names what carries a VI's connection.
+    fn VipxQueryTransport(vi: VIP_VI_HANDLE => Handle, name: *mut *const VIP_CHAR => Pointer<_>) {
+        let name = name.needed()?;
+        let text = match provider::query_vi(vi)?.connection {
+            Some((Transport::Shm, _)) => c"shm",
+            Some((Transport::Tcp, _)) => c"tcp",
+            Some(_) => c"verbs",
+            None => return Err(error(ErrorKind::InvalidState, "the VI has no connection")),
+        };
+        name.set(text.as_ptr());
+        Ok(())
+    }
+}
+
+/// Keeps one pointer of the program's with a VI.
+///
+/// # Safety
+/// See the [crate's contract](crate#safety).
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn VipSetUserData(vi: VIP_VI_HANDLE, data: VIP_PVOID) {
+    guarded("VipSetUserData", || provider::set_user_data(handle_of(vi), data.expose_provenance()));
+}
+
+/// The pointer from `VipSetUserData`, or null.
+///
+/// # Safety
+/// See the [crate's contract](crate#safety).
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn VipGetUserData(vi: VIP_VI_HANDLE) -> VIP_PVOID {
+    let mut data = 0;
+    guarded("VipGetUserData", || provider::user_data(handle_of(vi)).map(|found| data = found));
+    std::ptr::with_exposed_provenance_mut(data)
+}
