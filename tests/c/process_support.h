@@ -1,0 +1,121 @@
+/* What the process tests share: seeded choices, and counts of what the process holds. */
+#ifndef PROCESS_SUPPORT_H
+#define PROCESS_SUPPORT_H
+
+#include "support.h"
+
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+static _Thread_local uint64_t random_state __attribute__((unused));
+
+/* SplitMix64, so that neighbouring seeds give unrelated choices. */
+static inline unsigned below(unsigned limit)
+{
+    uint64_t z = random_state += 0x9e3779b97f4a7c15;
+    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+    z = (z ^ z >> 27) * 0x94d049bb133111eb;
+    return (z ^ z >> 31) % limit;
+}
+
+static inline bool one_in(unsigned odds)
+{
+    return below(odds) == 0;
+}
+
+static inline unsigned long argument(int argc, char **argv, int index, unsigned long otherwise)
+{
+    return index < argc ? strtoul(argv[index], NULL, 0) : otherwise;
+}
+
+static inline unsigned long fresh_seed(void)
+{
+    return (now_ms() * 7919 + getpid()) % 1000000000;
+}
+
+/* False if the file has gone, as that of a thread may at any time. */
+static inline bool read_text(const char *path, char *text, size_t size)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    ssize_t len = read(fd, text, size - 1);
+    close(fd);
+    text[len > 0 ? len : 0] = 0;
+    return len > 0;
+}
+
+static inline int descriptor_count(void)
+{
+    return count_entries("/proc/self/fd");
+}
+
+static inline int thread_count(void)
+{
+    return count_entries("/proc/self/task");
+}
+
+static inline int mapping_count(const char *name)
+{
+    char line[512];
+    int count = 0;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    CHECK(maps);
+    while (fgets(line, sizeof line, maps))
+        count += strstr(line, name) != NULL;
+    fclose(maps);
+    return count;
+}
+
+typedef struct {
+    int descriptors, threads, mappings;
+} Census;
+
+static inline Census take_census(void)
+{
+    return (Census){descriptor_count(), thread_count(), mapping_count("memfd:vipl")};
+}
+
+/* Waits, because the kernel lists a thread for a moment after it has been joined. */
+#define AWAIT_CENSUS(expected)                                             \
+    do {                                                                   \
+        AWAIT(thread_count() == (expected).threads);                       \
+        AWAIT(descriptor_count() == (expected).descriptors);               \
+        AWAIT(mapping_count("memfd:vipl") == (expected).mappings);         \
+    } while (0)
+
+static inline bool runs_on(const char *transport)
+{
+    const char *setting = getenv("VIPL_TRANSPORTS");
+    return strcmp(setting ? setting : "shm", transport) == 0;
+}
+
+static inline void close_endpoint(Endpoint *e)
+{
+    CHECK_OK(VipCloseNic(e->nic));
+    CHECK_EQ(munmap(e->arena, ARENA_BYTES), 0);
+}
+
+/* Connects two VIs of this process, without a second thread. */
+static inline void connect_here(VIP_NIC_HANDLE nic, VIP_VI_HANDLE first, VIP_VI_HANDLE second)
+{
+    VIP_VI_ATTRIBUTES attributes;
+    char names[2][48];
+    snprintf(names[0], sizeof names[0], "%d-%p", getpid(), first);
+    snprintf(names[1], sizeof names[1], "%d-%p", getpid(), second);
+    Address one = named(nic, names[0]), other = named(nic, names[1]);
+    CHECK_OK(VipConnectPeerRequest(first, &one.net, &other.net, PATIENCE_MS));
+    CHECK_OK(VipConnectPeerRequest(second, &other.net, &one.net, PATIENCE_MS));
+    CHECK_OK(VipConnectPeerWait(first, &attributes));
+    CHECK_OK(VipConnectPeerWait(second, &attributes));
+}
+
+static inline void check_carries(Endpoint *e, VIP_VI_HANDLE from, VIP_VI_HANDLE to, int number)
+{
+    post_receive(e, to, sizeof number);
+    send_number(e, from, number);
+    CHECK_EQ(received_number(to), number);
+}
+
+#endif
