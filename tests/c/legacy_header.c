@@ -1,0 +1,247 @@
+/* Rows H: what old programs assume of the header and of the library's file. */
+#define VIPL095
+#include "support.h"
+
+#include <dlfcn.h>
+
+#define SAME_TYPE(a, b) __builtin_types_compatible_p(a, b)
+
+static void h1_both_spellings_name_the_same_bytes(void)
+{
+    VIP_DESCRIPTOR d;
+    memset(&d, 0, sizeof d);
+    d.Control.SegCount = 2;
+    d.Data[1].Length = 77;
+    CHECK_EQ(d.CS.SegCount, 2);
+    CHECK_EQ(d.DS[1].Local.Length, 77);
+    CHECK(&d.DS[0].Remote.Handle == &d.Data[0].Handle);
+}
+
+static void send_seven(void)
+{
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE vi = create_vi(&e);
+    connect_to(&e, vi, "server");
+    send_number(&e, vi, 7);
+    CHECK_OK(VipCloseNic(e.nic));
+}
+
+static void h2_bytes_after_the_last_segment_are_the_programs(void)
+{
+    Peer peer = start_peer(send_seven);
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE vi = create_vi(&e);
+    VIP_DESCRIPTOR *d = message(&e, take(&e, 4), 4);
+    CHECK_EQ(sizeof *d, 64);
+    take(&e, 64);
+    fill((char *)d + 48, 80, 0);
+    CHECK_OK(VipPostRecv(vi, d, e.memory));
+    accept_on(&e, vi, "server");
+    CHECK_EQ(received_number(vi), 7);
+    CHECK(is_filled((char *)d + 48, 80, 0));
+    JOIN(peer);
+}
+
+enum { SEGMENTS = 252 };
+
+/* Neighbouring segments lie in reverse order, so that no two can be merged. */
+static VIP_DESCRIPTOR *scattered(Endpoint *e, char *buffer, int piece)
+{
+    VIP_DESCRIPTOR *d = take(e, 32 + 16 * SEGMENTS);
+    d->CS.SegCount = SEGMENTS;
+    d->CS.Length = SEGMENTS * piece;
+    for (int i = 0; i < SEGMENTS; i++) {
+        d->DS[i].Local.Data.Address = buffer + (SEGMENTS - 1 - i) * piece;
+        d->DS[i].Local.Handle = e->memory;
+        d->DS[i].Local.Length = piece;
+    }
+    return d;
+}
+
+static void send_scattered(void)
+{
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE vi = create_vi(&e);
+    char *buffer = take(&e, SEGMENTS * 33);
+    fill(buffer, SEGMENTS * 33, 3);
+    connect_to(&e, vi, "server");
+    transmit(&e, vi, scattered(&e, buffer, 33));
+    CHECK_OK(VipCloseNic(e.nic));
+}
+
+static void h3_252_segments(void)
+{
+    Peer peer = start_peer(send_scattered);
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE vi = create_vi(&e);
+    char *buffer = take(&e, SEGMENTS * 33);
+    CHECK_OK(VipPostRecv(vi, scattered(&e, buffer, 33), e.memory));
+    accept_on(&e, vi, "server");
+    CHECK_EQ(received(vi)->CS.Length, SEGMENTS * 33);
+    CHECK(is_filled(buffer, SEGMENTS * 33, 3));
+    JOIN(peer);
+}
+
+/* An optimiser ends these loops at the array's declared size, unless the header gives it none. */
+static volatile int hidden_count;
+
+static void h3_loop_over_a_descriptor_inside_a_structure(void)
+{
+    static struct {
+        VIP_DESCRIPTOR d;
+        VIP_DESCRIPTOR_SEGMENT more[126];
+    } big;
+    int count = hidden_count + 128;
+    for (int i = 0; i < count; i++)
+        big.d.DS[i].Local.Length = i + 1;
+    __asm__ volatile("" : : "r"(&big) : "memory");
+    CHECK_EQ(big.more[125].Local.Length, 128);
+}
+
+static void h3_loop_over_an_address_inside_a_structure(void)
+{
+    static struct {
+        VIP_NET_ADDRESS net;
+        VIP_UINT8 more[34];
+    } big;
+    int count = hidden_count + 6;
+    for (int i = 0; i < count; i++)
+        big.net.HostAddress[i] = i + 1;
+    __asm__ volatile("" : : "r"(&big) : "memory");
+    CHECK_EQ(big.more[3], 6);
+}
+
+static void h4_h5_codes_keep_their_order(void)
+{
+    const VIP_RETURN returns[] = {
+        VIP_SUCCESS, VIP_NOT_DONE, VIP_INVALID_PARAMETER, VIP_ERROR_RESOURCE, VIP_TIMEOUT,
+        VIP_REJECT, VIP_INVALID_RELIABILITY_LEVEL, VIP_INVALID_MTU, VIP_INVALID_QOS,
+        VIP_INVALID_PTAG, VIP_INVALID_RDMAREAD, VIP_DESCRIPTOR_ERROR, VIP_INVALID_STATE,
+        VIP_ERROR_NAMESERVICE, VIP_NO_MATCH, VIP_NOT_REACHABLE, VIP_ERROR_NOT_SUPPORTED, VIP_ERROR};
+    const VIP_ERROR_CODE errors[] = {
+        VIP_ERROR_POST_DESC, VIP_ERROR_CONN_LOST, VIP_ERROR_RECVQ_EMPTY, VIP_ERROR_VI_OVERRUN,
+        VIP_ERROR_RDMAW_PROT, VIP_ERROR_RDMAW_DATA, VIP_ERROR_RDMAW_ABORT, VIP_ERROR_RDMAR_PROT,
+        VIP_ERROR_COMP_PROT, VIP_ERROR_RDMA_TRANSPORT, VIP_ERROR_CATASTROPHIC};
+    for (int i = 0; i < COUNT(returns); i++)
+        CHECK_EQ(returns[i], i);
+    for (int i = 0; i < COUNT(errors); i++)
+        CHECK_EQ(errors[i], i);
+}
+
+static void h6_classic_types_and_attributes_by_position(void)
+{
+    Endpoint e = open_endpoint();
+    VIP_VI_ATTRIBUTES given = {VIP_SERVICE_RELIABLE_DELIVERY, 32768, 0, e.tag, 1, 0}, found;
+    VIP_VI_HANDLE vi = NULL;
+    VIP_VI_STATE state;
+    VIP_BOOLEAN empty;
+    CHECK(SAME_TYPE(VIP_MEM_HANDLE, uint32_t) && SAME_TYPE(VIP_ULONG, unsigned long));
+    CHECK_OK(VipCreateVi(e.nic, &given, NULL, NULL, &vi));
+    CHECK(vi != NULL && e.nic != NULL && e.tag != NULL);
+    CHECK_OK(VipQueryVi(vi, &state, &found, &empty, &empty));
+    CHECK(found.MaxTransferSize == 32768 && found.Ptag == e.tag);
+    CHECK(found.EnableRdmaWrite && !found.EnableRdmaRead);
+}
+
+static void check_waits_without_limit(VIP_ULONG timeout)
+{
+    Peer peer = start_peer(send_seven);
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE vi = create_vi(&e);
+    Address local = named(e.nic, "server"), remote;
+    VIP_VI_ATTRIBUTES attributes;
+    VIP_CONN_HANDLE conn;
+    VIP_DESCRIPTOR *d;
+    post_receive(&e, vi, sizeof(int));
+    CHECK_OK(VipConnectWait(e.nic, &local.net, timeout, &remote.net, &attributes, &conn));
+    CHECK_OK(VipConnectAccept(conn, vi));
+    CHECK_OK(VipRecvWait(vi, timeout, &d));
+    JOIN(peer);
+}
+
+static void h7_infinite_in_32_bits(void)
+{
+    check_waits_without_limit(0xFFFFFFFF);
+}
+
+static void h7_infinite_through_a_signed_int(void)
+{
+    check_waits_without_limit((int)VIP_INFINITE);
+}
+
+static void old_handler(IN VIP_PVOID context, OUT struct _VIP_ERROR_DESCRIPTOR *error)
+{
+    record_error(context, error);
+}
+
+static void h8_tags_and_macros(void)
+{
+    VIP_ERROR_HANDLER handler = old_handler;
+    CHECK_OK(VipErrorCallback(open_endpoint().nic, NULL, handler));
+    CHECK(SAME_TYPE(struct _VIP_DESCRIPTOR, VIP_DESCRIPTOR));
+    CHECK(SAME_TYPE(struct _VIP_NET_ADDRESS, VIP_NET_ADDRESS));
+    CHECK_EQ(VIP_DESCRIPTOR_ALIGNMENT, 64);
+    CHECK_EQ(VIP_STATUS_ERROR_MASK & (VIP_STATUS_DONE | VIP_STATUS_OP_MASK), 0);
+}
+
+static void h9_h10_every_entry_point_under_every_file_name(void)
+{
+    const char *files[] = {"libvipl.so", "libgnivipl.so", "vipl.so"};
+    const char *calls[] = {
+        "OpenNic", "CloseNic", "QueryNic", "QuerySystemManagementInfo", "ErrorCallback",
+        "CreatePtag", "DestroyPtag", "RegisterMem", "DeregisterMem", "QueryMem", "SetMemAttributes",
+        "CreateVi", "DestroyVi", "QueryVi", "SetViAttributes", "SetUserData", "GetUserData",
+        "ConnectWait", "ConnectAccept", "ConnectReject", "ConnectRequest", "ConnectPeerRequest",
+        "ConnectPeerDone", "ConnectPeerWait", "Disconnect", "PostSend", "PostRecv", "SendDone",
+        "RecvDone", "SendWait", "RecvWait", "SendNotify", "RecvNotify", "CreateCQ", "DestroyCQ",
+        "ResizeCQ", "CQDone", "CQWait", "CQNotify", "NSInit", "NSGetHostByName", "NSGetHostByAddr",
+        "NSShutdown"};
+    char name[4096];
+    for (int file = 0; file < COUNT(files); file++) {
+        snprintf(name, sizeof name, "%s/lib/%s", getenv("TEST_VIPL_PREFIX"), files[file]);
+        void *library = dlopen(name, RTLD_NOW);
+        if (!library)
+            FAIL("%s", dlerror());
+        for (int call = 0; call < COUNT(calls); call++) {
+            sprintf(name, "Vip%s", calls[call]);
+            if (!dlsym(library, name))
+                FAIL("%s lacks %s", files[file], name);
+        }
+        CHECK_EQ(dlclose(library), 0);
+    }
+}
+
+static void h11_user_data(void)
+{
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE first = create_vi(&e), second = create_vi(&e);
+    VipSetUserData(first, &e);
+    CHECK(VipGetUserData(first) == &e);
+    CHECK(VipGetUserData(second) == NULL);
+}
+
+/* Row H12. These would capture the library's calls in any case of this file. */
+#define CAPTURE(name) \
+    void name(void) { FAIL("the library called " #name); }
+CAPTURE(sem_open)
+CAPTURE(sem_close)
+CAPTURE(sem_init)
+CAPTURE(sem_wait)
+CAPTURE(sem_post)
+
+int main(void)
+{
+    RUN(h1_both_spellings_name_the_same_bytes);
+    RUN(h2_bytes_after_the_last_segment_are_the_programs);
+    RUN(h3_252_segments);
+    RUN(h3_loop_over_a_descriptor_inside_a_structure);
+    RUN(h3_loop_over_an_address_inside_a_structure);
+    RUN(h4_h5_codes_keep_their_order);
+    RUN(h6_classic_types_and_attributes_by_position);
+    RUN(h7_infinite_in_32_bits);
+    RUN(h7_infinite_through_a_signed_int);
+    RUN(h8_tags_and_macros);
+    RUN(h9_h10_every_entry_point_under_every_file_name);
+    RUN(h11_user_data);
+    return failed_cases;
+}
