@@ -211,6 +211,22 @@ static void h9_h10_every_entry_point_under_every_file_name(void)
     }
 }
 
+/* A copy, because this program's own link to the library would keep the original loaded. */
+static void h10_unloading_with_threads_alive(void)
+{
+    VIP_NIC_HANDLE nic;
+    CHECK_EQ(system("cp \"$TEST_VIPL_PREFIX/lib/libvipl.so\" copy.so"), 0);
+    void *library = dlopen("./copy.so", RTLD_NOW | RTLD_DEEPBIND);
+    CHECK(library);
+    __typeof__(VipOpenNic) *open_nic = dlsym(library, "VipOpenNic");
+    CHECK(open_nic != VipOpenNic);
+    CHECK_OK(open_nic("nic0", &nic));
+    CHECK(count_entries("/proc/self/task") > 1);
+    CHECK_EQ(dlclose(library), 0);
+    /* The code that those threads run is still there. */
+    CHECK(dlopen("./copy.so", RTLD_NOW | RTLD_NOLOAD));
+}
+
 static void h11_user_data(void)
 {
     Endpoint e = open_endpoint();
@@ -242,6 +258,7 @@ int main(void)
     RUN(h7_infinite_through_a_signed_int);
     RUN(h8_tags_and_macros);
     RUN(h9_h10_every_entry_point_under_every_file_name);
+    RUN(h10_unloading_with_threads_alive);
     RUN(h11_user_data);
     return failed_cases;
 }

@@ -10,6 +10,7 @@ static int rank;
 static Endpoint e;
 static VIP_CQ_HANDLE cq;
 static VIP_VI_HANDLE vis[RANKS];
+static VIP_DESCRIPTOR *receives[RANKS][LAPS + 1];
 
 static void connect_to_all(void)
 {
@@ -21,7 +22,7 @@ static void connect_to_all(void)
             continue;
         vis[other] = create_vi_on(&e, VIP_SERVICE_RELIABLE_RECEPTION, NULL, cq);
         for (int i = 0; i <= LAPS; i++)
-            post_receive(&e, vis[other], sizeof(int));
+            receives[other][i] = post_receive(&e, vis[other], sizeof(int));
         sprintf(name, "%d to %d", other < rank ? other : rank, other < rank ? rank : other);
         (other < rank ? accept_on : connect_to)(&e, vis[other], name);
     }
@@ -86,6 +87,39 @@ static void last_token_survives_ranks_that_leave(void)
     run_ranks(pass_tokens_and_leave);
 }
 
+/* MP_Lite takes the next CQ entry to be from the rank it expects, so cause must precede effect. */
+static void report_in_turn(void)
+{
+    VIP_VI_HANDLE vi;
+    VIP_DESCRIPTOR *d;
+    connect_to_all();
+    for (int lap = 0; lap < LAPS / 2; lap++) {
+        int step = lap % 2 ? 1 : RANKS - 1;
+        if (rank == 0) {
+            send_number(&e, vis[step], lap);
+            /* Looks only once all have reported, which the last one's descriptor shows. */
+            AWAIT(receives[RANKS - step][lap]->CS.Status & VIP_STATUS_DONE);
+            for (int other = step; other != 0; other = (other + step) % RANKS) {
+                CHECK_OK(next_receive(&vi, &d));
+                CHECK(vi == vis[other]);
+            }
+        } else {
+            CHECK_OK(next_receive(&vi, &d));
+            send_number(&e, vis[0], lap);
+            if ((rank + step) % RANKS != 0)
+                send_number(&e, vis[(rank + step) % RANKS], lap);
+        }
+    }
+    if (rank != 0)
+        AWAIT(state_of(vis[0]) == VIP_STATE_ERROR);
+    disconnect_from_all();
+}
+
+static void reliable_reception_orders_one_cq_across_ranks(void)
+{
+    run_ranks(report_in_turn);
+}
+
 static int is_strict;
 
 /* Rank 1 leaves, and rank 0 watches. The others stay connected until rank 0 has left too. */
@@ -130,6 +164,7 @@ static void strict_flush_comes_at_once(void)
 int main(void)
 {
     RUN(last_token_survives_ranks_that_leave);
+    RUN(reliable_reception_orders_one_cq_across_ranks);
     RUN(flush_comes_after_a_second);
     RUN(strict_flush_comes_at_once);
     return failed_cases;
