@@ -181,7 +181,10 @@ impl Switchboard {
         match socket.and_then(|socket| Line::new(socket, false, &self.poller, id)) {
             Ok(line) => call.line = line,
             Err(error) => {
-                return Next::Fail(Refusal::NoResources, Error::system("take a connection", &error));
+                return Next::Fail(
+                    Refusal::NoResources,
+                    Error::system("take a connection", &error),
+                );
             }
         }
         if !self.station.settings.transports.has_network() {
