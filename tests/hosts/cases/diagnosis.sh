@@ -1,0 +1,105 @@
+# shellcheck shell=bash
+# What the command tells someone whose job hangs. docs/troubleshooting.md relies on these texts.
+
+# stat_shows HOST NAME PATTERN
+stat_shows() {
+    run stat "$1" vipl stat "${pids[$2]}"
+    has_said stat "$3"
+}
+
+case_stat_of_stalled_transfer() {
+    hosts 2
+    start server h2 actor listen s serve s await never
+    hear server listening
+    start sender h1 actor connect h2 s post 64 1048576 say posted reap
+    hear sender posted
+    within 20 stat_shows h1 sender 'Connected .* tcp +"s" at 10\.0\.0\.2:.* sends wait for the peer'
+    within 20 stat_shows h2 server 'at 10\.0\.0\.1:.* a message waits for a receive'
+    said stat 'waiting on "s"'
+}
+
+case_stat_of_peers_in_different_jobs() {
+    hosts 2
+    start red h1 VIPL_JOB=red actor peer h2 p
+    start blue h2 VIPL_JOB=blue actor peer h1 p
+    hear red asked
+    hear blue asked
+    within 5 stat_shows h1 red 'ConnectPending .* "p" at 10\.0\.0\.2:.*nobody waits'
+    said stat 'job.*red'
+    within 5 stat_shows h2 blue 'ConnectPending .* "p" at 10\.0\.0\.1:.*nobody waits'
+    said stat 'job.*blue'
+}
+
+case_stat_of_peer_behind_firewall() {
+    hosts 2
+    filter h2 'meta l4proto tcp drop'
+    start rank h1 actor peer h2 p
+    hear rank asked
+    within 5 stat_shows h1 rank 'ConnectPending .* "p" at 10\.0\.0\.2:.*does not answer'
+}
+
+case_stat_keeps_to_its_user_and_host() {
+    hosts 2
+    add_user 61002
+    start server h2 actor listen s await never
+    hear server listening
+    stat_shows h2 server 'waiting on "s"'
+    run elsewhere h1 vipl stat --json
+    user=61002 run stranger h2 vipl stat --json
+    said elsewhere '^\[\]$'
+    said stranger '^\[\]$'
+}
+
+case_info_names_the_cure() {
+    hosts 1
+    add_user 51001
+    start server h1 actor listen s await never
+    hear server listening
+    run info h1 vipl info
+    said info "tcp +available +port $(default_port)"
+    user=51001 run info h1 vipl info
+    said info 'tcp +unavailable .*held by another user.*VIPL_PORT'
+    chmod 500 home51001
+    user=51001 run info h1 vipl info
+    said info 'tcp +unavailable .*cannot be made.*VIPL_KEY_FILE'
+}
+
+case_perf_between_hosts() {
+    local operation
+    hosts 2
+    start listener h2 vipl perf --listen
+    hear listener listening
+    for operation in send write read; do
+        run perf h1 vipl perf h2 --op "$operation" --check --blocking --sizes 9,70001 --time 0.02
+        said perf "$operation by tcp, blocking, checked" '^ +70001 '
+    done
+}
+
+has_dialled() { [[ $(as_root h1 ss -Htn state syn-sent) ]]; }
+
+# Well under the 5 s for which it would go on dialling.
+case_ping_interrupted_behind_firewall() {
+    local began status=0
+    hosts 2
+    filter h2 'meta l4proto tcp drop'
+    start ping h1 vipl ping h2
+    within 20 has_dialled
+    began=$(now_ms)
+    signal INT ping
+    wait "${pids[ping]}" || status=$?
+    at_most 2500 $(($(now_ms) - began)) "ms until it stopped"
+    ((status == 130)) || fail "the status is $status"
+}
+
+# The rule that docs/cluster.md gives is enough, also when both ends dial.
+case_firewall_with_one_port_open() {
+    local host
+    hosts 2
+    for host in h1 h2; do
+        filter "$host" 'ct state established accept'
+        filter "$host" "ip saddr 10.0.0.0/24 tcp dport 20000-29999 accept"
+        filter "$host" drop
+    done
+    ping_between h1 h2
+    peers_between h1 h2
+}
