@@ -111,6 +111,19 @@ static void h3_loop_over_an_address_inside_a_structure(void)
     CHECK_EQ(big.more[3], 6);
 }
 
+static void h3_string_copy_into_an_address_inside_a_structure(void)
+{
+    static struct {
+        VIP_NET_ADDRESS net;
+        char more[34];
+    } big;
+    static const char *volatile name = "discriminator";
+    /* This is what strcpy becomes under _FORTIFY_SOURCE=2. */
+    char *place = (char *)big.net.HostAddress + 6;
+    __builtin___strcpy_chk(place, name, __builtin_object_size(place, 1));
+    CHECK_EQ(strcmp((char *)&big + 10, name), 0);
+}
+
 static void h4_h5_codes_keep_their_order(void)
 {
     const VIP_RETURN returns[] = {
@@ -252,6 +265,7 @@ int main(void)
     RUN(h3_252_segments);
     RUN(h3_loop_over_a_descriptor_inside_a_structure);
     RUN(h3_loop_over_an_address_inside_a_structure);
+    RUN(h3_string_copy_into_an_address_inside_a_structure);
     RUN(h4_h5_codes_keep_their_order);
     RUN(h6_classic_types_and_attributes_by_position);
     RUN(h7_infinite_in_32_bits);

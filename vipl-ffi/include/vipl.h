@@ -146,15 +146,33 @@ typedef union _VIP_DESCRIPTOR_SEGMENT {
     VIP_DATA_SEGMENT Local;
 } VIP_DESCRIPTOR_SEGMENT;
 
+/*
+ * Programs index past the ends of DS, Data and HostAddress. Where the structure is inside another,
+ * gcc would stop such a loop at the array's size. So for gcc the arrays have none, and a member
+ * beside them keeps the room. g++ offers only [0], and then warns of every DS[0]: there the segments
+ * keep their size.
+ */
+#if !defined(__GNUC__) || defined(__clang__)
+#define VIP_SEGMENTS_(type, name) type name[2]
+#define VIP_BYTES_(name) VIP_UINT8 name[1]
+#elif defined(__cplusplus)
+#define VIP_SEGMENTS_(type, name) type name[2]
+#define VIP_BYTES_(name) VIP_UINT8 name[0]
+#else
+#define VIP_SEGMENTS_(type, name) struct { char VipBefore##name##_[0]; type name[]; }
+#define VIP_BYTES_(name) VIP_SEGMENTS_(VIP_UINT8, name)
+#endif
+
 /* Both historical spellings work at once. With more than two segments, it simply runs on. */
-typedef struct _VIP_DESCRIPTOR {
-    VIP_EXTENSION_ union {
+VIP_EXTENSION_ typedef struct _VIP_DESCRIPTOR {
+    union {
         VIP_CONTROL_SEGMENT CS;
         VIP_CONTROL_SEGMENT Control;
     };
-    VIP_EXTENSION_ union {
-        VIP_DESCRIPTOR_SEGMENT DS[2];
-        VIP_DATA_SEGMENT Data[2];
+    union {
+        VIP_DESCRIPTOR_SEGMENT VipRoom_[2];
+        VIP_SEGMENTS_(VIP_DESCRIPTOR_SEGMENT, DS);
+        VIP_SEGMENTS_(VIP_DATA_SEGMENT, Data);
     };
 } VIP_DESCRIPTOR;
 
@@ -213,10 +231,13 @@ typedef struct _VIP_NIC_ATTRIBUTES {
 } VIP_NIC_ATTRIBUTES;
 
 /* The host's bytes run on past the end, and the discriminator's follow them with no padding. */
-typedef struct _VIP_NET_ADDRESS {
+VIP_EXTENSION_ typedef struct _VIP_NET_ADDRESS {
     VIP_UINT16 HostAddressLen;
     VIP_UINT16 DiscriminatorLen;
-    VIP_UINT8 HostAddress[1];
+    union {
+        VIP_UINT8 VipRoom_[1];
+        VIP_BYTES_(HostAddress);
+    };
 } VIP_NET_ADDRESS;
 
 #define VIP_SMI_AUTODISCOVERY 1UL
