@@ -175,6 +175,10 @@ static atomic_int losses;
 static void count_loss(void *context, VIP_ERROR_DESCRIPTOR *error)
 {
     (void)context;
+    CHECK_EQ(losses, 0);
+    /* A write that was cut short is reported first. */
+    if (error->ErrorCode == VIP_ERROR_RDMAW_ABORT)
+        return;
     CHECK_EQ(error->ErrorCode, VIP_ERROR_CONN_LOST);
     losses++;
 }
