@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2154 # cluster.sh sets pids.
 # What the command tells someone whose job hangs. docs/troubleshooting.md relies on these texts.
 
 # stat_shows HOST NAME PATTERN

@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2154 # cluster.sh sets user.
 # The key file.
 
 secret='correct horse battery staple'

@@ -1,6 +1,7 @@
 //! The `vipl` command.
 
 mod info;
+mod interrupt;
 mod perf;
 mod plan;
 mod responder;
@@ -53,8 +54,8 @@ fn main() -> ExitCode {
         Command::Perf(perf) => perf.run(json),
         Command::Stat { pids } => stat::run(&pids, json),
     });
+    interrupt::obey();
     match result {
-        _ if session::is_interrupted() => ExitCode::from(130),
         Ok(()) => ExitCode::SUCCESS,
         // Whoever read our output has seen enough.
         Err(error)

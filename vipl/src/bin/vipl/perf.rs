@@ -11,15 +11,15 @@ use vipl::limits::MAX_TRANSFER_SIZE;
 use vipl::{Address, Nic, WorkQueue};
 
 use crate::plan::{Operation, Plan};
-use crate::session::{Session, catch_interrupts, check_interrupt};
-use crate::{Result, responder, table};
+use crate::session::Session;
+use crate::{Result, interrupt, responder, table};
 
 #[derive(Args)]
 struct Ends {
     /// The host where `--listen` runs. Without it, a peer process is started on this host
     #[arg(conflicts_with = "listen")]
     host: Option<String>,
-    /// Be the other end, for both ping and perf
+    /// Be the other end, for both ping and perf. It serves one peer at a time, with that peer's options
     #[arg(short, long)]
     listen: bool,
     /// With --listen: exit after one peer
@@ -31,23 +31,31 @@ struct Ends {
     /// The discriminator, to keep several pairs apart
     #[arg(long, default_value = "vipl-perf")]
     name: String,
-    /// Sleep in Wait calls, and do not poll
+    /// Sleep in Wait calls at both ends, and do not poll
     #[arg(short, long)]
     blocking: bool,
     /// Seconds for each figure
-    #[arg(short, long, default_value = "0.3", value_parser = seconds)]
+    #[arg(short, long, default_value = "0.3", value_name = "SECONDS", value_parser = seconds)]
     time: Duration,
     #[arg(long, hide = true)]
     parent: Option<u32>,
 }
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  vipl ping             between two processes on this host
+  vipl ping --listen    on node1, and then
+  vipl ping node1       on another host")]
 pub struct Ping {
     #[command(flatten)]
     ends: Ends,
 }
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  vipl perf --op write --sizes 8,1m    between two processes on this host
+  vipl perf --listen                   on node1, and then
+  vipl perf node1 --blocking --check   on another host")]
 pub struct Perf {
     #[command(flatten)]
     ends: Ends,
@@ -57,7 +65,7 @@ pub struct Perf {
     /// Sizes in bytes, such as 8,4k,1m. A write has at least 8
     #[arg(short, long, value_delimiter = ',', value_parser = size, default_value = "8,64,512,4k,32k,256k,1m")]
     sizes: Vec<usize>,
-    /// Fill and check every transfer, which costs time
+    /// Fill the transfers with a pattern and check it, which costs time
     #[arg(short, long)]
     check: bool,
 }
@@ -87,6 +95,14 @@ fn size(text: &str) -> std::result::Result<usize, String> {
     })
 }
 
+/// A peer of our own needs no port that other hosts can reach, unless the settings ask for a device.
+fn loopback_will_do() -> bool {
+    let setting = |name| std::env::var(name).unwrap_or_default().to_ascii_lowercase();
+    let transports = setting("VIPL_TRANSPORTS");
+    setting("VIPL_DEVICE").trim().is_empty()
+        && (transports.contains("shm") || !transports.contains("verbs"))
+}
+
 /// A peer process of our own.
 struct OwnPeer(Child);
 
@@ -108,9 +124,8 @@ struct Initiator {
 impl Ends {
     /// `None` if this process was the listening end.
     fn connect(&self, operation: Operation, figures: usize) -> Result<Option<Initiator>> {
-        catch_interrupts()?;
-        let is_alone =
-            self.host.is_none() && !self.listen && std::env::var_os("VIPL_DEVICE").is_none();
+        interrupt::catch()?;
+        let is_alone = self.host.is_none() && !self.listen && loopback_will_do();
         let device = self.device.as_deref().unwrap_or(if is_alone { "lo" } else { "nic0" });
         let nic = Nic::open(device)?;
         if self.listen {
@@ -130,8 +145,8 @@ impl Ends {
                 (Some(OwnPeer(child)), Address::new(nic.host(), name)?)
             }
         };
-        while let Err(error) = session.vi.connect(&address, Duration::from_secs(5)) {
-            check_interrupt()?;
+        while let Err(error) = session.connect(&address) {
+            interrupt::check()?;
             let is_starting =
                 peer.as_mut().is_some_and(|peer| matches!(peer.0.try_wait(), Ok(None)));
             match error.kind() {

@@ -57,6 +57,7 @@ impl Plan {
         };
         let least = if operation == Operation::Write { 8 } else { 0 };
         ((least..=vipl::limits::MAX_TRANSFER_SIZE).contains(&size)
+            && first != 0
             && first.checked_add(count).is_some())
         .then_some(plan)
     }

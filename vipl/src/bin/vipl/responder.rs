@@ -3,8 +3,9 @@
 use vipl::{Nic, WorkQueue};
 
 use crate::Result;
+use crate::interrupt::{self, GLANCE};
 use crate::plan::{Operation, Plan};
-use crate::session::{GLANCE, Session, check_interrupt, in_time};
+use crate::session::{Session, in_time};
 
 /// Serves one initiator after another. With `parent`, it serves one, and ends if that process does.
 pub fn serve(nic: &Nic, name: &str, once: bool, parent: Option<u32>) -> Result<()> {
@@ -13,7 +14,7 @@ pub fn serve(nic: &Nic, name: &str, once: bool, parent: Option<u32>) -> Result<(
         eprintln!("listening on {} at {}; stop with Ctrl-C", nic.name(), nic.host());
     }
     loop {
-        check_interrupt()?;
+        interrupt::check()?;
         if parent.is_some_and(|parent| parent != std::os::unix::process::parent_id()) {
             return Ok(());
         }
@@ -24,7 +25,7 @@ pub fn serve(nic: &Nic, name: &str, once: bool, parent: Option<u32>) -> Result<(
         match served {
             _ if once || parent.is_some() => return served,
             Ok(()) => eprintln!("served {peer}"),
-            Err(error) => check_interrupt().map(|()| eprintln!("vipl: {peer}: {error}"))?,
+            Err(error) => interrupt::check().map(|()| eprintln!("vipl: {peer}: {error}"))?,
         }
     }
 }

@@ -1,38 +1,18 @@
 //! One end of a measurement: a connected VI, its buffers, and waits that Ctrl-C can end.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use vipl::{
-    Access, Buffer, Completion, Descriptor, ErrorKind, Fault, Nic, Region, RemoteAddress, Vi,
-    ViState, WorkQueue,
+    Access, Address, Buffer, Completion, Descriptor, ErrorKind, Fault, Nic, Region, RemoteAddress,
+    Vi, ViState, WorkQueue,
 };
 
 use crate::Result;
+use crate::interrupt::{self, GLANCE};
 use crate::plan::Plan;
 
-/// How often a wait looks for Ctrl-C.
-pub const GLANCE: Duration = Duration::from_millis(100);
-
-static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
-
-/// The first signal asks for a clean stop, and a second ends the process.
-pub fn catch_interrupts() -> Result<()> {
-    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
-        signal_hook::flag::register_conditional_shutdown(signal, 130, INTERRUPTED.clone())?;
-        signal_hook::flag::register(signal, INTERRUPTED.clone())?;
-    }
-    Ok(())
-}
-
-pub fn is_interrupted() -> bool {
-    INTERRUPTED.load(Relaxed)
-}
-
-pub fn check_interrupt() -> Result<()> {
-    if is_interrupted() { Err("interrupted".into()) } else { Ok(()) }
-}
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 const LOST: &str = "the connection was lost";
 
@@ -49,6 +29,22 @@ impl Session {
         let (vi, region) =
             (nic.vi().access(Access::READ_WRITE).create()?, nic.region(8, Access::READ_WRITE)?);
         Ok(Self { nic: nic.clone(), vi, region, spare: Vec::new(), scratch: Vec::new() })
+    }
+
+    /// A signal ends the attempt. It cannot be made in short pieces, as a slow host needs it whole.
+    pub fn connect(&self, address: &Address) -> vipl::Result<()> {
+        let (vi, (ended, has_ended)) = (&self.vi, mpsc::channel::<()>());
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                while has_ended.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout) {
+                    if interrupt::check().is_err() {
+                        let _ = vi.disconnect();
+                    }
+                }
+            });
+            let _ended = ended;
+            vi.connect(address, CONNECT_TIMEOUT).map(drop)
+        })
     }
 
     /// Makes the memory that a plan needs, so that no round pays for it.
@@ -74,6 +70,8 @@ impl Session {
 
     /// `None` if the connection has ended.
     pub fn hear(&mut self) -> Result<Option<Plan>> {
+        // In a round whose work all finishes at once, no wait gets to look.
+        interrupt::check()?;
         self.vi.post_recv(self.nic.buffer(Plan::LEN)?)?;
         match self.next(WorkQueue::Recv, true) {
             Ok(message) => Ok(Some(
@@ -99,7 +97,7 @@ impl Session {
                     return Err(LOST.into());
                 }
                 Some(completion) => return Ok(completion.check()?),
-                None => check_interrupt()?,
+                None => interrupt::check()?,
             }
         }
     }
@@ -141,12 +139,12 @@ impl Session {
 
     /// Waits, with no call to the library but a rare one, until write `number` has landed.
     pub fn watch(&mut self, plan: &Plan, number: u64) -> Result<()> {
-        for spins in 1u32.. {
+        for spins in 1u64.. {
             if self.region.load(plan.region_len() - 8) == number {
                 break;
             }
             if spins.is_multiple_of(1 << 16) || plan.blocking {
-                check_interrupt()?;
+                interrupt::check()?;
                 (self.vi.state() == ViState::Connected).then_some(()).ok_or(LOST)?;
                 std::thread::yield_now();
             }

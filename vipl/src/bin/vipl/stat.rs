@@ -1,11 +1,10 @@
 //! `vipl stat`.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use vipl::provider::{ProcessReport, ViReport, process_reports};
 
 use crate::{Result, table};
 
-const TEXT: [&str; 6] = ["vi", "state", "reliability", "transport", "peer", "note"];
 const NUMBERS: [&str; 7] =
     ["send_queue", "recv_queue", "sent", "bytes_sent", "received", "bytes_received", "errors"];
 
@@ -17,23 +16,44 @@ fn command_of(pid: u32) -> String {
         .to_string()
 }
 
+fn or_null(text: &str) -> Value {
+    Some(text).filter(|text| !text.is_empty()).into()
+}
+
+/// JSON has quotes of its own. The escapes stay, as the bytes need not be text.
+fn unquoted(text: &str) -> &str {
+    text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text)
+}
+
+fn vi_to_json(report: &ViReport) -> Value {
+    let [vi, state, reliability, transport, peer, note] = &report.text;
+    let peer = peer.rsplit_once(" at ").map(|(discriminator, address)| {
+        json!({"address": address, "discriminator": unquoted(discriminator)})
+    });
+    let mut object = json!({
+        "vi": vi,
+        "state": state,
+        "reliability": reliability,
+        "transport": or_null(transport),
+        "peer": peer,
+        "note": or_null(note),
+    });
+    for (name, number) in NUMBERS.into_iter().zip(report.numbers) {
+        object[name] = number.into();
+    }
+    object
+}
+
 fn to_json(process: &ProcessReport) -> Value {
-    let vi = |vi: &ViReport| {
-        let text = TEXT.iter().zip(&vi.text).map(|(&name, text)| {
-            (name.to_owned(), Some(text.as_str()).filter(|text| !text.is_empty()).into())
-        });
-        Value::Object(
-            text.chain(
-                NUMBERS
-                    .iter()
-                    .zip(vi.numbers)
-                    .map(|(&name, number)| (name.to_owned(), number.into())),
-            )
-            .collect::<Map<_, _>>(),
-        )
-    };
-    let ProcessReport { pid, answered, nic, host, waiting, vis } = process;
-    json!({"pid": pid, "command": command_of(*pid), "answered": answered, "nic": nic, "address": host, "waiting": waiting, "vis": vis.iter().map(vi).collect::<Value>()})
+    json!({
+        "pid": process.pid,
+        "command": command_of(process.pid),
+        "answered": process.answered,
+        "nic": or_null(&process.nic),
+        "address": or_null(&process.host),
+        "waiting": process.waiting.iter().map(|text| unquoted(text)).collect::<Value>(),
+        "vis": process.vis.iter().map(vi_to_json).collect::<Value>(),
+    })
 }
 
 pub fn run(pids: &[u32], as_json: bool) -> Result<()> {
@@ -44,7 +64,8 @@ pub fn run(pids: &[u32], as_json: bool) -> Result<()> {
         table::json(&processes.iter().map(to_json).collect())?;
     } else if processes.is_empty() && pids.is_empty() {
         table::line(
-            "None of your processes on this host has a NIC open. A suspended one does not show.",
+            "None of your processes on this host has a NIC open. A suspended one does not show.\n\
+             For another user's, run `sudo -u USER vipl stat`.",
         )?;
     } else {
         processes.iter().try_for_each(print)?;

@@ -1,0 +1,129 @@
+//! `vipl stat`, on this test's own process.
+
+use std::process::id as own_pid;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use vipl::{Address, Listener, Nic, Vi};
+use vipl_tests::{PATIENCE, transport};
+
+use crate::program::{assert_has, eventually, listener, run, stat_of, vipl};
+
+/// Bytes that would clear a screen, forge a row or end a field, and then what must stand for them.
+pub const RAW: &[u8] = b"\x1b[2J\nvi\t\" at \xff\0";
+pub const ESCAPED: &str = r#"\x1b[2J\nvi\t\" at \xff\x00"#;
+
+/// A listener on `to`, a client that calls itself `from`, and the server's VI.
+pub fn connect(nic: &Nic, from: &[u8], to: &[u8]) -> (Listener, Vi, Vi) {
+    let door = nic.listen(to).unwrap();
+    let [client, server] = [(); 2].map(|()| nic.vi().create().unwrap());
+    let address = Address::new(nic.host(), to).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| client.connect_as(from, &address, PATIENCE).unwrap());
+        door.wait(PATIENCE).unwrap().accept(&server).unwrap();
+    });
+    (door, client, server)
+}
+
+/// Our VI whose peer has that discriminator.
+fn vi_facing(discriminator: &str) -> Option<Value> {
+    let process = stat_of(own_pid());
+    process["vis"]
+        .as_array()?
+        .iter()
+        .find(|vi| vi["peer"]["discriminator"] == discriminator)
+        .cloned()
+}
+
+#[track_caller]
+fn assert_fields(vi: &Value, expected: Value) {
+    for (name, value) in expected.as_object().unwrap() {
+        assert_eq!(&vi[name], value, "{name} in {vi}");
+    }
+}
+
+fn own_text() -> String {
+    run(&mut vipl(&format!("stat {}", own_pid()))).with(0).out
+}
+
+pub fn shows_queues_and_traffic() {
+    let nic = Nic::new().unwrap();
+    let (_door, client, server) = connect(&nic, b"client", b"server");
+    let _idle = nic.vi().create().unwrap();
+    (0..5).for_each(|_| server.post_recv(nic.buffer(100).unwrap()).unwrap());
+    (0..3).for_each(|_| client.post_send(nic.buffer_from(&[7; 100]).unwrap()).unwrap());
+    (0..3).for_each(|_| drop(server.wait_recv(PATIENCE).unwrap()));
+    (0..2).for_each(|_| drop(client.wait_send(PATIENCE).unwrap()));
+
+    let process = stat_of(own_pid());
+    let address = nic.host().to_string();
+    assert_fields(
+        &process,
+        json!({"pid": own_pid(), "answered": true, "address": address, "waiting": ["server"]}),
+    );
+    let states = process["vis"].as_array().unwrap().iter().map(|vi| vi["state"].as_str().unwrap());
+    assert_eq!(states.collect::<Vec<_>>(), ["Connected", "Connected", "Idle"]);
+    let receiver = vi_facing("client").unwrap();
+    assert_eq!(receiver["peer"]["address"], address);
+    assert_fields(&receiver, json!({"transport": transport(), "recv_queue": 2, "errors": 0}));
+    assert_fields(&receiver, json!({"received": 3, "bytes_received": 300, "sent": 0}));
+    let sender = eventually("the third send", || vi_facing("server").filter(|vi| vi["sent"] == 3));
+    assert_fields(&sender, json!({"send_queue": 1, "bytes_sent": 300, "received": 0}));
+
+    let text = own_text();
+    assert_has(&text, "waiting on \"server\"");
+    let row = format!("{} \"client\" at {address} 0 2 0 0 3 300 0 -", transport());
+    assert_has(&text.split_whitespace().collect::<Vec<_>>().join(" "), &row);
+    assert_has(&run(&mut vipl("stat")).with(0).out, &format!("process {} ", own_pid()));
+}
+
+pub fn shows_a_broken_connection() {
+    let nic = Nic::new().unwrap();
+    let (_door, client, server) = connect(&nic, b"client", b"server");
+    client.post_send(nic.buffer_from(&[7; 100]).unwrap()).unwrap();
+    eventually("the note", || {
+        vi_facing("client").filter(|vi| vi["note"] == "a message waits for a receive")
+    });
+    server.post_recv(nic.buffer(10).unwrap()).unwrap();
+    let broken =
+        eventually("the break", || vi_facing("client").filter(|vi| vi["state"] == "Error"));
+    assert!(broken["errors"].as_u64() > Some(0), "{broken}");
+}
+
+pub fn shows_whom_a_request_waits_for() {
+    let nic = Nic::new().unwrap();
+    let (vi, absent) = (nic.vi().create().unwrap(), Address::new(nic.host(), "rank1").unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(|| vi.connect_peer("rank0", &absent, None).unwrap_err());
+        let pending = eventually("the request", || vi_facing("rank1"));
+        assert_fields(&pending, json!({"state": "ConnectPending", "transport": null}));
+        assert_eq!(stat_of(own_pid())["job"], std::env::var("VIPL_JOB").unwrap());
+        vi.disconnect().unwrap();
+    });
+}
+
+pub fn escapes_the_bytes_of_peers() {
+    let nic = Nic::new().unwrap();
+    let _connection = connect(&nic, RAW, RAW);
+    let text = own_text();
+    assert!(text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')), "{text:?}");
+    assert_eq!((text.matches(ESCAPED).count(), text.lines().count()), (3, 5), "{text}");
+    assert_eq!(stat_of(own_pid())["waiting"], json!([ESCAPED]));
+    assert_eq!(vi_facing(ESCAPED).unwrap()["peer"]["address"], nic.host().to_string());
+}
+
+pub fn shows_a_stopped_process() {
+    let listener = listener("");
+    listener.signal(Signal::SIGSTOP);
+    eventually("silence", || (stat_of(listener.pid())["answered"] == false).then_some(()));
+    assert_has(&run(&mut vipl(&format!("stat {}", listener.pid()))).with(0).out, "stopped");
+    listener.signal(Signal::SIGCONT);
+    assert_eq!(stat_of(listener.pid())["waiting"], json!(["vipl-perf"]));
+}
+
+pub fn fails_for_a_process_without_a_nic() {
+    drop(Nic::new().unwrap());
+    let ended = run(&mut vipl(&format!("stat --json {}", own_pid()))).with(1);
+    assert_has(&ended.err, "has no NIC open");
+    assert_eq!(ended.json(), json!([]));
+}
