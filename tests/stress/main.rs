@@ -1,3 +1,34 @@
-//! To come.
+//! Seeded stress tests of threads, handlers and teardown, through the C interface.
+//!
+//! `TEST_VIPL_SECONDS` is how long each runs, and `TEST_VIPL_SEED` fixes every choice, though not
+//! how threads interleave. The tests have no data race of their own, so sanitizers can run them.
 
-fn main() {}
+#[macro_use]
+mod calls;
+mod cycles;
+mod duels;
+mod ledger;
+mod memory;
+mod moves;
+mod rounds;
+mod streams;
+mod world;
+
+use std::process::ExitCode;
+
+use vipl_tests::Case;
+
+fn main() -> ExitCode {
+    let seed = rounds::setting("TEST_VIPL_SEED").unwrap_or_else(|| fastrand::u32(..).into());
+    let case = |name, test: fn(u64)| {
+        Case::new(name, move || {
+            println!("TEST_VIPL_SEED={seed}");
+            test(seed);
+        })
+    };
+    vipl_tests::run(vec![
+        case("streams", streams::lose_nothing),
+        case("duels", duels::end_cleanly),
+        case("cycles", cycles::skip_one_join).only_on("shm"),
+    ])
+}

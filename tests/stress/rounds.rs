@@ -1,0 +1,60 @@
+//! Plays rounds until the time is up, and checks after each that the library holds nothing.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use vipl_tests::{open_fds, until};
+
+/// A round that takes longer is hung, and the alarm ends the process.
+const HANG_SECONDS: u32 = 90;
+
+/// By then, everything that a test is about has happened, however slow the machine.
+const ENOUGH_ROUNDS: u64 = 3000;
+
+pub fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().expect("a number"))
+}
+
+/// Counts something that must happen for a run to mean anything. It orders no memory, and so hides
+/// no race.
+pub struct Tally(&'static str, AtomicU64);
+
+impl Tally {
+    pub const fn new(name: &'static str) -> Self {
+        Self(name, AtomicU64::new(0))
+    }
+
+    pub fn add(&self, happened: bool) -> bool {
+        self.1.fetch_add(happened.into(), Relaxed);
+        happened
+    }
+}
+
+fn library_threads() -> usize {
+    let tasks = std::fs::read_dir("/proc/self/task").expect("/proc");
+    let names = tasks.filter_map(|task| std::fs::read(task.ok()?.path().join("comm")).ok());
+    names.filter(|name| name.starts_with(b"vipl-")).count()
+}
+
+/// `agree` is told whether this process wants another round, and says whether there is one.
+pub fn play(seed: u64, tallies: &[&Tally], agree: impl Fn(bool) -> bool, round: impl Fn(Rng)) {
+    let end = Instant::now() + Duration::from_secs(setting("TEST_VIPL_SECONDS").unwrap_or(2));
+    let (mut rng, descriptors, mut played) = (Rng::with_seed(seed), open_fds(), 0);
+    loop {
+        nix::unistd::alarm::set(HANG_SECONDS);
+        let gap = tallies.iter().find(|tally| tally.1.load(Relaxed) == 0);
+        if let Some(Tally(name, _)) = gap {
+            assert!(played < ENOUGH_ROUNDS, "no {name} in {played} rounds");
+        }
+        if !agree(gap.is_some() || Instant::now() < end) {
+            break;
+        }
+        round(rng.fork());
+        played += 1;
+        until("the library's threads to end", || (library_threads() == 0).then_some(()));
+        until("its file descriptors to close", || (open_fds() == descriptors).then_some(()));
+    }
+    let counts = tallies.iter().map(|Tally(name, count)| format!(", {count:?} {name}"));
+    println!("{played} rounds{}", counts.collect::<String>());
+}
