@@ -50,6 +50,8 @@ MAN := $(DESTDIR)$(PREFIX)/share/man
 ALIASES := libvipl.so libgnivipl.so vipl.so
 # Each page of section 3 covers the calls in its NAME line.
 CALLS_OF = sed -n '/^\.SH NAME/{n;s/ \\-.*//;s/,//g;p;}'
+# A plain -lvipl in a system folder is found through the loader's cache.
+LDCONFIG := $(if $(DESTDIR),,$(if $(filter /usr/%,$(LIBDIR)),-/sbin/ldconfig))
 
 install: all
 	install -d "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/include" "$(LIB)/pkgconfig" "$(MAN)/man1" "$(MAN)/man3" "$(MAN)/man7"
@@ -64,12 +66,14 @@ install: all
 	@for page in $(wildcard vipl-ffi/man/*); do install -m 644 $$page "$(MAN)/man$${page##*.}/"; done
 	@for page in $(wildcard vipl-ffi/man/*.3); do for call in $$($(CALLS_OF) $$page); do \
 		[ $$call.3 = $${page##*/} ] || ln -sf $${page##*/} "$(MAN)/man3/$$call.3"; done; done
+	$(LDCONFIG)
 
 uninstall:
 	rm -f "$(DESTDIR)$(PREFIX)/bin/vipl" "$(DESTDIR)$(PREFIX)/include/vipl.h" "$(DESTDIR)$(PREFIX)/include/vipl_ext.h"
 	for name in libvipl.so.1 libvipl.a pkgconfig/vipl.pc $(ALIASES); do rm -f "$(LIB)/$$name"; done
 	rm -f "$(MAN)/man1/vipl.1" "$(MAN)/man7/vipl.7"
 	for call in $$(cat vipl-ffi/exports.txt); do rm -f "$(MAN)/man3/$$call.3"; done
+	$(LDCONFIG)
 
 # The tests and the benchmark use the library as it is installed.
 stage:
