@@ -1,17 +1,28 @@
 //! Runs teardown that could block, for programs whose threads belong to an async executor.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::task::Poll;
+use std::thread::JoinHandle;
+use std::time::Duration;
 
 use crate::os::fork::PerProcess;
+use crate::os::park::{Sleepers, Wakeups, block_until, deadline_after};
 use crate::os::sync::Lock;
 use crate::os::thread::spawn;
+
+/// Longer than a disconnect takes. There is a limit because a job may be waiting for the very
+/// handler that waits for it.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct Backlog {
     jobs: VecDeque<Job>,
-    has_thread: bool,
+    is_busy: bool,
+    thread: Option<JoinHandle<()>>,
+    sleepers: Sleepers,
 }
 
 static BACKLOG: PerProcess<Lock<Backlog>> = PerProcess::new();
@@ -20,20 +31,40 @@ static BACKLOG: PerProcess<Lock<Backlog>> = PerProcess::new();
 pub(crate) fn run(job: impl FnOnce() + Send + 'static) {
     let mut backlog = BACKLOG.get().lock();
     backlog.jobs.push_back(Box::new(job));
-    if !std::mem::replace(&mut backlog.has_thread, true) {
+    if std::mem::replace(&mut backlog.is_busy, true) {
+        return;
+    }
+    backlog.thread = spawn("vipl-teardown", work).ok();
+    // Blocking the caller is better than never letting go.
+    if backlog.thread.is_none() {
         drop(backlog);
-        // Blocking the caller is better than never letting go.
-        if spawn("vipl-teardown", work).is_err() {
-            work();
-        }
+        work();
     }
 }
 
+fn next_job() -> Option<Job> {
+    let (mut woken, mut backlog) = (Wakeups::default(), BACKLOG.get().lock());
+    backlog.is_busy = !backlog.jobs.is_empty();
+    if !backlog.is_busy {
+        backlog.sleepers.release(&mut woken);
+    }
+    backlog.jobs.pop_front()
+}
+
 fn work() {
-    let next = || {
+    // A job drops the program's handlers, and a panic there must not strand the jobs behind it.
+    std::iter::from_fn(next_job).for_each(|job| drop(catch_unwind(AssertUnwindSafe(job))));
+}
+
+/// Waits for the jobs and their thread to end, so that what was dropped stands in nobody's way.
+pub(crate) fn finish() {
+    let thread = block_until(deadline_after(Some(PATIENCE)), |waker| {
         let mut backlog = BACKLOG.get().lock();
-        backlog.has_thread = !backlog.jobs.is_empty();
-        backlog.jobs.pop_front()
-    };
-    std::iter::from_fn(next).for_each(|job| job());
+        if !backlog.is_busy {
+            return Poll::Ready(backlog.thread.take());
+        }
+        backlog.sleepers.add(waker);
+        Poll::Pending
+    });
+    let _ = thread.flatten().map(JoinHandle::join);
 }

@@ -85,7 +85,8 @@ impl Cq {
         .map(entry)
     }
 
-    /// Has the next entry given to `handler`, on the queue's own thread.
+    /// Has the next entry given to `handler`, on the queue's own thread. The queue owns the handler,
+    /// so a clone of the queue in it keeps both alive until it has run.
     #[doc(alias = "VipCQNotify")]
     pub fn notify(&self, handler: impl FnOnce(CqEntry) + Send + 'static) -> Result<()> {
         provider::cq_notify(

@@ -232,10 +232,7 @@ impl Completion {
     pub fn check(self) -> Result<Self, Refused<Descriptor>> {
         match self.status() {
             Ok(()) => Ok(self),
-            Err(fault) => Err(Refused::new(
-                self.descriptor,
-                Error::new(ErrorKind::Descriptor, fault.to_string()).with_fault(fault),
-            )),
+            Err(fault) => Err(Refused::new(self.descriptor, fault.into())),
         }
     }
 
@@ -274,6 +271,13 @@ impl Completion {
     /// All the buffers, in order.
     pub fn into_buffers(self) -> Vec<Buffer> {
         self.descriptor.into_buffers()
+    }
+}
+
+impl From<Fault> for Error {
+    #[cold]
+    fn from(fault: Fault) -> Self {
+        Self::new(ErrorKind::Descriptor, fault.to_string()).with_fault(fault)
     }
 }
 

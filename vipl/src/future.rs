@@ -2,49 +2,61 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::{Poll, Wake, Waker};
 
 use crate::os::park::{Sleepers, Wakeups};
 use crate::os::sync::Lock;
 use crate::os::thread::spawn;
 use crate::via::error::{Error, Result};
 
-/// Awaits `poll`. If the future is dropped or moves to another task, `forget` gets the old waker.
+/// The provider knows a sleeper by its waker. A task's own will not do: all its futures share it,
+/// and `will_wake` need not recognise its clones. So each future has one of these in between.
+#[derive(Default)]
+struct Relay(Lock<Option<Waker>>);
+
+impl Relay {
+    fn replace(&self, task: Option<Waker>) -> Option<Waker> {
+        std::mem::replace(&mut *self.0.lock(), task)
+    }
+}
+
+impl Wake for Relay {
+    fn wake(self: Arc<Self>) {
+        self.replace(None).into_iter().for_each(Waker::wake);
+    }
+}
+
+struct Registration<F: Fn(&Waker)> {
+    relay: Arc<Relay>,
+    waker: Waker,
+    /// Whether the provider may still hold `waker`.
+    has_slept: bool,
+    forget: F,
+}
+
+impl<F: Fn(&Waker)> Drop for Registration<F> {
+    fn drop(&mut self) {
+        self.relay.replace(None);
+        if self.has_slept {
+            (self.forget)(&self.waker);
+        }
+    }
+}
+
+/// Awaits `poll`. Once the future has ended or is dropped, `forget` takes back the waker.
 pub(crate) async fn watch<T>(
     mut poll: impl FnMut(&Waker) -> Poll<T>,
     forget: impl Fn(&Waker),
 ) -> T {
-    let mut registered = Registered { waker: None, forget };
-    poll_fn(move |context| {
-        let polled = poll(context.waker());
-        if !registered.waker.as_ref().is_some_and(|waker| waker.will_wake(context.waker())) {
-            registered.release();
-        }
-        registered.waker = polled.is_pending().then(|| context.waker().clone());
+    let relay = Arc::<Relay>::default();
+    let mut own = Registration { waker: relay.clone().into(), relay, has_slept: false, forget };
+    poll_fn(|context| {
+        own.relay.replace(Some(context.waker().clone()));
+        let polled = poll(&own.waker);
+        own.has_slept |= polled.is_pending();
         polled
     })
     .await
-}
-
-struct Registered<F: Fn(&Waker)> {
-    waker: Option<Waker>,
-    forget: F,
-}
-
-impl<F: Fn(&Waker)> Registered<F> {
-    fn release(&mut self) {
-        if let Some(waker) = self.waker.take() {
-            (self.forget)(&waker);
-            // Another future of the same task may have relied on the same registration.
-            waker.wake();
-        }
-    }
-}
-
-impl<F: Fn(&Waker)> Drop for Registered<F> {
-    fn drop(&mut self) {
-        self.release();
-    }
 }
 
 /// Runs work that blocks on a thread of its own.

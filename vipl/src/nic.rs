@@ -45,7 +45,8 @@ impl Drop for OpenNic {
 /// It has a protection tag of its own, which its VIs and memory get unless you give them a [`Ptag`].
 ///
 /// Once any `_async` method has been polled on a NIC or its objects, dropping them never blocks:
-/// what might have to wait goes on in the background.
+/// what might have to wait goes on in the background. That ends with the process, so await
+/// [`Vi::disconnect_async`](crate::Vi::disconnect_async) if sends may still be queued at exit.
 #[doc(alias = "VIP_NIC_HANDLE", alias = "VipCloseNic")]
 #[derive(Clone)]
 pub struct Nic {
@@ -118,6 +119,9 @@ impl Nic {
 
     /// Has `handler` called, on a thread of its own, for each error that no descriptor can report,
     /// such as a lost connection. It replaces any earlier one.
+    ///
+    /// The NIC owns the handler. So one that owns a VI, a buffer or a clone of the NIC keeps the NIC
+    /// open until it is replaced: give it a [`Weak`](std::sync::Weak) or a channel.
     #[doc(alias = "VipErrorCallback")]
     pub fn on_error(&self, handler: impl Fn(ErrorEvent) + Send + Sync + 'static) -> Result<()> {
         let handler = move |report: provider::ErrorReport| {
@@ -140,9 +144,7 @@ impl Nic {
 
     /// Makes a buffer with a copy of `bytes`.
     pub fn buffer_from(&self, bytes: &[u8]) -> Result<Buffer> {
-        let mut buffer = self.buffer(bytes.len())?;
-        buffer.copy_from_slice(bytes);
-        Ok(buffer)
+        self.ptag.buffer_from(bytes)
     }
 
     /// Makes `len` zeros that peers may read or write, as `access` allows.

@@ -48,6 +48,13 @@ impl Ptag {
         Buffer::new(self, len)
     }
 
+    /// Like [`Nic::buffer_from`](crate::Nic::buffer_from), with this tag.
+    pub fn buffer_from(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.buffer(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
     /// Like [`Nic::region`](crate::Nic::region), with this tag.
     pub fn region(&self, len: usize, access: Access) -> Result<Region> {
         Region::private(self, len, access)

@@ -1,10 +1,14 @@
 //! A failure that gives back what the call took.
 
 use std::fmt;
+use std::sync::Arc;
 
+use crate::background;
 use crate::via::error::Error;
 
 /// A call took something by value and failed. This holds the reason, and the thing itself.
+///
+/// `?` turns it into an [`Error`] or an [`io::Error`](std::io::Error), and drops the thing.
 pub struct Refused<T> {
     value: T,
     error: Error,
@@ -28,6 +32,11 @@ impl<T> Refused<T> {
     /// What the call took.
     pub fn into_inner(self) -> T {
         self.value
+    }
+
+    /// What the call took, and why it failed.
+    pub fn into_parts(self) -> (T, Error) {
+        (self.value, self.error)
     }
 }
 
@@ -58,8 +67,11 @@ impl<T> From<Refused<T>> for std::io::Error {
 }
 
 /// An object may be destroyed only through its last owner, since the others may have lent parts of it.
-pub(crate) fn check_unshared<T>(owner: &std::sync::Arc<T>, what: &str) -> Result<(), Error> {
-    match std::sync::Arc::strong_count(owner) - 1 {
+pub(crate) fn check_unshared<T>(owner: &Arc<T>, what: &str) -> Result<(), Error> {
+    if Arc::strong_count(owner) > 1 {
+        background::finish();
+    }
+    match Arc::strong_count(owner) - 1 {
         0 => Ok(()),
         others => Err(Error::resource(format!(
             "the {what} still has {others} other owners: clones, builders, or objects made with it"

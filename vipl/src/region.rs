@@ -14,7 +14,10 @@ use crate::{Access, Ptag};
 /// copy in and out, or use a word of it as a flag.
 ///
 /// The last word of an RDMA write lands after the rest. Once [`load`](Self::load) shows it, a
-/// [`read`](Self::read) sees the whole write. Dropping the region ends all access to it.
+/// [`read`](Self::read) sees the whole write.
+///
+/// Dropping the region ends all access to it. On a NIC in [async use](crate::Nic) that happens in the
+/// background: to know when it has, use [`set_access`](Self::set_access) first.
 #[doc(alias = "VIP_MEM_HANDLE")]
 pub struct Region {
     memory: Memory,

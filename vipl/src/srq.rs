@@ -13,8 +13,8 @@ use crate::{Descriptor, Nic, Ptag, Refused, WorkQueue, descriptor};
 ///
 /// A VI draws a receive when a message arrives, and it then completes on that VI's receive queue.
 /// So give the VIs a [`Cq`](crate::Cq), whose entries name them. A VI whose connection ends has
-/// nothing to flush unless it had drawn something: learn of that from [`Nic::on_error`]. Clones
-/// share the queue.
+/// nothing to flush unless it had drawn something: learn of that from [`Nic::on_error`]. Dropping a
+/// VI frees what it had drawn, so take its completions first. Clones share the queue.
 #[doc(alias = "VIPX_SRQ_HANDLE")]
 #[derive(Clone)]
 pub struct Srq(Arc<LiveSrq>);
@@ -84,7 +84,8 @@ impl Srq {
     }
 
     /// Has `handler` called once, on the queue's own thread, when fewer than `level` receives are
-    /// available. That may be now.
+    /// available. That may be now. The queue owns the handler, so a clone of the queue in it keeps
+    /// both alive until it has run.
     #[doc(alias = "VipxSrqNotify")]
     pub fn notify_below(
         &self,

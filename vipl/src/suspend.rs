@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use crate::provider;
 use crate::via::error::Result;
+use crate::{background, provider};
 
 /// Releases every socket, mapping, queue pair, pinned page and thread of the library, so that a
 /// checkpoint tool sees a plain process. Objects and posted descriptors stay valid. Peers stay
 /// connected, and their sends wait.
 ///
 /// Peers have `timeout` to settle, or else this fails and traffic carries on. They then wait for
-/// [`resume`] for `absence`, or 10 minutes if that is `None`, before the connection counts as lost.
+/// [`resume`] for `absence`, before the connection counts as lost. With no limit on that, they never
+/// learn of a process that dies suspended.
 ///
 /// It is refused while a call is blocked, a notify handler is pending, a connection is being made, an
 /// event descriptor has been handed out, or a [shared region](crate::Nic::shared_region) exists.
@@ -19,7 +20,8 @@ pub fn suspend(
     timeout: impl Into<Option<Duration>>,
     absence: impl Into<Option<Duration>>,
 ) -> Result<()> {
-    provider::suspend(timeout.into(), absence.into().unwrap_or(provider::DEFAULT_ABSENCE))
+    background::finish();
+    provider::suspend(timeout.into(), absence.into().unwrap_or(Duration::MAX))
 }
 
 /// Ends a [`suspend`]. The settings are read again, and each VI reconnects in the background, on

@@ -127,7 +127,7 @@ impl LiveVi {
     }
 
     /// This fails only in a forked child, where the VI counts as broken.
-    fn info(&self) -> Option<ViInfo> {
+    pub(crate) fn info(&self) -> Option<ViInfo> {
         provider::query_vi(self.handle).ok()
     }
 }
@@ -242,7 +242,17 @@ impl Vi {
         remote: &Address,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<ViAttributes> {
-        self.finish(self.dial(false, &[], remote, timeout.into())?).await
+        self.connect_as_async([], remote, timeout).await
+    }
+
+    /// Like [`connect_as`](Self::connect_as), and dropped like [`connect_async`](Self::connect_async).
+    pub async fn connect_as_async(
+        &self,
+        local: impl AsRef<[u8]>,
+        remote: &Address,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<ViAttributes> {
+        self.finish(self.dial(false, local.as_ref(), remote, timeout.into())?).await
     }
 
     /// Like [`connect_peer`](Self::connect_peer), and dropped like [`connect_async`](Self::connect_async).

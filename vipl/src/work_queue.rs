@@ -9,7 +9,9 @@ use crate::provider::{self, Dequeued, DescriptorAddress};
 use crate::vi::LiveVi;
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::pins::TRUSTED;
-use crate::{Buffer, Completion, Descriptor, Refused, Vi, WorkQueue, future};
+use crate::{
+    Address, Buffer, Completion, Descriptor, Refused, Vi, ViId, ViState, WorkQueue, future,
+};
 
 /// The half of a VI that sends. See [`Vi::split`].
 #[derive(Debug)]
@@ -31,19 +33,46 @@ impl Vi {
     }
 }
 
-impl RecvQueue {
-    #[inline]
-    fn live(&self) -> &LiveVi {
-        self.0.live()
-    }
+/// What either half can do to the whole VI.
+macro_rules! half_methods {
+    ($($type:ident),*) => {$(
+        impl $type {
+            #[inline]
+            fn live(&self) -> &LiveVi {
+                self.0.live()
+            }
+
+            /// See [`Vi::id`].
+            pub fn id(&self) -> ViId {
+                self.0.id()
+            }
+
+            /// See [`Vi::state`].
+            pub fn state(&self) -> ViState {
+                self.0.state()
+            }
+
+            /// See [`Vi::peer`].
+            pub fn peer(&self) -> Option<Address> {
+                self.0.peer()
+            }
+
+            /// [Disconnects](Vi::disconnect) the whole VI, which also ends a wait on the other half.
+            pub fn disconnect(&self) -> Result<()> {
+                self.0.disconnect()
+            }
+
+            /// See [`Vi::disconnect_async`].
+            pub async fn disconnect_async(&self) -> Result<()> {
+                self.0.disconnect_async().await
+            }
+        }
+    )*};
 }
 
-impl SendQueue {
-    #[inline]
-    fn live(&self) -> &LiveVi {
-        self.0.live()
-    }
+half_methods!(SendQueue, RecvQueue);
 
+impl SendQueue {
     /// Puts the VI together again. This fails if the halves are not of the same one.
     pub fn reunite(self, other: RecvQueue) -> Result<Vi, Refused<(Self, RecvQueue)>> {
         match Arc::ptr_eq(&self.0.0, &other.0.0) {
@@ -114,6 +143,22 @@ impl LiveVi {
         }
     }
 
+    /// The first look of a caller who has posted, and has the queue to itself. Nobody can connect
+    /// the VI meanwhile, so on an idle one a receive would wait for ever. It is flushed, as a send is.
+    fn first_look(&self, queue: WorkQueue) -> Option<Result<Dequeued>> {
+        if queue == WorkQueue::Send {
+            return None;
+        }
+        let found = provider::done(self.handle, queue);
+        if !matches!(found, Ok(Dequeued::NotDone)) {
+            return Some(found);
+        }
+        if self.info().is_some_and(|info| info.state == ViState::Idle) {
+            let _ = provider::begin_disconnect(self.handle);
+        }
+        None
+    }
+
     /// `None` if this is an earlier send than the one that is waited for.
     fn conclude(
         &self,
@@ -137,9 +182,9 @@ impl LiveVi {
     ) -> Result<Completion, Refused<Descriptor>> {
         let posted = self.post_to_wait(queue, descriptor)?;
         loop {
-            if let Some(result) =
-                self.conclude(queue, posted, provider::wait(self.handle, queue, None))
-            {
+            let found =
+                self.first_look(queue).unwrap_or_else(|| provider::wait(self.handle, queue, None));
+            if let Some(result) = self.conclude(queue, posted, found) {
                 return result;
             }
         }
@@ -150,9 +195,14 @@ impl LiveVi {
         queue: WorkQueue,
         descriptor: Descriptor,
     ) -> Result<Completion, Refused<Descriptor>> {
+        self.use_async();
         let posted = self.post_to_wait(queue, descriptor)?;
         loop {
-            if let Some(result) = self.conclude(queue, posted, self.next(queue).await) {
+            let found = match self.first_look(queue) {
+                Some(found) => found,
+                None => self.next(queue).await,
+            };
+            if let Some(result) = self.conclude(queue, posted, found) {
                 return result;
             }
         }
@@ -223,6 +273,7 @@ macro_rules! queue_methods {
             }
 
             /// Has the queue's next completion given to `handler`, on the queue's own thread.
+            /// The queue owns the handler, so let that reach the VI through a [`Weak`](std::sync::Weak).
             #[doc(alias = $notify_alias)]
             pub fn $notify(&self, handler: impl FnOnce(Completion) + Send + 'static) -> Result<()> {
                 self.live().notify(WorkQueue::$queue, handler)
@@ -254,7 +305,7 @@ macro_rules! recv_methods {
     ($type:ident) => {
         queue_methods! {
             $type, Recv, "a receive",
-            "It gives the next message, which is in an earlier buffer if one was still posted. A failure is an error.",
+            "It gives the next message, which is in an earlier buffer if one was still posted. A failure is an error, whose [fault](Error::fault) is [`Flushed`](crate::Fault::Flushed) if the VI is not connected.",
             post_recv "VipPostRecv", poll_recv "VipRecvDone", wait_recv "VipRecvWait",
             notify_recv "VipRecvNotify", recv_event_fd "VipxRecvEventFd",
             wait_recv_async, recv, recv_async
