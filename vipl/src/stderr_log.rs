@@ -41,6 +41,12 @@ pub fn install() -> Result<()> {
     })
 }
 
+/// Whether this text has already been written as a warning.
+pub fn has_warned(text: &str) -> bool {
+    tracing::enabled!(target: "vipl::via::error", tracing::Level::WARN)
+        && crate::via::error::has_warned(text)
+}
+
 fn parse(value: &str) -> Option<Targets> {
     let targets: Targets = if value.is_empty() { "warn" } else { value }.parse().ok()?;
     // Any other word would be read as a target, and so silence everything.

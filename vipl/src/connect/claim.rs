@@ -58,9 +58,12 @@ impl Claim {
     }
 
     pub(super) fn report(&self, error: &Error) {
-        self.inboxes
-            .iter()
-            .for_each(|inbox| inbox.update(|contents| contents.failure = Some(error.clone())));
+        for inbox in &self.inboxes {
+            inbox.update(|contents| {
+                contents.failure = Some(error.clone());
+                contents.failure_may_be_over = !contents.signal.has_audience();
+            });
+        }
     }
 
     pub(super) fn waited_on(&self) -> Option<String> {
@@ -93,6 +96,7 @@ impl Switchboard {
         }
         inbox.update(|contents| {
             contents.is_attached = true;
+            contents.failure_may_be_over = false;
             contents.failure = contents.failure.take().or(failure);
         });
     }

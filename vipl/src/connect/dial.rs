@@ -97,12 +97,22 @@ impl Dial {
         earliest(self.order.deadline, gives_up.then_some(self.hold_until + SLACK))
     }
 
+    /// Whom it is calling, and what it is held up by.
+    pub(super) fn describe(&self) -> (String, &'static str) {
+        let why = match &self.engaged {
+            Some((_, caller)) if caller.is_taken() => "it has not accepted yet",
+            _ if self.host_is_up => "nobody waits there yet",
+            _ => "the host does not answer",
+        };
+        (self.order.remote.to_string(), why)
+    }
+
     fn expired(&self) -> Error {
         match &self.engaged {
             Some((_, caller)) if caller.is_taken() => {
                 self.error(ErrorKind::Timeout, "it neither accepted nor rejected in time")
             }
-            _ if !self.is_client() => {
+            _ if !self.is_client() && self.host_is_up => {
                 self.error(ErrorKind::Timeout, "the peer did not ask in time")
             }
             _ if !self.ungreeted.is_empty() && self.host_is_up => {
@@ -447,7 +457,7 @@ fn on_refusal(
         }
         Refusal::WrongKey => (
             ErrorKind::Rejected,
-            "it has another key; give every host the same key file (see `vipl info`)",
+            "it has another key; give every host the same key file (see `vipl info`), or if another user holds that port, set VIPL_PORT",
         ),
         Refusal::NoTransport => (
             ErrorKind::NotReachable,

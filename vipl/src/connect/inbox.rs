@@ -28,6 +28,8 @@ pub(crate) struct Contents {
     pub(crate) is_attached: bool,
     /// Reported once, to whoever waits next.
     pub(crate) failure: Option<Error>,
+    /// Nobody was waiting when it came, so its cause may have passed. One that lasts comes again.
+    pub(crate) failure_may_be_over: bool,
     pub(crate) signal: Signal,
 }
 

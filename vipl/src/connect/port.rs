@@ -193,9 +193,13 @@ impl Switchboard {
         congested.then(|| now + Duration::from_millis(2))
     }
 
-    fn start_search(&self, caller: &Line, packet: Packet, now: Instant) -> Option<Search> {
+    fn start_search(&mut self, caller: &Line, packet: Packet, now: Instant) -> Option<Search> {
         let from = caller.socket.peer_ip()?;
-        if let Err(Foreign::Version(version)) = packet.check() {
+        // Anyone can claim any version, and must not fill the log that way.
+        if let Err(Foreign::Version(version)) = packet.check()
+            && self.version_warnings_left != 0
+        {
+            self.version_warnings_left -= 1;
             warn_once(&format!(
                 "a caller speaks protocol version {version}, and this library {VERSION}; install the same release on every host"
             ));

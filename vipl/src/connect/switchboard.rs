@@ -39,6 +39,7 @@ pub(crate) struct Switchboard {
     pub(super) calls: FxHashMap<Id, Call>,
     pub(super) dials: FxHashMap<Id, Dial>,
     strangers: VecDeque<Id>,
+    pub(super) version_warnings_left: u8,
     /// Stale entries are harmless, as advancing is.
     timers: BinaryHeap<Reverse<(Instant, Id)>>,
     due: FxHashMap<Id, Instant>,
@@ -68,6 +69,7 @@ impl Switchboard {
             calls: FxHashMap::default(),
             dials: FxHashMap::default(),
             strangers: VecDeque::new(),
+            version_warnings_left: 4,
             timers: BinaryHeap::new(),
             due: FxHashMap::default(),
             outcomes: Vec::new(),
@@ -200,6 +202,11 @@ impl Switchboard {
                 }
             }
         }
+    }
+
+    /// Whom an attempt is calling, and what it is held up by.
+    pub(crate) fn describe_attempt(&self, id: Id) -> Option<(String, &'static str)> {
+        self.dials.get(&id).map(Dial::describe)
     }
 
     /// The discriminators that are being waited on, escaped.

@@ -121,7 +121,6 @@ impl Link {
             (kind::SEND, _) => conclude_receive(endpoint, header, verdict),
             (kind::WRITE, _) => self.conclude_write(endpoint, header, verdict),
             (kind::READ, _) => self.conclude_read(endpoint, header, verdict)?,
-            (kind::ASK, _) => return self.conclude_question(endpoint, header),
             _ => return self.conclude_reply(verdict),
         };
         if header.kind == kind::SEND && std::mem::take(&mut self.receive_granted) {
@@ -194,26 +193,29 @@ impl Link {
     }
 
     /// Answers the peer's question about direct access. Its flags hold the kind of its request.
-    fn conclude_question(
+    pub(super) fn answer_question(
         &mut self,
         endpoint: &mut Endpoint,
         header: &Header,
     ) -> Result<(), Malformed> {
-        let grant = match header.flags {
-            kind::SEND => self.grant_receive(endpoint, header.len()),
-            _ => endpoint.grant(header.region.get()),
-        };
-        // The answer also tells the peer that all its earlier requests have landed.
+        // Direct access must not pass a held request, nor wait for it: the pipe would not.
+        let is_open = self.inbound.stash.is_empty() && self.inbound.refused.is_none();
+        let key = is_open.then(|| {
+            let grant = match header.flags {
+                kind::SEND => self.grant_receive(endpoint, header.len()),
+                _ => endpoint.grant(header.region.get()),
+            };
+            self.pipe.answer(header.immediate.get(), grant)
+        });
+        // The answer also tells the peer how many of its requests have landed.
         self.inbound.acknowledgement_due = true;
-        match self.outbound.key.replace(self.pipe.answer(header.immediate.get(), grant)) {
-            None => Ok(()),
-            Some(_) => Err(Malformed),
-        }
+        self.outbound.answer.replace(key).map_or(Ok(()), |_| Err(Malformed))
     }
 
     /// The next receive's buffer, if it takes a message of that length in one piece.
     fn grant_receive(&mut self, endpoint: &mut Endpoint, length: usize) -> Option<Grant> {
         let (receive, target) = (endpoint.next_receive()?, &mut self.inbound.target);
+        target.clear();
         endpoint.read_receive(receive, length, target).ok()?;
         let (&[span], &[region]) = (target.cursor.rest(), &target.regions[..]) else { return None };
         self.receive_granted = true;

@@ -15,7 +15,7 @@ pub(super) const MAX_READS: usize = 64;
 pub(super) const HEADER: usize = size_of::<Header>();
 
 /// Requests are numbered from 1, are paid for from the window, and take effect in order. The other
-/// kinds pass a request that is held for want of a receive, except `ASK`.
+/// kinds pass a request that is held for want of a receive.
 pub(super) mod kind {
     pub(crate) const SEND: u8 = 1;
     pub(crate) const WRITE: u8 = 2;

@@ -74,8 +74,6 @@ pub(super) struct Inbound {
     pub(super) acknowledgement_due: bool,
     /// The request that a reliable VI refused. None after it takes effect.
     pub(super) refused: Option<(u64, Fault)>,
-    /// An `ASK` is in the stash.
-    has_question: bool,
 }
 
 impl Inbound {
@@ -115,12 +113,6 @@ impl Inbound {
             self.stall = Stall::Expired;
         }
         Some(limit)
-    }
-
-    /// A question is about one pipe, and means nothing to the next.
-    pub(super) fn forget_question(&mut self) {
-        self.stash.retain(|(header, _)| header.kind != kind::ASK);
-        self.has_question = false;
     }
 }
 
@@ -183,15 +175,15 @@ impl Link {
             return Err(Malformed);
         }
         let verdict = match header.kind {
-            kind::SEND..=kind::ASK if !queued && self.can_take(endpoint, &header) => {
+            kind::SEND..=kind::READ if !queued && self.can_take(endpoint, &header) => {
                 Some(self.place(endpoint, &header))
             }
-            kind::SEND..=kind::ASK if queued || self.must_pass(endpoint, drain) => None,
-            kind::SEND..=kind::ASK => return Ok(false),
+            kind::SEND..=kind::READ if queued || self.must_pass(endpoint, drain) => None,
+            kind::SEND..=kind::READ => return Ok(false),
             kind::REPLY => Some(self.place_reply(endpoint, &header)?),
             _ if is_bulk => return Err(Malformed),
             _ => {
-                self.on_control(&header, inline)?;
+                self.on_control(endpoint, &header, inline)?;
                 self.pipe.consume(false);
                 return Ok(true);
             }
@@ -250,15 +242,10 @@ impl Link {
 
     fn make_room_in_stash(&mut self, header: &Header) -> Result<(), Malformed> {
         let inbound = &mut self.inbound;
-        if header.kind == kind::ASK {
-            if std::mem::replace(&mut inbound.has_question, true) {
-                return Err(Malformed);
-            }
-        } else if inbound.stash_cost >= WINDOW {
+        if inbound.stash_cost >= WINDOW {
             return Err(Malformed);
-        } else {
-            inbound.stash_cost += header.cost();
         }
+        inbound.stash_cost += header.cost();
         inbound.spare = vec![0; header.payload_len()];
         inbound.target.clear();
         inbound.target.cursor.push(Span::of_mut(&mut inbound.spare));
@@ -316,10 +303,7 @@ impl Link {
             && self.can_take(endpoint, &header)
         {
             let (_, payload) = self.inbound.stash.pop_front().expect("just seen");
-            match header.kind {
-                kind::ASK => self.inbound.has_question = false,
-                _ => self.inbound.stash_cost -= header.cost(),
-            }
+            self.inbound.stash_cost -= header.cost();
             let verdict = self.place(endpoint, &header);
             // SAFETY: the target is pinned.
             unsafe { self.inbound.target.cursor.scatter(Span::of(&payload)) };
@@ -332,7 +316,12 @@ impl Link {
         worked
     }
 
-    fn on_control(&mut self, header: &Header, payload: Span) -> Result<(), Malformed> {
+    fn on_control(
+        &mut self,
+        endpoint: &mut Endpoint,
+        header: &Header,
+        payload: Span,
+    ) -> Result<(), Malformed> {
         let number = header.number.get();
         if matches!(header.kind, kind::ACK | kind::CLOSE | kind::BREAK)
             && number > self.outbound.requests
@@ -356,6 +345,10 @@ impl Link {
                     Some(_) => return Err(Malformed),
                 }
                 self.peer_ended = Some(End::BrokenThere);
+            }
+            kind::ASK => self.answer_question(endpoint, header)?,
+            kind::KEY if self.outbound.route == Route::Asking && payload.len == 0 => {
+                self.outbound.route = Route::Pipe
             }
             kind::KEY
                 if self.outbound.route == Route::Asking && payload.len == size_of::<Key>() =>

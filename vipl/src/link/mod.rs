@@ -187,7 +187,6 @@ impl Link {
         self.land_direct();
         self.tickets.settle(endpoint, &mut *self.pipe);
         self.set_pipe(Box::new(Gap));
-        self.inbound.forget_question();
         self.outbound = Outbound::default();
         self.inbound
             .arrival
@@ -231,7 +230,10 @@ impl Link {
 
     /// Does what depends on time, and says when that is next needed. Progress must follow.
     pub(crate) fn tend(&mut self, endpoint: &Endpoint, now: Instant) -> Deadline {
-        let deadline = earliest(self.inbound.tend(endpoint, now), self.pipe.tend(now));
+        // The time that we are away does not count against a held message.
+        let is_away = self.pause.is_ours() && self.peer_ended.is_none();
+        let grace = if is_away { None } else { self.inbound.tend(endpoint, now) };
+        let deadline = earliest(grace, self.pipe.tend(now));
         if self.pipe.failure().is_some() && self.end.is_none() && !self.pause.is_mutual() {
             Some(now)
         } else {

@@ -27,7 +27,7 @@ pub(super) enum Route {
     Open,
     Asking,
     Asked,
-    /// A direct transfer failed. The pipe will get the peer's own verdict.
+    /// A direct transfer failed or was put off. The pipe will get the peer's own verdict.
     Pipe,
     /// The payload is in place, and is still to be announced.
     Placed,
@@ -55,7 +55,8 @@ pub(super) struct Outbound {
     pub(super) blocked: bool,
     /// The peer's reads, with their numbers.
     pub(super) replies: VecDeque<(u64, Header)>,
-    pub(super) key: Option<Key>,
+    /// What is owed for the peer's question. No key means "use the pipe this time".
+    pub(super) answer: Option<Option<Key>>,
 }
 
 impl Outbound {
@@ -141,7 +142,7 @@ impl Link {
     #[inline]
     pub(super) fn owes_peer(&self) -> bool {
         self.inbound.acknowledgement_due
-            || self.outbound.key.is_some()
+            || self.outbound.answer.is_some()
             || !self.outbound.replies.is_empty()
     }
 
@@ -153,10 +154,10 @@ impl Link {
                 self.inbound.reported();
             }
             written
-        } else if let Some(key) = self.outbound.key {
-            let header =
-                Header { length: (size_of::<Key>() as u32).into(), ..Header::new(kind::KEY) };
-            header.put_with(&mut *self.pipe, key.as_bytes()) && self.outbound.key.take().is_some()
+        } else if let Some(key) = self.outbound.answer {
+            let key = key.as_slice().as_bytes();
+            let header = Header { length: (key.len() as u32).into(), ..Header::new(kind::KEY) };
+            header.put_with(&mut *self.pipe, key) && self.outbound.answer.take().is_some()
         } else {
             self.reply(endpoint)
         };

@@ -28,6 +28,10 @@ impl Pause {
         self.asked.is_some() || self.heard.is_some()
     }
 
+    pub(super) fn is_ours(&self) -> bool {
+        self.asked.is_some()
+    }
+
     pub(super) fn is_mutual(&self) -> bool {
         self.sent && self.heard.is_some()
     }
@@ -74,9 +78,13 @@ impl Link {
         if !ready || (self.pipe.departed() < self.pipe.written() && self.pipe.failure().is_none()) {
             return false;
         }
+        // A peer that gave up waiting for us may have disconnected after its pause.
+        if self.pipe.peek().is_some() {
+            return true;
+        }
         self.tickets.all_departed();
-        self.inbound.forget_question();
-        self.outbound.key = None;
+        // A question is about one pipe, and means nothing to the next.
+        self.outbound.answer = None;
         if self.outbound.route != Route::Placed {
             self.outbound.route = Route::Open;
         }

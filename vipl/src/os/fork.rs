@@ -64,8 +64,9 @@ extern "C" fn child() {
     }
 }
 
-/// Runs `work` while no fork can happen, so that a descriptor and its bit change together.
-fn without_fork<T>(work: impl FnOnce() -> T) -> T {
+/// Runs `work` while no fork can happen, so that a child sees none of the descriptors that it has
+/// open for a moment, and a descriptor and its bit change together. It must not be nested.
+pub(crate) fn without_fork<T>(work: impl FnOnce() -> T) -> T {
     watch_forks();
     while GATE.fetch_add(1, AcqRel) >= FORKING {
         GATE.fetch_sub(1, AcqRel);

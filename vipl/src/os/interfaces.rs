@@ -14,7 +14,7 @@ pub(crate) struct Interface {
 
 /// Every usable address, IPv4 first. A link-local IPv6 address means nothing to another host.
 pub(crate) fn list() -> io::Result<Vec<Interface>> {
-    let mut found: Vec<_> = nix::ifaddrs::getifaddrs()?
+    let mut found: Vec<_> = super::fork::without_fork(nix::ifaddrs::getifaddrs)?
         .filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP))
         .filter_map(|entry| {
             Some(Interface {

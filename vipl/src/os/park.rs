@@ -62,6 +62,10 @@ impl Sleepers {
         self.0.retain(|known| !known.will_wake(waker));
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn has(&self, waker: &Waker) -> bool {
         self.0.iter().any(|known| known.will_wake(waker))
     }

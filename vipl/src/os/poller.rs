@@ -40,6 +40,11 @@ impl Flag {
     }
 }
 
+/// Whether the process could open the few descriptors that taking a connection needs.
+pub(crate) fn has_spare_descriptors() -> bool {
+    super::fork::without_fork(|| [(); 3].map(|()| Flag::new()).iter().all(Result::is_ok))
+}
+
 impl AsFd for Flag {
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
         self.0.as_fd()

@@ -45,6 +45,10 @@ impl Signal {
         self.event.is_some()
     }
 
+    pub(crate) fn has_audience(&self) -> bool {
+        self.has_event() || !self.sleepers.is_empty()
+    }
+
     /// The event descriptor. A new one starts readable, so that its user looks at the queue first.
     pub(crate) fn event(&mut self) -> io::Result<Arc<Flag>> {
         if let Some((flag, _)) = &self.event {

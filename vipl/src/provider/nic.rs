@@ -117,6 +117,19 @@ impl Process {
         self.registry.lock().nics.iter().map(|(_, nic)| nic.clone()).collect()
     }
 
+    /// Takes `transition`, unless the process is suspended or about to be. A suspend holds that
+    /// lock while it waits for handlers, and the caller may be one.
+    pub(super) fn while_awake(&self) -> Result<Guard<'_, ()>> {
+        loop {
+            let guard = self.transition.try_lock();
+            self.check_awake()?;
+            match guard {
+                Some(guard) => return Ok(guard),
+                None => std::thread::sleep(std::time::Duration::from_micros(50)),
+            }
+        }
+    }
+
     /// For calls that need a thread, a socket or a mapping.
     pub(super) fn check_awake(&self) -> Result<()> {
         if self.is_suspended.load(SeqCst) {

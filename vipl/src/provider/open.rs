@@ -12,10 +12,7 @@ use crate::via::handle::Handle;
 /// `VipOpenNic`. Each call gives an independent handle.
 pub fn open_nic(name: &str) -> Result<Handle> {
     let (process, station) = (PROCESS.get(), Station::open(name)?);
-    // Before the lock too: a suspend holds it while it joins handlers, and this may be one.
-    process.check_awake()?;
-    let _transition = process.transition.lock();
-    process.check_awake()?;
+    let _transition = process.while_awake()?;
     let mut registry = process.registry.lock();
     let strict = station.settings.strict;
     let known = registry.devices.iter().position(|(device, _)| *device.station.lock() == station);

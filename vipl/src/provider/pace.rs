@@ -57,6 +57,8 @@ impl Vi {
     pub(super) fn poll(&mut self) {
         let (Some(link), pace) = (&mut self.link, &mut self.pace) else { return };
         let worked = link.progress(&mut self.endpoint, false);
+        // A message that was read and now waits will cause no event, but has its time to be kept.
+        let needs_visit = worked || link.is_stalled();
         if std::mem::take(&mut pace.has_lazy_sends) {
             pace.next_eager_sends -= pace.next_eager_sends / 64;
         }
@@ -68,7 +70,7 @@ impl Vi {
             }
             self.watch();
         }
-        if worked {
+        if needs_visit {
             self.after_caller();
         } else {
             self.digest();
@@ -189,6 +191,7 @@ impl Vi {
             self.link.as_mut().is_some_and(|link| link.progress(&mut self.endpoint, false));
         self.link.iter_mut().filter(|_| worked).for_each(|link| link.disarm());
         self.digest();
+        self.watch();
         false
     }
 

@@ -68,19 +68,20 @@ impl StatPort {
 }
 
 fn describe(device: &Arc<Device>, switchboard: &Switchboard) -> String {
-    let info = device.station.lock().describe();
-    let mut text = format!("nic\t{}\t{}\n", info.name, info.host);
+    let station = device.station.lock().clone();
+    let (info, job) = (station.describe(), station.settings.job.as_bytes().escape_ascii());
+    let mut text = format!("nic\t{}\t{}\t{job}\n", info.name, info.host);
     for discriminator in switchboard.waited_on() {
         let _ = writeln!(text, "waiting\t{discriminator}");
     }
     let nics = PROCESS.get().nics();
     for vi in nics.iter().filter(|nic| Arc::ptr_eq(&nic.device, device)).flat_map(|nic| nic.vis()) {
-        text.extend(with_vi(vi, |vi| describe_vi(vi)));
+        text.extend(with_vi(vi, |vi| describe_vi(vi, switchboard)));
     }
     text
 }
 
-fn describe_vi(vi: &Vi) -> String {
+fn describe_vi(vi: &Vi, switchboard: &Switchboard) -> String {
     let (info, counters) = (vi.info(), vi.endpoint.counters);
     let (transport, peer) = info
         .connection
@@ -93,6 +94,8 @@ fn describe_vi(vi: &Vi) -> String {
         Some(_) if vi.endpoint.send.unfinished() != 0 => "sends wait for the peer",
         _ => "",
     };
+    let attempt = vi.attempt.as_ref().and_then(|(id, _)| switchboard.describe_attempt(*id));
+    let (peer, note) = attempt.unwrap_or((peer, note));
     let [send, recv] = info.depths.map(|depth| depth as u64);
     let numbers = [
         send,
@@ -121,6 +124,8 @@ pub struct ProcessReport {
     pub nic: String,
     /// Its host address.
     pub host: String,
+    /// Its `VIPL_JOB`, escaped.
+    pub job: String,
     /// The discriminators being waited on, escaped and quoted.
     pub waiting: Vec<String>,
     /// Its VIs.
@@ -185,7 +190,9 @@ fn parse(text: &str) -> ProcessReport {
     let mut report = ProcessReport { answered: true, ..ProcessReport::default() };
     for line in text.lines() {
         match line.split('\t').collect::<Vec<_>>()[..] {
-            ["nic", nic, host, ..] => (report.nic, report.host) = (nic.into(), host.into()),
+            ["nic", nic, host, job, ..] => {
+                (report.nic, report.host, report.job) = (nic.into(), host.into(), job.into())
+            }
             ["waiting", discriminator, ..] => report.waiting.push(discriminator.into()),
             ["vi", ref fields @ ..] if fields.len() >= 13 => report.vis.push(ViReport {
                 text: std::array::from_fn(|index| fields[index].into()),

@@ -11,9 +11,10 @@ use super::pace::Pace;
 use super::srq::Srq;
 use super::vi::{Vi, with_vi};
 use super::waiting::Listener;
+use super::worker::is_in_handler;
 use crate::connect::order::Command;
 use crate::connect::station::Station;
-use crate::os::park::deadline_after;
+use crate::os::park::{Deadline, deadline_after};
 use crate::transport::shm;
 use crate::via::error::{Error, ErrorKind, Result};
 
@@ -24,7 +25,7 @@ pub const DEFAULT_ABSENCE: Duration = Duration::from_secs(600);
 fn obstacle(nic: &Nic) -> Option<&'static str> {
     const NOTIFY: &str = "a Notify is pending";
     const EVENT: &str = "an event descriptor has been handed out";
-    if nic.crew.all().iter().any(|worker| worker.is_current()) {
+    if is_in_handler() {
         return Some("the caller is a handler");
     }
     let tables = nic.tables.lock();
@@ -96,8 +97,7 @@ pub fn suspend(timeout: Option<Duration>, absence: Duration) -> Result<()> {
     // Checked before the flag is set too, so that a refusal disturbs no other thread.
     process.check_awake()?;
     check_suspendable(&process.nics())?;
-    let _transition = process.transition.lock();
-    process.check_awake()?;
+    let _transition = process.while_awake()?;
     process.is_suspended.store(true, SeqCst);
     let nics = process.nics();
     if let Err(error) = check_suspendable(&nics).and_then(|()| part(&nics, absence, deadline)) {
@@ -134,22 +134,40 @@ pub fn suspend(timeout: Option<Duration>, absence: Duration) -> Result<()> {
     Ok(())
 }
 
-fn part(nics: &[Arc<Nic>], absence: Duration, deadline: Option<Instant>) -> Result<()> {
+fn part(nics: &[Arc<Nic>], absence: Duration, deadline: Deadline) -> Result<()> {
+    // A handler may be waiting for traffic, so it must end before the traffic does.
+    await_handlers(nics, deadline)?;
     let mut unsettled: Vec<_> = nics.iter().flat_map(|nic| nic.vis()).collect();
-    loop {
+    await_none(deadline, "peers did not settle", || {
         unsettled.retain(|&vi| with_vi(vi, |vi| !vi.settle(absence)).unwrap_or(false));
-        if unsettled.is_empty() {
-            return Ok(());
+        Ok(unsettled.len())
+    })?;
+    await_handlers(nics, deadline)
+}
+
+fn await_handlers(nics: &[Arc<Nic>], deadline: Deadline) -> Result<()> {
+    await_none(deadline, "handlers did not return", || {
+        let running = nics.iter().flat_map(|nic| nic.crew.all()).filter(|worker| worker.is_busy());
+        match running.count() {
+            0 => Ok(0),
+            count => check_suspendable(nics).map(|()| count),
         }
+    })
+}
+
+fn await_none(
+    deadline: Deadline,
+    what: &str,
+    mut count: impl FnMut() -> Result<usize>,
+) -> Result<()> {
+    while let left @ 1.. = count()? {
         if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            let message = format!(
-                "cannot suspend: {} peers did not settle in time; traffic carries on",
-                unsettled.len()
-            );
+            let message = format!("cannot suspend: {left} {what} in time; traffic carries on");
             return Err(Error::new(ErrorKind::Timeout, message).logged());
         }
         std::thread::sleep(Duration::from_micros(200));
     }
+    Ok(())
 }
 
 fn devices() -> Vec<Arc<Device>> {
@@ -169,8 +187,9 @@ fn for_each_listener(nic: &Nic, work: impl Fn(&Listener)) {
 /// process stays suspended.
 pub fn resume() -> Result<()> {
     let process = PROCESS.get();
-    let _transition = process.transition.lock();
-    if process.check_awake().is_ok() {
+    // No handler runs in a suspended process, and a suspend that holds the lock may be waiting for it.
+    let transition = (!is_in_handler()).then(|| process.transition.lock());
+    if transition.is_none() || process.check_awake().is_ok() {
         return Err(Error::state("the process is not suspended"));
     }
     let (nics, devices) = (process.nics(), devices());

@@ -11,6 +11,7 @@ use crate::connect::address::{Address, Discriminator};
 use crate::connect::inbox::{Inbox, Offer};
 use crate::connect::order::Command;
 use crate::os::park::{Deadline, block_on, block_until, deadline_after};
+use crate::os::poller::has_spare_descriptors;
 use crate::via::attributes::ViAttributes;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
@@ -103,6 +104,7 @@ fn inbox_of(handle: Handle) -> Result<(Arc<Nic>, Arc<Inbox>)> {
 pub fn listener_poll(handle: Handle, waker: Option<&Waker>) -> Poll<Result<Arrival>> {
     let (nic, inbox) = inbox_of(handle)?;
     let taken = inbox.with(|contents| {
+        contents.failure.take_if(|_| contents.failure_may_be_over && has_spare_descriptors());
         // A close kills the handle first, and then wakes the sleepers under this lock.
         let closed = || (!Listener::slots().is_live(handle)).then(|| stale(Listener::KIND));
         let taken = contents

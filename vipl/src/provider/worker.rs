@@ -33,6 +33,10 @@ thread_local! {
     static CURRENT: RefCell<Option<Arc<Activity>>> = const { RefCell::new(None) };
 }
 
+pub(super) fn is_in_handler() -> bool {
+    CURRENT.try_with(|current| current.borrow().is_some()).unwrap_or(false)
+}
+
 impl Activity {
     /// Does `work` as this activity. An enclosing one waits for it.
     pub(super) fn run(self: &Arc<Self>, work: impl FnOnce()) {
@@ -82,6 +86,7 @@ pub(super) type Job = Box<dyn FnOnce() + Send>;
 pub(super) struct Worker {
     life: Arc<Activity>,
     cancelled: Arc<AtomicBool>,
+    busy: Arc<AtomicBool>,
     thread: Thread,
     joinable: Lock<Option<JoinHandle<()>>>,
     /// Its join was skipped, so it is reaped later.
@@ -95,8 +100,9 @@ impl Worker {
         self.thread.unpark();
     }
 
-    pub(super) fn is_current(&self) -> bool {
-        self.thread.id() == std::thread::current().id()
+    /// Whether it has a job, or is looking for one.
+    pub(super) fn is_busy(&self) -> bool {
+        self.busy.load(SeqCst)
     }
 
     fn join(&self) -> bool {
@@ -124,12 +130,17 @@ impl Crew {
         name: &str,
         mut next: impl FnMut(&Waker) -> Poll<Option<Job>> + Send + 'static,
     ) -> Result<Arc<Worker>> {
-        let (life, cancelled) = (Arc::<Activity>::default(), Arc::<AtomicBool>::default());
-        let (own_life, is_cancelled) = (life.clone(), cancelled.clone());
+        let (life, cancelled, busy): (Arc<Activity>, Arc<AtomicBool>, Arc<AtomicBool>) =
+            Default::default();
+        let (own_life, is_cancelled, is_busy) = (life.clone(), cancelled.clone(), busy.clone());
         let body = move || {
             own_life.run(|| {
                 while let Some(job) = block_on(|waker| {
-                    if is_cancelled.load(SeqCst) { Poll::Ready(None) } else { next(waker) }
+                    is_busy.store(true, SeqCst);
+                    let job =
+                        if is_cancelled.load(SeqCst) { Poll::Ready(None) } else { next(waker) };
+                    is_busy.store(matches!(job, Poll::Ready(Some(_))), SeqCst);
+                    job
                 }) {
                     shield(job);
                 }
@@ -140,6 +151,7 @@ impl Crew {
         let worker = Arc::new(Worker {
             life,
             cancelled,
+            busy,
             thread: thread.thread().clone(),
             joinable: Lock::new(Some(thread)),
             is_orphan: AtomicBool::new(false),

@@ -2,7 +2,11 @@
 
 use std::{fmt, io};
 
+use rustc_hash::FxHashSet;
+
 use super::status::Fault;
+use crate::os::fork::PerProcess;
+use crate::os::sync::Lock;
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -147,13 +151,22 @@ pub fn error(kind: ErrorKind, message: &str) -> Error {
     Error::new(kind, message)
 }
 
+static WARNINGS: PerProcess<Lock<FxHashSet<String>>> = PerProcess::new();
+
+/// Whether `warn_once` has lately been given this text.
+#[cfg(feature = "stderr-log")]
+pub(crate) fn has_warned(message: &str) -> bool {
+    WARNINGS.get().lock().contains(message)
+}
+
 /// Warns of each cause once, however often a program retries.
 pub(crate) fn warn_once(message: &str) {
-    use crate::os::{fork::PerProcess, sync::Lock};
     const REMEMBERED: usize = 256;
-    static SEEN: PerProcess<Lock<rustc_hash::FxHashSet<String>>> = PerProcess::new();
-    let mut seen = SEEN.get().lock();
-    let is_new = seen.len() < REMEMBERED && seen.insert(message.to_owned());
+    let mut seen = WARNINGS.get().lock();
+    if seen.len() == REMEMBERED {
+        seen.clear();
+    }
+    let is_new = seen.insert(message.to_owned());
     drop(seen);
     if is_new {
         tracing::warn!("{message}");

@@ -231,16 +231,13 @@ impl DirectAccess {
 
     /// `None` denies it, and the peer uses the pipe.
     pub(super) fn answer(&mut self, name: u32, grant: Grant) -> Option<Key> {
-        let usage = if grant.for_receive { Use::Receive } else { Use::Target(grant.access) };
-        let remote_key = match self.registry.lasting(grant.region, usage) {
-            Some(kept) => kept.remote_key,
-            None if grant.for_receive => {
-                self.receive
-                    .insert((grant.region, self.registry.pin(grant.span, usage)?))
-                    .1
-                    .remote_key
-            }
-            None => return None,
+        let usage = Use::Target(grant.access);
+        // A lasting key for a receive would open its whole region, whatever the enable bits say.
+        let remote_key = if grant.for_receive {
+            let pinned = self.registry.pin(grant.span, usage)?;
+            self.receive.insert((grant.region, pinned)).1.remote_key
+        } else {
+            self.registry.lasting(grant.region, usage)?.remote_key
         };
         if self.theirs.as_ref().is_none_or(|lane| lane.name != name) {
             self.theirs = None;

@@ -20,17 +20,14 @@ use crate::via::region::{self, Backing, MemHandle};
 pub(super) enum Use {
     Source,
     Sink,
-    /// The peer's RDMA.
+    /// The peer's RDMA, or one large send of its.
     Target(Access),
-    /// The peer's large sends.
-    Receive,
 }
 
 impl Use {
     fn rights(self) -> Rights {
         let peer = match self {
             Self::Target(access) => access,
-            Self::Receive => Access::WRITE,
             Self::Source | Self::Sink => Access::NONE,
         };
         Rights {
