@@ -70,6 +70,11 @@ impl Peer {
         assert_eq!(self.hear(), MEETING, "the processes are out of step");
     }
 
+    /// Whether the first process has seen the second end.
+    pub fn has_ended(&self) -> bool {
+        self.child.get().is_none()
+    }
+
     fn child(&self) -> Pid {
         self.child.get().expect("only the first process can do this, while the second lives")
     }
