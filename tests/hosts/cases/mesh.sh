@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2154 # cluster.sh sets pids.
 # Whole jobs. Every rank checks its data, and that one CQ serves its shm and tcp VIs.
 
 ranks=()
@@ -9,11 +10,21 @@ start_rank() {
     ranks+=("$user-$1-$3")
 }
 
+# One failure brings down the other ranks, so the rarest messages tell the most.
+finish_ranks() {
+    local name failed=0
+    for name in "${ranks[@]}"; do wait "${pids[$name]}" || failed=$((failed + 1)); done
+    ((failed != 0)) || return 0
+    echo "$failed ranks failed"
+    cat ./*.log | sed -E 's/vipl\[[0-9]+\]/vipl/; s/"[0-9]+"/RANK/' | sort | uniq -c | sort -n
+    exit 1
+}
+
 four_hosts() {
     local rank
     hosts 4
     for rank in {0..15}; do start_rank job "$1" "$rank"; done
-    finish "${ranks[@]}"
+    finish_ranks
 }
 
 case_mesh_four_hosts_client() { four_hosts client; }
@@ -32,7 +43,7 @@ users_and_jobs() {
             for job in red blue; do start_rank "$job" "$1" "$rank"; done
         done
     done
-    finish "${ranks[@]}"
+    finish_ranks
     ! grep 'several processes' ./*.log || fail "the jobs saw each other"
 }
 
@@ -48,7 +59,7 @@ one_host() {
         start "rank$rank" h1 mesh "$1" "$rank" "$MESH_SIZE" h1
         ranks+=("rank$rank")
     done
-    finish "${ranks[@]}"
+    finish_ranks
     echo "measured: $MESH_SIZE processes, from start to exit: $(($(now_ms) - began)) ms"
 }
 
