@@ -1,0 +1,20 @@
+//! Models that loom runs in every interleaving, and with every stale value that a load may see.
+//!
+//! They run the library's own source files. Only `os`, beneath those, is replaced.
+
+#![cfg(test)]
+#![allow(dead_code, reason = "the models use only a part of each of the library's files")]
+
+mod models;
+mod os;
+
+#[path = "../../../vipl/src/transport/shm/doorbell.rs"]
+mod doorbell;
+#[path = "../../../vipl/src/via/handle.rs"]
+mod handle;
+#[path = "../../../vipl/src/transport/shm/ring.rs"]
+mod ring;
+#[path = "../../../vipl/src/via/slots.rs"]
+mod slots;
+#[path = "../../../vipl/src/os/span.rs"]
+mod span;

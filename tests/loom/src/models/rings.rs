@@ -1,0 +1,83 @@
+//! Records and bulk bytes arrive whole, once and in order, and no copy races with another.
+//!
+//! Neither side waits, so that only the ring's own orderings join the two threads.
+
+use std::collections::VecDeque;
+
+use loom::sync::atomic::Ordering::Relaxed;
+use loom::thread;
+
+use super::{LAYOUT, Record, ends, records};
+use crate::os::span::Cursor;
+
+/// The first `written` records are written and `read` are read beforehand, to reach the case.
+fn race(all: VecDeque<Record>, written: usize, read: usize) {
+    let (mut producer, mut consumer) = ends(all);
+    (0..written).for_each(|_| assert!(producer.send()));
+    (0..read).for_each(|_| assert!(consumer.receive().is_some()));
+    let producer = thread::spawn(move || {
+        producer.send();
+        producer.send();
+        producer
+    });
+    for _ in 0..3 {
+        consumer.receive();
+    }
+    let mut producer = producer.join().unwrap();
+    while producer.send() | consumer.receive().is_some() {}
+    assert!(consumer.expected.is_empty(), "the ring is stuck");
+}
+
+#[test]
+fn records_enter_an_empty_ring() {
+    loom::model(|| race(records(&[1, 2]), 0, 0));
+}
+
+#[test]
+fn a_full_ring_is_reused_only_once_read() {
+    loom::model(|| race(records(&[2, 2, 2, 2, 2, 1]), 4, 0));
+}
+
+#[test]
+fn a_record_skips_the_end_of_the_ring() {
+    loom::model(|| race(records(&[2, 2, 2, 1, 2, 1]), 4, 3));
+}
+
+#[test]
+fn old_payload_never_passes_for_a_record() {
+    loom::model(|| {
+        // Another ring shows what the second line starts with when a second lap's record is there.
+        let (mut producer, mut consumer) = ends(records(&[1; 10]));
+        while producer.send() && consumer.receive().is_some() {}
+        let forgery = producer.memory.word(LAYOUT.records + 64).load(Relaxed);
+        let mut all = records(&[2, 2, 2, 2, 1, 1]);
+        all[0].fill(forgery);
+        race(all, 4, 4);
+    });
+}
+
+#[test]
+fn bulk_bytes_wrap_around() {
+    const CHUNK: usize = 64;
+    loom::model(|| {
+        let (mut producer, mut consumer) = ends(VecDeque::new());
+        let message: Vec<u64> = (1..=LAYOUT.bulk_len / 8 + 8).collect();
+        let mut from = Cursor::new(&producer.memory, message.clone());
+        let mut into = Cursor::new(&consumer.memory, vec![0; message.len()]);
+        let mut write = move || {
+            // SAFETY: the model's cursors touch only the modelled memory.
+            unsafe { producer.writer.write_bulk(&producer.memory, &mut from, CHUNK) }.unwrap()
+        };
+        // SAFETY: likewise.
+        let mut read =
+            || unsafe { consumer.reader.read_bulk(&consumer.memory, &mut into, CHUNK) }.unwrap();
+        let writer = thread::spawn(move || {
+            (0..3).for_each(|_| _ = write());
+            write
+        });
+        (0..2).for_each(|_| _ = read());
+        let mut write = writer.join().unwrap();
+        while write() | read() {}
+        assert_eq!(into.words, message);
+    });
+}

@@ -1,0 +1,20 @@
+//! The lock and the atomics.
+
+pub(crate) use loom::sync::MutexGuard as Guard;
+pub(crate) use loom::sync::atomic::{AtomicU64, Ordering, fence};
+
+pub(crate) struct Lock<T>(loom::sync::Mutex<T>);
+
+impl<T> Lock<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(loom::sync::Mutex::new(value))
+    }
+
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
+        self.0.lock().unwrap()
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.0.try_lock().ok()
+    }
+}
