@@ -7,6 +7,7 @@
 mod calls;
 mod cycles;
 mod duels;
+mod fuzzed;
 mod ledger;
 mod memory;
 mod moves;
@@ -30,5 +31,6 @@ fn main() -> ExitCode {
         case("streams", streams::lose_nothing),
         case("duels", duels::end_cleanly),
         case("cycles", cycles::skip_one_join).only_on("shm"),
+        case("fuzzed", fuzzed::hold).only_on("shm"),
     ])
 }

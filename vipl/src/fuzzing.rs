@@ -1,8 +1,10 @@
-//! The properties that the fuzz targets check. Each takes arbitrary bytes, and panics if its
-//! property does not hold.
+//! The properties that the fuzz targets check. Each takes arbitrary bytes, panics if its property
+//! does not hold, and says how many things succeeded, so that a test can tell that it got deep.
 
+use std::collections::VecDeque;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -17,7 +19,8 @@ use crate::os::mapping::{Mapping, memory_file};
 use crate::os::poller::{Poller, Watched};
 use crate::os::socket::Socket;
 use crate::os::span::{Cursor, Span};
-use crate::provider::{DescriptorAddress, Handle, MemAttributes};
+use crate::provider::{DescriptorAddress, Handle, MemAttributes, MemHandle};
+use crate::transport::VerbsAddress;
 use crate::transport::shm::ring::{Layout, Reader, Writer};
 use crate::transport::tcp::TcpPipe;
 use crate::via::descriptor::{ControlSegment, Segment, control};
@@ -27,239 +30,352 @@ use crate::{Access, Reliability, Transport, ViAttributes, WorkQueue};
 
 /// A network lies between two honest ends, and does what the input says: it delivers, alters, drops,
 /// repeats and reflects packets. No end may accept what the other did not send, and an end with
-/// another key gets nowhere.
-pub fn handshake(input: &[u8]) {
-    let Some((&setup, steps)) = input.split_first() else { return };
-    let (same_key, attributes) = (setup % 4 != 0, ViAttributes::default());
-    let from = Origin::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 1)), b"caller");
+/// another key gets nowhere. On one host nothing is signed, so there the parsers see what is altered.
+pub fn handshake(input: &[u8]) -> usize {
+    let Some((&setup, steps)) = input.split_first() else { return 0 };
+    let (is_local, same_key, proposes) = (setup % 4 == 0, setup % 4 != 1, setup & 4 != 0);
+    let attributes = ViAttributes::default();
+    let transport = match (is_local, proposes) {
+        (true, _) => Transport::Shm,
+        (_, true) => Transport::Verbs,
+        _ => Transport::Tcp,
+    };
     let request = Request {
         attributes: Attributes::new(&attributes),
         transports: 7,
-        from,
+        from: Origin::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 1)), b"caller"),
         ..Request::new_zeroed()
     };
-    let mut caller = Caller::new(request, Some((Key::from_secret(b"one"), Preamble::new_zeroed())));
-    let (mut callee, mut seen) = (None::<Callee>, vec![Packet::bare(kind::GREETING)]);
-    let (mut has_confirmed, mut has_accepted) = (false, false);
+    let admission = (!is_local).then(|| (Key::from_secret(b"one"), Preamble::new_zeroed()));
+    let (mut caller, mut callee) = (Caller::new(request, admission), is_local.then(Callee::local));
+    let queue_pair = VerbsAddress { queue_pair: 1.into(), ..Default::default() };
+    let (mut seen, mut next) = (vec![(true, Packet::bare(kind::GREETING))], 0);
+    let (mut has_accepted, mut has_confirmed, mut connections) = (false, false, 0);
     for &[action, which, at, bits] in steps.as_chunks().0 {
-        let mut packet = seen[seen.len() - 1 - usize::from(which) % seen.len()];
-        if action & 2 != 0 {
-            packet.as_mut_bytes()[usize::from(at)] ^= bits;
+        // Most steps are honest, so that the others come at every stage.
+        let (mut to_caller, mut packet) = match action % 16 {
+            0..=2 => seen[usize::from(which) % seen.len()],
+            _ if next == seen.len() => continue,
+            _ => {
+                next += 1;
+                seen[next - 1]
+            }
+        };
+        match action % 16 {
+            1 => to_caller = !to_caller,
+            2 | 3 => packet.as_mut_bytes()[usize::from(at)] ^= bits,
+            _ => {}
         }
-        match (action & 1, &mut callee) {
-            (0, _) => match caller.receive(&packet) {
-                Heard::Send(packet) => seen.push(*packet),
-                Heard::Accepted(transport, peer) => {
-                    assert!(has_accepted && transport == Transport::Tcp && peer == attributes);
-                    seen.push(caller.confirm());
+        if to_caller {
+            match caller.receive(&packet) {
+                Heard::Send(packet) => seen.push((false, *packet)),
+                Heard::Proposal(address) => {
+                    assert_eq!(address, queue_pair);
+                    seen.push((false, caller.counter(Some(address))));
+                }
+                Heard::Accepted(agreed, peer) => {
+                    assert!(
+                        is_local || (has_accepted && (agreed, peer) == (transport, attributes))
+                    );
+                    seen.push((false, caller.confirm()));
                     has_confirmed = true;
                 }
                 _ => {}
-            },
-            (_, None) => {
-                let (started, challenge) = Callee::remote(
-                    &Key::from_secret(if same_key { b"one" } else { b"two" }),
-                    &packet,
-                    [setup; 32],
-                );
-                callee = Some(started);
-                seen.push(challenge);
             }
-            (_, Some(callee)) => match callee.receive(&packet) {
-                Told::Requested(petition) => {
-                    assert!(
-                        same_key
-                            && petition.attributes == attributes
-                            && petition.from.discriminator() == b"caller"
-                    );
-                    seen.extend([callee.take(), callee.accept(Transport::Tcp, &attributes)]);
-                    has_accepted = true;
+            continue;
+        }
+        let Some(callee) = &mut callee else {
+            let key = Key::from_secret(if same_key { b"one" } else { b"two" });
+            let (started, challenge) = Callee::remote(&key, &packet, [setup; 32]);
+            seen.push((true, challenge));
+            callee = Some(started);
+            continue;
+        };
+        let accepts = match callee.receive(&packet) {
+            Told::Requested(petition) => {
+                let is_true =
+                    petition.attributes == attributes && petition.from.discriminator() == b"caller";
+                assert!(is_local || (same_key && is_true));
+                seen.push((true, callee.take()));
+                if transport == Transport::Verbs {
+                    seen.push((true, callee.propose(&queue_pair)));
                 }
-                Told::Confirmed => assert!(has_confirmed),
-                _ => {}
-            },
+                transport != Transport::Verbs
+            }
+            Told::Countered(address) => {
+                assert_eq!(address, Some(queue_pair));
+                true
+            }
+            Told::Confirmed => {
+                connections += 1;
+                assert!(connections == 1 && (is_local || has_confirmed));
+                false
+            }
+            _ => false,
+        };
+        if accepts {
+            seen.push((true, callee.accept(transport, &attributes)));
+            has_accepted = true;
         }
     }
-    // On one host nothing is signed, so the parser sees the bytes as they are.
-    if let Ok((packet, _)) = Packet::read_from_prefix(steps) {
-        Callee::local().receive(&packet);
-    }
+    connections
 }
 
 const GUARD: u8 = 0xA5;
 const PART: usize = 512;
+const DESCRIPTORS: usize = 12;
 
-/// The input is what a peer sends over TCP. Whatever it is, nothing outside the posted buffers and
-/// the exposed region changes, and each descriptor finishes exactly once.
-pub fn frames(input: &[u8]) {
-    let Some((&setup, stream)) = input.split_first() else { return };
-    // Odd parts are in use, and even parts guard them.
-    let mut arena = vec![GUARD; 13 * PART];
-    let (all, nic) = (Span::of_mut(&mut arena), Handle(1));
-    let part = |index: usize| all.skip((2 * index + 1) * PART).take(PART);
-    let register = |span, access| {
-        let attributes = MemAttributes { ptag: Handle::NULL, access };
-        region::insert(Region {
-            nic,
-            key: 0,
-            span,
-            attributes,
-            backing: Backing::Stable,
-            retired: false,
-            pinned_by: Default::default(),
-        })
-        .expect("there is room")
-    };
-    let (private, exposed) = (register(all, Access::NONE), register(part(0), Access::READ_WRITE));
-    let reliability = [Reliability::Unreliable, Reliability::Delivery, Reliability::Reception]
-        [usize::from(setup % 3)];
+/// The memory of `frames`. Part 0 is exposed, each descriptor has one more, and guards lie between.
+struct Arena {
+    bytes: Vec<u8>,
+    descriptors: Vec<[u64; 8]>,
+    /// The parts that the link may write just now.
+    is_open: [bool; 1 + DESCRIPTORS],
+    /// The descriptors on each queue.
+    posted: [VecDeque<usize>; 2],
+    private: MemHandle,
+    exposed: MemHandle,
+}
+
+impl Arena {
+    const NIC: Handle = Handle(1);
+
+    fn new() -> Self {
+        let mut bytes = vec![GUARD; (2 * DESCRIPTORS + 3) * PART];
+        let all = Span::of_mut(&mut bytes);
+        let register = |span, access| {
+            let region = Region {
+                nic: Self::NIC,
+                key: 0,
+                span,
+                attributes: MemAttributes { ptag: Handle::NULL, access },
+                backing: Backing::Stable,
+                retired: false,
+                pinned_by: Default::default(),
+            };
+            region::insert(region).expect("there is room")
+        };
+        Self {
+            bytes,
+            descriptors: Vec::with_capacity(DESCRIPTORS),
+            is_open: std::array::from_fn(|part| part == 0),
+            posted: Default::default(),
+            private: register(all, Access::NONE),
+            exposed: register(all.skip(PART).take(PART), Access::READ_WRITE),
+        }
+    }
+
+    fn address_of(&self, part: usize) -> u64 {
+        (self.bytes.as_ptr().addr() + (2 * part + 1) * PART) as u64
+    }
+
+    fn post(&mut self, endpoint: &mut Endpoint, queue: WorkQueue, control: u16, len: usize) {
+        let (index, is_rdma) = (self.descriptors.len(), control & control::OP_MASK != 0);
+        if index == DESCRIPTORS {
+            return;
+        }
+        let (segment_count, length) = (1 + u16::from(is_rdma), len.min(PART) as u32);
+        let head = ControlSegment { segment_count, control, length, ..Default::default() };
+        let local = Segment { address: self.address_of(1 + index), region: self.private, length };
+        let bytes = [head.as_bytes(), local.as_bytes(), local.as_bytes()].concat();
+        self.descriptors.push(FromBytes::read_from_bytes(&bytes).expect("it has 64 bytes"));
+        let at = self.descriptors.as_mut_ptr().wrapping_add(index).expose_provenance();
+        let posted = admit(&mut endpoint.pins, DescriptorAddress(at), TRUSTED, queue);
+        endpoint.queue(queue).push(posted.expect("it is trusted"));
+        self.is_open[1 + index] =
+            queue == WorkQueue::Recv || control & control::OP_MASK == control::OP_RDMA_READ;
+        self.posted[queue as usize].push_back(index);
+    }
+
+    /// From now on, the part is one more guard.
+    fn shut(&mut self, part: usize) {
+        if std::mem::take(&mut self.is_open[part]) {
+            // SAFETY: the part is within the arena.
+            unsafe {
+                Span::new(self.address_of(part) as usize, PART).copy_from(Span::of(&[GUARD; PART]))
+            };
+        }
+    }
+
+    /// Dequeues what has finished, and says how much of it succeeded.
+    fn reap(&mut self, endpoint: &mut Endpoint) -> usize {
+        let mut successes = 0;
+        for queue in [WorkQueue::Send, WorkQueue::Recv] {
+            while let Some(done) = endpoint.queue(queue).pop() {
+                let index = self.posted[queue as usize].pop_front().expect("it was posted");
+                assert_eq!(done.address.0, self.descriptors.as_ptr().wrapping_add(index).addr());
+                self.shut(1 + index);
+                successes += usize::from(done.status.is_ok());
+            }
+        }
+        successes
+    }
+
+    /// A frame as TCP carries it. Its fields are near to what is right, as random ones never are.
+    fn frame(&self, kind: u8, [flags, choice, a, b, c]: [u8; 5], len: usize) -> Vec<u8> {
+        let raw = u16::from_le_bytes([a, b]);
+        let region =
+            [self.exposed, self.exposed, self.private, raw.into()][usize::from(choice % 4)];
+        let number = match (kind, choice & 0xF0) {
+            (_, 0xF0) => u64::from(raw).wrapping_neg(),
+            (2 | 3, _) => self.address_of(0) - 8 + u64::from(raw) % (PART as u64 + 16),
+            _ => u64::from(a % 3),
+        };
+        let (flags, immediate) = (flags % 8, u32::from(c) << (a % 25));
+        let has_payload = matches!((kind, flags & 4), (1 | 2, 0) | (5 | 6, _));
+        let payload = vec![c; if has_payload { len } else { 0 }];
+        let record = 24 + if choice & 4 == 0 { payload.len() as u32 } else { 0 };
+        let words =
+            [record, u32::from_le_bytes([kind, flags, 0, 0]), len as u32, immediate, region];
+        [words.map(u32::to_le_bytes).as_flattened(), &number.to_le_bytes(), &payload].concat()
+    }
+}
+
+/// The input is what a peer sends over TCP, cut anywhere, and what the program does in between.
+/// Nothing changes outside the buffers that are posted and the region while it is exposed, and each
+/// descriptor finishes once and in order.
+pub fn frames(input: &[u8]) -> usize {
+    let Some((&setup, mut steps)) = input.split_first() else { return 0 };
+    let levels = [Reliability::Unreliable, Reliability::Delivery, Reliability::Reception];
     let attributes = ViAttributes {
-        reliability,
+        reliability: levels[usize::from(setup % 3)],
         max_transfer_size: 4 * PART,
         access: Access::READ_WRITE,
         flow_control: setup & 8 != 0,
     };
-    let mut endpoint =
-        Endpoint::new(attributes, setup & 16 != 0, Pins::new(Handle(2), nic, Handle::NULL));
-
-    let local = |index| Segment {
-        address: part(index).address as u64,
-        region: private,
-        length: PART as u32,
-    };
-    let descriptor = |control, segments: [Segment; 2], segment_count| -> [u64; 8] {
-        let head =
-            ControlSegment { segment_count, control, length: PART as u32, ..Default::default() };
-        FromBytes::read_from_bytes(&[head.as_bytes(), segments.as_bytes()].concat())
-            .expect("it has 64 bytes")
-    };
-    let mut descriptors = [1, 2, 3, 4, 5].map(|index| match index {
-        5 => descriptor(control::OP_RDMA_READ, [Segment::default(), local(index)], 2),
-        _ => descriptor(control::OP_SENDRECV, [local(index); 2], 1),
+    let pins = Pins::new(Handle(2), Arena::NIC, Handle::NULL);
+    let (mut arena, mut endpoint) =
+        (Arena::new(), Endpoint::new(attributes, setup & 16 != 0, pins));
+    let ends = std::os::unix::net::UnixStream::pair().expect("a socket pair");
+    let [ours, theirs] = <[_; 2]>::from(ends).map(|end| {
+        let end = Fd::open(|| end.set_nonblocking(true).map(|()| end.into()));
+        Socket::from(end.expect("it is open"))
     });
-    for (index, descriptor) in descriptors.iter_mut().enumerate() {
-        let queue = if index < 3 { WorkQueue::Recv } else { WorkQueue::Send };
-        let posted = admit(
-            &mut endpoint.pins,
-            DescriptorAddress(descriptor.as_mut_ptr().expose_provenance()),
-            TRUSTED,
-            queue,
-        );
-        endpoint.queue(queue).push(posted.expect("it is trusted"));
-    }
-
-    let (ours, theirs) = std::os::unix::net::UnixStream::pair().expect("a socket pair");
-    let [ours, theirs] = [ours, theirs].map(|end| {
-        Socket::from(
-            Fd::open(|| end.set_nonblocking(true).map(|()| end.into())).expect("it is open"),
-        )
-    });
-    let socket = Watched::new(Arc::new(ours), &Poller::new().expect("an epoll instance"), 1)
-        .expect("it can be watched");
+    let poller = Poller::new().expect("an epoll instance");
+    let socket = Watched::new(Arc::new(ours), &poller, 1).expect("it can be watched");
     let mut link = Link::new(Box::new(TcpPipe::new(socket)));
-    for piece in
-        aim(stream, exposed, part(0).address).chunks(1 + usize::from(setup >> 5) * 37).take(4096)
+
+    let (mut unsent, mut now, mut successes) = (Vec::new(), Instant::now(), 0);
+    while let Some((&[action, size, cut, ref fields @ ..], rest)) = steps.split_first_chunk::<8>()
+        && link.end().is_none()
     {
-        link.progress(&mut endpoint, true);
-        if link.end().is_some() || theirs.send(piece).is_err() {
-            break;
+        steps = rest;
+        let size = usize::from(size);
+        let len = [0, 100, 100, size, size, PART, 4 * size, 9 * size][size % 8];
+        match action % 32 {
+            kind @ 0..=11 => unsent.extend(arena.frame(kind, *fields, len)),
+            kind @ 12..=19 => unsent.extend(arena.frame(1 + kind % 3, *fields, len)),
+            20 => unsent.extend(steps.split_off(..size.min(steps.len())).unwrap_or_default()),
+            21..=25 => arena.post(&mut endpoint, WorkQueue::Recv, 0, 2 * len),
+            26..=28 => {
+                arena.post(&mut endpoint, WorkQueue::Send, (fields[0] % 16).into(), len);
+                link.push(&mut endpoint, cut & 2 != 0);
+            }
+            29 => {
+                now += Duration::from_millis(60);
+                link.tend(&endpoint, now);
+            }
+            30 => {
+                let exposed = arena.exposed;
+                region::with(exposed, |region| region.retired = size < 64 || region.retired);
+                link.unpin(&mut endpoint, Some(exposed), |it| it.pins.release(exposed));
+                if size < 64 {
+                    arena.shut(0);
+                }
+            }
+            _ if size < 16 => theirs.end_output(),
+            _ if size < 48 => link.pause(Duration::from_secs(1)),
+            _ => _ = link.arm(),
         }
+        let piece = if cut < 96 { unsent.len().min(cut.into()) } else { unsent.len() };
+        unsent.drain(..theirs.send(&unsent[..piece]).unwrap_or(0));
+        link.on_event();
+        link.progress(&mut endpoint, cut & 1 != 0);
+        let _ = theirs.receive(&mut [0; 4096]);
+        successes += arena.reap(&mut endpoint);
     }
-    while link.end().is_none() && link.progress(&mut endpoint, true) {}
     let end = link.end().unwrap_or(End::Closed);
-    drop(link.close(&mut endpoint, end, Patience::new()));
+    link.close(&mut endpoint, end, Patience::new()).advance();
     endpoint.flush(WorkQueue::Recv);
+    successes += arena.reap(&mut endpoint);
     endpoint.pins.release_all();
-    [private, exposed].into_iter().for_each(region::remove);
+    [arena.private, arena.exposed].into_iter().for_each(region::remove);
 
-    assert_eq!(
-        [WorkQueue::Send, WorkQueue::Recv]
-            .map(|queue| std::iter::from_fn(|| endpoint.queue(queue).pop()).count()),
-        [2, 3]
-    );
-    let unchanged = |index: usize| arena[index * PART..][..PART].iter().all(|&byte| byte == GUARD);
-    assert!(
-        (0..13).step_by(2).all(unchanged) && unchanged(9),
-        "a guard or the send's buffer has changed"
-    );
-}
-
-/// No input could guess a handle and an address. So where a header would have 0xFF for its handle,
-/// that becomes the exposed region's, and its address becomes an offset from it.
-fn aim(stream: &[u8], region: u32, base: usize) -> Vec<u8> {
-    let mut stream = stream.to_vec();
-    for at in 0..stream.len().saturating_sub(11) {
-        if stream[at..at + 4] == [0xFF, 0, 0, 0] {
-            let address = base
-                .wrapping_add_signed(i16::from_le_bytes([stream[at + 4], stream[at + 5]]).into());
-            stream[at..at + 12]
-                .copy_from_slice(&[&region.to_le_bytes()[..], &address.to_le_bytes()].concat());
-        }
-    }
-    stream
+    assert!(arena.posted.iter().all(VecDeque::is_empty), "a descriptor never finished");
+    arena.shut(0);
+    assert!(arena.bytes.chunks(PART).all(|part| part == [GUARD; PART]), "a guard has changed");
+    successes
 }
 
 /// A writer and a reader use a ring, which the input may scribble on. Neither ever reaches outside
-/// it, and until the first scribble, every record arrives whole and in order.
-pub fn ring(input: &[u8]) {
+/// it, and until the first scribble, every record and bulk byte arrives whole and in order.
+pub fn ring(input: &[u8]) -> usize {
     const LAYOUT: Layout = Layout {
-        records: 256,
-        lines: 16,
         lines_read: 0,
-        bulk: 2048,
-        bulk_len: 256,
         bulk_written: 64,
         bulk_read: 128,
+        records: 192,
+        lines: 16,
+        bulk: 2048,
+        bulk_len: 256,
     };
-    let memory = Mapping::new(&memory_file(c"vipl-fuzz", 4096).expect("a memory file"), 4096)
-        .expect("a mapping");
+    let file = memory_file(c"vipl-fuzz", 4096).expect("a memory file");
+    let memory = Mapping::new(&file, 4096).expect("a mapping");
     let records = memory.span().skip(LAYOUT.records).take(LAYOUT.lines as usize * 64);
     let (mut writer, mut reader) = (Writer::new(LAYOUT), Reader::new(LAYOUT));
-    let (mut expected, mut is_intact, mut private) =
-        (std::collections::VecDeque::new(), true, [0; 256]);
-    let mut steps = input;
+    let (mut expected, mut expected_bulk) = (VecDeque::new(), VecDeque::new());
+    let (mut is_intact, mut arrived, mut steps) = (true, 0, input);
     while let Some((&[action, size], rest)) = steps.split_first_chunk() {
-        let (payload, mut bulk) =
-            (&rest[..rest.len().min(usize::from(size)).min(248)], Cursor::default());
-        bulk.push(Span::of_mut(&mut private[..=usize::from(size)]));
         steps = rest;
+        let payload = &rest[..rest.len().min(usize::from(size)).min(248)];
+        let (mut private, mut bulk) = ([0; 256], Cursor::default());
         // SAFETY: each span is checked to be within the mapping, and the rest is ours.
         unsafe {
-            match action % 8 {
-                0..=2 => {
-                    if let Ok(Some(room)) = writer.reserve(&memory, payload.len()) {
+            match action % 32 {
+                0..=9 => match writer.reserve(&memory, payload.len()) {
+                    Ok(Some(room)) => {
                         assert!(records.contains(room));
                         writer.commit(&memory, room.copy_from(Span::of(payload)));
                         expected.push_back(payload);
                     }
-                }
-                3 | 4 => match reader.peek(&memory) {
+                    other => assert!(!is_intact || (other.is_ok() && !expected.is_empty())),
+                },
+                10..=20 => match reader.peek(&memory) {
                     Ok(Some(record)) => {
                         assert!(records.contains(record));
                         let len = Span::of_mut(&mut private).copy_from(record);
                         assert!(!is_intact || expected.pop_front() == Some(&private[..len]));
                         reader.consume(&memory);
+                        arrived += usize::from(is_intact);
                     }
                     other => assert!(!is_intact || (other.is_ok() && expected.is_empty())),
                 },
-                5 => assert!(writer.write_bulk(&memory, &mut bulk, 128).is_ok() || !is_intact),
-                6 => assert!(reader.read_bulk(&memory, &mut bulk, 128).is_ok() || !is_intact),
+                21..=25 => {
+                    bulk.push(Span::of(payload));
+                    assert!(writer.write_bulk(&memory, &mut bulk, 128).is_ok() || !is_intact);
+                    expected_bulk.extend(&payload[..payload.len() - bulk.remaining()]);
+                }
+                26..=30 => {
+                    bulk.push(Span::of_mut(&mut private[..=usize::from(size)]));
+                    assert!(reader.read_bulk(&memory, &mut bulk, 128).is_ok() || !is_intact);
+                    let read = &private[..usize::from(size) + 1 - bulk.remaining()];
+                    let is_next = |&byte| expected_bulk.pop_front() == Some(byte);
+                    assert!(!is_intact || read.iter().all(is_next));
+                }
+                // One byte of a counter or of a line's first word, so that a stamp can survive.
                 _ => {
-                    memory
-                        .span()
-                        .skip(usize::from(action >> 3) * 64)
-                        .take(8)
-                        .copy_from(Span::of(payload));
+                    let at = usize::from(size) % 19 * 64 + usize::from(action >> 5);
+                    memory.span().skip(at).take(1).copy_from(Span::of(rest));
                     is_intact = false;
                 }
             }
         }
     }
-    let mut beyond = [1; 1024];
-    // SAFETY: the range is within the mapping.
-    unsafe {
-        Span::of_mut(&mut beyond)
-            .copy_from(memory.span().skip(LAYOUT.bulk + LAYOUT.bulk_len as usize))
-    };
-    assert_eq!(beyond, [0; 1024]);
+    for guard in [records.len + LAYOUT.records, LAYOUT.bulk + LAYOUT.bulk_len as usize] {
+        let mut found = [1; 768];
+        // SAFETY: the range is within the mapping.
+        unsafe { Span::of_mut(&mut found).copy_from(memory.span().skip(guard)) };
+        assert_eq!(found, [0; 768]);
+    }
+    arrived
 }
