@@ -5,6 +5,8 @@ mod call;
 mod claim;
 mod dial;
 pub(crate) mod handshake;
+#[cfg(test)]
+mod handshake_tests;
 pub(crate) mod hosts;
 pub(crate) mod inbox;
 pub(crate) mod key;
@@ -13,6 +15,8 @@ pub(crate) mod message;
 pub(crate) mod names;
 pub(crate) mod order;
 mod port;
+#[cfg(test)]
+mod race_tests;
 pub(crate) mod station;
 pub(crate) mod switchboard;
 mod vigil;

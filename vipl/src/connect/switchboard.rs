@@ -31,7 +31,7 @@ pub(crate) struct Switchboard {
     pub(super) poller: Arc<Poller>,
     pub(super) verbs: Verbs,
     verbs_token: Token,
-    key: Option<Key>,
+    pub(super) key: Option<Key>,
     pub(super) port: Option<Port>,
     pub(super) ushers: FxHashMap<Id, Usher>,
     pub(super) claims: FxHashMap<Id, Claim>,

@@ -1,0 +1,208 @@
+//! The handshake's races, between two real switchboards that have no thread. A seed picks which of
+//! them handles which event next, and when an attempt is cancelled or runs out of time.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::address::{Address, Discriminator};
+use super::inbox::Inbox;
+use super::key::Key;
+use super::order::{Command, Connection, Id, Mode, Order, new_id};
+use super::station::Station;
+use super::switchboard::Switchboard;
+use crate::os::poller::Poller;
+use crate::transport::Traits;
+use crate::via::attributes::{Transport, Transports, ViAttributes};
+use crate::via::error::Result;
+use crate::via::handle::Handle;
+use crate::via::settings::Settings;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const SEEDS: u64 = 40;
+
+/// One process. Both have one address, and the first to open the port ushers for the other too.
+struct End {
+    board: Switchboard,
+    poller: Arc<Poller>,
+    inbox: Option<Arc<Inbox>>,
+    attempt: Option<Id>,
+    outcome: Option<Result<Connection>>,
+}
+
+struct Race {
+    ends: [End; 2],
+    host: SocketAddr,
+    luck: u64,
+    began: Instant,
+}
+
+impl End {
+    fn new(transport: Transport, host: SocketAddr, job: &str) -> Self {
+        let settings = Settings {
+            transports: Transports(transport as u8),
+            device: None,
+            port: host.port(),
+            key_file: None,
+            job: job.into(),
+            zero_copy: false,
+            strict: false,
+        };
+        let station =
+            Station { settings, interface: "lo".into(), host, is_named: true, rdma_port: None };
+        let poller = Poller::new().unwrap();
+        let mut board = Switchboard::new(station, poller.clone());
+        board.key = Some(Key::from_secret(b"key"));
+        Self { board, poller, inbox: None, attempt: None, outcome: None }
+    }
+
+    /// Accepts a request, or handles one event, or runs the timers. False if there was no event.
+    fn step(&mut self, pick: usize) -> bool {
+        let offer = self.inbox.as_ref().and_then(|it| it.with(|it| it.offers.pop_front()));
+        let mut tokens = Vec::new();
+        self.poller.wait(Some(Instant::now()), &mut tokens);
+        tokens.retain(|&token| !Handle::is_one(token));
+        if let Some(offer) = &offer {
+            let (call, attributes) = (*self.attempt.insert(offer.call), offer.attributes);
+            self.board.obey(Command::Accept { call, vi: Handle::issue(0), attributes });
+        } else if let Some(&token) = tokens.get(pick % tokens.len().max(1)) {
+            self.board.advance(token);
+        } else {
+            self.board.run_timers(Instant::now());
+        }
+        for outcome in self.board.outcomes.drain(..) {
+            assert_eq!(Some(outcome.attempt), self.attempt.take(), "an attempt ended twice");
+            self.outcome = Some(outcome.result);
+        }
+        offer.is_some() || !tokens.is_empty()
+    }
+
+    fn connection(&mut self) -> Option<&mut Connection> {
+        self.outcome.as_mut()?.as_mut().ok()
+    }
+}
+
+impl Race {
+    fn new(transport: Transport, seed: u64) -> Self {
+        let host = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
+        let job = format!("race-{}-{}", std::process::id(), new_id());
+        let ends = [(); 2].map(|()| End::new(transport, host, &job));
+        Self { ends, host, luck: seed, began: Instant::now() }
+    }
+
+    fn dial(&mut self, end: usize, mode: Mode, timeout: Duration) {
+        let order = Order {
+            vi: Handle::issue(0),
+            attributes: ViAttributes::default(),
+            mode,
+            local: Discriminator::new(&[end as u8]).unwrap(),
+            remote: Address::new(self.host, [1 - end as u8]).unwrap(),
+            deadline: Some(Instant::now() + timeout),
+        };
+        let end = &mut self.ends[end];
+        end.board.obey(Command::Dial(*end.attempt.insert(new_id()), order));
+    }
+
+    /// End 0 dials. End 1 dials too, or waits.
+    fn start(&mut self, mode: Mode, timeouts: [Duration; 2]) {
+        if let Mode::Client = mode {
+            let inbox = Inbox::new(Discriminator::new(&[1]).unwrap(), 1);
+            self.ends[1].board.obey(Command::Listen(inbox.clone()));
+            self.ends[1].inbox = Some(inbox);
+        } else {
+            self.dial(1, mode, timeouts[1]);
+            // Now the first try of end 1 has missed, and its second may cross that of end 0.
+            std::thread::sleep(Duration::from_millis(3));
+        }
+        self.dial(0, mode, timeouts[0]);
+    }
+
+    /// Says whether there was an event.
+    fn step(&mut self) -> bool {
+        assert!(self.began.elapsed() < PATIENCE, "the race never ends");
+        self.luck = self.luck.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        self.ends[(self.luck >> 63) as usize].step((self.luck >> 40) as usize)
+    }
+
+    fn is_decided(&self) -> bool {
+        self.ends.iter().all(|end| end.attempt.is_none())
+    }
+
+    fn run(&mut self, events: usize) {
+        for _ in 0..events {
+            while !self.is_decided() && !self.step() {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    /// Says how many ends count themselves connected. Two share a pipe, and one has a broken pipe.
+    fn judge(mut self) -> usize {
+        while !self.is_decided() {
+            self.run(1);
+        }
+        let mut pipes: Vec<_> =
+            self.ends.iter_mut().filter_map(End::connection).map(|it| &mut it.pipe).collect();
+        let count = pipes.len();
+        for pipe in &mut pipes {
+            pipe.reserve(0);
+            pipe.commit(0, Traits::default());
+            pipe.flush();
+        }
+        for pipe in pipes {
+            while pipe.peek().is_none() && pipe.failure().is_none() {
+                assert!(self.began.elapsed() < PATIENCE, "a side is left connected alone");
+                pipe.on_event();
+            }
+            assert_eq!(pipe.failure().is_none(), count == 2);
+        }
+        count
+    }
+}
+
+fn for_each_kind(test: impl Fn(Transport, Mode)) {
+    for transport in [Transport::Shm, Transport::Tcp] {
+        [Mode::Client, Mode::Peer].into_iter().for_each(|mode| test(transport, mode));
+    }
+}
+
+#[test]
+fn both_ends_connect_to_each_other_in_any_order_of_events() {
+    for_each_kind(|transport, mode| {
+        for seed in 0..SEEDS {
+            let mut race = Race::new(transport, seed);
+            race.start(mode, [PATIENCE; 2]);
+            assert_eq!(race.judge(), 2, "{transport}, {mode:?}, seed {seed}");
+        }
+    });
+}
+
+#[test]
+fn a_cancel_at_any_step_leaves_nobody_connected_alone() {
+    const SHORT: Duration = Duration::from_millis(15);
+    for_each_kind(|transport, mode| {
+        for seed in 0..SEEDS {
+            let (mut race, quitter) = (Race::new(transport, seed), seed as usize % 2);
+            race.start(mode, [SHORT; 2]);
+            race.run(seed as usize / 2);
+            let end = &mut race.ends[quitter];
+            end.attempt.take().into_iter().for_each(|id| end.board.obey(Command::Cancel(id)));
+            race.judge();
+        }
+    });
+}
+
+#[test]
+fn a_time_out_at_any_step_connects_both_or_neither() {
+    const SHORT: Duration = Duration::from_millis(10);
+    for_each_kind(|transport, mode| {
+        for seed in 0..SEEDS {
+            let mut race = Race::new(transport, seed);
+            // Only one end runs out of time in the middle. The other can still answer.
+            race.start(mode, [[SHORT, 3 * SHORT], [3 * SHORT, SHORT]][seed as usize % 2]);
+            race.run(seed as usize / 2);
+            std::thread::sleep(SHORT);
+            assert_ne!(race.judge(), 1, "{transport}, {mode:?}, seed {seed}");
+        }
+    });
+}
