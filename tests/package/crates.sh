@@ -32,17 +32,22 @@ packaged_crates() {
     local version crate file
     version=$(pkg-config --modversion vipl)
     copy_source
-    quick_cargo package --locked --manifest-path "$source_folder/Cargo.toml" -p vipl -p vipl-ffi
+    # Cargo would verify vipl-ffi against a copy of vipl that it keeps between runs. Both are built below.
+    quick_cargo package --locked --no-verify --manifest-path "$source_folder/Cargo.toml" -p vipl -p vipl-ffi
     for crate in vipl vipl-ffi; do
         tar -xmf "$cargo_target/package/$crate-$version.crate"
         for file in README.md LICENSE-MIT LICENSE-APACHE; do
             cmp "$source_folder/$file" "$crate-$version/$file"
         done
-        prints '^rust-version = ' cat "$crate-$version/Cargo.toml"
+        grep -q '^rust-version = ' "$crate-$version/Cargo.toml"
     done
-    diff -r "$source_folder/vipl-ffi/include" "vipl-ffi-$version/include"
     quick_cargo install --locked --debug --root . --features cli --path "vipl-$version"
     pings bin/vipl
+
+    quick_cargo build --manifest-path "vipl-ffi-$version/Cargo.toml" --config "patch.crates-io.vipl.path='$PWD/vipl-$version'"
+    cp "$cargo_target/debug/libvipl_ffi.so" libvipl.so.1
+    cc -I"vipl-ffi-$version/include" "$repository/examples/c/pingpong.c" -o pingpong libvipl.so.1 -Wl,-rpath,"$PWD"
+    plays ./pingpong
 }
 
 install_from_git() {
