@@ -8,7 +8,7 @@ mod settings;
 pub use peer::{Peer, two};
 pub use process::{open_fds, threads};
 pub use runner::{Case, run};
-pub use settings::{set, transport};
+pub use settings::{reserve_port, set, transport};
 
 use std::time::{Duration, Instant};
 

@@ -43,7 +43,8 @@ pub fn become_second() {
 }
 
 /// Finds a port below both the default ones and those that the kernel hands out.
-fn reserve_port() -> (u16, UnixListener) {
+/// It is the caller's for as long as the socket lives.
+pub fn reserve_port() -> (u16, UnixListener) {
     let start = std::process::id();
     let reserve = |step: u32| {
         let port = 10_000 + ((start + step) % 5_000) as u16;
