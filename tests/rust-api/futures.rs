@@ -241,3 +241,65 @@ pub fn a_drop_does_not_block_and_causes_no_refusal() {
     drop(nic);
     eventually("everything to go", || Holdings::now() == start);
 }
+
+/// An executor that has shut down drops a task as it is woken, and so on the library's own thread.
+pub fn a_waker_may_drop_the_last_of_everything() {
+    struct Doomed(std::sync::Mutex<Option<std::pin::Pin<Box<dyn Future<Output = ()> + Send>>>>);
+    impl Wake for Doomed {
+        fn wake(self: Arc<Self>) {
+            drop(self.0.lock().unwrap().take());
+        }
+    }
+    two(
+        |peer| {
+            let (start, nic) = (Holdings::now(), nic());
+            let mut vi = accept(&listen(peer, &nic), &nic.vi());
+            let task = Arc::new(Doomed(std::sync::Mutex::new(Some(Box::pin(async move {
+                let _owned = (nic.buffer(8).unwrap(), nic.listen("owned").unwrap());
+                vi.recv_async(nic.buffer(8).unwrap()).await.unwrap();
+            })))));
+            let (waker, mut future) = (Waker::from(task.clone()), task.0.lock().unwrap());
+            let polled = future.as_mut().unwrap().as_mut().poll(&mut Context::from_waker(&waker));
+            assert!(polled.is_pending());
+            drop(future);
+            peer.meet();
+            eventually("everything to go", || Holdings::now() == start);
+        },
+        |peer| {
+            let nic = nic();
+            let vi = connect(&address(peer), &nic.vi());
+            peer.meet();
+            vi.post_send(nic.buffer(1).unwrap()).unwrap();
+            await_state(&vi, ViState::Error);
+        },
+    );
+}
+
+pub fn a_dropped_accept_leaves_nobody_waiting() {
+    two(
+        |peer| {
+            let nic = nic();
+            let listener = listen(peer, &nic);
+            for polls in [0, 1].repeat(10) {
+                let (request, vi) = (listener.wait(PATIENCE).unwrap(), nic.vi().create().unwrap());
+                let mut accepting = Box::pin(request.accept_async(&vi));
+                (0..polls).for_each(|_| drop(block_on(poll_once(&mut accepting))));
+                drop(accepting);
+                assert_ne!(vi.state(), ViState::ConnectPending);
+            }
+            send(&nic, &mut accept(&listener, &nic.vi()), b"at last");
+        },
+        |peer| {
+            let (nic, address) = (nic(), address(peer));
+            // One call may make several requests: it asks again if it was left without an answer.
+            let message = vipl_tests::until("the last accept", || {
+                let mut vi = nic.vi().create().unwrap();
+                if let Err(error) = vi.connect(&address, PATIENCE) {
+                    assert_eq!(error.kind(), ErrorKind::Rejected);
+                }
+                vi.recv(nic.buffer(8).unwrap()).ok()
+            });
+            assert_eq!(message.data(), b"at last");
+        },
+    );
+}

@@ -11,6 +11,7 @@ mod ownership;
 mod rdma;
 mod srq;
 mod suspend;
+mod suspend_edges;
 mod suspend_refusals;
 mod traffic;
 
@@ -37,9 +38,16 @@ fn main() -> ExitCode {
         suspend::a_peer_that_cannot_settle_fails_it_and_traffic_carries_on,
         suspend::a_peer_that_dies_suspended_is_lost_after_its_time,
         suspend::a_peer_that_returns_too_late_is_lost_to_both,
-        suspend::a_resume_in_another_job_is_not_admitted,
+        suspend::a_resume_in_another_job_finds_its_peer,
         suspend::a_resume_that_fails_can_be_tried_again,
         suspend::everything_can_be_dropped_while_suspended,
+        suspend_edges::a_send_that_waits_for_the_resume_needs_no_receive_until_then,
+        suspend_edges::starved_vis_keep_their_messages,
+        suspend_edges::last_words_survive_a_suspension_that_meets_the_disconnect,
+        suspend_edges::the_server_resumes_at_another_address,
+        suspend_edges::the_client_resumes_at_another_address,
+        suspend_edges::both_suspend_and_the_server_moves,
+        suspend_edges::both_suspend_and_the_client_moves,
         suspend_refusals::a_pending_notify,
         suspend_refusals::a_handler_cannot_suspend_and_one_that_has_run_is_no_obstacle,
         suspend_refusals::an_event_descriptor,
@@ -93,6 +101,8 @@ fn main() -> ExitCode {
         futures::only_the_latest_waker_is_kept_and_called,
         futures::a_waker_whose_clones_differ_causes_no_busy_loop,
         futures::a_drop_does_not_block_and_causes_no_refusal,
+        futures::a_waker_may_drop_the_last_of_everything,
+        futures::a_dropped_accept_leaves_nobody_waiting,
         c_calls::a_server_on_event_fds_and_a_shared_queue,
         c_calls::bad_handles_are_refused,
         c_calls::bad_arguments_change_nothing,

@@ -93,15 +93,20 @@ pub fn a_dead_vi_flushes_only_what_it_took() {
     const LEN: usize = 16 << 20;
     two(
         |peer| {
-            let nic = nic();
-            let (srq, events, listener) = (nic.srq().unwrap(), errors(&nic), listen(peer, &nic));
-            let [busy, quiet] = [(); 2].map(|()| accept(&listener, &nic.vi().srq(&srq)));
-            // The message has begun, and is too long to end while its sender is stopped.
+            let (nic, address) = (nic(), address(peer));
+            let vis = [(); 2].map(|()| connect(&address, &nic.vi()));
             peer.meet();
+            // The message begins, but is too long to end while its receiver is stopped.
             peer.stop();
-            (0..3).for_each(|_| srq.post(nic.buffer(LEN).unwrap()).unwrap());
-            eventually("a receive to be drawn", || srq.available() == 2);
-            peer.kill();
+            vis[0].post_send(nic.buffer(LEN).unwrap()).unwrap();
+            drop(vis);
+            peer.resume();
+        },
+        |peer| {
+            let nic = nic();
+            let (srq, events, listener) = (pool(&nic, 3, LEN), errors(&nic), listen(peer, &nic));
+            let [busy, quiet] = [(); 2].map(|()| accept(&listener, &nic.vi().srq(&srq)));
+            peer.meet();
             let mut lost = [(); 2].map(|()| events.recv_timeout(PATIENCE).unwrap());
             lost.sort_by_key(|event| event.vi != busy.id());
             let expected = [&busy, &quiet].map(|vi| (vi.id(), ErrorCode::ConnectionLost));
@@ -113,13 +118,6 @@ pub fn a_dead_vi_flushes_only_what_it_took() {
             fails(quiet.wait_recv(None), ErrorKind::Descriptor, "nothing");
             drop((busy, quiet));
             assert_eq!(srq.available(), 2);
-        },
-        |peer| {
-            let (nic, address) = (nic(), address(peer));
-            let vis = [(); 2].map(|()| connect(&address, &nic.vi()));
-            vis[0].post_send(nic.buffer(LEN).unwrap()).unwrap();
-            peer.meet();
-            peer.hear();
         },
     );
 }

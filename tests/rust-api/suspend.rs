@@ -233,17 +233,15 @@ pub fn a_peer_that_returns_too_late_is_lost_to_both() {
     );
 }
 
-fn a_stranger_is_not_admitted(estrange: fn()) {
+pub fn a_resume_with_another_key_is_not_admitted() {
     pair(
         |peer, nic, vi| {
             await_loss(peer, nic, &vi, || ());
             peer.meet();
         },
         |peer, nic, mut vi| {
-            let start = vipl_tests::threads();
             leave(peer);
-            eventually("the threads to go", || vipl_tests::threads() < start);
-            estrange();
+            set("XDG_CONFIG_HOME", std::env::home_dir().unwrap().join("elsewhere"));
             resume().unwrap();
             vi.send(nic.buffer(8).unwrap()).unwrap_err();
             peer.meet();
@@ -251,14 +249,17 @@ fn a_stranger_is_not_admitted(estrange: fn()) {
     );
 }
 
-pub fn a_resume_in_another_job_is_not_admitted() {
-    a_stranger_is_not_admitted(|| set("VIPL_JOB", format!("other-{}", std::process::id())));
-}
-
-pub fn a_resume_with_another_key_is_not_admitted() {
-    a_stranger_is_not_admitted(|| {
-        set("XDG_CONFIG_HOME", std::env::home_dir().unwrap().join("elsewhere"));
-    });
+/// A scheduler gives a restarted job a new number.
+pub fn a_resume_in_another_job_finds_its_peer() {
+    pair(
+        |_, nic, mut vi| {
+            suspend(PATIENCE, PATIENCE).unwrap();
+            set("VIPL_JOB", format!("other-{}", std::process::id()));
+            resume().unwrap();
+            send(nic, &mut vi, b"back");
+        },
+        |_, nic, mut vi| expect(nic, &mut vi, b"back"),
+    );
 }
 
 pub fn a_resume_moves_from_shm_to_tcp_and_back() {
