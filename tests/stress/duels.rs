@@ -135,8 +135,10 @@ pub fn end_cleanly(seed: u64) {
 }
 
 fn round(mut rng: Rng) {
-    let world = World::new(&mut rng);
-    for pair in (0..PAIRS).filter(|_| rng.u8(..4) != 0).collect::<Vec<_>>() {
+    let (world, theme) = (World::new(&mut rng), rng.usize(..THEMES.len()));
+    // Most pairs start connected, unless the duel is about connecting.
+    let is_connected = |_: &usize| (rng.u8(..5) == 0) == (theme == moves::CONNECTING);
+    for pair in (0..PAIRS).filter(is_connected).collect::<Vec<_>>() {
         let ends = [2 * pair, 2 * pair + 1];
         assert!(ends.iter().all(|&vi| moves::start_peer_request(&world, vi, VIP_INFINITE)));
         for vi in ends {
@@ -150,7 +152,7 @@ fn round(mut rng: Rng) {
     let duel = Arc::new(Duel {
         floors: world.vis.iter().map(|vi| vi.ledgers.each_ref().map(|it| it.floor())).collect(),
         world,
-        theme: THEMES[rng.usize(..THEMES.len())],
+        theme: THEMES[theme],
         focus: rng.usize(..2 * PAIRS),
         seed: rng.u32(..).into(),
         arrivals: AtomicUsize::new(0),

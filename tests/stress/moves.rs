@@ -27,6 +27,8 @@ pub const THEMES: [&[Move]; 6] = [
     &[send, receive, reap, reap, resize, tear_down, end_shared, create, accept, close],
 ];
 
+pub const CONNECTING: usize = 2;
+
 const UNCONNECTED: [VIP_RETURN; 5] =
     [VIP_INVALID_PARAMETER, VIP_INVALID_STATE, VIP_TIMEOUT, VIP_NO_MATCH, VIP_REJECT];
 
@@ -182,7 +184,7 @@ fn revoke(world: &World, index: usize, _: &mut Rng) {
 
 fn request(world: &World, index: usize, rng: &mut Rng) {
     let (vi, to) = (&world.vis[index & !1], world.vis[index | 1].address.input());
-    let (from, timeout) = (vi.address.input(), rng.u64(1..12));
+    let (from, timeout) = (vi.address.input(), rng.u64(1..25));
     is_connected(code!(
         VipConnectRequest(vi.it.raw(), from, to, timeout, &mut Default::default()),
         _
@@ -190,7 +192,7 @@ fn request(world: &World, index: usize, rng: &mut Rng) {
 }
 
 fn accept(world: &World, index: usize, rng: &mut Rng) {
-    let (vi, nic, timeout) = (&world.vis[index | 1], world.site(1).nic.raw(), rng.u64(..12));
+    let (vi, nic, timeout) = (&world.vis[index | 1], world.site(1).nic.raw(), rng.u64(..25));
     let (mut from, (mut attributes, mut conn)) = (vi.address, Default::default());
     let found = call!(
         VipConnectWait(nic, vi.address.input(), timeout, from.output(), &mut attributes, &mut conn),
@@ -210,8 +212,8 @@ pub fn start_peer_request(world: &World, vi: usize, timeout: VIP_ULONG) -> bool 
 }
 
 fn request_peer(world: &World, vi: usize, rng: &mut Rng) {
-    start_peer_request(world, vi ^ 1, rng.u64(1..12));
-    if start_peer_request(world, vi, rng.u64(1..12)) {
+    start_peer_request(world, vi ^ 1, rng.u64(1..25));
+    if start_peer_request(world, vi, rng.u64(1..25)) {
         is_connected(code!(VipConnectPeerWait(world.vis[vi].it.raw(), &mut Default::default()), _));
     }
 }

@@ -42,7 +42,8 @@ pub fn play(seed: u64, tallies: &[&Tally], agree: impl Fn(bool) -> bool, round: 
     let end = Instant::now() + Duration::from_secs(setting("TEST_VIPL_SECONDS").unwrap_or(2));
     let (mut rng, descriptors, mut played) = (Rng::with_seed(seed), open_fds(), 0);
     loop {
-        nix::unistd::alarm::set(HANG_SECONDS);
+        // SAFETY: it only sets a timer.
+        unsafe { libc::alarm(HANG_SECONDS) };
         let gap = tallies.iter().find(|tally| tally.1.load(Relaxed) == 0);
         if let Some(Tally(name, _)) = gap {
             assert!(played < ENOUGH_ROUNDS, "no {name} in {played} rounds");
