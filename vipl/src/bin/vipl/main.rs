@@ -66,7 +66,9 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("vipl: {error}");
+            if !vipl::stderr_log::has_warned(&error.to_string()) {
+                eprintln!("vipl: {error}");
+            }
             ExitCode::FAILURE
         }
     }

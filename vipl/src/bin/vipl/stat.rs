@@ -51,6 +51,7 @@ fn to_json(process: &ProcessReport) -> Value {
         "answered": process.answered,
         "nic": or_null(&process.nic),
         "address": or_null(&process.host),
+        "job": or_null(&process.job),
         "waiting": process.waiting.iter().map(|text| unquoted(text)).collect::<Value>(),
         "vis": process.vis.iter().map(vi_to_json).collect::<Value>(),
     })
@@ -85,7 +86,11 @@ fn print(process: &ProcessReport) -> std::io::Result<()> {
             "{name} does not answer; it may be stopped, or out of file descriptors"
         ));
     }
-    table::line(format!("{name} on {}, {}", process.nic, process.host))?;
+    let job = match process.job.as_str() {
+        "" => "no job".into(),
+        job => format!("job \"{job}\""),
+    };
+    table::line(format!("{name} on {}, {}, {job}", process.nic, process.host))?;
     process
         .waiting
         .iter()
