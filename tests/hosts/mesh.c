@@ -7,6 +7,7 @@
 #define TEXT_BYTES 3000
 
 static int rank, per_host, size;
+static long patience_ms;
 static char **hosts;
 static VIP_VI_HANDLE *vis;
 static VIP_VI_ATTRIBUTES theirs;
@@ -33,18 +34,18 @@ static void connect_as_client_and_server(void)
     Address own = address_of_rank(rank);
     for (int other = 0; other < rank; other++) {
         Address to = address_of_rank(other);
-        long limit = now_ms() + LONG_WAIT_MS;
+        long limit = now_ms() + patience_ms;
         VIP_RETURN result;
         /* The standard's answer while the other rank has not begun to wait. */
         do
-            result = VipConnectRequest(vis[other], &own.net, &to.net, LONG_WAIT_MS, &theirs);
+            result = VipConnectRequest(vis[other], &own.net, &to.net, patience_ms, &theirs);
         while (result == VIP_NO_MATCH && now_ms() < limit);
         CHECK_OK(result);
     }
     for (int left = size - 1 - rank; left; left--) {
         Address from = {0};
         VIP_CONN_HANDLE connection;
-        CHECK_OK(VipConnectWait(node.nic, &own.net, LONG_WAIT_MS, &from.net, &theirs, &connection));
+        CHECK_OK(VipConnectWait(node.nic, &own.net, patience_ms, &from.net, &theirs, &connection));
         int other = atoi((char *)discriminator_of(&from));
         REQUIRE(rank < other && other < size, "a request came from rank %d", other);
         CHECK_OK(VipConnectAccept(connection, vis[other]));
@@ -57,7 +58,7 @@ static void connect_as_peer(void)
     for (int other = 0; other < size; other++) {
         Address to = address_of_rank(other);
         if (other != rank)
-            CHECK_OK(VipConnectPeerRequest(vis[other], &own.net, &to.net, LONG_WAIT_MS));
+            CHECK_OK(VipConnectPeerRequest(vis[other], &own.net, &to.net, patience_ms));
     }
     for (int other = 0; other < size; other++)
         if (other != rank)
@@ -70,8 +71,10 @@ static void complete_one(VIP_CQ_HANDLE cq)
     VIP_BOOLEAN is_receive;
     VIP_DESCRIPTOR *done;
     char wanted[TEXT_BYTES];
-    CHECK_OK(VipCQWait(cq, LONG_WAIT_MS, &vi, &is_receive));
-    CHECK_OK(is_receive ? VipRecvDone(vi, &done) : VipSendDone(vi, &done));
+    CHECK_OK(VipCQWait(cq, patience_ms, &vi, &is_receive));
+    VIP_RETURN result = is_receive ? VipRecvDone(vi, &done) : VipSendDone(vi, &done);
+    REQUIRE(result != VIP_DESCRIPTOR_ERROR, "%s", VipxStatusText(done->CS.Status));
+    CHECK_OK(result);
     require_success(done);
     if (!is_receive)
         return;
@@ -88,6 +91,8 @@ int main(int argc, char **argv)
     per_host = atoi(argv[3]);
     hosts = argv + 4;
     size = per_host * (argc - 4);
+    /* All ranks share a few cores, and the work grows with the square of their number. */
+    patience_ms = LONG_WAIT_MS + 3L * size * size;
     vis = calloc(size, sizeof *vis);
     open_node();
     VIP_CQ_HANDLE cq;

@@ -4,7 +4,7 @@
 
 #include "../c/support.h"
 
-/* Longer than PATIENCE_MS, as peers here are stopped on purpose, or are hundreds on a few cores. */
+/* Longer than PATIENCE_MS, as peers here are stopped on purpose. */
 enum { LONG_WAIT_MS = 60000 };
 
 #define REQUIRE(condition, ...)                                            \
