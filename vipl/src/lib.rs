@@ -91,3 +91,75 @@ pub use crate::via::error::{Error, ErrorCode, ErrorKind, Result};
 pub use crate::via::limits;
 pub use crate::via::status::{Fault, Operation};
 pub use crate::work_queue::{RecvQueue, SendQueue};
+
+/// What must not compile. Stable rustdoc ignores the error code, so each case has a twin that differs
+/// only in its last line, and compiles.
+#[cfg(doctest)]
+mod forbidden {
+    macro_rules! program {
+        ($fence:expr, $setup:literal, $last:literal) => {
+            concat!(
+                "```", $fence, "\nuse vipl::*;\n",
+                "fn case(nic: Nic, mut vi: Vi, mut buffer: Buffer, region: Region) -> Result<()> {\n",
+                $setup, "\n", $last, "\nOk(())\n}\n```"
+            )
+        };
+    }
+
+    macro_rules! forbid {
+        ($($name:ident $code:literal: $setup:literal allow $good:literal forbid $bad:literal)*) => {$(
+            #[doc = program!("", $setup, $good)]
+            #[doc = program!(concat!("compile_fail,", $code), $setup, $bad)]
+            mod $name {}
+        )*};
+    }
+
+    forbid! {
+        touching_a_posted_buffer "E0382": "vi.post_send(buffer)?;"
+            allow "vi.wait_send(None)?.into_buffer()[0] = 1;"
+            forbid "buffer[0] = 1;"
+        keeping_a_slice_across_a_post "E0505": "let bytes = &buffer[..];"
+            allow "let _first = bytes[0]; vi.post_recv(buffer)?;"
+            forbid "vi.post_recv(buffer)?; let _first = bytes[0];"
+        keeping_received_data_across_a_post "E0505":
+            "let message = vi.recv(buffer)?; let bytes = message.data();"
+            allow "let _first = bytes[0]; vi.post_recv(message.into_buffer())?;"
+            forbid "vi.post_recv(message.into_buffer())?; let _first = bytes[0];"
+        posting_borrowed_memory "E0277": "let bytes = [0_u8; 8];"
+            allow "vi.post_send(nic.buffer_from(&bytes)?)?;"
+            forbid "vi.post_send(&bytes[..])?;"
+        posting_a_descriptor_twice "E0599": "let work = Descriptor::new(buffer);"
+            allow "vi.post_recv(work)?;"
+            forbid "vi.post_recv(work.clone())?;"
+        lending_a_region_as_a_slice "E0308": ""
+            allow "let _: &[u8] = &buffer;"
+            forbid "let _: &[u8] = &region;"
+        opening_a_buffer_to_rdma "E0599": ""
+            allow "region.set_access(Access::WRITE)?;"
+            forbid "buffer.set_access(Access::WRITE)?;"
+        using_a_destroyed_vi "E0382": "let refused = vi.destroy().unwrap_err();"
+            allow "refused.into_inner().disconnect()?;"
+            forbid "vi.disconnect()?;"
+        answering_a_request_twice "E0382": "let request = nic.listen([])?.wait(None)?;"
+            allow "request.accept(&vi).unwrap_err().into_inner().reject();"
+            forbid "request.accept(&vi).unwrap_err(); request.reject();"
+        receiving_on_the_send_half "E0599": "let (sender, receiver) = vi.split();"
+            allow "receiver.post_recv(buffer)?;"
+            forbid "sender.post_recv(buffer)?;"
+        two_callers_awaiting_their_own_send "E0499": "let first = vi.send_async(buffer);"
+            allow "drop(first); vi.send(nic.buffer(1)?)?;"
+            forbid "vi.send(nic.buffer(1)?)?; drop(first);"
+        an_event_fd_that_outlives_its_queue "E0505": "let cq = nic.cq()?; let fd = cq.event_fd()?;"
+            allow "let _copy = fd.try_clone_to_owned(); drop(cq);"
+            forbid "drop(cq); let _copy = fd.try_clone_to_owned();"
+        a_handler_that_borrows "E0373": ""
+            allow "vi.notify_recv(move |_| buffer.clear())?;"
+            forbid "vi.notify_recv(|_| buffer.clear())?;"
+        a_handler_bound_to_its_thread "E0277": "use std::{rc::Rc, sync::Arc};"
+            allow "let shared = Arc::new(1); vi.notify_recv(move |_| drop(shared))?;"
+            forbid "let shared = Rc::new(1); vi.notify_recv(move |_| drop(shared))?;"
+        relying_on_the_list_of_attributes "E0639": "let mut all = ViAttributes::default();"
+            allow "all.flow_control = false;"
+            forbid "all = ViAttributes { flow_control: false, ..all };"
+    }
+}
