@@ -43,6 +43,7 @@ struct Answer {
     attributes: ViAttributes,
     carrier: Carrier,
     is_probing: bool,
+    began: Instant,
     /// The accept and its memory file, while the system has too many descriptors in flight.
     unsent: Option<(Packet, Fd)>,
 }
@@ -90,8 +91,7 @@ impl Switchboard {
         let line = Line::new(socket, true, &self.poller, id)
             .map_err(|error| Error::system("take a connection", &error))?;
         if line.write(&Packet::bare(kind::GREETING)).is_ok() {
-            let limit = Instant::now() + ADMISSION;
-            self.add_stranger(id);
+            // The kernel vouches for it, so it may take its time.
             self.calls.insert(
                 id,
                 Call {
@@ -99,12 +99,11 @@ impl Switchboard {
                     claim,
                     callee: None,
                     petition: None,
-                    limit: Some(limit),
+                    limit: None,
                     inbox: None,
                     answer: None,
                 },
             );
-            self.wake_at(id, limit);
         }
         Ok(())
     }
@@ -112,12 +111,12 @@ impl Switchboard {
     pub(super) fn advance_call(&mut self, id: Id) {
         let Some(mut call) = self.calls.remove(&id) else { return };
         let is_held = call.petition.is_some() && call.answer.is_none();
+        // Before the read, so that a confirmation that came in time is never missed.
+        let is_over = call.limit.is_some_and(|limit| Instant::now() >= limit);
         let next = match call.line.read() {
             Err(_) => HANG_UP,
             Ok(Some(packet)) => self.on_packet(id, &mut call, &packet),
-            Ok(None) if call.limit.is_none_or(|limit| Instant::now() < limit) => {
-                self.continue_answer(&mut call)
-            }
+            Ok(None) if !is_over => self.continue_answer(&mut call),
             Ok(None) if is_held => Next::Refuse(Refusal::NoWaiter),
             Ok(None) => HANG_UP,
         };
@@ -128,11 +127,12 @@ impl Switchboard {
         let claim = call.claim;
         match next {
             Next::Stay => {
-                let is_polling = call
-                    .answer
-                    .as_ref()
-                    .is_some_and(|answer| answer.is_probing || answer.unsent.is_some());
-                if let Some(at) = is_polling.then(|| Instant::now() + POLL).or(call.limit) {
+                let pause = call.answer.as_ref().and_then(|answer| match answer.unsent {
+                    // Thousands may be waiting, and the readers need the processor.
+                    Some(_) => Some(POLL + answer.began.elapsed().min(Duration::from_secs(1))),
+                    None => answer.is_probing.then_some(POLL),
+                });
+                if let Some(at) = pause.map(|pause| Instant::now() + pause).or(call.limit) {
                     self.wake_at(id, at);
                 }
                 self.calls.insert(id, call);
@@ -194,7 +194,8 @@ impl Switchboard {
             return Next::Refuse(Refusal::WrongKey);
         };
         let (callee, challenge) = Callee::remote(&key, preamble, nonce);
-        call.callee = Some(callee);
+        (call.callee, call.limit) = (Some(callee), Some(Instant::now() + ADMISSION));
+        self.add_stranger(id);
         call.say(|_| challenge)
     }
 
@@ -278,13 +279,16 @@ impl Switchboard {
         let Some(mut call) = self.calls.remove(&id) else {
             return self.outcomes.push(Outcome { vi, attempt, result: Err(gave_up()) });
         };
-        call.limit = Some(Instant::now() + CONFIRMATION);
+        // Hanging up can cross the confirmation, so a peer request does that only when it must end.
+        let least = Instant::now() + CONFIRMATION;
+        call.limit = self.dials.get(&attempt).map_or(Some(least), |dial| dial.patience(least));
         call.answer = Some(Answer {
             attempt,
             vi,
             attributes,
             carrier: Carrier::Tcp,
             is_probing: false,
+            began: Instant::now(),
             unsent: None,
         });
         let next = if call.line.is_local {

@@ -32,6 +32,10 @@ const SLACK: Duration = Duration::from_secs(3);
 const GREETING: Duration = Duration::from_millis(30);
 const MAX_UNGREETED: usize = 4;
 
+/// A peer on this host that comes after our claim finds it, so looking for the peer is a safety net.
+/// A full mesh has tens of thousands of such requests, and quick retries starve the late ranks.
+const LOOK_AGAIN: Duration = Duration::from_secs(5);
+
 pub(super) struct Dial {
     order: Order,
     is_local: bool,
@@ -88,6 +92,14 @@ impl Dial {
         self.next_try =
             now + Duration::from_millis(if self.is_client() { 1 } else { 1 << self.tries.min(9) });
         Ok(())
+    }
+
+    /// Until when the other end may confirm its call. A resumption must stay easy to withdraw.
+    pub(super) fn patience(&self, least: Instant) -> Option<Instant> {
+        match self.order.mode {
+            Mode::Peer => self.order.deadline.map(|deadline| deadline.max(least)),
+            _ => Some(least),
+        }
     }
 
     /// When the attempt fails, if nothing changes.
@@ -274,6 +286,11 @@ impl Switchboard {
                 dial.engaged = Some((line, Caller::new(self.request(dial, now), None)));
             }
             Err(error) if is_exhaustion(&error) => return Err(Error::system("connect", &error)),
+            Err(error)
+                if matches!(dial.order.mode, Mode::Peer) && dial.claim.is_some() && error.kind() == io::ErrorKind::ConnectionRefused =>
+            {
+                dial.next_try = now + LOOK_AGAIN;
+            }
             other => {
                 dial.missed(
                     now,

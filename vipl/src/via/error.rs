@@ -139,7 +139,11 @@ impl From<Error> for io::Error {
             ErrorKind::Timeout => io::ErrorKind::TimedOut,
             ErrorKind::Rejected | ErrorKind::NoMatch => io::ErrorKind::ConnectionRefused,
             ErrorKind::NotReachable => io::ErrorKind::HostUnreachable,
-            _ => io::ErrorKind::Other,
+            _ => match error.fault() {
+                Some(Fault::Flushed | Fault::Partial | Fault::Transport) => io::ErrorKind::ConnectionAborted,
+                Some(Fault::RdmaProtection) => io::ErrorKind::PermissionDenied,
+                _ => io::ErrorKind::Other,
+            },
         };
         Self::new(kind, error)
     }
