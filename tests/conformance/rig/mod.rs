@@ -37,7 +37,7 @@ macro_rules! suite {
         pub fn cases() -> Vec<vipl_tests::Case> {
             let name = |test| format!("{}::{test}", module_path!().rsplit("::").next().unwrap());
             let groups = [
-                $($crate::at_levels(&[$((&name(stringify!($test)), $test)),*], $levels),)*
+                $($crate::rig::at_levels(&[$((&name(stringify!($test)), $test)),*], $levels),)*
                 $(vec![$(vipl_tests::Case::new(name(stringify!($plain)), $plain)),*],)?
             ];
             groups.into_iter().flatten().collect()
@@ -99,6 +99,24 @@ pub const SIZES: [usize; 18] = [
     65_537,
     MIB + 3,
 ];
+
+type LevelTest = fn(u16);
+
+/// A case for each reliability level of each function.
+pub fn at_levels(tests: &[(&str, LevelTest)], levels: u16) -> Vec<vipl_tests::Case> {
+    let names = [
+        (VIP_SERVICE_UNRELIABLE, "unreliable"),
+        (VIP_SERVICE_RELIABLE_DELIVERY, "delivery"),
+        (VIP_SERVICE_RELIABLE_RECEPTION, "reception"),
+    ];
+    let levels = names.into_iter().filter(|(level, _)| level & levels != 0);
+    let cases = levels.flat_map(|(level, level_name)| {
+        tests.iter().map(move |&(name, test)| {
+            vipl_tests::Case::new(format!("{name}::{level_name}"), move || test(level))
+        })
+    });
+    cases.collect()
+}
 
 pub fn last_error() -> String {
     call!(std::ffi::CStr::from_ptr(VipxLastErrorText())).to_string_lossy().into_owned()

@@ -35,9 +35,7 @@ pub fn connected_with(
         let nic = Nic::beside(peer);
         let end = End { vi: make(&nic), nic, peer, level, is_client };
         end.join(end.vi);
-        let mut name = std::ptr::null();
-        ok!(VipxQueryTransport(end.vi.0, &mut name));
-        assert_eq!(call!(std::ffi::CStr::from_ptr(name)).to_str(), Ok(&*vipl_tests::transport()));
+        assert!(vipl_tests::transport().contains(end.vi.transport()));
         peer.meet();
         work(&end);
         if !(is_client && peer.has_ended()) {

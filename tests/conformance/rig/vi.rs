@@ -52,6 +52,11 @@ impl Vi {
         (state, attributes, [send, recv])
     }
 
+    pub fn transport(self) -> &'static str {
+        let name = get!(VipxQueryTransport(self.0));
+        call!(std::ffi::CStr::from_ptr(name)).to_str().unwrap()
+    }
+
     pub fn state(self) -> VIP_VI_STATE {
         self.query().0
     }
