@@ -1,0 +1,210 @@
+/*
+ * Latency and bandwidth through libvipl, between two pinned processes. Prints one number.
+ *
+ *   speed TEST BYTES ROUNDS [SILENT_VIS]
+ *
+ * A tenth as many rounds come first, and are not timed. Latencies are one way, in microseconds.
+ */
+#include "bench.h"
+
+enum { WINDOW = 64, RECEIVES = 256, ROTATION = 4 };
+
+static size_t size;
+static long rounds, silent;
+
+/* Ping-pong with sends. The next receive is posted while the message is on its way. */
+static double ping_pong(VIP_CQ_HANDLE cq)
+{
+    for (long i = 0; i < silent; i++)
+        connect_vi(create_vi(cq));
+    VIP_VI_HANDLE vi = connect_vi(create_vi(cq)), found;
+    memory inbox = registered(size);
+    VIP_DESCRIPTOR *send = describe(NULL, registered(size), size), *spare = describe(NULL, inbox, size);
+    VIP_BOOLEAN is_recv;
+    double start = 0;
+    post_recv(vi, describe(NULL, inbox, size));
+    meet();
+    for (long round = -rounds / 10; round < rounds; round++) {
+        if (round == 0)
+            start = now();
+        for (int sends = !!second, step = 0; step < 2; step++, sends = !sends) {
+            if (sends) {
+                post_send(vi, send);
+                if (spare)
+                    post_recv(vi, spare);
+                spare = NULL;
+                spin_on(VipSendDone, vi);
+            } else {
+                if (spare)
+                    post_recv(vi, spare);
+                while (cq && VipCQDone(cq, &found, &is_recv) == VIP_NOT_DONE) {}
+                spare = spin_on(VipRecvDone, vi);
+            }
+        }
+    }
+    return (now() - start) / rounds / 2 * 1e6;
+}
+
+static double latency(void)
+{
+    return ping_pong(NULL);
+}
+
+static double cq_latency(void)
+{
+    VIP_CQ_HANDLE cq;
+    OK(VipCreateCQ(nic, 1024, &cq));
+    return ping_pong(cq);
+}
+
+/* Ping-pong with RDMA writes. Each target only watches its memory. */
+static double write_ping_pong(memory target, double *samples)
+{
+    VIP_VI_HANDLE vi = connect_vi(create_vi(NULL));
+    memory source = registered(size), remote = target;
+    volatile uint64_t *watched = (uint64_t *)(target.at + size) - 1, *flag = (uint64_t *)(source.at + size) - 1;
+    swap(&remote, sizeof remote);
+    VIP_DESCRIPTOR *write = describe(&remote, source, size);
+    double start = 0;
+    for (long round = -rounds / 10; round < rounds; round++) {
+        if (round == 0 || samples)
+            start = now();
+        *flag = round + rounds;
+        while (!second && *watched != *flag) {}
+        post_send(vi, write);
+        spin_on(VipSendDone, vi);
+        while (second && *watched != *flag) {}
+        if (samples && round >= 0)
+            samples[round] = (now() - start) / 2 * 1e6;
+    }
+    return samples ? percentile(samples, rounds, 99) : (now() - start) / rounds / 2 * 1e6;
+}
+
+static double write_latency(void)
+{
+    return write_ping_pong(registered(size), NULL);
+}
+
+static double allocated_write_latency(void)
+{
+    return write_ping_pong(allocated(size), NULL);
+}
+
+static double refused_write_tail(void)
+{
+    return write_ping_pong(registered(size), calloc(rounds, sizeof(double)));
+}
+
+static void fill(uint64_t *words, uint64_t value)
+{
+    for (size_t i = 0, count = size / 8; i < count; i++)
+        words[i] = value + i;
+}
+
+static void check(const uint64_t *words, uint64_t value)
+{
+    uint64_t wrong = 0;
+    for (size_t i = 0, count = size / 8; i < count; i++)
+        wrong |= words[i] ^ (value + i);
+    MUST(!wrong);
+}
+
+/*
+ * Messages each second, until the receiver has the last. With `changing`, the sender writes every
+ * word of each message, and the receiver checks it. With `target`, they are RDMA writes.
+ */
+static double stream(int changing, const memory *target)
+{
+    VIP_VI_HANDLE vi = connect_vi(create_vi(NULL));
+    long depth = changing ? ROTATION : second ? WINDOW : RECEIVES;
+    memory data = registered(size * (changing ? ROTATION : 1)), remote = target ? *target : data;
+    VIP_DESCRIPTOR *ring[RECEIVES], *empty = describe(NULL, data, 0);
+    double start = 0;
+    swap(&remote, sizeof remote);
+    for (long i = 0; i < depth; i++)
+        ring[i] = describe(target ? &remote : NULL, (memory){ data.at + changing * i * size, data.handle }, size);
+    for (long count = rounds / 10, pass = 0; pass < 2; pass++, count = rounds) {
+        long messages = second || !target ? count : 0, posted = 0;
+        for (; !second && posted < depth && posted < messages; posted++)
+            post_recv(vi, ring[posted]);
+        if (second || target)
+            post_recv(vi, empty);
+        meet();
+        start = now();
+        for (long done = 0; done < messages; done++) {
+            for (; posted < messages && posted < done + depth; posted++) {
+                VIP_DESCRIPTOR *next = ring[posted & (depth - 1)];
+                if (second && changing)
+                    fill(next->DS[0].Local.Data.Address, posted);
+                second ? post_send(vi, next) : post_recv(vi, next);
+            }
+            VIP_DESCRIPTOR *finished = second ? spin_on(VipSendDone, vi) : spin_on(VipRecvDone, vi);
+            if (!second && changing)
+                check(finished->DS[0].Local.Data.Address, done);
+        }
+        /* Only a send tells the target that the writes before it have landed. */
+        if (target && !second)
+            spin_on(VipRecvDone, vi);
+        if (target || !second) {
+            post_send(vi, describe(NULL, data, 0));
+            spin_on(VipSendDone, vi);
+        }
+        if (second)
+            spin_on(VipRecvDone, vi);
+    }
+    return rounds / (now() - start);
+}
+
+static double rate(void)
+{
+    return stream(0, NULL) / 1e6;
+}
+
+static double bandwidth(void)
+{
+    return stream(0, NULL) * size / 1e9;
+}
+
+static double changing_bandwidth(void)
+{
+    return stream(1, NULL) * size / 1e9;
+}
+
+static double allocated_write_bandwidth(void)
+{
+    memory target = allocated(size);
+    return stream(0, &target) * size / 1e9;
+}
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        double (*run)(void);
+    } tests[] = {
+        { "latency", latency },
+        { "cq-latency", cq_latency },
+        { "write-latency", write_latency },
+        { "allocated-write-latency", allocated_write_latency },
+        { "refused-write-tail", refused_write_tail },
+        { "rate", rate },
+        { "bandwidth", bandwidth },
+        { "changing-bandwidth", changing_bandwidth },
+        { "allocated-write-bandwidth", allocated_write_bandwidth },
+    };
+    for (size_t i = 0; argc >= 4 && i < sizeof tests / sizeof *tests; i++) {
+        if (strcmp(argv[1], tests[i].name))
+            continue;
+        size = atol(argv[2]), rounds = atol(argv[3]), silent = argc > 4 ? atol(argv[4]) : 0;
+        if (tests[i].run == refused_write_tail)
+            refuse_kernel_copies();
+        split(1);
+        open_nic();
+        double result = tests[i].run();
+        finish();
+        printf("%.4g\n", result);
+        return 0;
+    }
+    fputs("usage: speed TEST BYTES ROUNDS [SILENT_VIS]\n", stderr);
+    return 2;
+}
