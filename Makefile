@@ -27,7 +27,7 @@ endif
 comma := ,
 RPATH := $(if $(filter /usr/lib% /lib%,$(LIBDIR)),, -Wl$(comma)-rpath$(comma)$${libdir})
 
-.PHONY: all build install uninstall stage deb test test-hosts test-guest test-package tsan asan soak fuzz bench clean
+.PHONY: all build install uninstall stage deb test test-hosts test-guest test-nic test-package tsan asan soak fuzz bench clean
 
 all: build $(OUT)/libvipl.a
 
@@ -87,12 +87,17 @@ deb:
 test: stage
 	TEST_VIPL_PREFIX=$(STAGE) $(CARGO) test --locked --workspace --features vipl/fuzzing$(FEATURES)
 	tests/c/run $(STAGE)
+	examples/run $(STAGE)
 
 test-hosts: stage
 	tests/hosts/run $(STAGE)
 
-test-guest: stage
-	tests/guest/run $(STAGE)
+test-guest:
+	tests/guest/run
+
+test-nic:
+	$(if $(DEVICE),,$(error name the RDMA device, as in: make test-nic DEVICE=mlx5_0))
+	TEST_VIPL_TRANSPORTS=verbs TEST_VIPL_DEVICE=$(DEVICE) $(CARGO) test --locked --workspace --features vipl/verbs --test conformance
 
 test-package: stage
 	tests/package/run $(STAGE)

@@ -15,3 +15,7 @@ mod shared_receive_queues {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/checkpoint.md")]
 mod checkpoint {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+mod readme {}

@@ -287,7 +287,9 @@ impl Switchboard {
             }
             Err(error) if is_exhaustion(&error) => return Err(Error::system("connect", &error)),
             Err(error)
-                if matches!(dial.order.mode, Mode::Peer) && dial.claim.is_some() && error.kind() == io::ErrorKind::ConnectionRefused =>
+                if matches!(dial.order.mode, Mode::Peer)
+                    && dial.claim.is_some()
+                    && error.kind() == io::ErrorKind::ConnectionRefused =>
             {
                 dial.next_try = now + LOOK_AGAIN;
             }

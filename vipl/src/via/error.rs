@@ -140,7 +140,9 @@ impl From<Error> for io::Error {
             ErrorKind::Rejected | ErrorKind::NoMatch => io::ErrorKind::ConnectionRefused,
             ErrorKind::NotReachable => io::ErrorKind::HostUnreachable,
             _ => match error.fault() {
-                Some(Fault::Flushed | Fault::Partial | Fault::Transport) => io::ErrorKind::ConnectionAborted,
+                Some(Fault::Flushed | Fault::Partial | Fault::Transport) => {
+                    io::ErrorKind::ConnectionAborted
+                }
                 Some(Fault::RdmaProtection) => io::ErrorKind::PermissionDenied,
                 _ => io::ErrorKind::Other,
             },
