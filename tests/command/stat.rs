@@ -74,7 +74,6 @@ pub fn shows_queues_and_traffic() {
     assert_has(&text, "waiting on \"server\"");
     let row = format!("{} \"client\" at {address} 0 2 0 0 3 300 0 -", transport());
     assert_has(&text.split_whitespace().collect::<Vec<_>>().join(" "), &row);
-    assert_has(&run(&mut vipl("stat")).with(0).out, &format!("process {} ", own_pid()));
 }
 
 pub fn shows_a_broken_connection() {

@@ -44,7 +44,8 @@ case_stat_keeps_to_its_user_and_host() {
     add_user 61002
     start server h2 actor listen s await never
     hear server listening
-    stat_shows h2 server 'waiting on "s"'
+    run stat h2 vipl stat
+    said stat "^process ${pids[server]} " 'waiting on "s"'
     run elsewhere h1 vipl stat --json
     user=61002 run stranger h2 vipl stat --json
     said elsewhere '^\[\]$'
