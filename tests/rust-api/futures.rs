@@ -170,6 +170,27 @@ pub fn dropped_attempts_leave_the_vi_idle_and_the_listener_whole() {
     );
 }
 
+pub fn a_task_that_never_has_to_wait_still_yields() {
+    let nic = nic();
+    // On an idle VI, each is flushed at once.
+    let mut vi = nic.vi().create().unwrap();
+    for queue in [WorkQueue::Send, WorkQueue::Recv] {
+        let busy = async {
+            for _ in 0..1000 {
+                let buffer = nic.buffer(0).unwrap();
+                let result = match queue {
+                    WorkQueue::Send => vi.send_async(buffer).await,
+                    WorkQueue::Recv => vi.recv_async(buffer).await,
+                };
+                assert_eq!(result.unwrap_err().error().fault(), Some(Fault::Flushed));
+            }
+        };
+        let mut busy = pin!(busy);
+        assert!(block_on(poll_once(&mut busy)).is_none());
+        block_on(busy);
+    }
+}
+
 #[derive(Default)]
 struct Task(AtomicUsize);
 

@@ -98,6 +98,7 @@ fn main() -> ExitCode {
         futures::dropped_receives_lose_no_message,
         futures::dropped_and_forgotten_sends_arrive_whole,
         futures::dropped_attempts_leave_the_vi_idle_and_the_listener_whole,
+        futures::a_task_that_never_has_to_wait_still_yields,
         futures::only_the_latest_waker_is_kept_and_called,
         futures::a_waker_whose_clones_differ_causes_no_busy_loop,
         futures::a_drop_does_not_block_and_causes_no_refusal,

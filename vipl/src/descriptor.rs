@@ -105,10 +105,8 @@ impl Descriptor {
         );
         post(address).map_err(|error| {
             // SAFETY: it was not queued, so it is still ours.
-            Refused::new(
-                Self { head: Buffer(unsafe { Box::from_raw(block) }), control, immediate, remote },
-                error,
-            )
+            let head = Buffer(unsafe { Box::from_raw(block) });
+            Refused::new(Self { head, control, immediate, remote }, error)
         })
     }
 }

@@ -1,5 +1,6 @@
 //! Futures that need no particular executor: the progress thread calls their wakers.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, Wake, Waker};
@@ -8,6 +9,26 @@ use crate::os::park::{Sleepers, Wakeups};
 use crate::os::sync::Lock;
 use crate::os::thread::spawn;
 use crate::via::error::{Error, Result};
+
+/// After this many waits on a thread that found their result ready, the next one yields first.
+const LONGEST_STREAK: u32 = 128;
+
+thread_local! {
+    static STREAK: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Keeps a task whose peer always has more for it from starving the executor's other tasks.
+pub(crate) async fn take_turns() {
+    poll_fn(|context| {
+        if STREAK.replace(STREAK.get() + 1) < LONGEST_STREAK {
+            return Poll::Ready(());
+        }
+        STREAK.set(0);
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await
+}
 
 /// The provider knows a sleeper by its waker. A task's own will not do: all its futures share it,
 /// and `will_wake` need not recognise its clones. So each future has one of these in between.
@@ -48,12 +69,16 @@ pub(crate) async fn watch<T>(
     mut poll: impl FnMut(&Waker) -> Poll<T>,
     forget: impl Fn(&Waker),
 ) -> T {
+    take_turns().await;
     let relay = Arc::<Relay>::default();
     let mut own = Registration { waker: relay.clone().into(), relay, has_slept: false, forget };
     poll_fn(|context| {
         own.relay.replace(Some(context.waker().clone()));
         let polled = poll(&own.waker);
-        own.has_slept |= polled.is_pending();
+        if polled.is_pending() {
+            own.has_slept = true;
+            STREAK.set(0);
+        }
         polled
     })
     .await

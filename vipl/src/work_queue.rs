@@ -197,6 +197,7 @@ impl LiveVi {
     ) -> Result<Completion, Refused<Descriptor>> {
         self.use_async();
         let posted = self.post_to_wait(queue, descriptor)?;
+        future::take_turns().await;
         loop {
             let found = match self.first_look(queue) {
                 Some(found) => found,
