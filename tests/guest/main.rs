@@ -23,6 +23,7 @@ fn main() -> ExitCode {
         allocated_memory_needs_no_cpu_at_the_target,
         zero_copy_needs_no_cpu_at_the_target,
         traffic_survives_packet_loss,
+        a_cut_link_is_a_lost_connection,
         closing_leaves_no_verbs_object,
         a_low_limit_on_locked_memory_stages_the_data,
         no_locked_memory_falls_back_to_tcp,
@@ -91,7 +92,8 @@ fn verbs_is_preferred_to_tcp() {
 
 fn each_device_and_port_is_a_nic() {
     for (name, variable) in [(c"rxe0", "RDMA_VM_RXE0_ADDR"), (c"rxe1:1", "RDMA_VM_RXE1_ADDR")] {
-        let attributes: VIP_NIC_ATTRIBUTES = get!(VipQueryNic(get!(VipOpenNic(name.as_ptr()))));
+        let nic = get!(VipOpenNic(name.as_ptr()));
+        let attributes: VIP_NIC_ATTRIBUTES = get!(VipQueryNic(nic));
         let address = call!(attributes.LocalNicAddress.cast::<[u8; 4]>().read());
         assert_eq!(std::net::Ipv4Addr::from(address).to_string(), std::env::var(variable).unwrap());
     }
@@ -135,7 +137,6 @@ fn zero_copy_needs_no_cpu_at_the_target() {
 
 /// Drops that share of the packets on both ends of the link, while `test` runs.
 fn with_loss(share: &str, test: impl FnOnce()) {
-    between("rxe1", "rxe0");
     shell(&format!(
         "for end in veth0 veth1; do tc qdisc replace dev $end root netem loss {share}; done"
     ));
@@ -144,6 +145,7 @@ fn with_loss(share: &str, test: impl FnOnce()) {
 }
 
 fn traffic_survives_packet_loss() {
+    between("rxe1", "rxe0");
     with_loss("5%", || {
         let retries =
             || counter("rxe0", "completer_retry_err") + counter("rxe1", "completer_retry_err");
@@ -152,6 +154,17 @@ fn traffic_survives_packet_loss() {
         connected(RECEPTION, run, run);
         assert!(retries() > before, "no packet was sent again");
     });
+}
+
+fn a_cut_link_is_a_lost_connection() {
+    between("rxe1", "rxe0");
+    let cut = |end: &End| {
+        with_loss("100%", || {
+            end.sent(end.send(&[]), SENT | VIP_STATUS_TRANSPORT_ERROR);
+            end.expect_error(VIP_ERROR_CONN_LOST, end.vi);
+        })
+    };
+    connected(RECEPTION, cut, |end| _ = end.expect_error(VIP_ERROR_CONN_LOST, end.vi));
 }
 
 fn closing_leaves_no_verbs_object() {
@@ -216,11 +229,13 @@ fn a_port_that_is_down_falls_back_to_tcp() {
 }
 
 fn an_unreachable_queue_pair_falls_back_to_tcp() {
+    between("rxe1", "rxe0");
     with_loss("100%", || choice_is("tcp"));
     assert_logged("cannot reach its peer");
 }
 
 fn demanded_verbs_fails_clearly() {
+    between("rxe1", "rxe0");
     with_loss("100%", || {
         two(
             |peer| {
@@ -246,16 +261,19 @@ fn a_device_is_deleted_under_traffic() {
         let (write, receive) = (end.rdma(VIP_CONTROL_OP_RDMAWRITE, remote, &[data]), end.recv(&[]));
         end.sent(end.vi.post(Send, write), WRITTEN);
         end.meet();
-        // It may not return before the device has been closed.
         let deleter = deletes.then(|| std::thread::spawn(|| shell("rdma link delete rxe3")));
-        until("the loss", || {
-            (end.vi.take(Send, end.vi.post(Send, write)) != WRITTEN).then_some(())
-        });
+        until("the loss", || (end.vi.take(Send, end.vi.post(Send, write)) != WRITTEN).then_some(()));
         end.received(receive, RECEIVED | FLUSHED);
-        until("the report", || (end.next_error().ErrorCode == VIP_ERROR_CONN_LOST).then_some(()));
-        end.vi.destroy();
-        ok!(VipCloseNic(end.handle));
+        // One end may hear of the other's loss before it hears from the device.
+        let was_first = end.next_error().ErrorCode == VIP_ERROR_CATASTROPHIC;
+        if was_first {
+            end.expect_error(VIP_ERROR_CONN_LOST, end.vi);
+        }
+        end.peer.tell(was_first.into());
+        assert!(end.peer.hear() == 1 || was_first);
+        // The deletion returns only once both processes have let go of the device.
         deleter.map(|thread| thread.join().unwrap());
+        end.vi.destroy();
     };
     connected(DELIVERY, |end| run(end, true), |end| run(end, false));
     assert!(!shell("rdma link").contains("rxe3"));

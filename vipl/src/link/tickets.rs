@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use super::endpoint::Endpoint;
 use crate::transport::Pipe;
-use crate::via::attributes::WorkQueue;
+use crate::via::attributes::{Reliability, WorkQueue};
 use crate::via::queue::Posted;
-use crate::via::status::Fault;
+use crate::via::status::{Fault, Operation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Awaits {
@@ -113,10 +113,10 @@ impl Tickets {
 
     /// Nothing more will be sent or answered. `lost` means that nobody chose to end the connection.
     pub(super) fn abandon(&mut self, endpoint: &mut Endpoint, lost: bool) {
-        let unanswered = matches!(
-            self.head_awaits(),
-            Some(Awaits::Acknowledgement | Awaits::Reply | Awaits::Direct { .. })
-        );
+        let unanswered = endpoint.send.waiting(0).is_some_and(|head| {
+            head.operation == Operation::RdmaRead
+                || endpoint.attributes.reliability == Reliability::Reception
+        });
         if lost && unanswered && !self.failed {
             endpoint.finish_send(Err(Fault::Transport));
         }

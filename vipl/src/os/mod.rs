@@ -6,6 +6,8 @@ pub(crate) mod interfaces;
 pub(crate) mod mapping;
 pub(crate) mod park;
 pub(crate) mod poller;
+#[cfg(feature = "verbs")]
+pub(crate) mod removal;
 pub(crate) mod signal;
 pub(crate) mod socket;
 pub(crate) mod span;

@@ -19,6 +19,7 @@ pub(crate) use self::pipe::Candidate;
 use self::sys::{Context, Path};
 use super::VerbsAddress;
 use crate::os::poller::{Poller, Token, Watched};
+use crate::os::removal::Removal;
 use crate::os::sync::Lock;
 
 fn usable_ports(named: Option<&(String, u8)>) -> Result<Vec<ports::Port>, String> {
@@ -61,13 +62,20 @@ struct Device {
     vis: Lock<FxHashSet<Token>>,
 }
 
+struct Open {
+    device: Arc<Device>,
+    events: Watched<Arc<Context>>,
+    /// Some drivers send no event when their device is deleted, and make that wait until we let go.
+    removal: Option<Watched<Removal>>,
+}
+
 /// The verbs devices of one progress thread. Each is opened on first use.
 pub(crate) struct Verbs {
     poller: Arc<Poller>,
     token: Token,
     named: Option<(String, u8)>,
     zero_copy: bool,
-    open: FxHashMap<String, (Watched<Arc<Context>>, Arc<Device>)>,
+    open: FxHashMap<String, Open>,
 }
 
 impl Verbs {
@@ -119,26 +127,26 @@ impl Verbs {
     fn device(&mut self, name: &str) -> io::Result<Arc<Device>> {
         if !self.open.contains_key(name) {
             let context = Arc::new(Context::open(name)?);
-            let watched = Watched::new(context.clone(), &self.poller, self.token)?;
+            let events = Watched::new(context.clone(), &self.poller, self.token)?;
+            let removal = Removal::of(context.file())
+                .and_then(|removal| Watched::new(removal, &self.poller, self.token));
+            let device =
+                Device { context, has_failed: AtomicBool::new(false), vis: Lock::default() };
             self.open.insert(
                 name.into(),
-                (
-                    watched,
-                    Arc::new(Device {
-                        context,
-                        has_failed: AtomicBool::new(false),
-                        vis: Lock::default(),
-                    }),
-                ),
+                Open { device: Arc::new(device), events, removal: removal.ok() },
             );
         }
-        Ok(self.open[name].1.clone())
+        Ok(self.open[name].device.clone())
     }
 
     /// Reads the devices' events, and names the VIs of any that has failed.
     pub(crate) fn on_event(&mut self) -> Vec<Token> {
-        let failed = self.open.extract_if(|_, (context, _)| context.has_failed());
-        let troubled = failed.flat_map(|(_, (_, device))| {
+        let failed = self.open.extract_if(|_, Open { events, removal, .. }| {
+            events.has_failed()
+                || removal.as_ref().is_some_and(|removal| removal.has_happened(events.file()))
+        });
+        let troubled = failed.flat_map(|(_, Open { device, .. })| {
             device.has_failed.store(true, Relaxed);
             device.vis.lock().clone()
         });

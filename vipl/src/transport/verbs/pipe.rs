@@ -33,7 +33,10 @@ const RECEIVE: u64 = 1 << 63;
 const EMPTY: u64 = 1 << 62;
 
 /// The longest that a revocation waits for the device, which gives up by itself before then.
-const LANDING: Duration = Duration::from_secs(3);
+const LANDING: Duration = Duration::from_secs(5);
+
+/// Time for three tries, and well within what programs allow for a connection.
+const PROBING: Duration = Duration::from_millis(1500);
 
 /// A connection's queue pair and buffers, before the two ends have agreed to use them.
 pub(crate) struct Candidate {
@@ -45,7 +48,7 @@ pub(crate) struct Candidate {
     domain: Watched<Arc<Domain>>,
     member: Member,
     path: Path,
-    is_probing: bool,
+    probing_since: Option<Instant>,
 }
 
 /// Keeps a VI on its device's list.
@@ -85,7 +88,7 @@ impl Candidate {
             domain,
             member: Member(device, vi),
             path,
-            is_probing: false,
+            probing_since: None,
         };
         (0..RECEIVES).try_for_each(|index| candidate.post_receive(index))?;
         Ok(candidate)
@@ -134,14 +137,12 @@ impl Candidate {
             is_signalled: true,
         };
         // SAFETY: the request names no memory.
-        let posted = if std::mem::replace(&mut self.is_probing, true) {
-            Ok(())
-        } else {
-            unsafe { self.queue_pair.post::<1>(&[work]) }
-        };
+        let post = || unsafe { self.queue_pair.post::<1>(&[work]) };
+        let posted = if self.probing_since.is_none() { post() } else { Ok(()) };
+        let has_time = self.probing_since.get_or_insert_with(Instant::now).elapsed() < PROBING;
         match posted.and_then(|()| self.domain.poll(&mut completions)) {
-            Ok(0) => None,
-            Ok(_) if completions[0].succeeded => Some(Ok(())),
+            Ok(0) if has_time => None,
+            Ok(1..) if completions[0].succeeded => Some(Ok(())),
             _ => Some(Err("the queue pair cannot reach its peer; check that both ports are on one fabric, and that UDP port 4791 is open for RoCE".into())),
         }
     }
