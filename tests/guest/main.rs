@@ -262,7 +262,9 @@ fn a_device_is_deleted_under_traffic() {
         end.sent(end.vi.post(Send, write), WRITTEN);
         end.meet();
         let deleter = deletes.then(|| std::thread::spawn(|| shell("rdma link delete rxe3")));
-        until("the loss", || (end.vi.take(Send, end.vi.post(Send, write)) != WRITTEN).then_some(()));
+        until("the loss", || {
+            (end.vi.take(Send, end.vi.post(Send, write)) != WRITTEN).then_some(())
+        });
         end.received(receive, RECEIVED | FLUSHED);
         // One end may hear of the other's loss before it hears from the device.
         let was_first = end.next_error().ErrorCode == VIP_ERROR_CATASTROPHIC;

@@ -25,34 +25,36 @@ fn obey(peer: &Peer) {
 }
 
 pub fn a_thousand_vis_are_served_from_256_buffers() {
-    const VIS: u64 = 1000;
+    // The emulated guest, which has the only RDMA device, takes minutes over 1,000 connections.
+    let (count, buffers) = if vipl_tests::transport() == "verbs" { (64, 16) } else { (1000, 256) };
     const ROUNDS: u64 = 3;
     allow_many_files();
     two(
         |peer| {
             let nic = nic();
-            let (srq, cq, listener) = (pool(&nic, 256, 8), nic.cq().unwrap(), listen(peer, &nic));
+            let (srq, cq, listener) =
+                (pool(&nic, buffers, 8), nic.cq().unwrap(), listen(peer, &nic));
             let builder = nic.vi().srq(&srq).recv_cq(&cq);
             // With each VI, the number that it must bring next.
-            let vis = (0..VIS).map(|index| (accept(&listener, &builder), index));
+            let vis = (0..count).map(|index| (accept(&listener, &builder), index));
             let mut vis: HashMap<_, _> = vis.map(|entry| (entry.0.id(), entry)).collect();
             eventually("the pool to run dry", || srq.available() == 0);
-            for _ in 0..VIS * ROUNDS {
+            for _ in 0..count * ROUNDS {
                 let entry = cq.wait(PATIENCE).unwrap();
                 let (vi, next) = vis.get_mut(&entry.vi).unwrap();
                 let message = vi.poll_recv().unwrap();
                 assert_eq!((entry.queue, number(&message)), (WorkQueue::Recv, *next));
-                *next += VIS;
+                *next += count;
                 srq.post(message.into_buffer()).unwrap();
             }
-            assert!(vis.values().all(|(_, next)| next / VIS == ROUNDS));
-            assert_eq!((srq.available(), cq.poll()), (256, None));
+            assert!(vis.values().all(|(_, next)| next / count == ROUNDS));
+            assert_eq!((srq.available(), cq.poll()), (buffers, None));
             peer.meet();
         },
         |peer| {
             let (nic, address) = (nic(), address(peer));
-            let vis: Vec<_> = (0..VIS).map(|_| connect(&address, &nic.vi())).collect();
-            for (number, vi) in (0..VIS * ROUNDS).zip(vis.iter().cycle()) {
+            let vis: Vec<_> = (0..count).map(|_| connect(&address, &nic.vi())).collect();
+            for (number, vi) in (0..count * ROUNDS).zip(vis.iter().cycle()) {
                 vi.post_send(nic.buffer_from(&number.to_le_bytes()).unwrap()).unwrap();
             }
             peer.meet();

@@ -70,7 +70,9 @@ export! {
     /// Looks for the result of a peer request.
     fn VipConnectPeerDone(vi: VIP_VI_HANDLE => Handle, attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>) {
         let attributes = attributes.needed()?;
-        Ok(provider::peer_done(vi)?.map_or(VIP_NOT_DONE, |peer| attributes.set(VIP_VI_ATTRIBUTES::of_peer(peer)).code()))
+        let Some(peer) = provider::peer_done(vi)? else { return Ok(VIP_NOT_DONE) };
+        attributes.set(VIP_VI_ATTRIBUTES::of_peer(peer));
+        Ok(VIP_SUCCESS)
     }
 
     /// Waits for the result of a peer request.

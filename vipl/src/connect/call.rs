@@ -324,7 +324,7 @@ impl Switchboard {
         match (self.verbs.prepare(source, vi.0), &mut call.answer) {
             (Ok(candidate), Some(answer)) => {
                 let address = candidate.address();
-                answer.carrier = Carrier::Verbs(candidate);
+                answer.carrier = Carrier::Verbs(candidate.into());
                 call.say(|callee| callee.propose(&address))
             }
             (Err(why), _) => fall_back(call, &why),

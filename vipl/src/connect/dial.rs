@@ -510,7 +510,7 @@ fn confirm(
             Some(Carrier::Shm(rings, Side::Requester))
         }
         Transport::Tcp => Some(Carrier::Tcp),
-        Transport::Verbs => dial.candidate.take().map(Carrier::Verbs),
+        Transport::Verbs => dial.candidate.take().map(|candidate| Carrier::Verbs(candidate.into())),
     };
     // If we were slow, the other end may have stopped waiting for us.
     let Some(carrier) =

@@ -29,7 +29,7 @@ pub(super) struct Line {
 pub(super) enum Carrier {
     Shm(Rings, Side),
     Tcp,
-    Verbs(Candidate),
+    Verbs(Box<Candidate>),
 }
 
 impl Line {

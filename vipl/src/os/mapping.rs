@@ -9,7 +9,7 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
 
-use super::fork::Fd;
+use super::fork::{Fd, without_fork};
 use super::span::Span;
 use super::sync::AtomicU64;
 
@@ -45,9 +45,11 @@ impl Mapping {
 
     /// Maps `file` for the library's own use, which a forked child has no share in.
     pub(crate) fn not_inherited(file: &Fd, len: usize) -> io::Result<Self> {
-        let mapping = Self::new(file, len)?;
-        mapping.advise(mapping.0, MmapAdvise::MADV_DONTFORK)?;
-        Ok(mapping)
+        without_fork(|| {
+            let mapping = Self::new(file, len)?;
+            mapping.advise(mapping.0, MmapAdvise::MADV_DONTFORK)?;
+            Ok(mapping)
+        })
     }
 
     #[inline]

@@ -155,7 +155,7 @@ impl Socket {
             let count = counted(unsafe {
                 libc::recvmsg(self.raw(), &mut message, libc::MSG_CMSG_CLOEXEC)
             })?;
-            let brought = message.msg_controllen as usize > size_of::<libc::cmsghdr>()
+            let brought = message.msg_controllen > size_of::<libc::cmsghdr>() as _
                 && (rights.0.cmsg_level, rights.0.cmsg_type)
                     == (libc::SOL_SOCKET, libc::SCM_RIGHTS);
             // SAFETY: the kernel has just installed this descriptor for us.

@@ -134,7 +134,7 @@ pub(super) fn block_on_vi<T>(
             Ok((Poll::Pending, epoch)) => {
                 used.get_or_insert_with(|| waker.clone());
                 if reference.as_ref().is_none_or(|reference| reference.epoch != epoch) {
-                    reference = None;
+                    drop(reference.take());
                     reference = Reference::take(handle, waker);
                 }
                 Poll::Pending

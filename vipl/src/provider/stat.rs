@@ -141,13 +141,15 @@ pub struct ViReport {
     pub numbers: [u64; 7],
 }
 
-/// Asks each of the user's processes in this network namespace.
-pub fn process_reports() -> io::Result<Vec<ProcessReport>> {
+/// Asks those of the user's processes in this network namespace that `wanted` picks by id.
+pub fn process_reports(wanted: impl Fn(u32) -> bool) -> io::Result<Vec<ProcessReport>> {
     let (sockets, prefix) = (std::fs::read("/proc/net/unix")?, format!("@{}", prefix()));
     let sockets = String::from_utf8_lossy(&sockets);
+    let pid_of = |name: &str| name.strip_prefix(&prefix)?.split('/').next()?.parse().ok();
     let names: std::collections::BTreeSet<_> = sockets
         .lines()
-        .filter_map(|line| line.split(' ').next_back().filter(|name| name.starts_with(&prefix)))
+        .filter_map(|line| line.split(' ').next_back())
+        .filter_map(|name| Some((pid_of(name).filter(|&pid| wanted(pid))?, name)))
         .collect();
     let deadline = Instant::now() + Duration::from_secs(2);
     let mut reports = Vec::new();
@@ -155,16 +157,11 @@ pub fn process_reports() -> io::Result<Vec<ProcessReport>> {
     for batch in names.into_iter().collect::<Vec<_>>().chunks(256) {
         let asked: Vec<_> = batch
             .iter()
-            .filter_map(|name| {
-                Some((name, Socket::connect_local(&name[1..]).ok().filter(Socket::is_own_user)?))
+            .filter_map(|&(pid, name)| {
+                Some((pid, Socket::connect_local(&name[1..]).ok().filter(Socket::is_own_user)?))
             })
             .collect();
-        for (name, socket) in asked {
-            let pid = name[prefix.len()..]
-                .split('/')
-                .next()
-                .and_then(|pid| pid.parse().ok())
-                .unwrap_or_default();
+        for (pid, socket) in asked {
             socket.await_input(
                 deadline.saturating_duration_since(Instant::now()).as_millis().max(20) as u16,
             );
@@ -174,7 +171,6 @@ pub fn process_reports() -> io::Result<Vec<ProcessReport>> {
             });
         }
     }
-    reports.sort_by_key(|report| report.pid);
     Ok(reports)
 }
 

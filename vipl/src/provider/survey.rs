@@ -63,10 +63,10 @@ fn check_network(station: &Station) -> Result<String, String> {
     let has_key = path.symlink_metadata().is_ok();
     if has_key {
         Key::read(&path, station.settings.key_file.is_some()).map_err(|error| error.to_string())?;
-    } else if !path
+    } else if path
         .ancestors()
         .find(|folder| folder.exists())
-        .is_none_or(|folder| nix::unistd::access(folder, nix::unistd::AccessFlags::W_OK).is_ok())
+        .is_some_and(|folder| nix::unistd::access(folder, nix::unistd::AccessFlags::W_OK).is_err())
     {
         return Err(format!(
             "the key file {} cannot be made; set VIPL_KEY_FILE to a file that every host can read",

@@ -25,9 +25,6 @@ pub const DEFAULT_ABSENCE: Duration = Duration::from_secs(600);
 fn obstacle(nic: &Nic) -> Option<&'static str> {
     const NOTIFY: &str = "a Notify is pending";
     const EVENT: &str = "an event descriptor has been handed out";
-    if is_in_handler() {
-        return Some("the caller is a handler");
-    }
     let tables = nic.tables.lock();
     let either = |notify: bool, event: bool| notify.then_some(NOTIFY).or(event.then_some(EVENT));
     let vis = tables.vis.iter().filter_map(|(_, entry)| {
@@ -64,7 +61,8 @@ fn obstacle(nic: &Nic) -> Option<&'static str> {
 
 fn check_suspendable(nics: &[Arc<Nic>]) -> Result<()> {
     let blocked = (PROCESS.get().blocked.load(SeqCst) != 0).then_some("a call is blocked");
-    match blocked.or_else(|| nics.iter().find_map(|nic| obstacle(nic))) {
+    let handler = is_in_handler().then_some("the caller is a handler");
+    match handler.or(blocked).or_else(|| nics.iter().find_map(|nic| obstacle(nic))) {
         Some(why) => Err(Error::resource(format!("cannot suspend while {why}")).logged()),
         None => Ok(()),
     }

@@ -58,9 +58,8 @@ fn to_json(process: &ProcessReport) -> Value {
 }
 
 pub fn run(pids: &[u32], as_json: bool) -> Result<()> {
-    let mut processes = process_reports()
+    let processes = process_reports(|pid| pids.is_empty() || pids.contains(&pid))
         .map_err(|error| format!("cannot list the sockets in /proc/net/unix: {error}"))?;
-    processes.retain(|process| pids.is_empty() || pids.contains(&process.pid));
     if as_json {
         table::json(&processes.iter().map(to_json).collect())?;
     } else if processes.is_empty() && pids.is_empty() {

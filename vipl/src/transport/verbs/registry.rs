@@ -75,14 +75,10 @@ impl Registry {
         if stays || self.zero_copy {
             return self.pin(span, usage);
         }
+        let rights = Rights { on_demand: true, ..usage.rights() };
         // SAFETY: the registration is dropped before the VI's pin on the region.
-        let paged = self
-            .may_page_on_demand
-            .then(|| {
-                unsafe { self.domain.register(span, Rights { on_demand: true, ..usage.rights() }) }
-                    .ok()
-            })
-            .flatten();
+        let register = || unsafe { self.domain.register(span, rights) }.ok();
+        let paged = self.may_page_on_demand.then(register).flatten();
         self.may_page_on_demand = paged.is_some();
         paged
     }
