@@ -97,7 +97,7 @@ pub struct World {
 }
 
 pub const PAIRS: usize = 2;
-pub const POISON: [u8; LONGEST] = [0xDD; LONGEST];
+pub static POISON: [u8; LONGEST] = [0xDD; LONGEST];
 
 impl World {
     pub fn new(rng: &mut Rng) -> Self {
