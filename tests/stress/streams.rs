@@ -1,7 +1,7 @@
 //! Two processes stream to each other, while other threads make every call that must not disturb
 //! that. Nothing may fail, and no wait has a time-out, so one lost wake-up is a hang.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Sender, channel};
 use std::thread;
 use std::time::Duration;
@@ -95,6 +95,7 @@ struct Stage {
     /// Nobody blocks or asks for a handler, so a suspend succeeds.
     is_calm: bool,
     is_over: AtomicBool,
+    settled: AtomicUsize,
 }
 
 /// One work queue, and how far it has come.
@@ -164,6 +165,7 @@ impl Flow {
             stage.share(parcel);
         }
         TRANSFERS.add(self.side == SEND);
+        stage.settled.fetch_add(1, Relaxed);
         (self.checked, self.reaped) = (self.checked + count, self.reaped + 1);
     }
 }
@@ -313,8 +315,14 @@ impl Stage {
                     if call!(VipxSuspend(patience, 0), VIP_ERROR_RESOURCE | VIP_INVALID_STATE) {
                         SUSPENDS.add(true);
                         must!(VipxResume());
-                        // Time to reconnect, or the streams would never get anywhere.
-                        thread::sleep(Duration::from_millis(rng.u64(..40)));
+                        // The next may meet the reconnection, but the streams must get somewhere.
+                        let (settled, is_patient) = (self.settled.load(Relaxed), rng.bool());
+                        while is_patient
+                            && self.settled.load(Relaxed) == settled
+                            && !self.is_over.load(Relaxed)
+                        {
+                            thread::sleep(Duration::from_millis(1));
+                        }
                     }
                 }
                 _ => assert_eq!(state_of(vi), Some(VIP_STATE_CONNECTED)),
@@ -348,6 +356,7 @@ fn round(mut rng: Rng, peer: &Peer, me: usize) {
         theirs: Remote { address: peer.hear() as usize, region: peer.hear() as u32 },
         is_calm: rng.u8(..4) == 0,
         is_over: AtomicBool::new(false),
+        settled: AtomicUsize::new(0),
     };
     stage.shared.iter().for_each(|parcel| stage.share(parcel));
 
