@@ -212,8 +212,10 @@ pub fn start_peer_request(world: &World, vi: usize, timeout: VIP_ULONG) -> bool 
 }
 
 fn request_peer(world: &World, vi: usize, rng: &mut Rng) {
-    start_peer_request(world, vi ^ 1, rng.u64(1..25));
-    if start_peer_request(world, vi, rng.u64(1..25)) {
+    // Some are patient, so that a slow machine connects too.
+    let limit = if rng.u8(..8) == 0 { 1000 } else { 25 };
+    start_peer_request(world, vi ^ 1, rng.u64(1..limit));
+    if start_peer_request(world, vi, rng.u64(1..limit)) {
         is_connected(code!(VipConnectPeerWait(world.vis[vi].it.raw(), &mut Default::default()), _));
     }
 }

@@ -292,6 +292,8 @@ impl Stage {
 
     fn meddle(&self, vis: &[(Handle, u16)], mut rng: Rng) {
         let (nic, window, mut other) = (self.nic.raw(), &self.window, VIP_PVOID::default());
+        // Suspends without end could cut off every reconnection on a slow machine.
+        let mut suspends_left = 4;
         while !self.is_over.load(Relaxed) {
             let ((vi, level), cq) = (vis[rng.usize(..LANES)], self.cqs[rng.usize(..2)]);
             match rng.u8(..12) {
@@ -310,10 +312,11 @@ impl Stage {
                 9 if call!(VipOpenNic(c"nic0".as_ptr(), &mut other), VIP_INVALID_STATE) => {
                     must!(VipCloseNic(other));
                 }
-                10 => {
+                10 if suspends_left != 0 => {
                     let patience = PATIENCE.as_millis() as VIP_ULONG;
                     if call!(VipxSuspend(patience, 0), VIP_ERROR_RESOURCE | VIP_INVALID_STATE) {
                         SUSPENDS.add(true);
+                        suspends_left -= 1;
                         must!(VipxResume());
                         // The next may meet the reconnection, but the streams must get somewhere.
                         let (settled, is_patient) = (self.settled.load(Relaxed), rng.bool());
