@@ -12,7 +12,7 @@ use crate::*;
 type Posting = Option<DescriptorAddress>;
 type Output = Pointer<*mut VIP_DESCRIPTOR>;
 
-#[inline]
+#[inline(always)]
 fn post(vi: Handle, queue: WorkQueue, descriptor: Posting, region: VIP_MEM_HANDLE) -> Result<()> {
     // SAFETY: as the crate's contract says of registered memory.
     unsafe { provider::post(vi, queue, descriptor.ok_or_else(null_pointer)?, region) }
@@ -20,7 +20,7 @@ fn post(vi: Handle, queue: WorkQueue, descriptor: Posting, region: VIP_MEM_HANDL
 
 /// Programs loop until the pointer is null, whatever the code, so null is stored whenever nothing
 /// is dequeued.
-#[inline]
+#[inline(always)]
 fn dequeue(output: Output, look: impl FnOnce() -> Result<Dequeued>) -> Result<VIP_RETURN> {
     let output = output.needed()?;
     let (descriptor, code) = match look() {

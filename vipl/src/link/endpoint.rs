@@ -38,6 +38,20 @@ pub(crate) struct Counters {
     pub(crate) errors: u64,
 }
 
+impl Counters {
+    #[inline]
+    pub(super) fn count_sent(&mut self, length: u32) {
+        self.sent += 1;
+        self.bytes_sent += u64::from(length);
+    }
+
+    #[inline]
+    pub(super) fn count_received(&mut self, length: u32) {
+        self.received += 1;
+        self.bytes_received += u64::from(length);
+    }
+}
+
 /// The buffers of a descriptor, with the region that each is in.
 #[derive(Debug, Default)]
 pub(super) struct Buffers {
@@ -90,13 +104,15 @@ pub(crate) fn admit(
     address: DescriptorAddress,
     region: u64,
     queue: WorkQueue,
-) -> Option<Posted> {
-    let head = pins.descriptor(address, region, 0)?;
+) -> Option<(Posted, Pinned)> {
+    let room = pins.room(address, region)?;
+    // SAFETY: its control segment is aligned and pinned, and only that is read.
+    let head = (room >= address.extent(0).len).then(|| unsafe { Pinned::new(address, 0) })?;
     let segments = head.segment_count();
     // With too many segments, none is read: the descriptor fails for its format.
-    if usize::from(segments) <= MAX_SEGMENTS + 1 {
-        pins.descriptor(address, region, segments)?;
-    }
+    let usable = if usize::from(segments) <= MAX_SEGMENTS + 1 { segments } else { 0 };
+    // SAFETY: those segments are pinned too.
+    let whole = (room >= address.extent(usable).len).then(|| unsafe { Pinned::new(address, usable) })?;
     let operation = match (queue, head.control() & control::OP_MASK) {
         (WorkQueue::Recv, _) => Operation::Receive,
         (_, control::OP_RDMA_WRITE) => Operation::RdmaWrite,
@@ -104,7 +120,7 @@ pub(crate) fn admit(
         _ => Operation::Send,
     };
     head.set_status(Status(0));
-    Some(Posted { address, region, segments, operation, status: Status(0) })
+    Some((Posted { address, region, segments, operation, status: Status(0) }, whole))
 }
 
 impl Endpoint {
@@ -182,7 +198,7 @@ impl Endpoint {
         buffers.clear();
         for index in u16::from(is_rdma)..posted.segments {
             let segment = descriptor.segment(index);
-            let span = Span::new(segment.address as usize, segment.length as usize);
+            let span = segment.span();
             covered &= self.pins.covers(segment.region, span);
             buffers.push(segment.region, span);
         }
@@ -228,7 +244,7 @@ impl Endpoint {
         let mut covered = true;
         for index in 0..posted.segments {
             let segment = descriptor.segment(index);
-            let span = Span::new(segment.address as usize, length.min(segment.length as usize));
+            let span = segment.span().take(length);
             covered &= self.pins.covers(segment.region, span);
             buffers.push(segment.region, span);
             length -= span.len;
@@ -268,8 +284,7 @@ impl Endpoint {
     pub(super) fn finish_send(&mut self, outcome: Result<u32, Fault>) -> bool {
         let posted = self.send.waiting(0).expect("a ticket has a descriptor");
         if let Ok(length) = outcome {
-            self.counters.sent += 1;
-            self.counters.bytes_sent += u64::from(length);
+            self.counters.count_sent(length);
         }
         self.finish(
             WorkQueue::Send,
@@ -291,8 +306,9 @@ impl Endpoint {
     pub(super) fn finish_receive(&mut self, status: Status, length: u32, immediate: u32) -> bool {
         let posted = self.recv.waiting(0).expect("a message has a receive");
         let length = if status.is_ok() { length } else { 0 };
-        self.counters.received += u64::from(status.is_ok());
-        self.counters.bytes_received += u64::from(length);
+        if status.is_ok() {
+            self.counters.count_received(length);
+        }
         self.finish(WorkQueue::Recv, posted, status, |descriptor| {
             descriptor.set_length(length);
             descriptor.set_immediate(immediate);

@@ -10,7 +10,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::delivery::Verdict;
 use super::endpoint::{Buffers, Endpoint};
-use super::frame::{Header, WINDOW, kind};
+use super::frame::{Header, WINDOW, flag, kind};
 use super::outbound::Route;
 use super::tickets::Awaits;
 use super::{End, Link};
@@ -63,7 +63,7 @@ pub(super) struct Inbound {
     pub(super) stash: VecDeque<(Header, Vec<u8>)>,
     stash_cost: u32,
     pub(super) stall: Stall,
-    looks: u32,
+    pub(super) looks: u32,
     /// How many frames the next poll may read, less one.
     batch: u32,
     /// How many requests have taken effect, and what they cost. The cost wraps.
@@ -168,7 +168,27 @@ impl Link {
         };
         // SAFETY: the pipe lends the record until it is consumed.
         let (header, inline) = unsafe { Header::parse(record) }.ok_or(Malformed)?;
-        let is_bulk = inline.len != header.payload_len();
+        let is_plain = header.kind == kind::SEND
+            && !header.has(flag::PLACED)
+            && header.len() == inline.len
+            && header.len() <= endpoint.attributes.max_transfer_size;
+        if is_plain && !queued && self.receive_at_once(endpoint, &header, inline) {
+            self.pipe.consume(false);
+            return Ok(true);
+        }
+        self.take_record(endpoint, header, inline, drain)
+    }
+
+    /// Says whether the record has left the pipe.
+    #[inline(never)]
+    fn take_record(
+        &mut self,
+        endpoint: &mut Endpoint,
+        header: Header,
+        inline: Span,
+        drain: bool,
+    ) -> Result<bool, Malformed> {
+        let (queued, is_bulk) = (!self.inbound.stash.is_empty(), inline.len != header.payload_len());
         if (is_bulk && inline.len != 0)
             || (header.kind != kind::KEY && header.len() > endpoint.attributes.max_transfer_size)
         {
@@ -252,6 +272,7 @@ impl Link {
         Ok(())
     }
 
+    #[inline(never)]
     fn read_bulk(&mut self, endpoint: &mut Endpoint) -> Result<bool, Malformed> {
         let Inbound { arrival: Some(arrival), target, spare, .. } = &mut self.inbound else {
             return Ok(false);
@@ -294,6 +315,7 @@ impl Link {
         }
     }
 
+    #[cold]
     fn deliver_stash(&mut self, endpoint: &mut Endpoint) -> Result<bool, Malformed> {
         // A frame may be half-way into the target.
         let interrupted = std::mem::take(&mut self.inbound.target);

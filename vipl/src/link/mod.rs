@@ -8,6 +8,7 @@ mod frame;
 mod inbound;
 mod outbound;
 mod pause;
+mod shortcut;
 mod tickets;
 
 use std::fmt;
@@ -149,13 +150,18 @@ impl Link {
             self.pipe.landed(self.inbound.landed);
         }
         if self.peer_ended.is_none() && self.has_output(endpoint) {
-            worked |= self.transmit(endpoint);
-            self.pipe.flush();
-            worked |= self.tickets.settle(endpoint, &mut *self.pipe);
-            worked |= self.pause.has_begun() && self.try_to_part();
+            worked |= self.advance_output(endpoint);
         }
         self.check_end(endpoint);
         worked
+    }
+
+    #[inline(never)]
+    fn advance_output(&mut self, endpoint: &mut Endpoint) -> bool {
+        let written = self.transmit(endpoint);
+        self.pipe.flush();
+        let settled = self.tickets.settle(endpoint, &mut *self.pipe);
+        written | settled | (self.pause.has_begun() && self.try_to_part())
     }
 
     /// Whether there is anything to write, or any descriptor of the send queue to finish.

@@ -70,6 +70,13 @@ impl Outbound {
         self.spent.wrapping_sub(self.returned) < WINDOW
     }
 
+    /// Counts a request that has been written.
+    #[inline]
+    pub(super) fn count(&mut self, header: &Header) {
+        self.requests += 1;
+        self.spent = self.spent.wrapping_add(header.cost());
+    }
+
     /// Takes a private copy of the rest of the payload, so that the frame can still be finished.
     pub(super) fn spill(&mut self) {
         let mut copy = vec![0; self.payload.cursor.remaining()];
@@ -83,7 +90,7 @@ impl Outbound {
 
 impl Link {
     /// Writes what can be written, without flushing. Says whether anything was.
-    #[inline]
+    #[inline(never)]
     pub(super) fn transmit(&mut self, endpoint: &mut Endpoint) -> bool {
         let mut worked = self.outbound.flying != 0 && self.land_direct();
         let start = self.bulk_written;
@@ -235,8 +242,7 @@ impl Link {
         if !self.write_frame(header) {
             return false;
         }
-        self.outbound.requests += 1;
-        self.outbound.spent = self.outbound.spent.wrapping_add(header.cost());
+        self.outbound.count(&header);
         self.outbound.reads += usize::from(is_read);
         let awaits = match (is_read, self.outbound.is_writing()) {
             (true, _) => Awaits::Reply,
@@ -344,7 +350,7 @@ impl Link {
 }
 
 #[inline]
-fn request_for(work: &Work) -> Header {
+pub(super) fn request_for(work: &Work) -> Header {
     Header {
         kind: match work.operation {
             Operation::RdmaWrite => kind::WRITE,

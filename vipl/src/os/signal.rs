@@ -18,6 +18,13 @@ impl Signal {
     /// The queue is not empty.
     #[inline]
     pub(crate) fn raise(&mut self, woken: &mut Wakeups) {
+        if self.has_audience() {
+            self.tell_audience(woken);
+        }
+    }
+
+    #[inline(never)]
+    fn tell_audience(&mut self, woken: &mut Wakeups) {
         self.nudge(woken);
         if let Some((flag, raised @ false)) = &mut self.event {
             flag.raise();
@@ -45,6 +52,7 @@ impl Signal {
         self.event.is_some()
     }
 
+    #[inline]
     pub(crate) fn has_audience(&self) -> bool {
         self.has_event() || !self.sleepers.is_empty()
     }

@@ -34,6 +34,7 @@ impl Mailbox {
         Self { sender, receiver, poller: Lock::new(None), ticking: AtomicBool::new(false) }
     }
 
+    #[inline(never)]
     pub(super) fn send(&self, task: Task) {
         let can_wait = matches!(task, Task::Watch(_));
         let _ = self.sender.send(task);

@@ -15,6 +15,8 @@ use crate::via::attributes::WorkQueue;
 const BUSY: u32 = 32;
 const FRUITFUL_POLL: u32 = 8;
 
+const SENDS_PER_POLL: u64 = 64;
+
 /// For how many ticks a VI stays armed after its program was found just watching memory.
 const PASSIVE_TICKS: u8 = 32;
 
@@ -53,7 +55,7 @@ impl Vi {
     }
 
     /// A caller's turn of work.
-    #[inline]
+    #[inline(never)]
     pub(super) fn poll(&mut self) {
         let (Some(link), pace) = (&mut self.link, &mut self.pace) else { return };
         let worked = link.progress(&mut self.endpoint, false);
@@ -86,8 +88,18 @@ impl Vi {
         }
     }
 
-    /// Starts the send that has just been posted.
+    /// A send has finished as it was posted, so reaping it will poll nothing.
     #[inline]
+    pub(super) fn after_shortcut(&mut self) {
+        self.announce(WorkQueue::Send);
+        // A stream must read its credits, or they would wake the progress thread.
+        if self.endpoint.counters.sent.is_multiple_of(SENDS_PER_POLL) {
+            self.poll();
+        }
+    }
+
+    /// Starts the send that has just been posted.
+    #[inline(never)]
     pub(super) fn push(&mut self) {
         let (Some(link), pace) = (&mut self.link, &mut self.pace) else { return };
         // A program that has earlier sends to reap will soon poll, and one flush can then do for all.

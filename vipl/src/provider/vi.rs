@@ -21,6 +21,7 @@ use crate::via::descriptor::DescriptorAddress;
 use crate::via::error::{ErrorCode, Result, warn_once};
 use crate::via::handle::Handle;
 use crate::via::region::MemHandle;
+use crate::via::slots::Locked;
 use crate::via::status::{Operation, Status};
 
 /// How long the receives of a VI whose peer has disconnected stay posted, on a CQ that is still busy.
@@ -80,16 +81,21 @@ pub(super) struct Vi {
 object!(Vi, "VI");
 
 /// Runs `work` under a VI's lock, and then wakes whom it has made ready.
-#[inline]
+#[inline(always)]
 pub(super) fn with_vi<T>(handle: Handle, work: impl FnOnce(&mut Vi) -> T) -> Result<T> {
     let mut vi = Vi::lock(handle)?;
     let result = work(&mut vi);
     if !vi.woken.is_empty() {
-        let woken = std::mem::take(&mut vi.woken);
-        drop(vi);
-        drop(woken);
+        unlock_and_wake(vi);
     }
     Ok(result)
+}
+
+#[inline(never)]
+fn unlock_and_wake(mut vi: Locked<'_, Vi>) {
+    let woken = std::mem::take(&mut vi.woken);
+    drop(vi);
+    drop(woken);
 }
 
 impl Vi {
@@ -136,32 +142,30 @@ impl Vi {
     }
 
     /// Makes known what the link has finished or raised, and acts if it has ended.
-    #[inline]
+    #[inline(always)]
     pub(super) fn digest(&mut self) {
         if let Some(end) = self.link.as_ref().and_then(Link::end) {
             self.end_connection(end);
         }
-        for queue in [WorkQueue::Send, WorkQueue::Recv] {
-            if self.endpoint.queue(queue).has_news() {
-                self.announce(queue);
-            }
-        }
+        self.announce(WorkQueue::Send);
+        self.announce(WorkQueue::Recv);
         if !self.endpoint.alarms.is_empty() {
-            self.endpoint.counters.errors += self
-                .endpoint
-                .alarms
-                .iter()
-                .filter(|alarm| alarm.code != ErrorCode::ConnectionLost)
-                .count() as u64;
-            for alarm in self.endpoint.alarms.drain(..) {
-                self.owner.nic.report(self.handle, alarm, &mut self.woken);
-            }
+            self.report_alarms();
         }
     }
 
-    #[inline]
-    fn announce(&mut self, queue: WorkQueue) {
-        let count = self.endpoint.queue(queue).take_news();
+    #[cold]
+    fn report_alarms(&mut self) {
+        for alarm in self.endpoint.alarms.drain(..) {
+            self.endpoint.counters.errors += u64::from(alarm.code != ErrorCode::ConnectionLost);
+            self.owner.nic.report(self.handle, alarm, &mut self.woken);
+        }
+    }
+
+    /// Makes known what has finished on one queue.
+    #[inline(always)]
+    pub(super) fn announce(&mut self, queue: WorkQueue) {
+        let count @ 1.. = self.endpoint.queue(queue).take_news() else { return };
         let side = &mut self.sides[queue as usize];
         if side.cq.is_null() {
             side.signal.raise(&mut self.woken)

@@ -35,7 +35,7 @@ pub enum Dequeued {
 ///
 /// # Safety
 /// If the descriptor lies in `region`, it may be read and written until it is dequeued.
-#[inline]
+#[inline(always)]
 pub unsafe fn post(
     vi: Handle,
     queue: WorkQueue,
@@ -50,18 +50,18 @@ pub unsafe fn post(
 ///
 /// # Safety
 /// As for `post`. A trusted descriptor is whole and aligned.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn post_in(
     vi: Handle,
     queue: WorkQueue,
     descriptor: DescriptorAddress,
     region: u64,
 ) -> Result<()> {
-    with_vi(vi, |vi| vi.post(queue, descriptor, region))?
+    with_vi(vi, #[inline(always)] |vi| vi.post(queue, descriptor, region))?
 }
 
 impl Vi {
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, queue: WorkQueue, descriptor: DescriptorAddress, region: u64) -> Result<()> {
         if queue == WorkQueue::Recv && self.endpoint.pool.is_some() {
             return Err(Error::state(
@@ -71,20 +71,29 @@ impl Vi {
         if self.endpoint.queue(queue).len() == MAX_QUEUE_DEPTH {
             return self.refuse(queue, descriptor, region, ErrorCode::ViOverrun);
         }
-        let Some(posted) = admit(&mut self.endpoint.pins, descriptor, region, queue) else {
+        let Some((posted, whole)) = admit(&mut self.endpoint.pins, descriptor, region, queue) else {
             return self.refuse(queue, descriptor, region, ErrorCode::PostDescriptor);
         };
+        if queue == WorkQueue::Send
+            && self.link.as_mut().is_some_and(|link| link.send_at_once(&mut self.endpoint, posted, whole))
+        {
+            self.after_shortcut();
+            return Ok(());
+        }
         self.endpoint.queue(queue).push(posted);
         match (queue, &self.link) {
             (WorkQueue::Send, Some(_)) => self.push(),
             (WorkQueue::Recv, Some(link)) if link.is_stalled() => self.deliver_held(),
             (WorkQueue::Recv, _) if self.state != ViState::Error || self.flush_at.is_some() => {}
-            _ => {
-                self.endpoint.flush(queue);
-                self.digest();
-            }
+            _ => self.flush_posted(queue),
         }
         Ok(())
+    }
+
+    #[cold]
+    fn flush_posted(&mut self, queue: WorkQueue) {
+        self.endpoint.flush(queue);
+        self.digest();
     }
 
     #[cold]
@@ -108,7 +117,7 @@ impl Vi {
     }
 
     /// `look` does the work, if the head has not finished yet.
-    #[inline]
+    #[inline(always)]
     fn dequeue(&mut self, queue: WorkQueue, look: impl FnOnce(&mut Self)) -> Dequeued {
         if !self.endpoint.queue(queue).has_finished() {
             look(self);
@@ -127,7 +136,7 @@ impl Vi {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn done(&mut self, queue: WorkQueue) -> Dequeued {
         self.dequeue(queue, |vi| {
             if vi.sides[queue as usize].signal.has_event() { vi.arm() } else { vi.poll() }
@@ -156,9 +165,9 @@ impl Vi {
 }
 
 /// `VipSendDone` and `VipRecvDone`.
-#[inline]
+#[inline(always)]
 pub fn done(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
-    let (found, empty_polls) = with_vi(vi, |vi| {
+    let (found, empty_polls) = with_vi(vi, #[inline(always)] |vi| {
         let found = vi.done(queue);
         vi.pace.empty_polls =
             vi.pace.empty_polls.wrapping_add(matches!(found, Dequeued::NotDone).into());

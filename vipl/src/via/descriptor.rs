@@ -45,6 +45,13 @@ pub(crate) struct Segment {
     pub(crate) length: u32,
 }
 
+impl Segment {
+    #[inline]
+    pub(crate) fn span(self) -> Span {
+        Span::new(self.address as usize, self.length as usize)
+    }
+}
+
 /// The address of a descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DescriptorAddress(pub usize);

@@ -56,16 +56,28 @@ impl Pins {
     #[inline]
     pub(crate) fn get(&mut self, handle: MemHandle) -> Option<&Pin> {
         let place = handle as usize % RECENT;
-        if self.recent[place].handle != handle {
-            self.recent[place] = self.find(handle)?;
-        }
-        Some(&self.recent[place])
+        (self.recent[place].handle == handle || self.recall(handle)).then(|| &self.recent[place])
+    }
+
+    #[cold]
+    fn recall(&mut self, handle: MemHandle) -> bool {
+        self.find(handle).map(|pin| self.recent[handle as usize % RECENT] = pin).is_some()
     }
 
     /// Whether this VI may touch `span` through that region. Nothing is needed to touch nothing.
     #[inline]
     pub(crate) fn covers(&mut self, handle: MemHandle, span: Span) -> bool {
         span.len == 0 || self.get(handle).is_some_and(|pin| pin.span.contains(span))
+    }
+
+    /// How many bytes may be touched from a descriptor's address on, if it is aligned.
+    #[inline]
+    pub(crate) fn room(&mut self, address: DescriptorAddress, region: u64) -> Option<usize> {
+        if region == TRUSTED {
+            return Some(usize::MAX);
+        }
+        let span = self.get(region as MemHandle)?.span;
+        span.len.checked_sub(address.0.wrapping_sub(span.address)).filter(|_| address.0.is_multiple_of(ALIGNMENT))
     }
 
     /// The descriptor, if it may be touched. The result is good until a pin is released.
@@ -76,15 +88,12 @@ impl Pins {
         region: u64,
         segments: u16,
     ) -> Option<Pinned> {
-        let valid = region == TRUSTED
-            || (address.0.is_multiple_of(ALIGNMENT)
-                && self.covers(region as MemHandle, address.extent(segments)));
+        let valid = self.room(address, region)? >= address.extent(segments).len;
         // SAFETY: the descriptor is aligned and lies in a pinned region, or the safe API keeps it
         // alive. Callers use the result under the VI's lock, which a release needs too.
         valid.then(|| unsafe { Pinned::new(address, segments) })
     }
 
-    #[inline(never)]
     fn find(&mut self, handle: MemHandle) -> Option<Pin> {
         if let Some((pin, _)) = self.held.get(&handle) {
             return Some(*pin);

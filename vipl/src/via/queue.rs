@@ -1,7 +1,5 @@
 //! A work queue: posted descriptors, which finish and leave in posting order.
 
-use std::collections::VecDeque;
-
 use super::descriptor::DescriptorAddress;
 use super::status::{Operation, Status};
 
@@ -18,69 +16,84 @@ pub(crate) struct Posted {
     pub(crate) status: Status,
 }
 
+/// A ring that grows. Each position counts from the first descriptor ever posted.
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
-    posted: VecDeque<Posted>,
-    /// How many at the front have finished.
+    /// Its length is 0 or a power of two.
+    ring: Box<[Posted]>,
+    head: usize,
+    /// Those before this have finished, and those before `announced` had at `take_news`.
     finished: usize,
-    /// How many have finished since `take_news`.
-    news: usize,
+    announced: usize,
+    tail: usize,
 }
 
 impl Queue {
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.posted.len()
+        self.tail - self.head
     }
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.posted.is_empty()
+        self.tail == self.head
     }
 
     #[inline]
     pub(crate) fn unfinished(&self) -> usize {
-        self.posted.len() - self.finished
+        self.tail - self.finished
     }
 
     #[inline]
     pub(crate) fn has_finished(&self) -> bool {
-        self.finished != 0
+        self.finished != self.head
+    }
+
+    #[inline]
+    fn place(&self, position: usize) -> usize {
+        position & self.ring.len().wrapping_sub(1)
     }
 
     #[inline]
     pub(crate) fn push(&mut self, posted: Posted) {
-        self.posted.push_back(posted);
+        if self.len() == self.ring.len() {
+            self.grow(posted);
+        }
+        self.ring[self.place(self.tail)] = posted;
+        self.tail += 1;
+    }
+
+    /// In two copies of a ring, each position still finds its descriptor.
+    #[cold]
+    fn grow(&mut self, filler: Posted) {
+        self.ring = if self.ring.is_empty() { vec![filler; 4] } else { self.ring.repeat(2) }.into();
     }
 
     /// The unfinished descriptor that has `index` unfinished ones before it.
     #[inline]
     pub(crate) fn waiting(&self, index: usize) -> Option<Posted> {
-        self.posted.get(self.finished + index).copied()
+        (index < self.unfinished()).then(|| self.ring[self.place(self.finished + index)])
     }
 
     /// Finishes the oldest unfinished descriptor.
     #[inline]
     pub(crate) fn finish(&mut self, status: Status) {
-        self.posted[self.finished].status = status;
+        debug_assert!(self.unfinished() != 0);
+        self.ring[self.place(self.finished)].status = status;
         self.finished += 1;
-        self.news += 1;
     }
 
     /// Dequeues the head, if it has finished.
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<Posted> {
-        self.finished = self.finished.checked_sub(1)?;
-        self.posted.pop_front()
+        let head = self.has_finished().then(|| self.ring[self.place(self.head)])?;
+        self.head += 1;
+        Some(head)
     }
 
-    #[inline]
-    pub(crate) fn has_news(&self) -> bool {
-        self.news != 0
-    }
-
+    /// How many have finished since the last call.
     #[inline]
     pub(crate) fn take_news(&mut self) -> usize {
-        std::mem::take(&mut self.news)
+        self.finished - std::mem::replace(&mut self.announced, self.finished)
     }
 }
