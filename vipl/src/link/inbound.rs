@@ -118,7 +118,7 @@ impl Inbound {
 
 impl Link {
     /// Reads what has arrived, and says whether anything had. `drain` leaves nothing held in the pipe.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(
         &mut self,
         endpoint: &mut Endpoint,
@@ -156,7 +156,7 @@ impl Link {
             || (!self.outbound.has_credit() && self.tickets.next(endpoint).is_some())
     }
 
-    #[inline]
+    #[inline(always)]
     fn read_record(&mut self, endpoint: &mut Endpoint, drain: bool) -> Result<bool, Malformed> {
         let queued = !self.inbound.stash.is_empty();
         if self.peer_ended.is_some() || (queued && !self.must_pass(endpoint, drain)) {

@@ -135,7 +135,7 @@ impl Link {
 
     /// Does a bounded amount of work in both directions, and says whether there was any. `drain` is
     /// for callers that are about to stop polling.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn progress(&mut self, endpoint: &mut Endpoint, drain: bool) -> bool {
         let landed = self.inbound.landed;
         if self.batches {

@@ -16,7 +16,7 @@ use crate::via::status::{Operation, Status};
 impl Link {
     /// Does a short send or a direct RDMA write that has just been admitted, and queues it as
     /// finished. If this says false, it has not been queued.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send_at_once(
         &mut self,
         endpoint: &mut Endpoint,
@@ -51,7 +51,7 @@ impl Link {
         done
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_send(&mut self, endpoint: &Endpoint, descriptor: Pinned, flags: u16, data: Span) -> bool {
         if HEADER + data.len > self.record_limit
             || endpoint.attributes.reliability == Reliability::Reception
@@ -67,18 +67,16 @@ impl Link {
             region: 0,
             remote: Span::new(0, data.len),
         });
-        let written = header.put(&mut *self.pipe, data.len, |room| {
-            // SAFETY: the buffer is pinned, and the pipe has lent the room.
-            unsafe { room.copy_from(data) };
-        });
+        let [first, second, _]: [u64; 3] = zerocopy::transmute!(header);
+        // SAFETY: the buffer is pinned.
+        let written = unsafe { self.pipe.send_record((first, second), data) };
         if written {
-            self.pipe.flush();
             self.outbound.count(&header);
         }
         written
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_directly(&mut self, target: Segment, data: Segment) -> bool {
         let transfer = Transfer {
             motion: Motion::Write,
@@ -100,7 +98,7 @@ impl Link {
     }
 
     /// Gives a send whose payload is in its record to the next receive. False if it did not.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive_at_once(
         &mut self,
         endpoint: &mut Endpoint,

@@ -21,6 +21,7 @@ static OWNED_WORDS: AtomicUsize = AtomicUsize::new(0);
 static GATE: AtomicU32 = AtomicU32::new(0);
 const FORKING: u32 = 1 << 16;
 
+#[inline]
 pub(crate) fn generation() -> u32 {
     GENERATION.load(Relaxed)
 }

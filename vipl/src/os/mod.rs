@@ -1,6 +1,8 @@
 //! System calls and threads, wrapped so that the library stays a good guest in its process.
 
+pub(crate) mod biased;
 pub(crate) mod cross_memory;
+pub(crate) mod fence;
 pub(crate) mod fork;
 pub(crate) mod interfaces;
 pub(crate) mod mapping;

@@ -1,6 +1,6 @@
-//! The one lock type and the atomics. The loom models supply their own version of this module.
+//! The mutex and the atomics. The loom models supply their own version of this module.
 
-pub(crate) use std::sync::atomic::{AtomicU64, Ordering, fence};
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
 
 use super::fork;
 
@@ -37,12 +37,34 @@ impl<T> Lock<T> {
             if let Some(guard) = self.0.try_lock() {
                 return guard;
             }
-            tries += 1;
-            match tries {
-                ..64 => std::hint::spin_loop(),
-                64..128 => std::thread::yield_now(),
-                _ => std::thread::sleep(std::time::Duration::from_micros(50)),
-            }
+            back_off(&mut tries);
         }
+    }
+}
+
+/// Lets time pass before another try: the more tries there have been, the more.
+pub(crate) fn back_off(tries: &mut u32) {
+    *tries = tries.saturating_add(1);
+    match tries {
+        ..64 => std::hint::spin_loop(),
+        64..128 => std::thread::yield_now(),
+        _ => std::thread::sleep(std::time::Duration::from_micros(50)),
+    }
+}
+
+/// A number that no other live thread has.
+#[inline(always)]
+pub(crate) fn thread_id() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the ABI keeps the thread's own pointer there. Reading it saves a call.
+    unsafe {
+        let id;
+        std::arch::asm!("mov {}, fs:0", out(reg) id, options(nostack, preserves_flags, readonly));
+        id
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: it cannot fail.
+    unsafe {
+        libc::pthread_self() as usize
     }
 }

@@ -157,7 +157,7 @@ pub(super) trait Object: Sized + Send + 'static {
 
     fn owner(&self) -> &Owner;
 
-    #[inline]
+    #[inline(always)]
     fn lock(handle: Handle) -> Result<Locked<'static, Self>> {
         Self::slots().lock(handle).ok_or_else(|| stale(Self::KIND))
     }

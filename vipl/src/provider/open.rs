@@ -13,6 +13,8 @@ use crate::via::handle::Handle;
 pub fn open_nic(name: &str) -> Result<Handle> {
     let (process, station) = (PROCESS.get(), Station::open(name)?);
     let _transition = process.while_awake()?;
+    // Before the progress thread starts, as this is quick only while there is one thread.
+    crate::os::fence::register();
     let mut registry = process.registry.lock();
     let strict = station.settings.strict;
     let known = registry.devices.iter().position(|(device, _)| *device.station.lock() == station);

@@ -9,7 +9,7 @@ use super::connection::deliver;
 use super::mailbox::Task;
 use super::nic::{Device, Object};
 use super::stat::StatPort;
-use super::vi::{Vi, with_vi};
+use super::vi::{Vi, with_locked, with_vi};
 use crate::connect::switchboard::Switchboard;
 use crate::os::park::{Deadline, earliest};
 use crate::os::poller::Poller;
@@ -125,32 +125,32 @@ impl Progress {
     fn tick(&mut self, now: Instant) {
         for handle in std::mem::take(&mut self.watched) {
             // A VI that is locked has a caller in it, who must not be made to wait for us.
-            let is_busy = Vi::slots().try_lock(handle).is_none() && Vi::slots().is_live(handle);
-            let mut stays = is_busy;
-            if !is_busy {
-                self.visit(handle, now, |vi| {
-                    let is_unfinished = vi.on_tick();
-                    stays = vi.pace.is_watched;
-                    is_unfinished
-                });
-            }
+            let stays = match Vi::slots().try_lock(handle) {
+                None => Vi::slots().is_live(handle),
+                Some(locked) => with_locked(locked, |vi| {
+                    self.attend(vi, now, Vi::on_tick);
+                    vi.pace.is_watched
+                }),
+            };
             if stays {
                 self.watched.push(handle);
             }
         }
     }
 
-    /// `work` says whether there is more to do at once.
     fn visit(&mut self, handle: Handle, now: Instant, work: impl FnOnce(&mut Vi) -> bool) {
-        let _ = with_vi(handle, |vi| {
-            if work(vi) {
-                self.unfinished.push(handle);
-            }
-            let next = vi.tend(now).map(|at| at.max(now + TICK));
-            if let Some(at) = next.filter(|&at| vi.pace.timer.is_none_or(|timer| at < timer)) {
-                vi.pace.timer.replace(at).map(|old| self.timers.remove(&(old, handle)));
-                self.timers.insert((at, handle));
-            }
-        });
+        let _ = with_vi(handle, |vi| self.attend(vi, now, work));
+    }
+
+    /// `work` says whether there is more to do at once.
+    fn attend(&mut self, vi: &mut Vi, now: Instant, work: impl FnOnce(&mut Vi) -> bool) {
+        if work(vi) {
+            self.unfinished.push(vi.handle);
+        }
+        let next = vi.tend(now).map(|at| at.max(now + TICK));
+        if let Some(at) = next.filter(|&at| vi.pace.timer.is_none_or(|timer| at < timer)) {
+            vi.pace.timer.replace(at).map(|old| self.timers.remove(&(old, vi.handle)));
+            self.timers.insert((at, vi.handle));
+        }
     }
 }

@@ -52,6 +52,8 @@ pub(super) struct Rejoin {
     pub(super) is_withdrawn: bool,
 }
 
+/// Aligned, so that two threads on two VIs share no cache line.
+#[repr(align(128))]
 pub(super) struct Vi {
     pub(super) handle: Handle,
     pub(super) owner: Owner,
@@ -83,19 +85,19 @@ object!(Vi, "VI");
 /// Runs `work` under a VI's lock, and then wakes whom it has made ready.
 #[inline(always)]
 pub(super) fn with_vi<T>(handle: Handle, work: impl FnOnce(&mut Vi) -> T) -> Result<T> {
-    let mut vi = Vi::lock(handle)?;
-    let result = work(&mut vi);
-    if !vi.woken.is_empty() {
-        unlock_and_wake(vi);
-    }
-    Ok(result)
+    Ok(with_locked(Vi::lock(handle)?, work))
 }
 
-#[inline(never)]
-fn unlock_and_wake(mut vi: Locked<'_, Vi>) {
-    let woken = std::mem::take(&mut vi.woken);
-    drop(vi);
-    drop(woken);
+#[inline(always)]
+pub(super) fn with_locked<T>(mut locked: Locked<'_, Vi>, work: impl FnOnce(&mut Vi) -> T) -> T {
+    let vi = &mut *locked;
+    let result = work(vi);
+    if !vi.woken.is_empty() {
+        let woken = std::mem::take(&mut vi.woken);
+        drop(locked);
+        drop(woken);
+    }
+    result
 }
 
 impl Vi {

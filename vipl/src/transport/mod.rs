@@ -58,6 +58,27 @@ pub(crate) trait Pipe: Send {
 
     fn commit(&mut self, _len: usize, _traits: Traits) {}
 
+    /// Writes a record of two words, a zero word and a payload, and flushes it. False if there is no
+    /// room. The words come in registers, which matters to the shortest messages.
+    ///
+    /// # Safety
+    /// The payload is readable.
+    unsafe fn send_record(&mut self, head: (u64, u64), payload: Span) -> bool {
+        let header = [head.0, head.1, 0];
+        let len = size_of_val(&header) + payload.len;
+        let Some(room) = self.reserve(len) else { return false };
+        // SAFETY: the room has just been lent, and the caller vouches for the payload.
+        unsafe {
+            room.skip(size_of_val(&header)).copy_from(payload);
+            for (index, word) in header.into_iter().enumerate() {
+                room.pointer().cast::<u64>().add(index).write_unaligned(word);
+            }
+        }
+        self.commit(len, Traits::default());
+        self.flush();
+        true
+    }
+
     /// Takes as many of the bulk bytes of the last record as there is room for.
     ///
     /// # Safety

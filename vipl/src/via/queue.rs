@@ -54,10 +54,10 @@ impl Queue {
         position & self.ring.len().wrapping_sub(1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, posted: Posted) {
         if self.len() == self.ring.len() {
-            self.grow(posted);
+            self.grow();
         }
         self.ring[self.place(self.tail)] = posted;
         self.tail += 1;
@@ -65,7 +65,9 @@ impl Queue {
 
     /// In two copies of a ring, each position still finds its descriptor.
     #[cold]
-    fn grow(&mut self, filler: Posted) {
+    fn grow(&mut self) {
+        let (address, operation, status) = (DescriptorAddress(0), Operation::Send, Status(0));
+        let filler = Posted { address, region: 0, segments: 0, operation, status };
         self.ring = if self.ring.is_empty() { vec![filler; 4] } else { self.ring.repeat(2) }.into();
     }
 

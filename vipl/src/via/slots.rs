@@ -9,7 +9,8 @@ use std::sync::OnceLock;
 use crossbeam::utils::CachePadded;
 
 use super::handle::{Handle, SLOTS};
-use crate::os::sync::{AtomicU64, Guard, Lock, Ordering};
+use crate::os::biased::{BiasedLock, Guard};
+use crate::os::sync::{AtomicU64, Lock, Ordering};
 
 const CHUNK: usize = 1 << 10;
 const CHUNKS: usize = SLOTS / CHUNK;
@@ -17,20 +18,26 @@ const CHUNKS: usize = SLOTS / CHUNK;
 struct Slot<T> {
     /// Changes only under the lock. 0 while the slot is free.
     handle: AtomicU64,
-    object: Lock<Option<Box<T>>>,
+    object: BiasedLock<Option<Box<T>>>,
 }
 
-type Chunk<T> = Box<[CachePadded<Slot<T>>]>;
+type Chunk<T> = Box<[CachePadded<Slot<T>>; CHUNK]>;
 
 pub(crate) struct Slots<T> {
-    chunks: Box<[OnceLock<Chunk<T>>]>,
+    chunks: Box<[OnceLock<Chunk<T>>; CHUNKS]>,
     indices: Lock<slab::Slab<()>>,
+}
+
+/// The array is never on the stack, which may be small.
+fn on_heap<T, const N: usize>(make: impl FnMut() -> T) -> Box<[T; N]> {
+    let items: Box<[T]> = std::iter::repeat_with(make).take(N).collect();
+    items.try_into().ok().expect("there are that many")
 }
 
 impl<T> Default for Slots<T> {
     fn default() -> Self {
         Self {
-            chunks: (0..CHUNKS).map(|_| OnceLock::new()).collect(),
+            chunks: on_heap(OnceLock::new),
             indices: Lock::new(slab::Slab::new()),
         }
     }
@@ -42,8 +49,8 @@ impl<T> Slots<T> {
         let mut indices = self.indices.lock();
         let index = (indices.len() < SLOTS).then(|| indices.insert(()))?;
         let free =
-            |_| CachePadded::new(Slot { handle: AtomicU64::new(0), object: Lock::new(None) });
-        let slot = &self.chunks[index / CHUNK].get_or_init(|| (0..CHUNK).map(free).collect())
+            || CachePadded::new(Slot { handle: AtomicU64::new(0), object: BiasedLock::new(None) });
+        let slot = &self.chunks[index / CHUNK].get_or_init(|| on_heap(free))
             [index % CHUNK];
         drop(indices);
         let handle = Handle::issue(index);
@@ -54,12 +61,12 @@ impl<T> Slots<T> {
         Some(handle)
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(&self, handle: Handle) -> Option<&Slot<T>> {
-        Some(self.chunks.get(handle.index() / CHUNK)?.get()?.get(handle.index() % CHUNK)?)
+        Some(&self.chunks[handle.index() / CHUNK].get()?[handle.index() % CHUNK])
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self, handle: Handle) -> Option<Locked<'_, T>> {
         let slot = self.slot(handle)?;
         Locked::checked(slot, slot.object.lock(), handle)
@@ -71,7 +78,7 @@ impl<T> Slots<T> {
         Locked::checked(slot, slot.object.try_lock()?, handle)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_live(&self, handle: Handle) -> bool {
         self.slot(handle).is_some_and(|slot| slot.handle.load(Ordering::Relaxed) == handle.0)
     }
@@ -97,7 +104,7 @@ pub(crate) struct Locked<'a, T> {
 }
 
 impl<'a, T> Locked<'a, T> {
-    #[inline]
+    #[inline(always)]
     fn checked(
         slot: &'a Slot<T>,
         object: Guard<'a, Option<Box<T>>>,
@@ -111,14 +118,14 @@ impl<'a, T> Locked<'a, T> {
 impl<T> Deref for Locked<'_, T> {
     type Target = T;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &T {
         self.object.as_ref().expect("a locked slot is in use")
     }
 }
 
 impl<T> DerefMut for Locked<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         self.object.as_mut().expect("a locked slot is in use")
     }

@@ -1,5 +1,6 @@
 //! The models, and the two ends of a small ring that they share.
 
+mod bias;
 mod handles;
 mod rings;
 mod sleep;

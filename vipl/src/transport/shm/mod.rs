@@ -125,6 +125,7 @@ impl Pipe for ShmPipe {
         RECORD_LIMIT
     }
 
+    #[inline(always)]
     fn reserve(&mut self, len: usize) -> Option<Span> {
         if self.hung_up {
             return None;
@@ -133,6 +134,7 @@ impl Pipe for ShmPipe {
         self.checked(room)
     }
 
+    #[inline(always)]
     fn commit(&mut self, len: usize, traits: Traits) {
         self.writer.commit(&self.channel.memory, len);
         self.news |= if traits.one_sided { INPUT | ONE_SIDED } else { INPUT };
@@ -157,6 +159,7 @@ impl Pipe for ShmPipe {
         }
     }
 
+    #[inline(always)]
     fn flush(&mut self) {
         if self.news != 0 {
             self.signal(self.news);

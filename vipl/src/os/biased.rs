@@ -1,0 +1,172 @@
+//! A mutex that costs a thread which uses it alone no atomic operation. Those are most of the time
+//! that a short message takes.
+//!
+//! After a long run of locks, a thread is given the bias. It then enters by raising its own flag and
+//! checking that it still has the bias. Any other thread takes the mutex, withdraws the bias, and
+//! waits for that flag to fall. With a fence between the two steps on each side, at least one sees
+//! the other, and the rare side pays for both fences.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::ptr;
+
+use crossbeam::utils::CachePadded;
+
+use crate::os::fence::{self, STREAK};
+use crate::os::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::os::sync::{self, AtomicBool, AtomicPtr, Lock, back_off, thread_id};
+
+/// A lock keeps a seat for each thread that has had its bias. Further threads never get it.
+const MAX_SEATS: usize = 16;
+
+/// A thread may look at a seat long after the bias has gone, so none is freed or passed on.
+struct Seat {
+    thread: usize,
+    is_inside: AtomicBool,
+}
+
+#[derive(Default)]
+struct History {
+    /// Who took the mutex last, and how many times in a row.
+    thread: usize,
+    streak: u32,
+    seats: Vec<&'static Seat>,
+    /// Its bias has been withdrawn, but it may still be inside.
+    leaving: Option<&'static Seat>,
+}
+
+pub(crate) struct BiasedLock<T> {
+    /// Changes only under the mutex.
+    bias: AtomicPtr<Seat>,
+    mutex: Lock<History>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: only a guard reaches the value, and there is at most one.
+unsafe impl<T: Send> Sync for BiasedLock<T> {}
+
+pub(crate) struct Guard<'a, T> {
+    value: &'a UnsafeCell<T>,
+    entry: Entry<'a>,
+}
+
+enum Entry<'a> {
+    Seat(&'static Seat),
+    Mutex { _guard: sync::Guard<'a, History> },
+}
+
+impl<T> BiasedLock<T> {
+    pub(crate) fn new(value: T) -> Self {
+        let (bias, mutex) = (AtomicPtr::new(ptr::null_mut()), Lock::new(History::default()));
+        Self { bias, mutex, value: UnsafeCell::new(value) }
+    }
+
+    #[inline(always)]
+    fn favoured(&self) -> Option<&'static Seat> {
+        // SAFETY: the pointer is null, or a seat that was leaked.
+        unsafe { self.bias.load(Acquire).as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
+        let thread = thread_id();
+        // A signal handler that finds its own thread inside must wait, as on any mutex.
+        if let Some(seat) = self.favoured()
+            && seat.thread == thread
+            && !seat.is_inside.load(Acquire)
+        {
+            seat.is_inside.store(true, Relaxed);
+            fence::light();
+            if ptr::eq(self.bias.load(Relaxed), seat) {
+                return Guard { value: &self.value, entry: Entry::Seat(seat) };
+            }
+            seat.is_inside.store(false, Release);
+        }
+        Guard { value: &self.value, entry: self.lock_mutex(thread) }
+    }
+
+    #[inline(never)]
+    fn lock_mutex(&self, thread: usize) -> Entry<'_> {
+        let mut history = self.mutex.lock();
+        let mut tries = 0;
+        while !self.is_vacant(&mut history) {
+            back_off(&mut tries);
+        }
+        let before = if history.thread == thread { history.streak } else { 0 };
+        (history.thread, history.streak) = (thread, (before + 1) % STREAK);
+        let Some(seat) = (history.streak == 0).then(|| history.seat()).flatten() else {
+            return Entry::Mutex { _guard: history };
+        };
+        seat.is_inside.store(true, Relaxed);
+        self.bias.store(ptr::from_ref(seat).cast_mut(), Release);
+        Entry::Seat(seat)
+    }
+
+    /// For a brief look now and then. A thread that loses its bias to this soon has it back.
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        let mut history = self.mutex.try_lock()?;
+        if let Some(seat) = self.favoured() {
+            if seat.is_inside.load(Relaxed) {
+                return None;
+            }
+            history.streak = STREAK - STREAK.div_ceil(16);
+        }
+        self.is_vacant(&mut history)
+            .then(|| Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
+    }
+
+    /// Withdraws any bias, and says whether nobody is inside.
+    #[inline]
+    fn is_vacant(&self, history: &mut History) -> bool {
+        if let Some(seat) = self.favoured() {
+            self.bias.store(ptr::null_mut(), Relaxed);
+            fence::heavy();
+            history.leaving = Some(seat);
+        }
+        // Pairs with the release in `Guard::drop`.
+        history.leaving.take_if(|seat| !seat.is_inside.load(Acquire));
+        history.leaving.is_none()
+    }
+}
+
+impl History {
+    #[cold]
+    fn seat(&mut self) -> Option<&'static Seat> {
+        let known = self.seats.iter().copied().find(|seat| seat.thread == self.thread);
+        known.or_else(|| {
+            (fence::is_available() && self.seats.len() < MAX_SEATS).then(|| {
+                let seat = Seat { thread: self.thread, is_inside: AtomicBool::new(false) };
+                let seat = &**Box::leak(Box::new(CachePadded::new(seat)));
+                self.seats.push(seat);
+                seat
+            })
+        })
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Entry::Seat(seat) = self.entry {
+            seat.is_inside.store(false, Release);
+        }
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: this is the only guard.
+        unsafe { &*self.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this is the only guard, and the borrow is unique.
+        unsafe { &mut *self.value.get() }
+    }
+}

@@ -1,0 +1,43 @@
+//! A pair of fences of which one is free, because the other has the kernel run a full fence on every
+//! thread of this process that is running.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, compiler_fence};
+use std::time::Duration;
+
+/// A heavy fence costs about as much as this many atomic operations on a large machine.
+pub(crate) const STREAK: u32 = 4096;
+
+static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call touches no memory.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// The first call takes some milliseconds if the process already has several threads.
+pub(crate) fn register() -> bool {
+    let is_registered = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+    IS_REGISTERED.store(is_registered, Relaxed);
+    is_registered
+}
+
+/// Whether light fences may be used from now on.
+pub(crate) fn is_available() -> bool {
+    IS_REGISTERED.load(Relaxed)
+}
+
+#[inline(always)]
+pub(crate) fn light() {
+    compiler_fence(SeqCst);
+}
+
+#[cold]
+pub(crate) fn heavy() {
+    let run = || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+    if !(run() || (register() && run())) {
+        // A sandbox has shut the call off since. No processor holds a store back for this long.
+        IS_REGISTERED.store(false, Relaxed);
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
