@@ -130,7 +130,10 @@ impl Link {
             Some(fault) if endpoint.is_reliable() => {
                 self.inbound.refused.get_or_insert((self.inbound.landed + 1, fault));
             }
-            _ => self.inbound.count(header, header.has(flag::ACKNOWLEDGE)),
+            _ => {
+                self.inbound.count(header.cost(), header.has(flag::ACKNOWLEDGE));
+                self.inbound.one_sided = self.inbound.one_sided.wrapping_add((!header.needs_receive()).into());
+            }
         }
         Ok(())
     }

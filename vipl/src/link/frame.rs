@@ -14,6 +14,12 @@ pub(super) const MAX_READS: usize = 64;
 
 pub(super) const HEADER: usize = size_of::<Header>();
 
+/// What a request takes from the window: about what it costs to hold.
+#[inline]
+pub(super) fn cost_of(payload_len: usize) -> u32 {
+    128 + payload_len as u32
+}
+
 /// Requests are numbered from 1, are paid for from the window, and take effect in order. The other
 /// kinds pass a request that is held for want of a receive.
 pub(super) mod kind {
@@ -55,6 +61,13 @@ impl Header {
         Self { kind, ..Self::default() }
     }
 
+    /// The first two words of a send's header. The third is 0.
+    #[inline]
+    pub(super) fn words_of_send(flags: u8, length: u32, immediate: u32) -> (u64, u64) {
+        let first = u64::from(kind::SEND) | u64::from(flags) << 8 | u64::from(length) << 32;
+        (first.to_le(), u64::from(immediate).to_le())
+    }
+
     /// Copies the header out of a record, and gives what follows it.
     ///
     /// # Safety
@@ -88,10 +101,9 @@ impl Header {
         }
     }
 
-    /// What a request takes from the window: about what it costs to hold.
     #[inline]
     pub(super) fn cost(&self) -> u32 {
-        128 + self.payload_len() as u32
+        cost_of(self.payload_len())
     }
 
     #[inline]

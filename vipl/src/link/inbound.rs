@@ -89,10 +89,9 @@ impl Inbound {
 
     /// Counts a request that has taken effect.
     #[inline]
-    pub(super) fn count(&mut self, header: &Header, acknowledge: bool) {
+    pub(super) fn count(&mut self, cost: u32, acknowledge: bool) {
         self.landed += 1;
-        self.one_sided = self.one_sided.wrapping_add(u32::from(!header.needs_receive()));
-        self.consumed = self.consumed.wrapping_add(header.cost());
+        self.consumed = self.consumed.wrapping_add(cost);
         self.acknowledgement_due |=
             acknowledge || self.consumed.wrapping_sub(self.consumed_when_reported) >= WINDOW / 4;
     }

@@ -72,9 +72,9 @@ impl Outbound {
 
     /// Counts a request that has been written.
     #[inline]
-    pub(super) fn count(&mut self, header: &Header) {
+    pub(super) fn count(&mut self, cost: u32) {
         self.requests += 1;
-        self.spent = self.spent.wrapping_add(header.cost());
+        self.spent = self.spent.wrapping_add(cost);
     }
 
     /// Takes a private copy of the rest of the payload, so that the frame can still be finished.
@@ -242,7 +242,7 @@ impl Link {
         if !self.write_frame(header) {
             return false;
         }
-        self.outbound.count(&header);
+        self.outbound.count(header.cost());
         self.outbound.reads += usize::from(is_read);
         let awaits = match (is_read, self.outbound.is_writing()) {
             (true, _) => Awaits::Reply,
@@ -350,7 +350,7 @@ impl Link {
 }
 
 #[inline]
-pub(super) fn request_for(work: &Work) -> Header {
+fn request_for(work: &Work) -> Header {
     Header {
         kind: match work.operation {
             Operation::RdmaWrite => kind::WRITE,

@@ -2,10 +2,10 @@
 //! and nothing in the way. It only ever accepts. All else, every fault included, goes the long way.
 
 use super::Link;
-use super::endpoint::{Endpoint, Work};
-use super::frame::{HEADER, Header, flag};
+use super::endpoint::Endpoint;
+use super::frame::{HEADER, Header, cost_of, flag};
 use super::inbound::Stall;
-use super::outbound::{Route, request_for};
+use super::outbound::Route;
 use crate::os::span::Span;
 use crate::transport::{Direct, Motion, Transfer};
 use crate::via::attributes::Reliability;
@@ -44,8 +44,7 @@ impl Link {
         if done {
             let status = Status::new(operation, None);
             descriptor.set_status(status);
-            endpoint.send.push(posted);
-            endpoint.send.finish(status);
+            endpoint.send.push_finished(Posted { operation, status, ..posted });
             endpoint.counters.count_sent(data.length);
         }
         done
@@ -59,19 +58,12 @@ impl Link {
         {
             return false;
         }
-        let header = request_for(&Work {
-            operation: Operation::Send,
-            immediate: descriptor.immediate(),
-            flags_immediate: flags & control::IMMEDIATE != 0,
-            fenced: false,
-            region: 0,
-            remote: Span::new(0, data.len),
-        });
-        let [first, second, _]: [u64; 3] = zerocopy::transmute!(header);
+        let flags = if flags & control::IMMEDIATE != 0 { flag::IMMEDIATE } else { 0 };
+        let words = Header::words_of_send(flags, data.len as u32, descriptor.immediate());
         // SAFETY: the buffer is pinned.
-        let written = unsafe { self.pipe.send_record((first, second), data) };
+        let written = unsafe { self.pipe.send_record(words, data) };
         if written {
-            self.outbound.count(&header);
+            self.outbound.count(cost_of(data.len));
         }
         written
     }
@@ -129,7 +121,7 @@ impl Link {
         endpoint.recv.finish(status);
         endpoint.counters.count_received(header.length.get());
         (self.inbound.stall, self.inbound.looks) = (Stall::None, 0);
-        self.inbound.count(header, header.has(flag::ACKNOWLEDGE));
+        self.inbound.count(cost_of(payload.len), header.has(flag::ACKNOWLEDGE));
         true
     }
 }

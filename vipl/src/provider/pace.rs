@@ -114,7 +114,7 @@ impl Vi {
         self.after_caller();
     }
 
-    #[inline]
+    #[inline(always)]
     fn after_caller(&mut self) {
         self.digest();
         self.watch();

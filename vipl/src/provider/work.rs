@@ -5,8 +5,8 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::blocking::{block_on_vi, give_way, spin, timed_out};
-use super::nic::PROCESS;
-use super::vi::{Vi, ViHandler, with_vi};
+use super::nic::{Object, PROCESS};
+use super::vi::{Vi, ViHandler, with_locked, with_vi};
 use super::worker::Job;
 use crate::link::End;
 use crate::link::endpoint::admit;
@@ -18,6 +18,7 @@ use crate::via::handle::Handle;
 use crate::via::limits::MAX_QUEUE_DEPTH;
 use crate::via::pins::TRUSTED;
 use crate::via::region::MemHandle;
+use crate::via::slots::Locked;
 use crate::via::status::{Operation, Status};
 
 /// What a look at the head of a work queue found.
@@ -116,15 +117,21 @@ impl Vi {
         Ok(())
     }
 
+    #[inline(always)]
+    fn take_head(&mut self, queue: WorkQueue) -> Option<Dequeued> {
+        let posted = self.endpoint.queue(queue).pop()?;
+        self.pace.empty_polls = 0;
+        Some(Dequeued::Done(posted.address, posted.status))
+    }
+
     /// `look` does the work, if the head has not finished yet.
     #[inline(always)]
     fn dequeue(&mut self, queue: WorkQueue, look: impl FnOnce(&mut Self)) -> Dequeued {
         if !self.endpoint.queue(queue).has_finished() {
             look(self);
         }
-        if let Some(posted) = self.endpoint.queue(queue).pop() {
-            self.pace.empty_polls = 0;
-            return Dequeued::Done(posted.address, posted.status);
+        if let Some(found) = self.take_head(queue) {
+            return found;
         }
         self.sides[queue as usize].signal.lower();
         let may_draw =
@@ -167,14 +174,22 @@ impl Vi {
 /// `VipSendDone` and `VipRecvDone`.
 #[inline(always)]
 pub fn done(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
-    let (found, empty_polls) = with_vi(vi, #[inline(always)] |vi| {
+    let mut locked = Vi::lock(vi)?;
+    match locked.take_head(queue) {
+        Some(found) => Ok(found),
+        None => Ok(look_and_give_way(locked, queue)),
+    }
+}
+
+#[inline(never)]
+fn look_and_give_way(locked: Locked<'_, Vi>, queue: WorkQueue) -> Dequeued {
+    let (found, empty_polls) = with_locked(locked, |vi| {
         let found = vi.done(queue);
-        vi.pace.empty_polls =
-            vi.pace.empty_polls.wrapping_add(matches!(found, Dequeued::NotDone).into());
+        vi.pace.empty_polls = vi.pace.empty_polls.wrapping_add(matches!(found, Dequeued::NotDone).into());
         (found, vi.pace.empty_polls)
-    })?;
+    });
     give_way(empty_polls);
-    Ok(found)
+    found
 }
 
 /// `VipSendWait` and `VipRecvWait`. The result is never `NotDone`.

@@ -53,7 +53,7 @@ impl Pins {
     }
 
     /// The region, if it is live, of this NIC handle, and has this VI's tag.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&mut self, handle: MemHandle) -> Option<&Pin> {
         let place = handle as usize % RECENT;
         (self.recent[place].handle == handle || self.recall(handle)).then(|| &self.recent[place])
@@ -65,13 +65,13 @@ impl Pins {
     }
 
     /// Whether this VI may touch `span` through that region. Nothing is needed to touch nothing.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn covers(&mut self, handle: MemHandle, span: Span) -> bool {
         span.len == 0 || self.get(handle).is_some_and(|pin| pin.span.contains(span))
     }
 
     /// How many bytes may be touched from a descriptor's address on, if it is aligned.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn room(&mut self, address: DescriptorAddress, region: u64) -> Option<usize> {
         if region == TRUSTED {
             return Some(usize::MAX);
@@ -81,7 +81,7 @@ impl Pins {
     }
 
     /// The descriptor, if it may be touched. The result is good until a pin is released.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn descriptor(
         &mut self,
         address: DescriptorAddress,

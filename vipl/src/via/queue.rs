@@ -63,6 +63,14 @@ impl Queue {
         self.tail += 1;
     }
 
+    /// No descriptor may be unfinished.
+    #[inline(always)]
+    pub(crate) fn push_finished(&mut self, posted: Posted) {
+        debug_assert!(self.unfinished() == 0);
+        self.push(posted);
+        self.finished = self.tail;
+    }
+
     /// In two copies of a ring, each position still finds its descriptor.
     #[cold]
     fn grow(&mut self) {

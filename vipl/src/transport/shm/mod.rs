@@ -98,9 +98,14 @@ impl ShmPipe {
     #[inline]
     fn signal(&self, reasons: u64) {
         if self.doorbell.must_ring(&self.channel.memory, reasons) {
-            // If the socket is full, the peer has been woken already.
-            let _ = self.channel.socket.send(&[0]);
+            self.ring_bell();
         }
+    }
+
+    #[cold]
+    fn ring_bell(&self) {
+        // If the socket is full, the peer has been woken already.
+        let _ = self.channel.socket.send(&[0]);
     }
 
     #[inline]

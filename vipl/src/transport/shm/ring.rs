@@ -65,7 +65,7 @@ fn has_stamp(word: u64, position: u64) -> bool {
 
 #[inline]
 fn lines_for(len: usize) -> u64 {
-    (WORD + len).div_ceil(LINE) as u64
+    ((WORD + len - 1) / LINE + 1) as u64
 }
 
 pub(crate) struct Writer {
@@ -92,13 +92,21 @@ impl Writer {
     }
 
     /// `len` fits in a quarter of the ring.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(
         &mut self,
         memory: &Mapping,
         len: usize,
     ) -> Result<Option<Span>, Corrupt> {
-        let (lines, to_end) = (lines_for(len), self.layout.lines_to_end(self.position));
+        let lines = lines_for(len);
+        let is_clear = self.position + lines <= self.limit && lines <= self.layout.lines_to_end(self.position);
+        let has_room = is_clear || self.make_room(memory, lines)?;
+        Ok(has_room.then(|| memory.span().skip(self.layout.line(self.position) + WORD).take(len)))
+    }
+
+    #[inline(never)]
+    fn make_room(&mut self, memory: &Mapping, lines: u64) -> Result<bool, Corrupt> {
+        let to_end = self.layout.lines_to_end(self.position);
         let skipped = if lines > to_end { to_end } else { 0 };
         let end = self.position + skipped + lines;
         if end > self.limit {
@@ -109,16 +117,16 @@ impl Writer {
             }
             self.limit = read + self.layout.lines;
             if end > self.limit {
-                return Ok(None);
+                return Ok(false);
             }
         }
         if skipped != 0 {
             self.publish(memory, SKIP, skipped);
         }
-        Ok(Some(memory.span().skip(self.layout.line(self.position) + WORD).take(len)))
+        Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn commit(&mut self, memory: &Mapping, len: usize) {
         self.publish(memory, len as u32, lines_for(len));
         // In a stream, this hides the wait for a line that the reader last held.
@@ -128,7 +136,7 @@ impl Writer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, memory: &Mapping, len: u32, lines: u64) {
         let next = self.position + lines;
         self.has_old_payload |= lines > 1;
