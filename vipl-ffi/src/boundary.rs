@@ -66,7 +66,7 @@ thread_local! {
 }
 
 /// Runs the body of an export. No panic crosses into C.
-#[inline]
+#[inline(always)]
 pub(crate) fn guarded<T: Success>(name: &str, body: impl FnOnce() -> Result<T>) -> VIP_RETURN {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(success)) => success.code(),

@@ -72,7 +72,7 @@ export! {
 
     /// Dequeues the head of the receive queue, if it has finished.
     fn VipRecvDone(vi: VIP_VI_HANDLE => Handle, descriptor: *mut *mut VIP_DESCRIPTOR => Output) {
-        dequeue(descriptor, || provider::done(vi, Recv))
+        dequeue(descriptor, #[inline(always)] || provider::done(vi, Recv))
     }
 
     /// Waits for the head of the send queue, and dequeues it.

@@ -131,7 +131,8 @@ impl Link {
                 self.inbound.refused.get_or_insert((self.inbound.landed + 1, fault));
             }
             _ => {
-                self.inbound.count(header.cost(), header.has(flag::ACKNOWLEDGE));
+                self.inbound.count(header.cost());
+                self.inbound.acknowledgement_due |= header.has(flag::ACKNOWLEDGE);
                 self.inbound.one_sided = self.inbound.one_sided.wrapping_add((!header.needs_receive()).into());
             }
         }

@@ -98,7 +98,7 @@ pub(crate) struct Endpoint {
 }
 
 /// Checks a descriptor that is being posted, and clears its status. `None` if it may not be touched.
-#[inline]
+#[inline(always)]
 pub(crate) fn admit(
     pins: &mut Pins,
     address: DescriptorAddress,

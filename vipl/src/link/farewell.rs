@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::frame::Header;
 use crate::os::span::Cursor;
-use crate::transport::Pipe;
+use crate::transport::AnyPipe;
 
 /// Bounds a wait for the peer: 1 s without progress, or 3 s in all.
 #[derive(Clone, Copy, Debug)]
@@ -32,7 +32,7 @@ impl Patience {
 }
 
 pub(crate) struct Farewell {
-    pub(super) pipe: Box<dyn Pipe>,
+    pub(super) pipe: AnyPipe,
     /// The rest of the frame that was being written, and the memory that holds it.
     pub(super) rest: (Cursor, Vec<u8>),
     pub(super) last: Option<Header>,

@@ -61,11 +61,16 @@ impl Header {
         Self { kind, ..Self::default() }
     }
 
-    /// The first two words of a send's header. The third is 0.
+    /// Writes a send's header as whole words, which spares the processor a stall.
+    ///
+    /// # Safety
+    /// `room` is writable, and holds a header.
     #[inline]
-    pub(super) fn words_of_send(flags: u8, length: u32, immediate: u32) -> (u64, u64) {
+    pub(super) unsafe fn write_send(room: Span, flags: u8, length: u32, immediate: u32) {
         let first = u64::from(kind::SEND) | u64::from(flags) << 8 | u64::from(length) << 32;
-        (first.to_le(), u64::from(immediate).to_le())
+        let words = [first.to_le(), u64::from(immediate).to_le(), 0];
+        // SAFETY: as the caller promises.
+        unsafe { room.pointer().cast::<[u64; 3]>().write_unaligned(words) }
     }
 
     /// Copies the header out of a record, and gives what follows it.

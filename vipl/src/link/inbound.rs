@@ -12,6 +12,7 @@ use super::delivery::Verdict;
 use super::endpoint::{Buffers, Endpoint};
 use super::frame::{Header, WINDOW, flag, kind};
 use super::outbound::Route;
+use super::shortcut::Receive;
 use super::tickets::Awaits;
 use super::{End, Link};
 use crate::os::park::Deadline;
@@ -63,7 +64,7 @@ pub(super) struct Inbound {
     pub(super) stash: VecDeque<(Header, Vec<u8>)>,
     stash_cost: u32,
     pub(super) stall: Stall,
-    pub(super) looks: u32,
+    looks: u32,
     /// How many frames the next poll may read, less one.
     batch: u32,
     /// How many requests have taken effect, and what they cost. The cost wraps.
@@ -89,11 +90,20 @@ impl Inbound {
 
     /// Counts a request that has taken effect.
     #[inline]
-    pub(super) fn count(&mut self, cost: u32, acknowledge: bool) {
+    pub(super) fn count(&mut self, cost: u32) {
         self.landed += 1;
         self.consumed = self.consumed.wrapping_add(cost);
-        self.acknowledgement_due |=
-            acknowledge || self.consumed.wrapping_sub(self.consumed_when_reported) >= WINDOW / 4;
+    }
+
+    #[inline]
+    pub(super) fn owes_report(&self) -> bool {
+        self.acknowledgement_due || self.owes_credit()
+    }
+
+    /// Whether enough of the window has been freed to tell the peer.
+    #[inline]
+    pub(super) fn owes_credit(&self) -> bool {
+        self.consumed.wrapping_sub(self.consumed_when_reported) >= WINDOW / 4
     }
 
     #[inline]
@@ -167,11 +177,12 @@ impl Link {
         };
         // SAFETY: the pipe lends the record until it is consumed.
         let (header, inline) = unsafe { Header::parse(record) }.ok_or(Malformed)?;
-        let is_plain = header.kind == kind::SEND
-            && !header.has(flag::PLACED)
-            && header.len() == inline.len
-            && header.len() <= endpoint.attributes.max_transfer_size;
-        if is_plain && !queued && self.receive_at_once(endpoint, &header, inline) {
+        let is_open = !queued && self.inbound.refused.is_none() && !self.receive_granted;
+        if is_open
+            && Receive::next(endpoint).is_some_and(|receive| receive.fill(endpoint, &mut self.inbound, &header, inline))
+        {
+            (self.inbound.stall, self.inbound.looks) = (Stall::None, 0);
+            self.inbound.acknowledgement_due |= header.has(flag::ACKNOWLEDGE);
             self.pipe.consume(false);
             return Ok(true);
         }

@@ -20,9 +20,10 @@ use self::frame::{Header, kind};
 use self::inbound::{Inbound, Malformed};
 use self::outbound::Outbound;
 use self::pause::Pause;
+pub(crate) use self::shortcut::Glance;
 use self::tickets::{Awaits, Tickets};
 use crate::os::park::{Deadline, earliest};
-use crate::transport::{Failure, Gap, Pipe, Wants};
+use crate::transport::{AnyPipe, Failure, Gap, Pipe, Wants};
 use crate::via::attributes::Reliability;
 use crate::via::region::MemHandle;
 use crate::via::status::{Operation, Status};
@@ -52,7 +53,9 @@ impl fmt::Display for End {
 }
 
 pub(crate) struct Link {
-    pipe: Box<dyn Pipe>,
+    pipe: AnyPipe,
+    /// Nothing is in the way of the shortcut.
+    is_clear: bool,
     /// Copies of what the pipe says of itself.
     record_limit: usize,
     batches: bool,
@@ -71,7 +74,8 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) fn new(pipe: Box<dyn Pipe>) -> Self {
         let mut link = Self {
-            pipe: Box::new(Gap),
+            pipe: AnyPipe::Other(Box::new(Gap)),
+            is_clear: false,
             record_limit: 0,
             batches: false,
             inbound: Inbound::default(),
@@ -89,7 +93,7 @@ impl Link {
 
     fn set_pipe(&mut self, pipe: Box<dyn Pipe>) {
         (self.record_limit, self.batches) = (pipe.record_limit(), pipe.batches());
-        self.pipe = pipe;
+        (self.pipe, self.is_clear) = (pipe.into(), false);
         self.pipe.landed(self.inbound.landed);
     }
 
@@ -175,6 +179,7 @@ impl Link {
 
     #[inline]
     fn check_end(&mut self, endpoint: &mut Endpoint) {
+        self.update_shortcut(endpoint);
         if let Some(end) = self.peer_ended {
             self.outlive_peer(endpoint, end);
         } else if self.tickets.failed
@@ -209,7 +214,8 @@ impl Link {
     /// Asks for an event at the poller when there is work. If this says true, the caller must then
     /// make progress once more.
     pub(crate) fn arm(&mut self) -> bool {
-        self.pipe.arm(self.wants())
+        let wants = self.wants();
+        self.pipe.arm(wants)
     }
 
     #[inline]
@@ -305,7 +311,7 @@ impl Link {
             self.cut_arrival(endpoint);
         }
         self.tickets.abandon(endpoint, matches!(end, End::Lost(_)));
-        let pipe = if matches!(end, End::Lost(_)) { Box::new(Gap) } else { self.pipe };
+        let pipe = if matches!(end, End::Lost(_)) { AnyPipe::Other(Box::new(Gap)) } else { self.pipe };
         Farewell { pipe, rest: (self.outbound.payload.cursor, self.outbound.spill), last, patience }
     }
 

@@ -148,14 +148,14 @@ impl Link {
 
     #[inline]
     pub(super) fn owes_peer(&self) -> bool {
-        self.inbound.acknowledgement_due
+        self.inbound.owes_report()
             || self.outbound.answer.is_some()
             || !self.outbound.replies.is_empty()
     }
 
     /// Writes one frame that is owed to the peer.
     fn answer_peer(&mut self, endpoint: &mut Endpoint) -> bool {
-        let written = if self.inbound.acknowledgement_due {
+        let written = if self.inbound.owes_report() {
             let written = self.inbound.report(kind::ACK).put_with(&mut *self.pipe, &[]);
             if written {
                 self.inbound.reported();

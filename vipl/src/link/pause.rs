@@ -40,7 +40,7 @@ impl Pause {
 impl Link {
     /// Starts to part from the pipe, for at most `absence`.
     pub(crate) fn pause(&mut self, absence: Duration) {
-        self.pause.asked = Some(absence);
+        (self.pause.asked, self.is_clear) = (Some(absence), false);
     }
 
     /// If the link has parted from its pipe: how long to wait for the peer, and whether this side

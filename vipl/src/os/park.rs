@@ -62,6 +62,7 @@ impl Sleepers {
         self.0.retain(|known| !known.will_wake(waker));
     }
 
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

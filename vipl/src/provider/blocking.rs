@@ -62,9 +62,14 @@ pub(super) fn spin<T>(timeout: Option<Duration>, mut look: impl FnMut() -> Optio
 /// Programs spin on Done with more threads than there are cores. Now and then, let the others run.
 #[inline]
 pub(super) fn give_way(empty_polls: u32) {
-    if empty_polls % 2048 == 2047 {
+    if is_time_to_give_way(empty_polls) {
         std::thread::yield_now();
     }
+}
+
+#[inline]
+pub(super) fn is_time_to_give_way(empty_polls: u32) -> bool {
+    empty_polls % 2048 == 2047
 }
 
 pub(super) fn timed_out(what: &str) -> Error {

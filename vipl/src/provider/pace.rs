@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use super::mailbox::Task;
 use super::vi::Vi;
+use crate::link::Glance;
 use crate::os::park::{Deadline, earliest};
 use crate::via::attributes::WorkQueue;
 
@@ -14,8 +15,6 @@ use crate::via::attributes::WorkQueue;
 /// counts for more, since it takes longer.
 const BUSY: u32 = 32;
 const FRUITFUL_POLL: u32 = 8;
-
-const SENDS_PER_POLL: u64 = 64;
 
 /// For how many ticks a VI stays armed after its program was found just watching memory.
 const PASSIVE_TICKS: u8 = 32;
@@ -88,14 +87,21 @@ impl Vi {
         }
     }
 
-    /// A send has finished as it was posted, so reaping it will poll nothing.
-    #[inline]
-    pub(super) fn after_shortcut(&mut self) {
-        self.announce(WorkQueue::Send);
-        // A stream must read its credits, or they would wake the progress thread.
-        if self.endpoint.counters.sent.is_multiple_of(SENDS_PER_POLL) {
-            self.poll();
+    /// A poll for one short message, by a caller that has been polling. Says whether the receive
+    /// queue has been brought up to date, with nobody to be told.
+    #[inline(always)]
+    pub(super) fn glance(&mut self) -> bool {
+        let (Some(link), pace) = (&mut self.link, &mut self.pace) else { return false };
+        if pace.is_armed || !self.sides[WorkQueue::Recv as usize].is_quiet() {
+            return false;
         }
+        match link.glance(&mut self.endpoint) {
+            Glance::Other => return false,
+            Glance::Nothing => {}
+            Glance::Received => _ = self.endpoint.recv.take_news(),
+        }
+        pace.polls = pace.polls.saturating_add(1);
+        true
     }
 
     /// Starts the send that has just been posted.

@@ -45,6 +45,14 @@ pub(super) struct Side {
     pub(super) worker: Option<Arc<Worker>>,
 }
 
+impl Side {
+    /// Whether nobody but a caller of Done is to hear of a completion.
+    #[inline]
+    pub(super) fn is_quiet(&self) -> bool {
+        self.cq.is_null() && !self.signal.has_audience()
+    }
+}
+
 /// The search for a new pipe, after a pause.
 #[derive(Clone, Copy)]
 pub(super) struct Rejoin {

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::blocking::{block_on_vi, give_way, spin, timed_out};
+use super::blocking::{block_on_vi, give_way, is_time_to_give_way, spin, timed_out};
 use super::nic::{Object, PROCESS};
 use super::vi::{Vi, ViHandler, with_locked, with_vi};
 use super::worker::Job;
@@ -20,6 +20,8 @@ use crate::via::pins::TRUSTED;
 use crate::via::region::MemHandle;
 use crate::via::slots::Locked;
 use crate::via::status::{Operation, Status};
+
+const SENDS_PER_POLL: u64 = 64;
 
 /// What a look at the head of a work queue found.
 #[derive(Clone, Copy, Debug)]
@@ -58,11 +60,39 @@ pub(crate) unsafe fn post_in(
     descriptor: DescriptorAddress,
     region: u64,
 ) -> Result<()> {
-    with_vi(vi, #[inline(always)] |vi| vi.post(queue, descriptor, region))?
+    let mut locked = Vi::lock(vi)?;
+    if locked.post_at_once(queue, descriptor, region) {
+        return Ok(());
+    }
+    post_in_full(locked, queue, descriptor, region)
+}
+
+#[inline(never)]
+fn post_in_full(locked: Locked<'_, Vi>, queue: WorkQueue, descriptor: DescriptorAddress, region: u64) -> Result<()> {
+    with_locked(locked, |vi| vi.post(queue, descriptor, region))
 }
 
 impl Vi {
+    /// The commonest posts, which leave nobody to be told. False if the descriptor was not queued.
     #[inline(always)]
+    fn post_at_once(&mut self, queue: WorkQueue, descriptor: DescriptorAddress, region: u64) -> bool {
+        let (Some(link), endpoint) = (&mut self.link, &mut self.endpoint) else { return false };
+        let is_plain = match queue {
+            // A stream must now and then read its credits, or they would wake the progress thread.
+            WorkQueue::Send => self.sides[queue as usize].is_quiet() && !endpoint.counters.sent.is_multiple_of(SENDS_PER_POLL),
+            WorkQueue::Recv => endpoint.pool.is_none() && !link.is_stalled(),
+        };
+        if !is_plain || endpoint.queue(queue).len() == MAX_QUEUE_DEPTH {
+            return false;
+        }
+        let Some((posted, whole)) = admit(&mut endpoint.pins, descriptor, region, queue) else { return false };
+        if queue == WorkQueue::Recv {
+            endpoint.recv.push(posted);
+            return true;
+        }
+        link.send_at_once(endpoint, posted, whole) && endpoint.send.take_news() != 0
+    }
+
     fn post(&mut self, queue: WorkQueue, descriptor: DescriptorAddress, region: u64) -> Result<()> {
         if queue == WorkQueue::Recv && self.endpoint.pool.is_some() {
             return Err(Error::state(
@@ -78,7 +108,10 @@ impl Vi {
         if queue == WorkQueue::Send
             && self.link.as_mut().is_some_and(|link| link.send_at_once(&mut self.endpoint, posted, whole))
         {
-            self.after_shortcut();
+            self.announce(queue);
+            if self.endpoint.counters.sent % SENDS_PER_POLL == 1 {
+                self.poll();
+            }
             return Ok(());
         }
         self.endpoint.queue(queue).push(posted);
@@ -122,6 +155,20 @@ impl Vi {
         let posted = self.endpoint.queue(queue).pop()?;
         self.pace.empty_polls = 0;
         Some(Dequeued::Done(posted.address, posted.status))
+    }
+
+    /// The commonest looks. `None` if it takes a full poll to tell.
+    #[inline(always)]
+    fn done_at_once(&mut self, queue: WorkQueue) -> Option<Dequeued> {
+        if !self.endpoint.queue(queue).has_finished() {
+            // The poll that gives way is a full one, which also notices a pipe that has failed.
+            let empty_polls = self.pace.empty_polls.wrapping_add(1);
+            if queue == WorkQueue::Send || is_time_to_give_way(empty_polls) || !self.glance() {
+                return None;
+            }
+            self.pace.empty_polls = empty_polls;
+        }
+        Some(self.take_head(queue).unwrap_or(Dequeued::NotDone))
     }
 
     /// `look` does the work, if the head has not finished yet.
@@ -175,7 +222,7 @@ impl Vi {
 #[inline(always)]
 pub fn done(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
     let mut locked = Vi::lock(vi)?;
-    match locked.take_head(queue) {
+    match locked.done_at_once(queue) {
         Some(found) => Ok(found),
         None => Ok(look_and_give_way(locked, queue)),
     }
@@ -194,7 +241,7 @@ fn look_and_give_way(locked: Locked<'_, Vi>, queue: WorkQueue) -> Dequeued {
 
 /// `VipSendWait` and `VipRecvWait`. The result is never `NotDone`.
 pub fn wait(vi: Handle, queue: WorkQueue, timeout: Option<Duration>) -> Result<Dequeued> {
-    let look = || match with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.done(queue))) {
+    let look = || match with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.done_at_once(queue).unwrap_or_else(|| vi.done(queue)))) {
         Ok(Ok(Dequeued::NotDone)) => None,
         Ok(result) => Some(result),
         Err(error) => Some(Err(error)),

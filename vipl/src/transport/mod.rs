@@ -6,6 +6,8 @@ pub(crate) mod tcp;
 #[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
 pub(crate) mod verbs;
 
+use std::any::Any;
+use std::ops::{Deref, DerefMut};
 use std::time::Instant;
 
 use zerocopy::little_endian::{U32, U64};
@@ -45,7 +47,7 @@ pub(crate) struct Wants {
 ///
 /// No method blocks. A failure is kept, and shows once the input before it has been read. The
 /// defaults are those of a pipe that carries nothing.
-pub(crate) trait Pipe: Send {
+pub(crate) trait Pipe: Any + Send {
     /// The longest record.
     fn record_limit(&self) -> usize {
         0
@@ -57,27 +59,6 @@ pub(crate) trait Pipe: Send {
     }
 
     fn commit(&mut self, _len: usize, _traits: Traits) {}
-
-    /// Writes a record of two words, a zero word and a payload, and flushes it. False if there is no
-    /// room. The words come in registers, which matters to the shortest messages.
-    ///
-    /// # Safety
-    /// The payload is readable.
-    unsafe fn send_record(&mut self, head: (u64, u64), payload: Span) -> bool {
-        let header = [head.0, head.1, 0];
-        let len = size_of_val(&header) + payload.len;
-        let Some(room) = self.reserve(len) else { return false };
-        // SAFETY: the room has just been lent, and the caller vouches for the payload.
-        unsafe {
-            room.skip(size_of_val(&header)).copy_from(payload);
-            for (index, word) in header.into_iter().enumerate() {
-                room.pointer().cast::<u64>().add(index).write_unaligned(word);
-            }
-        }
-        self.commit(len, Traits::default());
-        self.flush();
-        true
-    }
 
     /// Takes as many of the bulk bytes of the last record as there is room for.
     ///
@@ -185,6 +166,43 @@ pub(crate) trait Pipe: Send {
 pub(crate) struct Gap;
 
 impl Pipe for Gap {}
+
+/// A pipe. Shared memory stands apart, as a dynamic call would cost a good part of its message.
+pub(crate) enum AnyPipe {
+    Shm(Box<shm::ShmPipe>),
+    Other(Box<dyn Pipe>),
+}
+
+impl From<Box<dyn Pipe>> for AnyPipe {
+    fn from(pipe: Box<dyn Pipe>) -> Self {
+        if !<dyn Any>::is::<shm::ShmPipe>(&*pipe) {
+            return Self::Other(pipe);
+        }
+        Self::Shm(<Box<dyn Any>>::downcast(pipe).expect("just checked"))
+    }
+}
+
+impl Deref for AnyPipe {
+    type Target = dyn Pipe;
+
+    #[inline]
+    fn deref(&self) -> &dyn Pipe {
+        match self {
+            Self::Shm(pipe) => &**pipe,
+            Self::Other(pipe) => &**pipe,
+        }
+    }
+}
+
+impl DerefMut for AnyPipe {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut dyn Pipe {
+        match self {
+            Self::Shm(pipe) => &mut **pipe,
+            Self::Other(pipe) => &mut **pipe,
+        }
+    }
+}
 
 /// Leave for the peer to touch memory directly.
 #[derive(Clone, Copy, Debug)]

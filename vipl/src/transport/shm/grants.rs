@@ -26,6 +26,7 @@ pub(super) struct Channel {
 /// descriptor it means "map this", and without one "unmap it".
 pub(super) const FILE_NOTICE: usize = 12;
 
+#[inline]
 pub(super) fn slot_of(region: MemHandle) -> usize {
     region as usize % GRANT_SLOTS
 }

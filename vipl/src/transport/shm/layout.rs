@@ -31,6 +31,7 @@ pub(crate) enum Side {
 }
 
 impl Side {
+    #[inline]
     pub(super) fn peer(self) -> Self {
         match self {
             Self::Acceptor => Self::Requester,
@@ -38,6 +39,7 @@ impl Side {
         }
     }
 
+    #[inline]
     fn word(self, index: usize) -> usize {
         (self as usize * WORDS_PER_SIDE + index) * APART
     }
@@ -60,16 +62,19 @@ impl Side {
     }
 
     /// How many of the peer's requests have taken effect on this side.
+    #[inline]
     pub(super) fn landed(self) -> usize {
         self.word(4)
     }
 
     /// Names the peer's region that this side is touching, or is 0.
+    #[inline]
     pub(super) fn mark(self) -> usize {
         self.word(5)
     }
 
     /// One of the grants that this side publishes: three words.
+    #[inline]
     pub(super) fn grant(self, slot: usize) -> usize {
         GRANTS + (self as usize * GRANT_SLOTS + slot) * GRANT_SIZE
     }

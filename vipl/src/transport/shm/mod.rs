@@ -27,7 +27,7 @@ use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
 use crate::via::region::MemHandle;
 
-const RECORD_LIMIT: usize = 1080;
+pub(crate) const RECORD_LIMIT: usize = 1080;
 
 /// How much one side copies before the other can start on it.
 const CHUNK: usize = 64 << 10;
@@ -172,6 +172,7 @@ impl Pipe for ShmPipe {
         }
     }
 
+    #[inline(always)]
     fn peek(&mut self) -> Option<Span> {
         let record = self.reader.peek(&self.channel.memory);
         let record = self.checked(record);
@@ -181,6 +182,7 @@ impl Pipe for ShmPipe {
         record
     }
 
+    #[inline(always)]
     fn consume(&mut self, bulk_follows: bool) {
         if self.reader.consume(&self.channel.memory) {
             self.signal(ROOM);
@@ -256,6 +258,7 @@ impl Pipe for ShmPipe {
         0
     }
 
+    #[inline(always)]
     unsafe fn direct(&mut self, transfer: &Transfer<'_>) -> Direct {
         let possible = transfer.motion != Motion::Send && !self.hung_up;
         // SAFETY: as the caller promises.
@@ -266,6 +269,7 @@ impl Pipe for ShmPipe {
         }
     }
 
+    #[inline(always)]
     fn landed(&mut self, requests: u64) {
         // Pairs with the acquire in `Reach::transfer`.
         self.channel.memory.word(self.channel.side.landed()).store(requests, Release);

@@ -216,7 +216,7 @@ impl Reader {
         Self { layout, position: 0, reported: 0, peeked_lines: 0, bulk_position: 0, bulk_limit: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn peek(&mut self, memory: &Mapping) -> Result<Option<Span>, Corrupt> {
         loop {
             let at = self.layout.line(self.position);
