@@ -79,7 +79,7 @@ pub const ANNOUNCED: u32 = VIP_STATUS_DONE | VIP_STATUS_OP_REMOTE_RDMA_WRITE | V
 pub const FLUSHED: u32 = VIP_STATUS_DESC_FLUSHED_ERROR;
 
 /// Sizes on both sides of each transport's thresholds.
-pub const SIZES: [usize; 18] = [
+pub const SIZES: [usize; 19] = [
     1,
     7,
     8,
@@ -88,7 +88,8 @@ pub const SIZES: [usize; 18] = [
     220,
     1056,
     1057,
-    4096,
+    4192,
+    4193,
     8164,
     8165,
     8232,

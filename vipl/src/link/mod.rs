@@ -142,10 +142,8 @@ impl Link {
     #[inline(always)]
     pub(crate) fn progress(&mut self, endpoint: &mut Endpoint, drain: bool) -> bool {
         let landed = self.inbound.landed;
-        if self.batches {
-            // What was pushed lazily must not wait for a read.
-            self.pipe.flush();
-        }
+        // What was sent lazily must not wait for a read.
+        self.pipe.flush();
         let mut worked = self.receive(endpoint, drain).unwrap_or_else(|Malformed| {
             self.end = Some(End::Lost(Failure::Malformed));
             true

@@ -7,10 +7,10 @@ use super::frame::{HEADER, Header, cost_of, flag, kind};
 use super::inbound::{Inbound, Stall};
 use super::outbound::Route;
 use crate::os::span::Span;
-use crate::transport::shm::RECORD_LIMIT;
+use crate::transport::shm::LONGEST_RECORD;
 use crate::transport::{AnyPipe, Direct, Motion, Pipe, Traits, Transfer};
 use crate::via::attributes::Reliability;
-use crate::via::descriptor::{Pinned, control};
+use crate::via::descriptor::{Pinned, Segment, control};
 use crate::via::queue::Posted;
 use crate::via::status::{Operation, Status};
 
@@ -37,39 +37,34 @@ impl Link {
     }
 
     /// Does a short send or a direct RDMA write that has just been admitted, and queues it as
-    /// finished. If this says false, it has not been queued.
+    /// finished. If this says false, it has not been queued. `lazily` promises a later progress.
     #[inline(always)]
-    pub(crate) fn send_at_once(&mut self, endpoint: &mut Endpoint, posted: Posted, descriptor: Pinned) -> bool {
+    pub(crate) fn send_at_once(&mut self, endpoint: &mut Endpoint, posted: Posted, descriptor: Pinned, lazily: bool) -> bool {
         let (true, AnyPipe::Shm(pipe)) = (self.is_clear, &mut self.pipe) else { return false };
         let flags = descriptor.control() & !control::FENCE;
-        let mut buffer = |index| {
-            let segment = descriptor.segment(index);
-            let is_sound = segment.length == descriptor.length()
-                && segment.span().len <= endpoint.attributes.max_transfer_size
-                && endpoint.pins.covers(segment.region, segment.span());
-            is_sound.then_some(segment)
-        };
         let (operation, length) = match (flags, posted.segments) {
             (control::OP_SENDRECV | control::IMMEDIATE, 1) => {
-                let Some(data) = buffer(0) else { return false };
+                let Some(data) = sound_buffer(endpoint, descriptor, 0) else { return false };
                 let len = HEADER + data.span().len;
-                let may_go = len <= RECORD_LIMIT
+                let may_go = len <= LONGEST_RECORD
                     && endpoint.attributes.reliability != Reliability::Reception
                     && self.outbound.has_credit();
                 let Some(room) = may_go.then(|| pipe.reserve(len)).flatten() else { return false };
                 let flags = if flags == control::IMMEDIATE { flag::IMMEDIATE } else { 0 };
                 // SAFETY: the buffer is pinned, and the pipe has lent the room.
                 unsafe {
-                    room.skip(HEADER).copy_from(data.span());
+                    Span::new(room.address + HEADER, data.span().len).copy_from(data.span());
                     Header::write_send(room, flags, data.length, descriptor.immediate());
                 }
                 pipe.commit(len, Traits::default());
-                pipe.flush();
+                if !lazily || pipe.peer_seems_asleep() {
+                    pipe.flush();
+                }
                 self.outbound.count(cost_of(data.span().len));
                 (Operation::Send, data.length)
             }
             (control::OP_RDMA_WRITE, 2) if self.outbound.route == Route::Open => {
-                let Some(data) = buffer(1).filter(|data| data.length != 0) else { return false };
+                let Some(data) = sound_buffer(endpoint, descriptor, 1).filter(|data| data.length != 0) else { return false };
                 let target = descriptor.segment(0);
                 let transfer = Transfer {
                     motion: Motion::Write,
@@ -115,6 +110,16 @@ impl Link {
         pipe.landed(self.inbound.landed);
         Glance::Received
     }
+}
+
+/// A descriptor's only data segment, if it may be sent.
+#[inline(always)]
+fn sound_buffer(endpoint: &mut Endpoint, descriptor: Pinned, index: u16) -> Option<Segment> {
+    let segment = descriptor.segment(index);
+    let is_sound = segment.length == descriptor.length()
+        && segment.span().len <= endpoint.attributes.max_transfer_size
+        && endpoint.pins.covers(segment.region, segment.span());
+    is_sound.then_some(segment)
 }
 
 /// The next receive, if it is well formed and has one buffer, all of which may be written.

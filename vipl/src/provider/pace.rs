@@ -27,7 +27,7 @@ const MAX_PINS: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Pace {
-    is_armed: bool,
+    pub(super) is_armed: bool,
     pub(super) is_watched: bool,
     /// Since the last tick: how much it was polled, and whether anything happened.
     polls: u32,

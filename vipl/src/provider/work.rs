@@ -90,7 +90,9 @@ impl Vi {
             endpoint.recv.push(posted);
             return true;
         }
-        link.send_at_once(endpoint, posted, whole) && endpoint.send.take_news() != 0
+        // With earlier sends still to reap it is a stream, and an unarmed VI is soon served.
+        let lazily = !endpoint.send.is_empty() && !self.pace.is_armed;
+        link.send_at_once(endpoint, posted, whole, lazily) && endpoint.send.take_news() != 0
     }
 
     fn post(&mut self, queue: WorkQueue, descriptor: DescriptorAddress, region: u64) -> Result<()> {
@@ -106,7 +108,7 @@ impl Vi {
             return self.refuse(queue, descriptor, region, ErrorCode::PostDescriptor);
         };
         if queue == WorkQueue::Send
-            && self.link.as_mut().is_some_and(|link| link.send_at_once(&mut self.endpoint, posted, whole))
+            && self.link.as_mut().is_some_and(|link| link.send_at_once(&mut self.endpoint, posted, whole, false))
         {
             self.announce(queue);
             if self.endpoint.counters.sent % SENDS_PER_POLL == 1 {

@@ -26,10 +26,15 @@ impl Doorbell {
     }
 
     /// Call this after making work. It is true once for each time that the peer armed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn must_ring(self, memory: &Mapping, reasons: u64) -> bool {
         fence(SeqCst);
-        let word = memory.word(self.theirs);
-        word.load(Relaxed) & reasons != 0 && word.swap(0, Relaxed) != 0
+        self.is_armed(memory, reasons) && memory.word(self.theirs).swap(0, Relaxed) != 0
+    }
+
+    /// Without a fence before it, this may be out of date.
+    #[inline(always)]
+    pub(crate) fn is_armed(self, memory: &Mapping, reasons: u64) -> bool {
+        memory.word(self.theirs).load(Relaxed) & reasons != 0
     }
 }

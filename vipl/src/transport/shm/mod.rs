@@ -27,7 +27,11 @@ use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
 use crate::via::region::MemHandle;
 
-pub(crate) const RECORD_LIMIT: usize = 1080;
+/// A stream of longer records would leave too few of them in flight.
+const RECORD_LIMIT: usize = 1080;
+
+/// While there is room, though, a record is quicker than bulk bytes up to here.
+pub(crate) const LONGEST_RECORD: usize = 4216;
 
 /// How much one side copies before the other can start on it.
 const CHUNK: usize = 64 << 10;
@@ -95,7 +99,13 @@ impl ShmPipe {
         }
     }
 
-    #[inline]
+    /// A hint that costs no fence. Only a flush is sure to wake a peer that is just falling asleep.
+    #[inline(always)]
+    pub(crate) fn peer_seems_asleep(&self) -> bool {
+        self.doorbell.is_armed(&self.channel.memory, self.news)
+    }
+
+    #[inline(always)]
     fn signal(&self, reasons: u64) {
         if self.doorbell.must_ring(&self.channel.memory, reasons) {
             self.ring_bell();

@@ -22,6 +22,9 @@ const KERNEL_COPY_LIMIT: usize = 64 << 10;
 const STREAM_GAP: Duration = Duration::from_nanos(700);
 const STREAM_LENGTH: u32 = 8;
 
+/// Too short for a process to end, be reaped, and have its id come round to another.
+const STILL_ALIVE: Duration = Duration::from_micros(20);
+
 pub(super) struct Reach {
     /// `None` if the kernel will not copy for us.
     pid: Option<i32>,
@@ -30,6 +33,7 @@ pub(super) struct Reach {
     marks: u32,
     last_kernel_copy: Option<Instant>,
     streak: u32,
+    seen_alive: Option<Instant>,
     local: Cursor,
 }
 
@@ -42,6 +46,7 @@ impl Reach {
             marks: 0,
             last_kernel_copy: None,
             streak: 0,
+            seen_alive: None,
             local: Cursor::default(),
         }
     }
@@ -61,7 +66,7 @@ impl Reach {
     ///
     /// # Safety
     /// The local spans are valid.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn transfer(&mut self, channel: &Channel, transfer: &Transfer<'_>) -> bool {
         let Channel { memory, side, .. } = channel;
         if memory.word(side.peer().landed()).load(Acquire) != transfer.requests {
@@ -96,6 +101,13 @@ impl Reach {
     /// `remote` and the local spans are valid, and equally long.
     #[inline]
     unsafe fn copy(&mut self, transfer: &Transfer<'_>, remote: Span) {
+        if let (Motion::Write, &[word]) = (transfer.motion, transfer.local)
+            && word.len == 8
+            && remote.address.is_multiple_of(8)
+        {
+            // SAFETY: as the caller promises.
+            return unsafe { remote.publish(word.pointer().cast::<[u8; 8]>().read()) };
+        }
         self.local.clear();
         transfer.local.iter().for_each(|&span| self.local.push(span));
         // SAFETY: as the caller promises.
@@ -119,11 +131,18 @@ impl Reach {
         if transfer.announced || transfer.remote.len > KERNEL_COPY_LIMIT {
             return false;
         }
-        let in_stream = self.last_kernel_copy.is_some_and(|last| last.elapsed() < STREAM_GAP);
+        let now = Instant::now();
+        let in_stream = self.last_kernel_copy.is_some_and(|last| now - last < STREAM_GAP);
         self.streak = if in_stream { self.streak + 1 } else { 0 };
-        // While the socket is open, the pid is still the peer's, and still runs the same program.
-        if self.streak >= STREAM_LENGTH || channel.socket.has_hung_up() {
+        if self.streak >= STREAM_LENGTH {
             return false;
+        }
+        // While the socket is open, the pid is still the peer's, and still runs the same program.
+        if self.seen_alive.is_none_or(|seen| now - seen > STILL_ALIVE) {
+            if channel.socket.has_hung_up() {
+                return false;
+            }
+            self.seen_alive = Some(now);
         }
         let read = transfer.motion == Motion::Read;
         let parts = <[Span; 2]>::from(transfer.remote.split_last_word());

@@ -91,7 +91,7 @@ impl Writer {
         }
     }
 
-    /// `len` fits in a quarter of the ring.
+    /// `len` fits in three eighths of the ring.
     #[inline(always)]
     pub(crate) fn reserve(
         &mut self,
@@ -129,10 +129,11 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn commit(&mut self, memory: &Mapping, len: usize) {
         self.publish(memory, len as u32, lines_for(len));
-        // In a stream, this hides the wait for a line that the reader last held.
+        // This hides the wait for lines that the reader last held, if the next records are as long.
         const AHEAD: u64 = 4;
-        if self.position + AHEAD < self.limit {
-            prefetch_for_write(memory.span().address + self.layout.line(self.position + AHEAD));
+        let start = self.position + AHEAD;
+        for position in start..self.limit.min(start + lines_for(len)) {
+            prefetch_for_write(memory.span().address + self.layout.line(position));
         }
     }
 
@@ -239,7 +240,7 @@ impl Reader {
 
     /// Says whether room was reported. That happens every quarter of the ring, which is often
     /// enough: a writer waits only when more than a quarter is unread.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn consume(&mut self, memory: &Mapping) -> bool {
         self.position += self.peeked_lines;
         let due = self.position - self.reported >= self.layout.lines / 4;
