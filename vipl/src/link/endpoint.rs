@@ -104,15 +104,15 @@ pub(crate) fn admit(
     address: DescriptorAddress,
     region: u64,
     queue: WorkQueue,
-) -> Option<(Posted, Pinned)> {
+) -> Option<Posted> {
     let room = pins.room(address, region)?;
     // SAFETY: its control segment is aligned and pinned, and only that is read.
     let head = (room >= address.extent(0).len).then(|| unsafe { Pinned::new(address, 0) })?;
     let segments = head.segment_count();
     // With too many segments, none is read: the descriptor fails for its format.
-    let usable = if usize::from(segments) <= MAX_SEGMENTS + 1 { segments } else { 0 };
-    // SAFETY: those segments are pinned too.
-    let whole = (room >= address.extent(usable).len).then(|| unsafe { Pinned::new(address, usable) })?;
+    if usize::from(segments) <= MAX_SEGMENTS + 1 && room < address.extent(segments).len {
+        return None;
+    }
     let operation = match (queue, head.control() & control::OP_MASK) {
         (WorkQueue::Recv, _) => Operation::Receive,
         (_, control::OP_RDMA_WRITE) => Operation::RdmaWrite,
@@ -120,7 +120,7 @@ pub(crate) fn admit(
         _ => Operation::Send,
     };
     head.set_status(Status(0));
-    Some((Posted { address, region, segments, operation, status: Status(0) }, whole))
+    Some(Posted { address, region, segments, operation, status: Status(0) })
 }
 
 impl Endpoint {

@@ -10,7 +10,7 @@ use crate::os::span::Span;
 use crate::transport::shm::LONGEST_RECORD;
 use crate::transport::{AnyPipe, Direct, Motion, Pipe, Traits, Transfer};
 use crate::via::attributes::Reliability;
-use crate::via::descriptor::{Pinned, Segment, control};
+use crate::via::descriptor::{DescriptorAddress, Pinned, Segment, control};
 use crate::via::queue::Posted;
 use crate::via::status::{Operation, Status};
 
@@ -36,13 +36,15 @@ impl Link {
             && matches!(self.inbound.stall, Stall::None);
     }
 
-    /// Does a short send or a direct RDMA write that has just been admitted, and queues it as
+    /// Does a short send or a direct RDMA write that is being posted, and queues it as
     /// finished. If this says false, it has not been queued. `lazily` promises a later progress.
     #[inline(always)]
-    pub(crate) fn send_at_once(&mut self, endpoint: &mut Endpoint, posted: Posted, descriptor: Pinned, lazily: bool) -> bool {
+    pub(crate) fn send_at_once(&mut self, endpoint: &mut Endpoint, address: DescriptorAddress, region: u64, lazily: bool) -> bool {
         let (true, AnyPipe::Shm(pipe)) = (self.is_clear, &mut self.pipe) else { return false };
+        let Some(descriptor) = endpoint.pins.descriptor(address, region, 2) else { return false };
+        let segments = descriptor.segment_count();
         let flags = descriptor.control() & !control::FENCE;
-        let (operation, length) = match (flags, posted.segments) {
+        let (operation, length) = match (flags, segments) {
             (control::OP_SENDRECV | control::IMMEDIATE, 1) => {
                 let Some(data) = sound_buffer(endpoint, descriptor, 0) else { return false };
                 let len = HEADER + data.span().len;
@@ -88,7 +90,7 @@ impl Link {
         };
         let status = Status::new(operation, None);
         descriptor.set_status(status);
-        endpoint.send.push_finished(Posted { operation, status, ..posted });
+        endpoint.send.push_finished(Posted { address, region, segments, operation, status });
         endpoint.counters.count_sent(length);
         true
     }

@@ -138,7 +138,7 @@ pub(crate) unsafe fn srq_post_in(
             "the queue already holds {MAX_QUEUE_DEPTH} descriptors"
         )));
     }
-    let posted = admit(&mut srq.pins, descriptor, region, WorkQueue::Recv).map(|(posted, _)| posted);
+    let posted = admit(&mut srq.pins, descriptor, region, WorkQueue::Recv);
     srq.descriptors.push_back(posted.ok_or_else(|| {
         Error::parameter(crate::via::error::ErrorCode::PostDescriptor.to_string()).logged()
     })?);

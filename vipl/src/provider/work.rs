@@ -85,14 +85,13 @@ impl Vi {
         if !is_plain || endpoint.queue(queue).len() == MAX_QUEUE_DEPTH {
             return false;
         }
-        let Some((posted, whole)) = admit(&mut endpoint.pins, descriptor, region, queue) else { return false };
         if queue == WorkQueue::Recv {
-            endpoint.recv.push(posted);
-            return true;
+            let posted = admit(&mut endpoint.pins, descriptor, region, queue);
+            return posted.map(|posted| endpoint.recv.push(posted)).is_some();
         }
         // With earlier sends still to reap it is a stream, and an unarmed VI is soon served.
         let lazily = !endpoint.send.is_empty() && !self.pace.is_armed;
-        link.send_at_once(endpoint, posted, whole, lazily) && endpoint.send.take_news() != 0
+        link.send_at_once(endpoint, descriptor, region, lazily) && endpoint.send.take_news() != 0
     }
 
     fn post(&mut self, queue: WorkQueue, descriptor: DescriptorAddress, region: u64) -> Result<()> {
@@ -104,11 +103,8 @@ impl Vi {
         if self.endpoint.queue(queue).len() == MAX_QUEUE_DEPTH {
             return self.refuse(queue, descriptor, region, ErrorCode::ViOverrun);
         }
-        let Some((posted, whole)) = admit(&mut self.endpoint.pins, descriptor, region, queue) else {
-            return self.refuse(queue, descriptor, region, ErrorCode::PostDescriptor);
-        };
         if queue == WorkQueue::Send
-            && self.link.as_mut().is_some_and(|link| link.send_at_once(&mut self.endpoint, posted, whole, false))
+            && self.link.as_mut().is_some_and(|link| link.send_at_once(&mut self.endpoint, descriptor, region, false))
         {
             self.announce(queue);
             if self.endpoint.counters.sent % SENDS_PER_POLL == 1 {
@@ -116,6 +112,9 @@ impl Vi {
             }
             return Ok(());
         }
+        let Some(posted) = admit(&mut self.endpoint.pins, descriptor, region, queue) else {
+            return self.refuse(queue, descriptor, region, ErrorCode::PostDescriptor);
+        };
         self.endpoint.queue(queue).push(posted);
         match (queue, &self.link) {
             (WorkQueue::Send, Some(_)) => self.push(),

@@ -42,6 +42,12 @@ impl Layout {
         self.lines - (position & (self.lines - 1))
     }
 
+    /// The bytes of a record that ends within the ring.
+    #[inline]
+    fn body(&self, memory: &Mapping, position: u64, len: usize) -> Span {
+        Span::new(memory.span().address + self.line(position) + WORD, len)
+    }
+
     /// The bulk ring from `position` to its end, but no more than `limit` bytes.
     #[inline]
     fn bulk_at(&self, memory: &Mapping, position: u64, limit: u64) -> Span {
@@ -101,7 +107,7 @@ impl Writer {
         let lines = lines_for(len);
         let is_clear = self.position + lines <= self.limit && lines <= self.layout.lines_to_end(self.position);
         let has_room = is_clear || self.make_room(memory, lines)?;
-        Ok(has_room.then(|| memory.span().skip(self.layout.line(self.position) + WORD).take(len)))
+        Ok(has_room.then(|| self.layout.body(memory, self.position, len)))
     }
 
     #[inline(never)]
@@ -128,11 +134,17 @@ impl Writer {
 
     #[inline(always)]
     pub(crate) fn commit(&mut self, memory: &Mapping, len: usize) {
-        self.publish(memory, len as u32, lines_for(len));
-        // This hides the wait for lines that the reader last held, if the next records are as long.
-        const AHEAD: u64 = 4;
-        let start = self.position + AHEAD;
-        for position in start..self.limit.min(start + lines_for(len)) {
+        match lines_for(len) {
+            1 => self.publish(memory, len as u32, 1),
+            lines => self.publish_long(memory, len as u32, lines),
+        }
+    }
+
+    #[inline(never)]
+    fn publish_long(&mut self, memory: &Mapping, len: u32, lines: u64) {
+        self.publish(memory, len, lines);
+        // This hides the wait for lines that the reader last held, if the next record is as long.
+        for position in self.position + 1..self.limit.min(self.position + lines) {
             prefetch_for_write(memory.span().address + self.layout.line(position));
         }
     }
@@ -234,7 +246,7 @@ impl Reader {
             if self.peeked_lines > to_end {
                 return Err(Corrupt);
             }
-            return Ok(Some(memory.span().skip(at + WORD).take(len as usize)));
+            return Ok(Some(self.layout.body(memory, self.position, len as usize)));
         }
     }
 
