@@ -12,7 +12,7 @@ suite! {
         a_cq_wakes_for_a_vi_that_had_gone_quiet,
     ];
     DELIVERY => [cq_notify_takes_one_entry_each, a_cq_is_resized_under_traffic];
-    [wait_and_notify_are_refused_on_a_bound_queue, a_destroyed_vi_leaves_no_entries]
+    [wait_and_notify_are_refused_on_a_bound_queue, a_destroyed_vi_leaves_no_entries, threads_take_long_turns_on_one_queue]
 }
 
 /// What a handler was given: its context's number, a VI, and a descriptor or a queue.
@@ -287,4 +287,25 @@ fn a_destroyed_vi_leaves_no_entries() {
     gone.destroy();
     assert_eq!(next_entry(cq).0.0, kept.0);
     assert_no_entry(cq);
+}
+
+/// A thread that uses a VI alone for long gets a cheaper way to lock it, which the other takes away.
+fn threads_take_long_turns_on_one_queue() {
+    let nic = Nic::open();
+    let (vi, descriptor) = (nic.vi(DELIVERY), nic.descriptor(0, &[]));
+    let shared = Shared::new((vi, descriptor));
+    let turn = move |count: usize| {
+        let (vi, descriptor) = shared.get();
+        (0..count).for_each(|_| _ = vi.post(Recv, descriptor));
+    };
+    let long = std::thread::spawn(move || turn(200_000));
+    let mut short = 0;
+    while !long.is_finished() {
+        std::thread::sleep(std::time::Duration::from_micros(300));
+        turn(10);
+        short += 10;
+    }
+    vi.disconnect();
+    let dequeued = std::iter::repeat_with(|| vi.done(Recv).1).take_while(|found| !found.is_null());
+    assert_eq!(dequeued.count(), 200_000 + short);
 }

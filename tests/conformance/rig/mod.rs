@@ -153,7 +153,8 @@ pub fn blocked<T: std::marker::Send + 'static>(
     // Locks sleep on a futex too, but only for as long as their holder runs.
     let is_asleep = || {
         let syscall = std::fs::read_to_string(&wchan).expect("the call has not returned");
-        syscall.split(' ').next() == Some(&libc::SYS_futex.to_string())
+        let number = syscall.split(' ').next().and_then(|number| number.parse().ok());
+        matches!(number, Some(libc::SYS_futex | libc::SYS_futex_waitv))
     };
     until("the thread to sleep", || (0..200).all(|_| is_asleep()).then_some(()));
     thread

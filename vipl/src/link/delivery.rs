@@ -133,7 +133,8 @@ impl Link {
             _ => {
                 self.inbound.count(header.cost());
                 self.inbound.acknowledgement_due |= header.has(flag::ACKNOWLEDGE);
-                self.inbound.one_sided = self.inbound.one_sided.wrapping_add((!header.needs_receive()).into());
+                self.inbound.one_sided =
+                    self.inbound.one_sided.wrapping_add((!header.needs_receive()).into());
             }
         }
         Ok(())

@@ -179,7 +179,8 @@ impl Link {
         let (header, inline) = unsafe { Header::parse(record) }.ok_or(Malformed)?;
         let is_open = !queued && self.inbound.refused.is_none() && !self.receive_granted;
         if is_open
-            && Receive::next(endpoint).is_some_and(|receive| receive.fill(endpoint, &mut self.inbound, &header, inline))
+            && Receive::next(endpoint)
+                .is_some_and(|receive| receive.fill(endpoint, &mut self.inbound, &header, inline))
         {
             (self.inbound.stall, self.inbound.looks) = (Stall::None, 0);
             self.inbound.acknowledgement_due |= header.has(flag::ACKNOWLEDGE);
@@ -198,7 +199,8 @@ impl Link {
         inline: Span,
         drain: bool,
     ) -> Result<bool, Malformed> {
-        let (queued, is_bulk) = (!self.inbound.stash.is_empty(), inline.len != header.payload_len());
+        let (queued, is_bulk) =
+            (!self.inbound.stash.is_empty(), inline.len != header.payload_len());
         if (is_bulk && inline.len != 0)
             || (header.kind != kind::KEY && header.len() > endpoint.attributes.max_transfer_size)
         {

@@ -23,6 +23,7 @@ use self::pause::Pause;
 pub(crate) use self::shortcut::Glance;
 use self::tickets::{Awaits, Tickets};
 use crate::os::park::{Deadline, earliest};
+use crate::transport::shm::ShmPipe;
 use crate::transport::{AnyPipe, Failure, Gap, Pipe, Wants};
 use crate::via::attributes::Reliability;
 use crate::via::region::MemHandle;
@@ -230,6 +231,11 @@ impl Link {
         room || departure
     }
 
+    /// The pipe, if it is shared memory.
+    pub(crate) fn shm(&mut self) -> Option<&mut ShmPipe> {
+        if let AnyPipe::Shm(pipe) = &mut self.pipe { Some(pipe) } else { None }
+    }
+
     pub(crate) fn disarm(&mut self) {
         self.pipe.disarm();
     }
@@ -309,7 +315,8 @@ impl Link {
             self.cut_arrival(endpoint);
         }
         self.tickets.abandon(endpoint, matches!(end, End::Lost(_)));
-        let pipe = if matches!(end, End::Lost(_)) { AnyPipe::Other(Box::new(Gap)) } else { self.pipe };
+        let pipe =
+            if matches!(end, End::Lost(_)) { AnyPipe::Other(Box::new(Gap)) } else { self.pipe };
         Farewell { pipe, rest: (self.outbound.payload.cursor, self.outbound.spill), last, patience }
     }
 

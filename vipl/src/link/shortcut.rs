@@ -27,7 +27,8 @@ impl Link {
     /// Each turn of the general path ends with this. Only a pause puts something in the way between.
     #[inline]
     pub(super) fn update_shortcut(&mut self, endpoint: &Endpoint) {
-        self.is_clear = !self.batches && self.peer_ended.is_none()
+        self.is_clear = !self.batches
+            && self.peer_ended.is_none()
             && !self.tickets.failed
             && !self.has_output(endpoint)
             && self.inbound.arrival.is_none()
@@ -39,7 +40,13 @@ impl Link {
     /// Does a short send or a direct RDMA write that is being posted, and queues it as
     /// finished. If this says false, it has not been queued. `lazily` promises a later progress.
     #[inline(always)]
-    pub(crate) fn send_at_once(&mut self, endpoint: &mut Endpoint, address: DescriptorAddress, region: u64, lazily: bool) -> bool {
+    pub(crate) fn send_at_once(
+        &mut self,
+        endpoint: &mut Endpoint,
+        address: DescriptorAddress,
+        region: u64,
+        lazily: bool,
+    ) -> bool {
         let (true, AnyPipe::Shm(pipe)) = (self.is_clear, &mut self.pipe) else { return false };
         let Some(descriptor) = endpoint.pins.descriptor(address, region, 2) else { return false };
         let segments = descriptor.segment_count();
@@ -66,7 +73,11 @@ impl Link {
                 (Operation::Send, data.length)
             }
             (control::OP_RDMA_WRITE, 2) if self.outbound.route == Route::Open => {
-                let Some(data) = sound_buffer(endpoint, descriptor, 1).filter(|data| data.length != 0) else { return false };
+                let Some(data) =
+                    sound_buffer(endpoint, descriptor, 1).filter(|data| data.length != 0)
+                else {
+                    return false;
+                };
                 let target = descriptor.segment(0);
                 let transfer = Transfer {
                     motion: Motion::Write,
@@ -98,12 +109,16 @@ impl Link {
     /// Looks for one short message, for the next receive.
     #[inline(always)]
     pub(crate) fn glance(&mut self, endpoint: &mut Endpoint) -> Glance {
-        let (true, AnyPipe::Shm(pipe)) = (self.is_clear, &mut self.pipe) else { return Glance::Other };
+        let (true, AnyPipe::Shm(pipe)) = (self.is_clear, &mut self.pipe) else {
+            return Glance::Other;
+        };
         // Checked first, so that this is done while the record's cache line is on its way.
         let Some(receive) = Receive::next(endpoint) else { return Glance::Other };
         let Some(record) = pipe.peek() else { return Glance::Nothing };
         // SAFETY: the pipe lends the record until it is consumed.
-        let Some((header, payload)) = (unsafe { Header::parse(record) }) else { return Glance::Other };
+        let Some((header, payload)) = (unsafe { Header::parse(record) }) else {
+            return Glance::Other;
+        };
         let needs_answer = header.has(flag::ACKNOWLEDGE) || self.inbound.owes_credit();
         if needs_answer || !receive.fill(endpoint, &mut self.inbound, &header, payload) {
             return Glance::Other;
@@ -137,13 +152,21 @@ impl Receive {
         let descriptor = endpoint.pins.descriptor(posted.address, posted.region, 1)?;
         let segment = descriptor.segment(0);
         let buffer = segment.span().take(endpoint.attributes.max_transfer_size);
-        let is_plain = descriptor.control() & (control::OP_MASK | control::RESERVED) == control::OP_SENDRECV;
-        (is_plain && endpoint.pins.covers(segment.region, buffer)).then_some(Self { descriptor, buffer })
+        let is_plain =
+            descriptor.control() & (control::OP_MASK | control::RESERVED) == control::OP_SENDRECV;
+        (is_plain && endpoint.pins.covers(segment.region, buffer))
+            .then_some(Self { descriptor, buffer })
     }
 
     /// Finishes it with a send whose payload is in its record, and fits. False if that is not so.
     #[inline(always)]
-    pub(super) fn fill(self, endpoint: &mut Endpoint, inbound: &mut Inbound, header: &Header, payload: Span) -> bool {
+    pub(super) fn fill(
+        self,
+        endpoint: &mut Endpoint,
+        inbound: &mut Inbound,
+        header: &Header,
+        payload: Span,
+    ) -> bool {
         if header.kind != kind::SEND
             || header.has(flag::PLACED)
             || header.len() != payload.len
@@ -153,7 +176,8 @@ impl Receive {
         }
         // SAFETY: the buffer is pinned, and the record is still lent.
         unsafe { self.buffer.copy_from(payload) };
-        let status = Status::new(Operation::Receive, None).with_immediate(header.has(flag::IMMEDIATE));
+        let status =
+            Status::new(Operation::Receive, None).with_immediate(header.has(flag::IMMEDIATE));
         self.descriptor.set_length(header.length.get());
         self.descriptor.set_immediate(header.immediate.get());
         self.descriptor.set_status(status);

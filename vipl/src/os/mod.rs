@@ -4,6 +4,7 @@ pub(crate) mod biased;
 pub(crate) mod cross_memory;
 pub(crate) mod fence;
 pub(crate) mod fork;
+pub(crate) mod futex;
 pub(crate) mod interfaces;
 pub(crate) mod mapping;
 pub(crate) mod park;

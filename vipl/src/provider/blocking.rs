@@ -1,13 +1,16 @@
 //! How calls wait: spin briefly, give way to others, and only then arm and sleep.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::nic::{Object, Owner, PROCESS};
 use super::vi::{Vi, with_vi};
-use crate::os::park::{Deadline, Wakeups, block_until};
+use crate::os::futex::Bed;
+use crate::os::park::{Deadline, Wakeups};
+use crate::transport::shm::Bell;
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 
@@ -44,7 +47,8 @@ pub(super) fn spin<T>(timeout: Option<Duration>, mut look: impl FnMut() -> Optio
         }
         let before = Instant::now();
         // When others run in between, the time is theirs and not wasted.
-        if penalty != 0 || (before - started > SPIN && (!CROWDED.get() || round >= 8)) {
+        let has_had_enough = if CROWDED.get() { round >= 8 } else { before - started > SPIN };
+        if penalty != 0 || has_had_enough {
             break;
         }
         std::thread::yield_now();
@@ -131,22 +135,32 @@ pub(super) fn block_on_vi<T>(
     deadline: Deadline,
     mut poll: impl FnMut(&mut Vi, &Waker) -> Poll<T>,
 ) -> Result<Option<T>> {
-    let (_blocked, mut reference, mut used) = (Blocked::new(), None::<Reference>, None);
-    let result =
-        block_until(deadline, |waker| match with_vi(handle, |vi| (poll(vi, waker), vi.epoch)) {
-            Err(error) => Poll::Ready(Err(error)),
-            Ok((Poll::Ready(value), _)) => Poll::Ready(Ok(value)),
-            Ok((Poll::Pending, epoch)) => {
-                used.get_or_insert_with(|| waker.clone());
-                if reference.as_ref().is_none_or(|reference| reference.epoch != epoch) {
-                    drop(reference.take());
-                    reference = Reference::take(handle, waker);
-                }
-                Poll::Pending
+    let (_blocked, bed) = (Blocked::new(), Arc::<Bed>::default());
+    let (waker, mut reference, mut bell) = (Waker::from(bed.clone()), None::<Reference>, None);
+    loop {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let is_last = left == Some(Duration::ZERO);
+        let (polled, epoch) = with_vi(handle, |vi| {
+            // Whatever we find ourselves needs no wake-up.
+            vi.forget_sleeper(&waker);
+            bell.take().inspect(|bell| vi.return_bell(bell));
+            let polled = poll(vi, &waker);
+            match polled {
+                Poll::Pending if is_last => vi.forget_sleeper(&waker),
+                Poll::Pending => bell = vi.lend_bell(),
+                Poll::Ready(_) => {}
             }
-        });
-    if let (None, Some(waker)) = (&result, used) {
-        let _ = with_vi(handle, |vi| vi.forget_sleeper(&waker));
+            (polled, vi.epoch)
+        })?;
+        match polled {
+            Poll::Ready(value) => return Ok(Some(value)),
+            Poll::Pending if is_last => return Ok(None),
+            Poll::Pending => {}
+        }
+        if reference.as_ref().is_none_or(|reference| reference.epoch != epoch) {
+            drop(reference.take());
+            reference = Reference::take(handle, &waker);
+        }
+        bed.sleep(bell.as_ref().map(Bell::word), left);
     }
-    result.transpose()
 }

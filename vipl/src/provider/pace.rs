@@ -6,9 +6,10 @@
 use std::time::Instant;
 
 use super::mailbox::Task;
-use super::vi::Vi;
+use super::vi::{Side, Vi};
 use crate::link::Glance;
 use crate::os::park::{Deadline, earliest};
+use crate::transport::shm::Bell;
 use crate::via::attributes::WorkQueue;
 
 /// With this many polls between two ticks, the callers are doing the work. One that finds work
@@ -51,6 +52,12 @@ impl Vi {
             self.pace.is_watched = true;
             self.owner.nic.device.mailbox.send(Task::Watch(self.handle));
         }
+    }
+
+    /// A caller that waits does the work, however few turns it gets on a crowded machine.
+    #[inline]
+    pub(super) fn count_as_polled(&mut self) {
+        self.pace.polls = self.pace.polls.max(BUSY);
     }
 
     /// A caller's turn of work.
@@ -131,6 +138,26 @@ impl Vi {
         {
             self.arm_for_now();
         }
+    }
+
+    /// For a caller that has armed, and is about to sleep. If it gets the bell, it stands in for the
+    /// progress thread until it gives that back.
+    pub(super) fn lend_bell(&mut self) -> Option<Bell> {
+        self.link.as_mut()?.shm().filter(|_| self.pace.is_armed)?.lend_bell()
+    }
+
+    /// The caller is awake, and will probably be back before long, so the VI is left unarmed
+    /// unless others wait on it.
+    pub(super) fn return_bell(&mut self, bell: &Bell) {
+        let Some(link) = &mut self.link else { return };
+        link.shm().into_iter().for_each(|pipe| pipe.return_bell(bell));
+        if !self.sides.iter().all(Side::is_quiet) {
+            return self.arm();
+        }
+        link.disarm();
+        self.pace.is_armed = false;
+        self.watch();
+        self.poll();
     }
 
     /// Arms, but still counts the polls that will disarm.

@@ -68,18 +68,31 @@ pub(crate) unsafe fn post_in(
 }
 
 #[inline(never)]
-fn post_in_full(locked: Locked<'_, Vi>, queue: WorkQueue, descriptor: DescriptorAddress, region: u64) -> Result<()> {
+fn post_in_full(
+    locked: Locked<'_, Vi>,
+    queue: WorkQueue,
+    descriptor: DescriptorAddress,
+    region: u64,
+) -> Result<()> {
     with_locked(locked, |vi| vi.post(queue, descriptor, region))
 }
 
 impl Vi {
     /// The commonest posts, which leave nobody to be told. False if the descriptor was not queued.
     #[inline(always)]
-    fn post_at_once(&mut self, queue: WorkQueue, descriptor: DescriptorAddress, region: u64) -> bool {
+    fn post_at_once(
+        &mut self,
+        queue: WorkQueue,
+        descriptor: DescriptorAddress,
+        region: u64,
+    ) -> bool {
         let (Some(link), endpoint) = (&mut self.link, &mut self.endpoint) else { return false };
         let is_plain = match queue {
             // A stream must now and then read its credits, or they would wake the progress thread.
-            WorkQueue::Send => self.sides[queue as usize].is_quiet() && !endpoint.counters.sent.is_multiple_of(SENDS_PER_POLL),
+            WorkQueue::Send => {
+                self.sides[queue as usize].is_quiet()
+                    && !endpoint.counters.sent.is_multiple_of(SENDS_PER_POLL)
+            }
             WorkQueue::Recv => endpoint.pool.is_none() && !link.is_stalled(),
         };
         if !is_plain || endpoint.queue(queue).len() == MAX_QUEUE_DEPTH {
@@ -104,7 +117,9 @@ impl Vi {
             return self.refuse(queue, descriptor, region, ErrorCode::ViOverrun);
         }
         if queue == WorkQueue::Send
-            && self.link.as_mut().is_some_and(|link| link.send_at_once(&mut self.endpoint, descriptor, region, false))
+            && self.link.as_mut().is_some_and(|link| {
+                link.send_at_once(&mut self.endpoint, descriptor, region, false)
+            })
         {
             self.announce(queue);
             if self.endpoint.counters.sent % SENDS_PER_POLL == 1 {
@@ -198,6 +213,14 @@ impl Vi {
         })
     }
 
+    #[inline]
+    fn look_while_waiting(&mut self, queue: WorkQueue) -> Dequeued {
+        if !self.endpoint.queue(queue).has_finished() {
+            self.count_as_polled();
+        }
+        self.done_at_once(queue).unwrap_or_else(|| self.done(queue))
+    }
+
     fn poll_queue(&mut self, queue: WorkQueue, waker: &Waker) -> Poll<Dequeued> {
         match self.dequeue(queue, Self::arm) {
             Dequeued::NotDone => {
@@ -233,7 +256,8 @@ pub fn done(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
 fn look_and_give_way(locked: Locked<'_, Vi>, queue: WorkQueue) -> Dequeued {
     let (found, empty_polls) = with_locked(locked, |vi| {
         let found = vi.done(queue);
-        vi.pace.empty_polls = vi.pace.empty_polls.wrapping_add(matches!(found, Dequeued::NotDone).into());
+        vi.pace.empty_polls =
+            vi.pace.empty_polls.wrapping_add(matches!(found, Dequeued::NotDone).into());
         (found, vi.pace.empty_polls)
     });
     give_way(empty_polls);
@@ -242,11 +266,12 @@ fn look_and_give_way(locked: Locked<'_, Vi>, queue: WorkQueue) -> Dequeued {
 
 /// `VipSendWait` and `VipRecvWait`. The result is never `NotDone`.
 pub fn wait(vi: Handle, queue: WorkQueue, timeout: Option<Duration>) -> Result<Dequeued> {
-    let look = || match with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.done_at_once(queue).unwrap_or_else(|| vi.done(queue)))) {
-        Ok(Ok(Dequeued::NotDone)) => None,
-        Ok(result) => Some(result),
-        Err(error) => Some(Err(error)),
-    };
+    let look =
+        || match with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.look_while_waiting(queue))) {
+            Ok(Ok(Dequeued::NotDone)) => None,
+            Ok(result) => Some(result),
+            Err(error) => Some(Err(error)),
+        };
     spin(timeout, look).unwrap_or_else(|| {
         block_on_vi(vi, deadline_after(timeout), |vi, waker| vi.poll_queue(queue, waker))?
             .ok_or_else(|| timed_out("a descriptor"))

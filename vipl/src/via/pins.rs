@@ -77,7 +77,9 @@ impl Pins {
             return Some(usize::MAX);
         }
         let span = self.get(region as MemHandle)?.span;
-        span.len.checked_sub(address.0.wrapping_sub(span.address)).filter(|_| address.0.is_multiple_of(ALIGNMENT))
+        span.len
+            .checked_sub(address.0.wrapping_sub(span.address))
+            .filter(|_| address.0.is_multiple_of(ALIGNMENT))
     }
 
     /// The descriptor, if it may be touched. The result is good until a pin is released.

@@ -36,10 +36,7 @@ fn on_heap<T, const N: usize>(make: impl FnMut() -> T) -> Box<[T; N]> {
 
 impl<T> Default for Slots<T> {
     fn default() -> Self {
-        Self {
-            chunks: on_heap(OnceLock::new),
-            indices: Lock::new(slab::Slab::new()),
-        }
+        Self { chunks: on_heap(OnceLock::new), indices: Lock::new(slab::Slab::new()) }
     }
 }
 
@@ -50,8 +47,7 @@ impl<T> Slots<T> {
         let index = (indices.len() < SLOTS).then(|| indices.insert(()))?;
         let free =
             || CachePadded::new(Slot { handle: AtomicU64::new(0), object: BiasedLock::new(None) });
-        let slot = &self.chunks[index / CHUNK].get_or_init(|| on_heap(free))
-            [index % CHUNK];
+        let slot = &self.chunks[index / CHUNK].get_or_init(|| on_heap(free))[index % CHUNK];
         drop(indices);
         let handle = Handle::issue(index);
         let made = Box::new(make(handle));

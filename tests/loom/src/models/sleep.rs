@@ -20,15 +20,15 @@ struct Socket {
 }
 
 impl Socket {
-    fn signal(&self, bell: Doorbell, memory: &Mapping, reasons: u64) {
-        if bell.must_ring(memory, reasons) {
+    fn signal(&self, bell: Doorbell, memory: &Mapping, reasons: u8) {
+        if bell.must_ring(memory, reasons).is_some() {
             *self.is_readable.lock().unwrap() = true;
             self.changed.notify_one();
         }
     }
 
     /// Sleeps until `look` succeeds.
-    fn wait(&self, bell: Doorbell, memory: &Mapping, reasons: u64, mut look: impl FnMut() -> bool) {
+    fn wait(&self, bell: Doorbell, memory: &Mapping, reasons: u8, mut look: impl FnMut() -> bool) {
         loop {
             bell.arm(memory, reasons);
             if look() {
@@ -43,7 +43,7 @@ impl Socket {
 }
 
 /// The consumer is polling at first, and so is armed for one-sided work alone.
-fn consumer_is_woken(count: usize, reasons: u64) {
+fn consumer_is_woken(count: usize, reasons: u8) {
     let (mut producer, mut consumer) = ends(records(&vec![1; count]));
     let (socket, memory) = (Arc::<Socket>::default(), consumer.memory.clone());
     let far_end = socket.clone();

@@ -9,10 +9,11 @@ pub(crate) mod ring;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
-use self::doorbell::{Doorbell, INPUT, ONE_SIDED, ROOM};
+use self::doorbell::{CALLER, Doorbell, INPUT, ONE_SIDED, ROOM};
 pub(crate) use self::grants::await_peers;
 use self::grants::{Channel, FILE_NOTICE, Grants};
 pub(crate) use self::layout::Side;
@@ -20,6 +21,7 @@ use self::reach::Reach;
 use self::ring::{Corrupt, Reader, Writer};
 use super::{Direct, Failure, Grant, Motion, Pipe, Traits, Transfer, Wants};
 use crate::os::fork::Fd;
+use crate::os::futex;
 use crate::os::mapping::{Mapping, memory_file};
 use crate::os::park::Deadline;
 use crate::os::poller::{QUIET, Watched};
@@ -62,6 +64,19 @@ impl Rings {
     }
 }
 
+/// The doorbell of a pipe, for a caller to sleep on without the VI's lock.
+pub(crate) struct Bell {
+    channel: Arc<Channel>,
+    value: u32,
+}
+
+impl Bell {
+    /// The word, and its value until it rings.
+    pub(crate) fn word(&self) -> (&AtomicU64, u32) {
+        (self.channel.memory.word(self.channel.side.doorbell().ours), self.value)
+    }
+}
+
 pub(crate) struct ShmPipe {
     channel: Arc<Channel>,
     watched: Watched<Arc<Socket>>,
@@ -69,7 +84,9 @@ pub(crate) struct ShmPipe {
     reader: Reader,
     doorbell: Doorbell,
     /// The reasons to wake the peer that have come up since the last flush.
-    news: u64,
+    news: u8,
+    /// `CALLER` while the bell is lent.
+    caller: u8,
     hung_up: bool,
     failure: Option<Failure>,
     grants: Grants,
@@ -88,6 +105,7 @@ impl ShmPipe {
             reader: Reader::new(side.peer().rings()),
             doorbell: side.doorbell(),
             news: 0,
+            caller: 0,
             hung_up: false,
             failure: None,
             grants: Grants::new(),
@@ -106,16 +124,35 @@ impl ShmPipe {
     }
 
     #[inline(always)]
-    fn signal(&self, reasons: u64) {
-        if self.doorbell.must_ring(&self.channel.memory, reasons) {
-            self.ring_bell();
+    fn signal(&self, reasons: u8) {
+        if let Some(bits) = self.doorbell.must_ring(&self.channel.memory, reasons) {
+            self.ring_bell(bits);
         }
     }
 
     #[cold]
-    fn ring_bell(&self) {
-        // If the socket is full, the peer has been woken already.
-        let _ = self.channel.socket.send(&[0]);
+    fn ring_bell(&self, bits: u8) {
+        if bits & CALLER != 0 {
+            futex::wake_shared(self.channel.memory.word(self.doorbell.theirs));
+        } else {
+            // If the socket is full, the peer has been woken already.
+            let _ = self.channel.socket.send(&[0]);
+        }
+    }
+
+    /// Lets one caller sleep where the peer wakes it directly. The pipe must be armed.
+    pub(crate) fn lend_bell(&mut self) -> Option<Bell> {
+        let is_free = self.caller == 0 && futex::can_sleep_on_shared_word();
+        let value = is_free.then(|| self.doorbell.add_caller(&self.channel.memory)).flatten()?;
+        self.caller = CALLER;
+        Some(Bell { channel: self.channel.clone(), value })
+    }
+
+    /// It may have rung, so the pipe no longer counts as armed.
+    pub(crate) fn return_bell(&mut self, bell: &Bell) {
+        if Arc::ptr_eq(&bell.channel, &self.channel) {
+            self.caller = 0;
+        }
     }
 
     #[inline]
@@ -221,7 +258,8 @@ impl Pipe for ShmPipe {
     }
 
     fn arm(&mut self, wants: Wants) -> bool {
-        self.doorbell.arm(&self.channel.memory, if wants.room { INPUT | ROOM } else { INPUT });
+        let reasons = if wants.room { INPUT | ROOM } else { INPUT };
+        self.doorbell.arm(&self.channel.memory, reasons | self.caller);
         true
     }
 

@@ -105,7 +105,8 @@ impl Writer {
         len: usize,
     ) -> Result<Option<Span>, Corrupt> {
         let lines = lines_for(len);
-        let is_clear = self.position + lines <= self.limit && lines <= self.layout.lines_to_end(self.position);
+        let is_clear =
+            self.position + lines <= self.limit && lines <= self.layout.lines_to_end(self.position);
         let has_room = is_clear || self.make_room(memory, lines)?;
         Ok(has_room.then(|| self.layout.body(memory, self.position, len)))
     }
@@ -135,7 +136,10 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn commit(&mut self, memory: &Mapping, len: usize) {
         match lines_for(len) {
-            1 => self.publish(memory, len as u32, 1),
+            1 => {
+                self.publish(memory, len as u32, 1);
+                self.prefetch(memory, 8);
+            }
             lines => self.publish_long(memory, len as u32, lines),
         }
     }
@@ -143,9 +147,14 @@ impl Writer {
     #[inline(never)]
     fn publish_long(&mut self, memory: &Mapping, len: u32, lines: u64) {
         self.publish(memory, len, lines);
-        // This hides the wait for lines that the reader last held, if the next record is as long.
-        for position in self.position + 1..self.limit.min(self.position + lines) {
-            prefetch_for_write(memory.span().address + self.layout.line(position));
+        (1..lines).for_each(|ahead| self.prefetch(memory, ahead));
+    }
+
+    /// Hides the wait for a line that the reader last held, if more records like this one follow.
+    #[inline(always)]
+    fn prefetch(&self, memory: &Mapping, ahead: u64) {
+        if self.position + ahead < self.limit {
+            prefetch_for_write(memory.span().address + self.layout.line(self.position + ahead));
         }
     }
 
