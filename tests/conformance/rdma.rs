@@ -17,6 +17,7 @@ suite! {
         a_fence_waits_for_the_reads_before_it,
         hundreds_of_reads_in_both_directions,
     ];
+    DELIVERY => [a_volley_of_writes_never_shows_its_flag_early];
 }
 
 /// Ordinary memory and that of `VipxAllocMem` take different paths.
@@ -187,6 +188,40 @@ fn the_last_word_lands_last(level: u16) {
 
 fn an_unaligned_last_word_lands_last(level: u16) {
     flagged_writes(level, 3, [4, 999, 48 * KIB, 256 * KIB + 4]);
+}
+
+/// On one host this relies on an order within the kernel's copy, which the kernel does not promise.
+/// It runs for `TEST_VIPL_SECONDS`, or for one second.
+fn a_volley_of_writes_never_shows_its_flag_early(level: u16) {
+    const LEN: usize = 2 * KIB;
+    const LAST: u64 = u64::MAX;
+    let seconds = std::env::var("TEST_VIPL_SECONDS").map_or(1, |text| text.parse().unwrap());
+    let play = |end: &End, serves: bool| {
+        let (target, source) = (end.target(LEN).tell(end.peer), end.memory(LEN));
+        let write = end.rdma(VIP_CONTROL_OP_RDMAWRITE, Segment::hear(end.peer), &[source]);
+        let (began, mut seen) = (std::time::Instant::now(), 0);
+        let strike = |value: u64| {
+            source.set(&value.to_ne_bytes().repeat(LEN / 8));
+            end.sent(end.vi.post(Send, write), WRITTEN);
+        };
+        while seen != LAST {
+            if serves {
+                strike(if began.elapsed().as_secs() < seconds { seen + 1 } else { LAST });
+            }
+            seen = until("the flag", || {
+                (0..2000).map(|_| target.last_word()).find(|&flag| flag != seen)
+            });
+            // Backwards, to look first where a late copy would still be at work.
+            assert!(
+                target.bytes().rchunks(8).all(|word| word == seen.to_ne_bytes()),
+                "in round {seen}"
+            );
+            if !serves {
+                strike(seen);
+            }
+        }
+    };
+    connected(level, |end| play(end, true), |end| play(end, false));
 }
 
 fn reads_of_every_size_scatter_exactly(level: u16) {

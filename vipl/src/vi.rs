@@ -170,7 +170,7 @@ impl Vi {
     /// Its state, which changes by itself when the connection ends.
     #[doc(alias = "VipQueryVi")]
     pub fn state(&self) -> ViState {
-        self.0.info().map_or(ViState::Error, |info| info.state)
+        provider::vi_state(self.0.handle).unwrap_or(ViState::Error)
     }
 
     /// Its attributes.

@@ -153,7 +153,7 @@ impl LiveVi {
         if !matches!(found, Ok(Dequeued::NotDone)) {
             return Some(found);
         }
-        if self.info().is_some_and(|info| info.state == ViState::Idle) {
+        if provider::vi_state(self.handle).is_ok_and(|state| state == ViState::Idle) {
             let _ = provider::begin_disconnect(self.handle);
         }
         None

@@ -70,4 +70,5 @@ pub(crate) use self::cq_poll::forget_cq_waker;
 pub(crate) use self::memory::register_stable;
 pub(crate) use self::name_service::resolver;
 pub(crate) use self::srq::srq_post_in;
+pub(crate) use self::vi_calls::vi_state;
 pub(crate) use self::work::post_in;

@@ -103,6 +103,11 @@ pub fn query_vi(vi: Handle) -> Result<ViInfo> {
     with_vi(vi, |vi| vi.info())
 }
 
+/// A part of `query_vi` that allocates nothing.
+pub(crate) fn vi_state(vi: Handle) -> Result<ViState> {
+    with_vi(vi, |vi| vi.state)
+}
+
 impl Vi {
     pub(super) fn info(&self) -> ViInfo {
         ViInfo {
