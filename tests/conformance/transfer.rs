@@ -15,6 +15,7 @@ suite! {
         flow_control_holds_a_message_past_the_grace,
     ];
     RECEPTION => [reception_completes_only_once_the_data_is_in_place];
+    DELIVERY => [a_long_stream_of_ragged_messages_arrives];
     RELIABLE => [replies_pass_a_held_message];
 }
 
@@ -148,6 +149,32 @@ fn mixed_messages_keep_their_order(level: u16) {
             for (index, (receive, part)) in receives.into_iter().enumerate() {
                 assert_eq!(end.received(receive, RECEIVED).len(), part.len);
                 part.assert_holds(index);
+            }
+        },
+    );
+}
+
+/// It is long enough for shared memory to try each of its ways to copy.
+fn a_long_stream_of_ragged_messages_arrives(level: u16) {
+    let parts =
+        |text: Segment, round: usize| [text.part(round, 70_001 + round), text.part(3 * round, MIB)];
+    connected(
+        level,
+        |end| {
+            let text = end.memory(2 * MIB).fill(1);
+            for round in 0..62 {
+                end.meet();
+                end.sent(end.send(&parts(text, round)), SENT);
+            }
+        },
+        |end| {
+            let (text, inbox) = (end.memory(2 * MIB).fill(1), end.memory(2 * MIB));
+            for round in 0..62 {
+                let ([head, tail], receive) = (parts(text, round), end.recv(&[inbox]));
+                end.meet();
+                assert_eq!(end.received(receive, RECEIVED).len(), head.len + tail.len);
+                inbox.part(0, head.len).assert_is(head.bytes());
+                inbox.part(head.len, tail.len).assert_is(tail.bytes());
             }
         },
     );

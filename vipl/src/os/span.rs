@@ -84,6 +84,37 @@ impl Span {
         count
     }
 
+    /// Like `copy_from`, but stores straight to memory where the processor can.
+    ///
+    /// # Safety
+    /// As for `copy_from`.
+    unsafe fn copy_past_cache(self, from: Self) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every access is within both ranges, and each streaming store is aligned. The fence
+        // puts those stores in order with all that follows.
+        unsafe {
+            use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+            let to = self.take(from.len);
+            let mut done = to.take(to.address.wrapping_neg() % 64).copy_from(from);
+            while done + 64 <= to.len {
+                for at in [done, done + 16, done + 32, done + 48] {
+                    _mm_stream_si128(
+                        to.pointer().add(at).cast(),
+                        _mm_loadu_si128(from.pointer().add(at).cast()),
+                    );
+                }
+                done += 64;
+            }
+            _mm_sfence();
+            done + to.skip(done).copy_from(from.skip(done))
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        // SAFETY: as the caller promises.
+        unsafe {
+            self.copy_from(from)
+        }
+    }
+
     /// Stores the first `self.len` of `bytes` all at once, after every earlier write.
     ///
     /// # Safety
@@ -171,6 +202,15 @@ impl Cursor {
     pub(crate) unsafe fn gather(&mut self, to: Span) -> usize {
         // SAFETY: as the caller promises.
         self.walk(to, |span, to| unsafe { to.copy_from(span) })
+    }
+
+    /// Like `gather`, for bytes that a distant core will read.
+    ///
+    /// # Safety
+    /// As for `gather`.
+    pub(crate) unsafe fn gather_past_cache(&mut self, to: Span) -> usize {
+        // SAFETY: as the caller promises.
+        self.walk(to, |span, to| unsafe { to.copy_past_cache(span) })
     }
 
     /// Copies into the list until it or `from` ends, and says how much that was.

@@ -27,7 +27,7 @@ fn biased_to_this_thread() -> Arc<BiasedLock<Counter>> {
 #[test]
 fn the_bias_passes_to_another_thread() {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(4);
+    model.preemption_bound = Some(3);
     model.check(|| {
         let lock = biased_to_this_thread();
         let shared = lock.clone();

@@ -27,6 +27,11 @@ impl Cursor {
         to.len
     }
 
+    pub(crate) unsafe fn gather_past_cache(&mut self, to: Span) -> usize {
+        // SAFETY: as the caller promises.
+        unsafe { self.gather(to) }
+    }
+
     pub(crate) unsafe fn scatter(&mut self, from: Span) -> usize {
         let from = from.take(self.remaining());
         self.words[self.next..][..from.len / 8].copy_from_slice(&self.memory.read(from));

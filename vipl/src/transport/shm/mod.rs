@@ -6,6 +6,7 @@ mod grants;
 mod layout;
 mod reach;
 pub(crate) mod ring;
+mod steering;
 
 use std::io;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use self::grants::{Channel, FILE_NOTICE, Grants};
 pub(crate) use self::layout::Side;
 use self::reach::Reach;
 use self::ring::{Corrupt, Reader, Writer};
+use self::steering::Steering;
 use super::{Direct, Failure, Grant, Motion, Pipe, Traits, Transfer, Wants};
 use crate::os::fork::Fd;
 use crate::os::futex;
@@ -81,6 +83,7 @@ pub(crate) struct ShmPipe {
     channel: Arc<Channel>,
     watched: Watched<Arc<Socket>>,
     writer: Writer,
+    steering: Steering,
     reader: Reader,
     doorbell: Doorbell,
     /// The reasons to wake the peer that have come up since the last flush.
@@ -102,6 +105,7 @@ impl ShmPipe {
         let channel = Arc::new(Channel { memory: rings.0, socket: Arc::clone(&watched), side });
         Self {
             writer: Writer::new(side.rings()),
+            steering: Steering::default(),
             reader: Reader::new(side.peer().rings()),
             doorbell: side.doorbell(),
             news: 0,
@@ -197,6 +201,8 @@ impl Pipe for ShmPipe {
 
     unsafe fn write_bulk(&mut self, from: &mut Cursor) {
         for _ in 0..CHUNKS_PER_CALL {
+            let bypasses_cache = self.steering.steer(self.writer.bulk_lap(), Instant::now);
+            self.writer.bypasses_cache = bypasses_cache && from.remaining() >= CHUNK / 4;
             // SAFETY: as the caller promises.
             let wrote = unsafe { self.writer.write_bulk(&self.channel.memory, from, CHUNK) };
             if !self.checked(wrote) {

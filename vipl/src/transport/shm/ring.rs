@@ -83,6 +83,7 @@ pub(crate) struct Writer {
     has_old_payload: bool,
     bulk_position: u64,
     bulk_limit: u64,
+    pub(crate) bypasses_cache: bool,
 }
 
 impl Writer {
@@ -94,6 +95,7 @@ impl Writer {
             has_old_payload: false,
             bulk_position: 0,
             bulk_limit: layout.bulk_len,
+            bypasses_cache: false,
         }
     }
 
@@ -205,9 +207,10 @@ impl Writer {
         if room == 0 {
             return Ok(false);
         }
+        let gather = if self.bypasses_cache { Cursor::gather_past_cache } else { Cursor::gather };
+        let to = self.layout.bulk_at(memory, self.bulk_position, room);
         // SAFETY: the ring is mapped, and the caller vouches for `from`.
-        self.bulk_position +=
-            unsafe { from.gather(self.layout.bulk_at(memory, self.bulk_position, room)) } as u64;
+        self.bulk_position += unsafe { gather(from, to) } as u64;
         // Pairs with the acquire in `Reader::read_bulk`.
         memory.word(self.layout.bulk_written).store(self.bulk_position, Release);
         Ok(true)
@@ -215,6 +218,11 @@ impl Writer {
 
     pub(crate) fn bulk_position(&self) -> u64 {
         self.bulk_position
+    }
+
+    /// How many times the bulk ring has been filled.
+    pub(crate) fn bulk_lap(&self) -> u64 {
+        self.bulk_position >> self.layout.bulk_len.trailing_zeros()
     }
 
     /// Whether the reader has taken every bulk byte.
