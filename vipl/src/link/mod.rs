@@ -257,6 +257,15 @@ impl Link {
         }
     }
 
+    pub(crate) fn bulk_written(&self) -> u64 {
+        self.bulk_written
+    }
+
+    /// Whether nothing is left to do or to time, if that was so at that count of bulk bytes.
+    pub(crate) fn is_settled_since(&self, bulk_written: u64) -> bool {
+        self.is_clear && self.bulk_written == bulk_written
+    }
+
     /// A number that changes while output gets anywhere.
     pub(crate) fn output_mark(&self, endpoint: &Endpoint) -> u64 {
         self.bulk_written + self.outbound.requests + self.tickets.departed + endpoint.counters.sent

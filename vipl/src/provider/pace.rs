@@ -119,12 +119,19 @@ impl Vi {
         let lazily = link.batches() && self.endpoint.send.len() > 1 && pace.eager_sends == 0;
         pace.eager_sends = pace.eager_sends.saturating_sub(1);
         pace.has_lazy_sends = lazily;
+        let bulk = link.bulk_written();
         link.push(&mut self.endpoint, lazily);
         let side = &self.sides[WorkQueue::Send as usize];
         if !side.cq.is_null() && !side.is_active {
             self.tell_cq(WorkQueue::Send, 0);
         }
-        self.after_caller();
+        // A needless tick costs the progress thread the credit with which it preempts a spinner.
+        let is_settled = self.link.as_ref().is_some_and(|link| link.is_settled_since(bulk));
+        if is_settled && self.endpoint.pins.len() <= MAX_PINS {
+            self.digest()
+        } else {
+            self.after_caller()
+        }
     }
 
     #[inline(always)]
