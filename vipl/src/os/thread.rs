@@ -21,6 +21,11 @@ pub(crate) fn spawn(
     thread
 }
 
+/// How much processor time the calling thread has used.
+pub(crate) fn cpu_time() -> std::time::Duration {
+    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Into::into).unwrap_or_default()
+}
+
 /// Asks for short time slices, with which the calling thread preempts a spinning one as soon as it
 /// wakes. This needs no privilege. Kernels before 6.12 ignore it.
 pub(crate) fn request_short_slices() {

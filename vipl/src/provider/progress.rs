@@ -13,12 +13,35 @@ use super::vi::{Vi, with_locked, with_vi};
 use crate::connect::switchboard::Switchboard;
 use crate::os::park::{Deadline, earliest};
 use crate::os::poller::Poller;
-use crate::os::thread::{request_short_slices, spawn};
+use crate::os::thread::{cpu_time, request_short_slices, spawn};
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 
 /// The poller rounds this up to a millisecond.
 const TICK: Duration = Duration::from_micros(900);
+
+/// The time between ticks. It is `TICK`, unless the machine is so slow, as under emulation, that
+/// even the cheapest tick would take over a thirtieth of a core from the callers.
+#[derive(Default)]
+struct Tempo {
+    /// This thread's processor time at the last tick, and the least seen between two.
+    used: Option<Duration>,
+    cheapest: Option<Duration>,
+}
+
+impl Tempo {
+    fn period(&self) -> Duration {
+        (self.cheapest.unwrap_or_default() * 30).clamp(TICK, 16 * TICK)
+    }
+
+    fn on_tick(&mut self) {
+        if self.cheapest.is_none() || self.period() > TICK {
+            let used = cpu_time();
+            let cost = self.used.replace(used).map(|before| used.saturating_sub(before));
+            self.cheapest = self.cheapest.into_iter().chain(cost).min();
+        }
+    }
+}
 
 impl Device {
     pub(super) fn start(self: &Arc<Self>) -> Result<()> {
@@ -66,9 +89,11 @@ impl Progress {
     fn run(mut self) {
         request_short_slices();
         let (mut tokens, mut next_tick): (_, Deadline) = (Vec::new(), None);
+        let mut tempo = Tempo::default();
         while self.read_mail() {
             let now = Instant::now();
             if next_tick.take_if(|at| now >= *at).is_some() {
+                tempo.on_tick();
                 self.tick(now);
             }
             for vi in std::mem::take(&mut self.unfinished) {
@@ -86,7 +111,7 @@ impl Progress {
             self.switchboard.outcomes.drain(..).for_each(deliver);
 
             if !self.watched.is_empty() {
-                next_tick.get_or_insert(now + TICK);
+                next_tick.get_or_insert(now + tempo.period());
             }
             wake = earliest(earliest(wake, next_tick), self.timers.first().map(|&(at, _)| at));
             if !self.device.mailbox.may_sleep(next_tick.is_some()) || !self.unfinished.is_empty() {
