@@ -11,6 +11,7 @@ use crate::*;
 
 type Posting = Option<DescriptorAddress>;
 type Output = Pointer<*mut VIP_DESCRIPTOR>;
+type Slot = Place<*mut VIP_DESCRIPTOR>;
 
 #[inline(always)]
 fn post(vi: Handle, queue: WorkQueue, descriptor: Posting, region: VIP_MEM_HANDLE) -> Result<()> {
@@ -21,9 +22,8 @@ fn post(vi: Handle, queue: WorkQueue, descriptor: Posting, region: VIP_MEM_HANDL
 /// Programs loop until the pointer is null, whatever the code, so null is stored whenever nothing
 /// is dequeued.
 #[inline(always)]
-fn dequeue(output: Output, look: impl FnOnce() -> Result<Dequeued>) -> Result<VIP_RETURN> {
-    let output = output.needed()?;
-    let (descriptor, code) = match look() {
+fn hand_over(output: &Slot, found: Result<Dequeued>) -> Result<VIP_RETURN> {
+    let (descriptor, code) = match found {
         Ok(Dequeued::Done(descriptor, status)) => {
             (Some(descriptor), Ok(if status.is_ok() { VIP_SUCCESS } else { VIP_DESCRIPTOR_ERROR }))
         }
@@ -33,6 +33,27 @@ fn dequeue(output: Output, look: impl FnOnce() -> Result<Dequeued>) -> Result<VI
     };
     output.set(descriptor_pointer(descriptor));
     code
+}
+
+#[inline(always)]
+fn done(vi: Handle, queue: WorkQueue, output: Output) -> Result<VIP_RETURN> {
+    let output = output.needed()?;
+    match provider::done_briefly(vi, queue) {
+        Some(found) => hand_over(&output, Ok(found)),
+        None => Ok(done_in_full(vi, output, queue)),
+    }
+}
+
+/// A `Result` would come back through memory, and make the brief way do so too, with a stall.
+#[cold]
+#[inline(never)]
+fn done_in_full(vi: Handle, output: Slot, queue: WorkQueue) -> VIP_RETURN {
+    let name = if queue == Send { "VipSendDone" } else { "VipRecvDone" };
+    guarded(name, || hand_over(&output, provider::done(vi, queue)))
+}
+
+fn wait(vi: Handle, queue: WorkQueue, timeout: Timeout, output: Output) -> Result<VIP_RETURN> {
+    hand_over(&output.needed()?, provider::wait(vi, queue, timeout))
 }
 
 fn notify(vi: Handle, queue: WorkQueue, context: Context, handler: VIP_VI_CALLBACK) -> Result<()> {
@@ -67,22 +88,22 @@ export! {
 
     /// Dequeues the head of the send queue, if it has finished.
     fn VipSendDone(vi: VIP_VI_HANDLE => Handle, descriptor: *mut *mut VIP_DESCRIPTOR => Output) {
-        dequeue(descriptor, || provider::done(vi, Send))
+        done(vi, Send, descriptor)
     }
 
     /// Dequeues the head of the receive queue, if it has finished.
     fn VipRecvDone(vi: VIP_VI_HANDLE => Handle, descriptor: *mut *mut VIP_DESCRIPTOR => Output) {
-        dequeue(descriptor, #[inline(always)] || provider::done(vi, Recv))
+        done(vi, Recv, descriptor)
     }
 
     /// Waits for the head of the send queue, and dequeues it.
     fn VipSendWait(vi: VIP_VI_HANDLE => Handle, timeout: VIP_ULONG => Timeout, descriptor: *mut *mut VIP_DESCRIPTOR => Output) {
-        dequeue(descriptor, || provider::wait(vi, Send, timeout))
+        wait(vi, Send, timeout, descriptor)
     }
 
     /// Waits for the head of the receive queue, and dequeues it.
     fn VipRecvWait(vi: VIP_VI_HANDLE => Handle, timeout: VIP_ULONG => Timeout, descriptor: *mut *mut VIP_DESCRIPTOR => Output) {
-        dequeue(descriptor, || provider::wait(vi, Recv, timeout))
+        wait(vi, Recv, timeout, descriptor)
     }
 
     /// Has the next completion of the send queue given to a handler.

@@ -24,6 +24,7 @@ use crate::transport::VerbsAddress;
 use crate::transport::shm::ring::{Layout, Reader, Writer};
 use crate::transport::tcp::TcpPipe;
 use crate::via::descriptor::{ControlSegment, Segment, control};
+use crate::via::effort::Effort;
 use crate::via::pins::{Pins, TRUSTED};
 use crate::via::region::{self, Backing, Region};
 use crate::{Access, Reliability, Transport, ViAttributes, WorkQueue};
@@ -180,7 +181,7 @@ impl Arena {
         let bytes = [head.as_bytes(), local.as_bytes(), local.as_bytes()].concat();
         self.descriptors.push(FromBytes::read_from_bytes(&bytes).expect("it has 64 bytes"));
         let at = self.descriptors.as_mut_ptr().wrapping_add(index).expose_provenance();
-        let posted = admit(&mut endpoint.pins, DescriptorAddress(at), TRUSTED, queue);
+        let posted = admit(&mut endpoint.pins, DescriptorAddress(at), TRUSTED, queue, Effort::Full);
         endpoint.queue(queue).push(posted.expect("it is trusted"));
         self.is_open[1 + index] =
             queue == WorkQueue::Recv || control & control::OP_MASK == control::OP_RDMA_READ;
@@ -201,7 +202,7 @@ impl Arena {
     fn reap(&mut self, endpoint: &mut Endpoint) -> usize {
         let mut successes = 0;
         for queue in [WorkQueue::Send, WorkQueue::Recv] {
-            while let Some(done) = endpoint.queue(queue).pop() {
+            while let Some(&done) = endpoint.queue(queue).pop() {
                 let index = self.posted[queue as usize].pop_front().expect("it was posted");
                 assert_eq!(done.address.0, self.descriptors.as_ptr().wrapping_add(index).addr());
                 self.shut(1 + index);
@@ -320,9 +321,9 @@ pub fn ring(input: &[u8]) -> usize {
         bulk_len: 256,
     };
     let file = memory_file(c"vipl-fuzz", 4096).expect("a memory file");
-    let memory = Mapping::new(&file, 4096).expect("a mapping");
+    let memory = Arc::new(Mapping::new(&file, 4096).expect("a mapping"));
     let records = memory.span().skip(LAYOUT.records).take(LAYOUT.lines as usize * 64);
-    let (mut writer, mut reader) = (Writer::new(LAYOUT), Reader::new(LAYOUT));
+    let (mut writer, mut reader) = (Writer::new(&memory, LAYOUT), Reader::new(&memory, LAYOUT));
     let (mut expected, mut expected_bulk) = (VecDeque::new(), VecDeque::new());
     let (mut is_intact, mut arrived, mut steps) = (true, 0, input);
     while let Some((&[action, size], rest)) = steps.split_first_chunk() {
@@ -332,32 +333,32 @@ pub fn ring(input: &[u8]) -> usize {
         // SAFETY: each span is checked to be within the mapping, and the rest is ours.
         unsafe {
             match action % 32 {
-                0..=9 => match writer.reserve(&memory, payload.len()) {
+                0..=9 => match writer.reserve(payload.len()) {
                     Ok(Some(room)) => {
                         assert!(records.contains(room));
-                        writer.commit(&memory, room.copy_from(Span::of(payload)));
+                        writer.commit(room.copy_from(Span::of(payload)));
                         expected.push_back(payload);
                     }
                     other => assert!(!is_intact || (other.is_ok() && !expected.is_empty())),
                 },
-                10..=20 => match reader.peek(&memory) {
+                10..=20 => match reader.peek() {
                     Ok(Some(record)) => {
                         assert!(records.contains(record));
                         let len = Span::of_mut(&mut private).copy_from(record);
                         assert!(!is_intact || expected.pop_front() == Some(&private[..len]));
-                        reader.consume(&memory);
+                        reader.consume();
                         arrived += usize::from(is_intact);
                     }
                     other => assert!(!is_intact || (other.is_ok() && expected.is_empty())),
                 },
                 21..=25 => {
                     bulk.push(Span::of(payload));
-                    assert!(writer.write_bulk(&memory, &mut bulk, 128).is_ok() || !is_intact);
+                    assert!(writer.write_bulk(&mut bulk, 128).is_ok() || !is_intact);
                     expected_bulk.extend(&payload[..payload.len() - bulk.remaining()]);
                 }
                 26..=30 => {
                     bulk.push(Span::of_mut(&mut private[..=usize::from(size)]));
-                    assert!(reader.read_bulk(&memory, &mut bulk, 128).is_ok() || !is_intact);
+                    assert!(reader.read_bulk(&mut bulk, 128).is_ok() || !is_intact);
                     let read = &private[..usize::from(size) + 1 - bulk.remaining()];
                     let is_next = |&byte| expected_bulk.pop_front() == Some(byte);
                     assert!(!is_intact || read.iter().all(is_next));

@@ -117,6 +117,19 @@ impl LiveVi {
         Ok(posted)
     }
 
+    #[inline(always)]
+    fn poll(&self, queue: WorkQueue) -> Option<Completion> {
+        match provider::done_briefly(self.handle, queue) {
+            Some(found) => completion(found),
+            None => self.poll_in_full(queue),
+        }
+    }
+
+    #[cold]
+    fn poll_in_full(&self, queue: WorkQueue) -> Option<Completion> {
+        completion(provider::done(self.handle, queue).ok()?)
+    }
+
     async fn next(&self, queue: WorkQueue) -> Result<Dequeued> {
         self.use_async();
         future::watch(
@@ -257,7 +270,7 @@ macro_rules! queue_methods {
             #[doc(alias = $poll_alias)]
             #[inline]
             pub fn $poll(&self) -> Option<Completion> {
-                completion(provider::done(self.live().handle, WorkQueue::$queue).ok()?)
+                self.live().poll(WorkQueue::$queue)
             }
 
             /// Waits for the oldest descriptor to finish, well or not, and takes it off the queue.

@@ -4,6 +4,7 @@ use crate::os::span::{Cursor, Span};
 use crate::transport::Grant;
 use crate::via::attributes::{Access, Reliability, ViAttributes, WorkQueue};
 use crate::via::descriptor::{DescriptorAddress, Pinned, control};
+use crate::via::effort::Effort::{self, Full};
 use crate::via::error::ErrorCode;
 use crate::via::limits::MAX_SEGMENTS;
 use crate::via::pins::Pins;
@@ -104,14 +105,13 @@ pub(crate) fn admit(
     address: DescriptorAddress,
     region: u64,
     queue: WorkQueue,
+    effort: Effort,
 ) -> Option<Posted> {
-    let room = pins.room(address, region)?;
-    // SAFETY: its control segment is aligned and pinned, and only that is read.
-    let head = (room >= address.extent(0).len).then(|| unsafe { Pinned::new(address, 0) })?;
+    let head = pins.descriptor(address, region, 0, effort)?;
     let segments = head.segment_count();
     // With too many segments, none is read: the descriptor fails for its format.
-    if usize::from(segments) <= MAX_SEGMENTS + 1 && room < address.extent(segments).len {
-        return None;
+    if usize::from(segments) <= MAX_SEGMENTS + 1 {
+        pins.descriptor(address, region, segments, effort)?;
     }
     let operation = match (queue, head.control() & control::OP_MASK) {
         (WorkQueue::Recv, _) => Operation::Receive,
@@ -175,7 +175,7 @@ impl Endpoint {
         }
         let descriptor = self
             .pins
-            .descriptor(posted.address, posted.region, posted.segments)
+            .descriptor(posted.address, posted.region, posted.segments, Full)
             .ok_or(Fault::Protection)?;
         let control = descriptor.control();
         if control & (control::OP_MASK | control::RESERVED) != code {
@@ -199,7 +199,7 @@ impl Endpoint {
         for index in u16::from(is_rdma)..posted.segments {
             let segment = descriptor.segment(index);
             let span = segment.span();
-            covered &= self.pins.covers(segment.region, span);
+            covered &= self.pins.covers(segment.region, span, Full);
             buffers.push(segment.region, span);
         }
         let length = buffers.cursor.remaining();
@@ -245,7 +245,7 @@ impl Endpoint {
         for index in 0..posted.segments {
             let segment = descriptor.segment(index);
             let span = segment.span().take(length);
-            covered &= self.pins.covers(segment.region, span);
+            covered &= self.pins.covers(segment.region, span, Full);
             buffers.push(segment.region, span);
             length -= span.len;
         }
@@ -259,7 +259,7 @@ impl Endpoint {
     /// What the peer may do to a region through this VI.
     #[inline]
     pub(super) fn grant(&mut self, region: MemHandle) -> Option<Grant> {
-        let pin = self.pins.get(region)?;
+        let pin = self.pins.get(region, Full)?;
         let access = pin.access.shared_with(self.attributes.access);
         (access != Access::NONE).then_some(Grant {
             region,
@@ -323,7 +323,7 @@ impl Endpoint {
         mut status: Status,
         fill: impl FnOnce(Pinned),
     ) -> bool {
-        match self.pins.descriptor(posted.address, posted.region, 0) {
+        match self.pins.descriptor(posted.address, posted.region, 0, Full) {
             Some(descriptor) => {
                 fill(descriptor);
                 descriptor.set_status(status);

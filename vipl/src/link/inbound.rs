@@ -18,6 +18,7 @@ use super::{End, Link};
 use crate::os::park::Deadline;
 use crate::os::span::Span;
 use crate::transport::{Failure, Key};
+use crate::via::effort::Effort;
 use crate::via::status::{Fault, Status};
 
 /// How long a message waits for a receive, unless the VI is strict or has flow control.
@@ -179,9 +180,10 @@ impl Link {
         let (header, inline) = unsafe { Header::parse(record) }.ok_or(Malformed)?;
         let is_open = !queued && self.inbound.refused.is_none() && !self.receive_granted;
         if is_open
-            && Receive::next(endpoint)
-                .is_some_and(|receive| receive.fill(endpoint, &mut self.inbound, &header, inline))
+            && let Some(receive) = Receive::next(endpoint, Effort::Full)
+            && let Some(status) = receive.fill(endpoint, &mut self.inbound, &header, inline)
         {
+            endpoint.recv.finish(status);
             (self.inbound.stall, self.inbound.looks) = (Stall::None, 0);
             self.inbound.acknowledgement_due |= header.has(flag::ACKNOWLEDGE);
             self.pipe.consume(false);

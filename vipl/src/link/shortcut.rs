@@ -7,18 +7,19 @@ use super::frame::{HEADER, Header, cost_of, flag, kind};
 use super::inbound::{Inbound, Stall};
 use super::outbound::Route;
 use crate::os::span::Span;
-use crate::transport::shm::LONGEST_RECORD;
+use crate::transport::shm::{Found, LONGEST_RECORD};
 use crate::transport::{AnyPipe, Direct, Motion, Pipe, Traits, Transfer};
 use crate::via::attributes::Reliability;
 use crate::via::descriptor::{DescriptorAddress, Pinned, Segment, control};
+use crate::via::effort::Effort::{self, Full};
 use crate::via::queue::Posted;
 use crate::via::status::{Operation, Status};
 
 /// What a look for one message found.
 pub(crate) enum Glance {
     Nothing,
-    /// The oldest receive has finished.
-    Received,
+    /// The oldest receive has finished, and left its queue.
+    Received(DescriptorAddress, Status),
     /// Only the general path can tell.
     Other,
 }
@@ -46,96 +47,147 @@ impl Link {
         address: DescriptorAddress,
         region: u64,
         lazily: bool,
+        effort: Effort,
     ) -> bool {
         let (true, AnyPipe::Shm(pipe)) = (self.is_clear, &mut self.pipe) else { return false };
-        let Some(descriptor) = endpoint.pins.descriptor(address, region, 2) else { return false };
-        let segments = descriptor.segment_count();
-        let flags = descriptor.control() & !control::FENCE;
-        let (operation, length) = match (flags, segments) {
-            (control::OP_SENDRECV | control::IMMEDIATE, 1) => {
-                let Some(data) = sound_buffer(endpoint, descriptor, 0) else { return false };
-                let len = HEADER + data.span().len;
-                let may_go = len <= LONGEST_RECORD
-                    && endpoint.attributes.reliability != Reliability::Reception
-                    && self.outbound.has_credit();
-                let Some(room) = may_go.then(|| pipe.reserve(len)).flatten() else { return false };
-                let flags = if flags == control::IMMEDIATE { flag::IMMEDIATE } else { 0 };
-                // SAFETY: the buffer is pinned, and the pipe has lent the room.
-                unsafe {
-                    Span::new(room.address + HEADER, data.span().len).copy_from(data.span());
-                    Header::write_send(room, flags, data.length, descriptor.immediate());
-                }
-                pipe.commit(len, Traits::default());
-                if !lazily || pipe.peer_seems_asleep() {
-                    pipe.flush();
-                }
-                self.outbound.count(cost_of(data.span().len));
-                (Operation::Send, data.length)
-            }
-            (control::OP_RDMA_WRITE, 2) if self.outbound.route == Route::Open => {
-                let Some(data) =
-                    sound_buffer(endpoint, descriptor, 1).filter(|data| data.length != 0)
-                else {
-                    return false;
-                };
-                let target = descriptor.segment(0);
-                let transfer = Transfer {
-                    motion: Motion::Write,
-                    region: target.region,
-                    remote: Span::new(target.address as usize, data.span().len),
-                    local: &[data.span()],
-                    local_regions: &[data.region],
-                    announced: false,
-                    requests: self.outbound.requests,
-                    acknowledged: self.outbound.requests == self.tickets.acknowledged,
-                    asked: false,
-                };
-                // SAFETY: the buffer is pinned, and this pipe is done with it on return.
-                if !matches!(unsafe { pipe.direct(&transfer) }, Direct::Done) {
-                    self.outbound.route = Route::Pipe;
-                    return false;
-                }
-                (Operation::RdmaWrite, data.length)
-            }
-            _ => return false,
+        if !endpoint.send.has_room() {
+            return false;
+        }
+        let Some(descriptor) = endpoint.pins.descriptor(address, region, 1, effort) else {
+            return false;
         };
-        let status = Status::new(operation, None);
-        descriptor.set_status(status);
-        endpoint.send.push_finished(Posted { address, region, segments, operation, status });
-        endpoint.counters.count_sent(length);
+        let control = descriptor.control();
+        if descriptor.segment_count() != 1 || control & !(control::FENCE | control::IMMEDIATE) != 0
+        {
+            return self.write_at_once(endpoint, address, region);
+        }
+        let Some(data) = sound_buffer(endpoint, descriptor, 0, effort) else { return false };
+        let len = HEADER + data.span().len;
+        if len > LONGEST_RECORD
+            || endpoint.attributes.reliability == Reliability::Reception
+            || !self.outbound.has_credit()
+        {
+            return false;
+        }
+        let Some(room) = pipe.reserve_with(len, effort) else { return false };
+        let flags = if control & control::IMMEDIATE != 0 { flag::IMMEDIATE } else { 0 };
+        // SAFETY: the buffer is pinned, and the pipe has lent the room.
+        unsafe {
+            Header::write_send(room, flags, data.length, descriptor.immediate());
+            Span::new(room.address + HEADER, data.span().len).copy_from(data.span());
+        }
+        pipe.commit(len, Traits::default());
+        self.outbound.count(cost_of(data.span().len));
+        finish_at_once(endpoint, descriptor, region, Operation::Send, data.length);
+        if !lazily {
+            pipe.flush_and_prepare(len);
+        } else if pipe.peer_seems_asleep() {
+            pipe.flush();
+        }
         true
     }
 
-    /// Looks for one short message, for the next receive.
+    #[inline(never)]
+    fn write_at_once(
+        &mut self,
+        endpoint: &mut Endpoint,
+        address: DescriptorAddress,
+        region: u64,
+    ) -> bool {
+        let (Route::Open, AnyPipe::Shm(pipe)) = (self.outbound.route, &mut self.pipe) else {
+            return false;
+        };
+        let Some(descriptor) = endpoint.pins.descriptor(address, region, 2, Full) else {
+            return false;
+        };
+        let control = descriptor.control() & !control::FENCE;
+        if descriptor.segment_count() != 2 || control != control::OP_RDMA_WRITE {
+            return false;
+        }
+        let Some(data) =
+            sound_buffer(endpoint, descriptor, 1, Full).filter(|data| data.length != 0)
+        else {
+            return false;
+        };
+        let target = descriptor.segment(0);
+        let transfer = Transfer {
+            motion: Motion::Write,
+            region: target.region,
+            remote: Span::new(target.address as usize, data.span().len),
+            local: &[data.span()],
+            local_regions: &[data.region],
+            announced: false,
+            requests: self.outbound.requests,
+            acknowledged: self.outbound.requests == self.tickets.acknowledged,
+            asked: false,
+        };
+        // SAFETY: the buffer is pinned, and this pipe is done with it on return.
+        if !matches!(unsafe { pipe.direct(&transfer) }, Direct::Done) {
+            self.outbound.route = Route::Pipe;
+            return false;
+        }
+        finish_at_once(endpoint, descriptor, region, Operation::RdmaWrite, data.length);
+        true
+    }
+
+    /// Looks for one short message, for the receive at the head of its queue.
     #[inline(always)]
-    pub(crate) fn glance(&mut self, endpoint: &mut Endpoint) -> Glance {
+    pub(crate) fn glance(&mut self, endpoint: &mut Endpoint, effort: Effort) -> Glance {
         let (true, AnyPipe::Shm(pipe)) = (self.is_clear, &mut self.pipe) else {
             return Glance::Other;
         };
         // Checked first, so that this is done while the record's cache line is on its way.
-        let Some(receive) = Receive::next(endpoint) else { return Glance::Other };
-        let Some(record) = pipe.peek() else { return Glance::Nothing };
+        let Some(receive) = Receive::next(endpoint, effort) else { return Glance::Other };
+        let record = match pipe.look(effort) {
+            Found::Record(record) => record,
+            Found::Nothing => return Glance::Nothing,
+            Found::Unknown => return Glance::Other,
+        };
         // SAFETY: the pipe lends the record until it is consumed.
         let Some((header, payload)) = (unsafe { Header::parse(record) }) else {
             return Glance::Other;
         };
-        let needs_answer = header.has(flag::ACKNOWLEDGE) || self.inbound.owes_credit();
-        if needs_answer || !receive.fill(endpoint, &mut self.inbound, &header, payload) {
+        if header.has(flag::ACKNOWLEDGE) || self.inbound.owes_credit() {
             return Glance::Other;
         }
-        pipe.consume(false);
+        let address = receive.descriptor.address();
+        let Some(status) = receive.fill(endpoint, &mut self.inbound, &header, payload) else {
+            return Glance::Other;
+        };
+        endpoint.recv.skip();
         pipe.landed(self.inbound.landed);
-        Glance::Received
+        pipe.pass(record);
+        Glance::Received(address, status)
     }
+}
+
+#[inline(always)]
+fn finish_at_once(
+    endpoint: &mut Endpoint,
+    descriptor: Pinned,
+    region: u64,
+    operation: Operation,
+    length: u32,
+) {
+    let (address, segments) = (descriptor.address(), descriptor.segments());
+    let status = Status::new(operation, None);
+    descriptor.set_status(status);
+    endpoint.counters.count_sent(length);
+    endpoint.send.push_finished(Posted { address, region, segments, operation, status });
 }
 
 /// A descriptor's only data segment, if it may be sent.
 #[inline(always)]
-fn sound_buffer(endpoint: &mut Endpoint, descriptor: Pinned, index: u16) -> Option<Segment> {
+fn sound_buffer(
+    endpoint: &mut Endpoint,
+    descriptor: Pinned,
+    index: u16,
+    effort: Effort,
+) -> Option<Segment> {
     let segment = descriptor.segment(index);
     let is_sound = segment.length == descriptor.length()
         && segment.span().len <= endpoint.attributes.max_transfer_size
-        && endpoint.pins.covers(segment.region, segment.span());
+        && endpoint.pins.covers(segment.region, segment.span(), effort);
     is_sound.then_some(segment)
 }
 
@@ -147,18 +199,19 @@ pub(super) struct Receive {
 
 impl Receive {
     #[inline(always)]
-    pub(super) fn next(endpoint: &mut Endpoint) -> Option<Self> {
-        let posted = endpoint.recv.waiting(0).filter(|posted| posted.segments == 1)?;
-        let descriptor = endpoint.pins.descriptor(posted.address, posted.region, 1)?;
+    pub(super) fn next(endpoint: &mut Endpoint, effort: Effort) -> Option<Self> {
+        let posted = endpoint.recv.next_waiting().filter(|posted| posted.segments == 1)?;
+        let descriptor = endpoint.pins.descriptor(posted.address, posted.region, 1, effort)?;
         let segment = descriptor.segment(0);
         let buffer = segment.span().take(endpoint.attributes.max_transfer_size);
         let is_plain =
             descriptor.control() & (control::OP_MASK | control::RESERVED) == control::OP_SENDRECV;
-        (is_plain && endpoint.pins.covers(segment.region, buffer))
+        (is_plain && endpoint.pins.covers(segment.region, buffer, effort))
             .then_some(Self { descriptor, buffer })
     }
 
-    /// Finishes it with a send whose payload is in its record, and fits. False if that is not so.
+    /// Completes it with a send whose payload is in its record, and fits. The caller then sees to
+    /// its place in the queue. `None` if the frame is not such a send.
     #[inline(always)]
     pub(super) fn fill(
         self,
@@ -166,24 +219,23 @@ impl Receive {
         inbound: &mut Inbound,
         header: &Header,
         payload: Span,
-    ) -> bool {
+    ) -> Option<Status> {
         if header.kind != kind::SEND
             || header.has(flag::PLACED)
             || header.len() != payload.len
             || payload.len > self.buffer.len
         {
-            return false;
+            return None;
         }
-        // SAFETY: the buffer is pinned, and the record is still lent.
-        unsafe { self.buffer.copy_from(payload) };
+        endpoint.counters.count_received(header.length.get());
+        inbound.count(cost_of(payload.len));
         let status =
             Status::new(Operation::Receive, None).with_immediate(header.has(flag::IMMEDIATE));
         self.descriptor.set_length(header.length.get());
         self.descriptor.set_immediate(header.immediate.get());
+        // SAFETY: the buffer is pinned, and the record is still lent.
+        unsafe { self.buffer.copy_from(payload) };
         self.descriptor.set_status(status);
-        endpoint.recv.finish(status);
-        endpoint.counters.count_received(header.length.get());
-        inbound.count(cost_of(payload.len));
-        true
+        Some(status)
     }
 }

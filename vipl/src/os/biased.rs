@@ -67,22 +67,24 @@ impl<T> BiasedLock<T> {
         unsafe { self.bias.load(Acquire).as_ref() }
     }
 
+    /// Locks, if this thread has the bias.
+    #[inline(always)]
+    pub(crate) fn enter(&self) -> Option<Guard<'_, T>> {
+        // A signal handler that finds its own thread inside must wait, as on any mutex.
+        let seat = self.favoured()?;
+        if seat.thread != thread_id() || seat.is_inside.load(Acquire) {
+            return None;
+        }
+        seat.is_inside.store(true, Relaxed);
+        fence::light();
+        let guard = Guard { value: &self.value, entry: Entry::Seat(seat) };
+        ptr::eq(self.bias.load(Relaxed), seat).then_some(guard)
+    }
+
     #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
-        let thread = thread_id();
-        // A signal handler that finds its own thread inside must wait, as on any mutex.
-        if let Some(seat) = self.favoured()
-            && seat.thread == thread
-            && !seat.is_inside.load(Acquire)
-        {
-            seat.is_inside.store(true, Relaxed);
-            fence::light();
-            if ptr::eq(self.bias.load(Relaxed), seat) {
-                return Guard { value: &self.value, entry: Entry::Seat(seat) };
-            }
-            seat.is_inside.store(false, Release);
-        }
-        Guard { value: &self.value, entry: self.lock_mutex(thread) }
+        self.enter()
+            .unwrap_or_else(|| Guard { value: &self.value, entry: self.lock_mutex(thread_id()) })
     }
 
     #[inline(never)]
@@ -102,14 +104,15 @@ impl<T> BiasedLock<T> {
         Entry::Seat(seat)
     }
 
-    /// For a brief look now and then. A thread that loses its bias to this soon has it back.
-    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+    /// For a brief look now and then, at this lock and others, `crowd` in all. A thread that loses
+    /// its bias to this soon has it back: the fewer fences a round of looks can cost, the sooner.
+    pub(crate) fn try_lock(&self, crowd: usize) -> Option<Guard<'_, T>> {
         let mut history = self.mutex.try_lock()?;
         if let Some(seat) = self.favoured() {
             if seat.is_inside.load(Relaxed) {
                 return None;
             }
-            history.streak = STREAK - STREAK.div_ceil(16);
+            history.streak = STREAK - STREAK.div_ceil(1024 / crowd.clamp(1, 64) as u32);
         }
         self.is_vacant(&mut history)
             .then(|| Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })

@@ -160,11 +160,20 @@ impl<T: Default + Send + Sync> PerProcess<T> {
     #[inline]
     pub(crate) fn get(&'static self) -> &'static T {
         let seen = self.current.load(Acquire);
+        Self::of_this_process(seen).unwrap_or_else(|| self.start(seen))
+    }
+
+    /// The value, if this process has used it yet.
+    #[inline(always)]
+    pub(crate) fn started(&'static self) -> Option<&'static T> {
+        Self::of_this_process(self.current.load(Acquire))
+    }
+
+    #[inline(always)]
+    fn of_this_process(seen: *mut (u32, T)) -> Option<&'static T> {
         // SAFETY: the pointer is null or a box that `start` leaked.
-        match unsafe { seen.as_ref() } {
-            Some((born, value)) if *born == generation() => value,
-            _ => self.start(seen),
-        }
+        let (born, value) = unsafe { seen.as_ref() }?;
+        (*born == generation()).then_some(value)
     }
 
     #[cold]

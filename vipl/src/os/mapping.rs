@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::io;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -73,6 +74,35 @@ impl Mapping {
     fn advise(&self, range: Span, advice: MmapAdvise) -> nix::Result<()> {
         // SAFETY: the range is within the mapping, whose contents may change at any time anyway.
         unsafe { mman::madvise(start_of(range), range.len, advice) }
+    }
+}
+
+pub(crate) const LINE: usize = 64;
+
+/// A ring of cache lines in a mapping. Its bounds are checked once, and not at each use.
+pub(crate) struct Lines {
+    _memory: Arc<Mapping>,
+    start: usize,
+    mask: u64,
+}
+
+impl Lines {
+    pub(crate) fn new(memory: &Arc<Mapping>, offset: usize, count: u64) -> Self {
+        assert!(count.is_power_of_two() && offset.is_multiple_of(LINE));
+        assert!(offset + count as usize * LINE <= memory.0.len);
+        Self { _memory: memory.clone(), start: memory.0.address + offset, mask: count - 1 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(&self, position: u64) -> usize {
+        self.start + (position & self.mask) as usize * LINE
+    }
+
+    /// The first word of a line.
+    #[inline(always)]
+    pub(crate) fn word(&self, position: u64) -> &AtomicU64 {
+        // SAFETY: every position falls on a line within the mapping, which `self` keeps.
+        unsafe { AtomicU64::from_ptr(Span::new(self.address(position), 8).pointer().cast()) }
     }
 }
 

@@ -54,7 +54,9 @@ pub use self::waiting::{
     Arrival, close_listener, connect_wait, forget_listener_waker, listen, listener_event,
     listener_poll, listener_wait, reject,
 };
-pub use self::work::{Dequeued, done, forget_waker, notify, poll, post, queue_event, wait};
+pub use self::work::{
+    Dequeued, done, done_briefly, forget_waker, notify, poll, post, queue_event, wait,
+};
 pub use crate::connect::address::{
     Discriminator, check_host_len, host_from_bytes, host_to_bytes, lasting_host_bytes,
 };

@@ -153,13 +153,24 @@ pub(super) fn too_many(what: &str, limit: usize) -> Error {
 pub(super) trait Object: Sized + Send + 'static {
     const KIND: &'static str;
 
-    fn slots() -> &'static Slots<Self>;
+    fn table() -> &'static PerProcess<Slots<Self>>;
 
     fn owner(&self) -> &Owner;
 
     #[inline(always)]
+    fn slots() -> &'static Slots<Self> {
+        Self::table().get()
+    }
+
+    #[inline(always)]
     fn lock(handle: Handle) -> Result<Locked<'static, Self>> {
         Self::slots().lock(handle).ok_or_else(|| stale(Self::KIND))
+    }
+
+    /// Like `lock`, for a thread that has the lock's bias. It calls nothing.
+    #[inline(always)]
+    fn enter(handle: Handle) -> Option<Locked<'static, Self>> {
+        Self::table().started()?.enter(handle)
     }
 
     fn owner_of(handle: Handle) -> Result<Owner> {
@@ -197,10 +208,10 @@ macro_rules! object {
             const KIND: &'static str = $kind;
 
             #[inline]
-            fn slots() -> &'static $crate::via::slots::Slots<Self> {
+            fn table() -> &'static $crate::os::fork::PerProcess<$crate::via::slots::Slots<Self>> {
                 static SLOTS: $crate::os::fork::PerProcess<$crate::via::slots::Slots<$type>> =
                     $crate::os::fork::PerProcess::new();
-                SLOTS.get()
+                &SLOTS
             }
 
             fn owner(&self) -> &$crate::provider::nic::Owner {

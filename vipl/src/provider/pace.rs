@@ -11,6 +11,7 @@ use crate::link::Glance;
 use crate::os::park::{Deadline, earliest};
 use crate::transport::shm::Bell;
 use crate::via::attributes::WorkQueue;
+use crate::via::effort::Effort;
 
 /// With this many polls between two ticks, the callers are doing the work. One that finds work
 /// counts for more, since it takes longer.
@@ -94,21 +95,15 @@ impl Vi {
         }
     }
 
-    /// A poll for one short message, by a caller that has been polling. Says whether the receive
-    /// queue has been brought up to date, with nobody to be told.
+    /// A poll for one short message, by a caller that has been polling, with nobody else to be told.
     #[inline(always)]
-    pub(super) fn glance(&mut self) -> bool {
-        let (Some(link), pace) = (&mut self.link, &mut self.pace) else { return false };
+    pub(super) fn glance(&mut self, effort: Effort) -> Glance {
+        let (Some(link), pace) = (&mut self.link, &mut self.pace) else { return Glance::Other };
         if pace.is_armed || !self.sides[WorkQueue::Recv as usize].is_quiet() {
-            return false;
+            return Glance::Other;
         }
-        match link.glance(&mut self.endpoint) {
-            Glance::Other => return false,
-            Glance::Nothing => {}
-            Glance::Received => _ = self.endpoint.recv.take_news(),
-        }
-        pace.polls = pace.polls.saturating_add(1);
-        true
+        pace.polls = pace.polls.wrapping_add(1);
+        link.glance(&mut self.endpoint, effort)
     }
 
     /// Starts the send that has just been posted.

@@ -148,9 +148,10 @@ impl Progress {
     }
 
     fn tick(&mut self, now: Instant) {
+        let crowd = self.watched.len();
         for handle in std::mem::take(&mut self.watched) {
             // A VI that is locked has a caller in it, who must not be made to wait for us.
-            let stays = match Vi::slots().try_lock(handle) {
+            let stays = match Vi::slots().try_lock(handle, crowd) {
                 None => Vi::slots().is_live(handle),
                 Some(locked) => with_locked(locked, |vi| {
                     self.attend(vi, now, Vi::on_tick);

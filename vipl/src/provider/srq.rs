@@ -15,6 +15,7 @@ use crate::link::endpoint::{ReceivePool, admit};
 use crate::os::park::{Sleepers, Wakeups};
 use crate::via::attributes::WorkQueue;
 use crate::via::descriptor::DescriptorAddress;
+use crate::via::effort::Effort;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::limits::{MAX_CQS, MAX_QUEUE_DEPTH};
@@ -138,7 +139,7 @@ pub(crate) unsafe fn srq_post_in(
             "the queue already holds {MAX_QUEUE_DEPTH} descriptors"
         )));
     }
-    let posted = admit(&mut srq.pins, descriptor, region, WorkQueue::Recv);
+    let posted = admit(&mut srq.pins, descriptor, region, WorkQueue::Recv, Effort::Full);
     srq.descriptors.push_back(posted.ok_or_else(|| {
         Error::parameter(crate::via::error::ErrorCode::PostDescriptor.to_string()).logged()
     })?);

@@ -6,22 +6,26 @@ use std::time::Duration;
 
 use super::blocking::{block_on_vi, give_way, is_time_to_give_way, spin, timed_out};
 use super::nic::{Object, PROCESS};
-use super::vi::{Vi, ViHandler, with_locked, with_vi};
+use super::vi::{Vi, ViHandler, with_vi};
 use super::worker::Job;
-use crate::link::End;
 use crate::link::endpoint::admit;
+use crate::link::{End, Glance};
 use crate::os::park::deadline_after;
 use crate::via::attributes::{ViState, WorkQueue};
 use crate::via::descriptor::DescriptorAddress;
+use crate::via::effort::Effort::{self, Brief, Full};
 use crate::via::error::{Error, ErrorCode, Result};
 use crate::via::handle::Handle;
 use crate::via::limits::MAX_QUEUE_DEPTH;
 use crate::via::pins::TRUSTED;
+use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
-use crate::via::slots::Locked;
 use crate::via::status::{Operation, Status};
 
 const SENDS_PER_POLL: u64 = 64;
+
+// A queue's room doubles, so one that has room is below its limit.
+const _: () = assert!(MAX_QUEUE_DEPTH.is_power_of_two());
 
 /// What a look at the head of a work queue found.
 #[derive(Clone, Copy, Debug)]
@@ -60,51 +64,55 @@ pub(crate) unsafe fn post_in(
     descriptor: DescriptorAddress,
     region: u64,
 ) -> Result<()> {
-    let mut locked = Vi::lock(vi)?;
-    if locked.post_at_once(queue, descriptor, region) {
+    if let Some(mut vi) = Vi::enter(vi)
+        && vi.post_briefly(queue, descriptor, region)
+    {
         return Ok(());
     }
-    post_in_full(locked, queue, descriptor, region)
+    post_in_full(vi, descriptor, region, queue)
 }
 
+#[cold]
 #[inline(never)]
 fn post_in_full(
-    locked: Locked<'_, Vi>,
-    queue: WorkQueue,
+    vi: Handle,
     descriptor: DescriptorAddress,
     region: u64,
+    queue: WorkQueue,
 ) -> Result<()> {
-    with_locked(locked, |vi| vi.post(queue, descriptor, region))
+    with_vi(vi, |vi| vi.post(queue, descriptor, region))?
 }
 
 impl Vi {
     /// The commonest posts, which leave nobody to be told. False if the descriptor was not queued.
     #[inline(always)]
-    fn post_at_once(
+    fn post_briefly(
         &mut self,
         queue: WorkQueue,
         descriptor: DescriptorAddress,
         region: u64,
     ) -> bool {
         let (Some(link), endpoint) = (&mut self.link, &mut self.endpoint) else { return false };
-        let is_plain = match queue {
-            // A stream must now and then read its credits, or they would wake the progress thread.
-            WorkQueue::Send => {
-                self.sides[queue as usize].is_quiet()
-                    && !endpoint.counters.sent.is_multiple_of(SENDS_PER_POLL)
-            }
-            WorkQueue::Recv => endpoint.pool.is_none() && !link.is_stalled(),
-        };
-        if !is_plain || endpoint.queue(queue).len() == MAX_QUEUE_DEPTH {
-            return false;
-        }
         if queue == WorkQueue::Recv {
-            let posted = admit(&mut endpoint.pins, descriptor, region, queue);
-            return posted.map(|posted| endpoint.recv.push(posted)).is_some();
+            if endpoint.pool.is_some() || link.is_stalled() || !endpoint.recv.has_room() {
+                return false;
+            }
+            let posted = admit(&mut endpoint.pins, descriptor, region, queue, Brief);
+            return posted.map(|posted| endpoint.recv.push_in_room(posted)).is_some();
+        }
+        // A stream must now and then read its credits, or they would wake the progress thread.
+        if !self.sides[queue as usize].is_quiet()
+            || endpoint.counters.sent.is_multiple_of(SENDS_PER_POLL)
+        {
+            return false;
         }
         // With earlier sends still to reap it is a stream, and an unarmed VI is soon served.
         let lazily = !endpoint.send.is_empty() && !self.pace.is_armed;
-        link.send_at_once(endpoint, descriptor, region, lazily) && endpoint.send.take_news() != 0
+        let is_sent = link.send_at_once(endpoint, descriptor, region, lazily, Brief);
+        if is_sent {
+            endpoint.send.take_news();
+        }
+        is_sent
     }
 
     fn post(&mut self, queue: WorkQueue, descriptor: DescriptorAddress, region: u64) -> Result<()> {
@@ -118,7 +126,7 @@ impl Vi {
         }
         if queue == WorkQueue::Send
             && self.link.as_mut().is_some_and(|link| {
-                link.send_at_once(&mut self.endpoint, descriptor, region, false)
+                link.send_at_once(&mut self.endpoint, descriptor, region, false, Full)
             })
         {
             self.announce(queue);
@@ -127,7 +135,7 @@ impl Vi {
             }
             return Ok(());
         }
-        let Some(posted) = admit(&mut self.endpoint.pins, descriptor, region, queue) else {
+        let Some(posted) = admit(&mut self.endpoint.pins, descriptor, region, queue, Full) else {
             return self.refuse(queue, descriptor, region, ErrorCode::PostDescriptor);
         };
         self.endpoint.queue(queue).push(posted);
@@ -168,23 +176,29 @@ impl Vi {
 
     #[inline(always)]
     fn take_head(&mut self, queue: WorkQueue) -> Option<Dequeued> {
-        let posted = self.endpoint.queue(queue).pop()?;
+        let &Posted { address, status, .. } = self.endpoint.queue(queue).pop()?;
         self.pace.empty_polls = 0;
-        Some(Dequeued::Done(posted.address, posted.status))
+        Some(Dequeued::Done(address, status))
     }
 
     /// The commonest looks. `None` if it takes a full poll to tell.
     #[inline(always)]
-    fn done_at_once(&mut self, queue: WorkQueue) -> Option<Dequeued> {
-        if !self.endpoint.queue(queue).has_finished() {
-            // The poll that gives way is a full one, which also notices a pipe that has failed.
-            let empty_polls = self.pace.empty_polls.wrapping_add(1);
-            if queue == WorkQueue::Send || is_time_to_give_way(empty_polls) || !self.glance() {
-                return None;
-            }
-            self.pace.empty_polls = empty_polls;
+    fn done_at_once(&mut self, queue: WorkQueue, effort: Effort) -> Option<Dequeued> {
+        if self.endpoint.queue(queue).has_finished() {
+            return self.take_head(queue);
         }
-        Some(self.take_head(queue).unwrap_or(Dequeued::NotDone))
+        // The poll that gives way is a full one, which also notices a pipe that has failed.
+        let empty_polls = self.pace.empty_polls.wrapping_add(1);
+        if queue == WorkQueue::Send || is_time_to_give_way(empty_polls) {
+            return None;
+        }
+        let (found, empty_polls) = match self.glance(effort) {
+            Glance::Received(descriptor, status) => (Dequeued::Done(descriptor, status), 0),
+            Glance::Nothing => (Dequeued::NotDone, empty_polls),
+            Glance::Other => return None,
+        };
+        self.pace.empty_polls = empty_polls;
+        Some(found)
     }
 
     /// `look` does the work, if the head has not finished yet.
@@ -218,7 +232,7 @@ impl Vi {
         if !self.endpoint.queue(queue).has_finished() {
             self.count_as_polled();
         }
-        self.done_at_once(queue).unwrap_or_else(|| self.done(queue))
+        self.done_at_once(queue, Full).unwrap_or_else(|| self.done(queue))
     }
 
     fn poll_queue(&mut self, queue: WorkQueue, waker: &Waker) -> Poll<Dequeued> {
@@ -242,26 +256,25 @@ impl Vi {
     }
 }
 
-/// `VipSendDone` and `VipRecvDone`.
+/// The commonest cases of `done`, in code to be inlined. `None` if it takes that to tell.
 #[inline(always)]
-pub fn done(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
-    let mut locked = Vi::lock(vi)?;
-    match locked.done_at_once(queue) {
-        Some(found) => Ok(found),
-        None => Ok(look_and_give_way(locked, queue)),
-    }
+pub fn done_briefly(vi: Handle, queue: WorkQueue) -> Option<Dequeued> {
+    Vi::enter(vi)?.done_at_once(queue, Brief)
 }
 
-#[inline(never)]
-fn look_and_give_way(locked: Locked<'_, Vi>, queue: WorkQueue) -> Dequeued {
-    let (found, empty_polls) = with_locked(locked, |vi| {
+/// `VipSendDone` and `VipRecvDone`.
+pub fn done(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
+    let (found, empty_polls) = with_vi(vi, |vi| {
+        if let Some(found) = vi.done_at_once(queue, Full) {
+            return (found, 0);
+        }
         let found = vi.done(queue);
         vi.pace.empty_polls =
             vi.pace.empty_polls.wrapping_add(matches!(found, Dequeued::NotDone).into());
         (found, vi.pace.empty_polls)
-    });
+    })?;
     give_way(empty_polls);
-    found
+    Ok(found)
 }
 
 /// `VipSendWait` and `VipRecvWait`. The result is never `NotDone`.

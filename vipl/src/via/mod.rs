@@ -2,6 +2,7 @@
 
 pub(crate) mod attributes;
 pub(crate) mod descriptor;
+pub(crate) mod effort;
 pub(crate) mod error;
 pub(crate) mod handle;
 pub mod limits;

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::attributes::Access;
 use super::descriptor::{ALIGNMENT, DescriptorAddress, Pinned};
+use super::effort::Effort;
 use super::handle::Handle;
 use super::region::{self, MemHandle};
 use crate::os::span::Span;
@@ -15,9 +16,10 @@ use crate::os::span::Span;
 /// Stands for the region of a descriptor that the safe API made, and vouches for.
 pub(crate) const TRUSTED: u64 = u64::MAX;
 
-const RECENT: usize = 8;
+const RECENT: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
+#[repr(align(32))]
 pub(crate) struct Pin {
     pub(crate) span: Span,
     pub(crate) access: Access,
@@ -54,9 +56,11 @@ impl Pins {
 
     /// The region, if it is live, of this NIC handle, and has this VI's tag.
     #[inline(always)]
-    pub(crate) fn get(&mut self, handle: MemHandle) -> Option<&Pin> {
+    pub(crate) fn get(&mut self, handle: MemHandle, effort: Effort) -> Option<&Pin> {
         let place = handle as usize % RECENT;
-        (self.recent[place].handle == handle || self.recall(handle)).then(|| &self.recent[place])
+        let is_known =
+            self.recent[place].handle == handle || (effort == Effort::Full && self.recall(handle));
+        is_known.then(|| &self.recent[place])
     }
 
     #[cold]
@@ -66,20 +70,8 @@ impl Pins {
 
     /// Whether this VI may touch `span` through that region. Nothing is needed to touch nothing.
     #[inline(always)]
-    pub(crate) fn covers(&mut self, handle: MemHandle, span: Span) -> bool {
-        span.len == 0 || self.get(handle).is_some_and(|pin| pin.span.contains(span))
-    }
-
-    /// How many bytes may be touched from a descriptor's address on, if it is aligned.
-    #[inline(always)]
-    pub(crate) fn room(&mut self, address: DescriptorAddress, region: u64) -> Option<usize> {
-        if region == TRUSTED {
-            return Some(usize::MAX);
-        }
-        let span = self.get(region as MemHandle)?.span;
-        span.len
-            .checked_sub(address.0.wrapping_sub(span.address))
-            .filter(|_| address.0.is_multiple_of(ALIGNMENT))
+    pub(crate) fn covers(&mut self, handle: MemHandle, span: Span, effort: Effort) -> bool {
+        span.len == 0 || self.get(handle, effort).is_some_and(|pin| pin.span.contains(span))
     }
 
     /// The descriptor, if it may be touched. The result is good until a pin is released.
@@ -89,11 +81,18 @@ impl Pins {
         address: DescriptorAddress,
         region: u64,
         segments: u16,
+        effort: Effort,
     ) -> Option<Pinned> {
-        let valid = self.room(address, region)? >= address.extent(segments).len;
+        if region != TRUSTED {
+            let pin = self.get(region as MemHandle, effort)?;
+            if !pin.span.contains(address.extent(segments)) || !address.0.is_multiple_of(ALIGNMENT)
+            {
+                return None;
+            }
+        }
         // SAFETY: the descriptor is aligned and lies in a pinned region, or the safe API keeps it
         // alive. Callers use the result under the VI's lock, which a release needs too.
-        valid.then(|| unsafe { Pinned::new(address, segments) })
+        Some(unsafe { Pinned::new(address, segments) })
     }
 
     fn find(&mut self, handle: MemHandle) -> Option<Pin> {

@@ -54,20 +54,32 @@ impl Queue {
         position & self.ring.len().wrapping_sub(1)
     }
 
+    /// Whether a push would need no more memory.
+    #[inline(always)]
+    pub(crate) fn has_room(&self) -> bool {
+        self.len() < self.ring.len()
+    }
+
     #[inline(always)]
     pub(crate) fn push(&mut self, posted: Posted) {
-        if self.len() == self.ring.len() {
+        if !self.has_room() {
             self.grow();
         }
+        self.push_in_room(posted);
+    }
+
+    #[inline(always)]
+    pub(crate) fn push_in_room(&mut self, posted: Posted) {
+        debug_assert!(self.has_room());
         self.ring[self.place(self.tail)] = posted;
         self.tail += 1;
     }
 
-    /// No descriptor may be unfinished.
+    /// There must be room, and no descriptor may be unfinished.
     #[inline(always)]
     pub(crate) fn push_finished(&mut self, posted: Posted) {
         debug_assert!(self.unfinished() == 0);
-        self.push(posted);
+        self.push_in_room(posted);
         self.finished = self.tail;
     }
 
@@ -85,6 +97,12 @@ impl Queue {
         (index < self.unfinished()).then(|| self.ring[self.place(self.finished + index)])
     }
 
+    /// Like `waiting(0)`, but copies nothing.
+    #[inline(always)]
+    pub(crate) fn next_waiting(&self) -> Option<&Posted> {
+        self.ring.get(self.place(self.finished)).filter(|_| self.unfinished() != 0)
+    }
+
     /// Finishes the oldest unfinished descriptor.
     #[inline]
     pub(crate) fn finish(&mut self, status: Status) {
@@ -94,11 +112,19 @@ impl Queue {
     }
 
     /// Dequeues the head, if it has finished.
-    #[inline]
-    pub(crate) fn pop(&mut self) -> Option<Posted> {
-        let head = self.has_finished().then(|| self.ring[self.place(self.head)])?;
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<&Posted> {
+        let head = self.ring.get(self.place(self.head)).filter(|_| self.has_finished())?;
         self.head += 1;
         Some(head)
+    }
+
+    /// Dequeues the head, which has only just finished, and which nobody is to be told of.
+    #[inline(always)]
+    pub(crate) fn skip(&mut self) {
+        debug_assert!(!self.has_finished() && !self.is_empty());
+        self.head += 1;
+        (self.finished, self.announced) = (self.head, self.head);
     }
 
     /// How many have finished since the last call.

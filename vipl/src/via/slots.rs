@@ -24,6 +24,8 @@ struct Slot<T> {
 type Chunk<T> = Box<[CachePadded<Slot<T>>; CHUNK]>;
 
 pub(crate) struct Slots<T> {
+    /// Most processes need no more than this, which is one load nearer. It stands for chunk 0.
+    first: Chunk<T>,
     chunks: Box<[OnceLock<Chunk<T>>; CHUNKS]>,
     indices: Lock<slab::Slab<()>>,
 }
@@ -34,9 +36,17 @@ fn on_heap<T, const N: usize>(make: impl FnMut() -> T) -> Box<[T; N]> {
     items.try_into().ok().expect("there are that many")
 }
 
+fn free<T>() -> CachePadded<Slot<T>> {
+    CachePadded::new(Slot { handle: AtomicU64::new(0), object: BiasedLock::new(None) })
+}
+
 impl<T> Default for Slots<T> {
     fn default() -> Self {
-        Self { chunks: on_heap(OnceLock::new), indices: Lock::new(slab::Slab::new()) }
+        Self {
+            first: on_heap(free),
+            chunks: on_heap(OnceLock::new),
+            indices: Lock::new(slab::Slab::new()),
+        }
     }
 }
 
@@ -45,9 +55,9 @@ impl<T> Slots<T> {
     pub(crate) fn insert(&self, make: impl FnOnce(Handle) -> T) -> Option<Handle> {
         let mut indices = self.indices.lock();
         let index = (indices.len() < SLOTS).then(|| indices.insert(()))?;
-        let free =
-            || CachePadded::new(Slot { handle: AtomicU64::new(0), object: BiasedLock::new(None) });
-        let slot = &self.chunks[index / CHUNK].get_or_init(|| on_heap(free))[index % CHUNK];
+        let slot = self.first.get(index).unwrap_or_else(|| {
+            &self.chunks[index / CHUNK].get_or_init(|| on_heap(free))[index % CHUNK]
+        });
         drop(indices);
         let handle = Handle::issue(index);
         let made = Box::new(make(handle));
@@ -59,7 +69,9 @@ impl<T> Slots<T> {
 
     #[inline(always)]
     fn slot(&self, handle: Handle) -> Option<&Slot<T>> {
-        Some(&self.chunks[handle.index() / CHUNK].get()?[handle.index() % CHUNK])
+        let index = handle.index();
+        let chunk = if index < CHUNK { &self.first } else { self.chunks[index / CHUNK].get()? };
+        Some(&chunk[index % CHUNK])
     }
 
     #[inline(always)]
@@ -68,10 +80,17 @@ impl<T> Slots<T> {
         Locked::checked(slot, slot.object.lock(), handle)
     }
 
-    /// Like `lock`, but gives `None` too if the object is busy.
-    pub(crate) fn try_lock(&self, handle: Handle) -> Option<Locked<'_, T>> {
+    /// Like `lock`, but gives `None` too unless this thread has the lock's bias.
+    #[inline(always)]
+    pub(crate) fn enter(&self, handle: Handle) -> Option<Locked<'_, T>> {
         let slot = self.slot(handle)?;
-        Locked::checked(slot, slot.object.try_lock()?, handle)
+        Locked::checked(slot, slot.object.enter()?, handle)
+    }
+
+    /// Like `lock`, but gives `None` too if the object is busy. See `BiasedLock::try_lock`.
+    pub(crate) fn try_lock(&self, handle: Handle, crowd: usize) -> Option<Locked<'_, T>> {
+        let slot = self.slot(handle)?;
+        Locked::checked(slot, slot.object.try_lock(crowd)?, handle)
     }
 
     #[inline(always)]

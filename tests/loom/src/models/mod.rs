@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::os::mapping::Mapping;
-use crate::ring::{Layout, Reader, Writer};
+use crate::ring::{Found, Layout, Reader, Writer};
 
 const LAYOUT: Layout = Layout {
     lines_read: 0,
@@ -44,9 +44,10 @@ struct Consumer {
 
 fn ends(records: VecDeque<Record>) -> (Producer, Consumer) {
     let memory = Mapping::new(LEN);
+    let (writer, reader) = (Writer::new(&memory, LAYOUT), Reader::new(&memory, LAYOUT));
     (
-        Producer { memory: memory.clone(), writer: Writer::new(LAYOUT), unsent: records.clone() },
-        Consumer { memory, reader: Reader::new(LAYOUT), expected: records },
+        Producer { memory: memory.clone(), writer, unsent: records.clone() },
+        Consumer { memory, reader, expected: records },
     )
 }
 
@@ -54,11 +55,11 @@ impl Producer {
     /// Says whether there was a record, and room for it.
     fn send(&mut self) -> bool {
         let Some(record) = self.unsent.front() else { return false };
-        let Some(room) = self.writer.reserve(&self.memory, 8 * record.len()).unwrap() else {
+        let Some(room) = self.writer.reserve(8 * record.len()).unwrap() else {
             return false;
         };
         self.memory.write(room, record);
-        self.writer.commit(&self.memory, room.len);
+        self.writer.commit(room.len);
         self.unsent.pop_front().is_some()
     }
 }
@@ -66,8 +67,22 @@ impl Producer {
 impl Consumer {
     /// Checks the next record, if there is one, and says whether that reported room.
     fn receive(&mut self) -> Option<bool> {
-        let record = self.reader.peek(&self.memory).unwrap()?;
+        let record = self.reader.peek().unwrap()?;
         assert_eq!(Some(self.memory.read(record)), self.expected.pop_front());
-        Some(self.reader.consume(&self.memory))
+        Some(self.reader.consume())
+    }
+
+    /// The same, as the reader of a stream does it.
+    fn receive_and_erase(&mut self) -> Option<bool> {
+        let has_reported = self.reader.report_if_due();
+        let record = match self.reader.look() {
+            Found::Nothing => return None,
+            Found::Unknown => return self.receive(),
+            Found::Record(record) => record,
+        };
+        assert_eq!(Some(self.memory.read(record)), self.expected.pop_front());
+        self.reader.erase();
+        self.reader.pass(record.len);
+        Some(has_reported)
     }
 }

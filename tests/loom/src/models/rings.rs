@@ -7,25 +7,35 @@ use std::collections::VecDeque;
 use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 
-use super::{LAYOUT, Record, ends, records};
+use super::{Consumer, LAYOUT, Producer, Record, ends, records};
 use crate::os::span::Cursor;
 
 /// The first `written` records are written and `read` are read beforehand, to reach the case.
-fn race(all: VecDeque<Record>, written: usize, read: usize) {
+fn race_with(
+    send: fn(&mut Producer) -> bool,
+    receive: fn(&mut Consumer) -> Option<bool>,
+    all: VecDeque<Record>,
+    written: usize,
+    read: usize,
+) {
     let (mut producer, mut consumer) = ends(all);
     (0..written).for_each(|_| assert!(producer.send()));
-    (0..read).for_each(|_| assert!(consumer.receive().is_some()));
+    (0..read).for_each(|_| assert!(receive(&mut consumer).is_some()));
     let producer = thread::spawn(move || {
-        producer.send();
-        producer.send();
+        send(&mut producer);
+        send(&mut producer);
         producer
     });
     for _ in 0..3 {
-        consumer.receive();
+        receive(&mut consumer);
     }
     let mut producer = producer.join().unwrap();
-    while producer.send() | consumer.receive().is_some() {}
+    while receive(&mut consumer).is_some() | send(&mut producer) {}
     assert!(consumer.expected.is_empty(), "the ring is stuck");
+}
+
+fn race(all: VecDeque<Record>, written: usize, read: usize) {
+    race_with(Producer::send, Consumer::receive, all, written, read);
 }
 
 #[test]
@@ -41,6 +51,23 @@ fn a_full_ring_is_reused_only_once_read() {
 #[test]
 fn a_record_skips_the_end_of_the_ring() {
     loom::model(|| race(records(&[2, 2, 2, 1, 2, 1]), 4, 3));
+}
+
+#[test]
+fn erasing_spares_the_next_lap() {
+    loom::model(|| {
+        race_with(Producer::send, Consumer::receive_and_erase, records(&[2, 2, 2, 2, 2, 1]), 4, 0);
+    });
+}
+
+#[test]
+fn preparing_spares_what_is_unread() {
+    let send = |producer: &mut Producer| {
+        let is_sent = producer.send();
+        producer.writer.prepare(64).unwrap();
+        is_sent
+    };
+    loom::model(move || race_with(send, Consumer::receive, records(&[1, 2, 2, 2, 1]), 3, 1));
 }
 
 #[test]
@@ -66,11 +93,10 @@ fn bulk_bytes_wrap_around() {
         let mut into = Cursor::new(&consumer.memory, vec![0; message.len()]);
         let mut write = move || {
             // SAFETY: the model's cursors touch only the modelled memory.
-            unsafe { producer.writer.write_bulk(&producer.memory, &mut from, CHUNK) }.unwrap()
+            unsafe { producer.writer.write_bulk(&mut from, CHUNK) }.unwrap()
         };
         // SAFETY: likewise.
-        let mut read =
-            || unsafe { consumer.reader.read_bulk(&consumer.memory, &mut into, CHUNK) }.unwrap();
+        let mut read = || unsafe { consumer.reader.read_bulk(&mut into, CHUNK) }.unwrap();
         let writer = thread::spawn(move || {
             (0..3).for_each(|_| _ = write());
             write

@@ -9,8 +9,10 @@ use super::{BELLS, ends, records};
 use crate::doorbell::{Doorbell, INPUT, ONE_SIDED, ROOM};
 use crate::os::mapping::Mapping;
 
-const PRODUCER: Doorbell = Doorbell { ours: BELLS[0], theirs: BELLS[1] };
-const CONSUMER: Doorbell = Doorbell { ours: BELLS[1], theirs: BELLS[0] };
+/// The producer's and the consumer's.
+fn doorbells(memory: &Arc<Mapping>) -> (Doorbell, Doorbell) {
+    (Doorbell::new(memory, BELLS[0], BELLS[1]), Doorbell::new(memory, BELLS[1], BELLS[0]))
+}
 
 /// Stands for the socket that wakes a side.
 #[derive(Default)]
@@ -20,17 +22,17 @@ struct Socket {
 }
 
 impl Socket {
-    fn signal(&self, bell: Doorbell, memory: &Mapping, reasons: u8) {
-        if bell.must_ring(memory, reasons).is_some() {
+    fn signal(&self, bell: &Doorbell, reasons: u8) {
+        if bell.must_ring(reasons).is_some() {
             *self.is_readable.lock().unwrap() = true;
             self.changed.notify_one();
         }
     }
 
     /// Sleeps until `look` succeeds.
-    fn wait(&self, bell: Doorbell, memory: &Mapping, reasons: u8, mut look: impl FnMut() -> bool) {
+    fn wait(&self, bell: &Doorbell, reasons: u8, mut look: impl FnMut() -> bool) {
         loop {
-            bell.arm(memory, reasons);
+            bell.arm(reasons);
             if look() {
                 return;
             }
@@ -45,16 +47,17 @@ impl Socket {
 /// The consumer is polling at first, and so is armed for one-sided work alone.
 fn consumer_is_woken(count: usize, reasons: u8) {
     let (mut producer, mut consumer) = ends(records(&vec![1; count]));
-    let (socket, memory) = (Arc::<Socket>::default(), consumer.memory.clone());
+    let (producers, consumers) = doorbells(&consumer.memory);
+    let socket = Arc::<Socket>::default();
     let far_end = socket.clone();
-    CONSUMER.arm(&memory, ONE_SIDED);
+    consumers.arm(ONE_SIDED);
     thread::spawn(move || {
         while producer.send() {
-            far_end.signal(PRODUCER, &producer.memory, reasons);
+            far_end.signal(&producers, reasons);
         }
     });
     for _ in 0..count {
-        socket.wait(CONSUMER, &memory, INPUT, || consumer.receive().is_some());
+        socket.wait(&consumers, INPUT, || consumer.receive().is_some());
     }
 }
 
@@ -73,15 +76,16 @@ fn room_wakes_the_producer() {
     loom::model(|| {
         let (mut producer, mut consumer) = ends(records(&[2; 5]));
         while producer.send() {}
-        let (socket, memory) = (Arc::<Socket>::default(), consumer.memory.clone());
+        let (producers, consumers) = doorbells(&consumer.memory);
+        let socket = Arc::<Socket>::default();
         let far_end = socket.clone();
         thread::spawn(move || {
             for _ in 0..2 {
                 if consumer.receive() == Some(true) {
-                    far_end.signal(CONSUMER, &consumer.memory, ROOM);
+                    far_end.signal(&consumers, ROOM);
                 }
             }
         });
-        socket.wait(PRODUCER, &memory, INPUT | ROOM, || producer.send());
+        socket.wait(&producers, INPUT | ROOM, || producer.send());
     });
 }

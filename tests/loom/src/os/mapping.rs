@@ -49,4 +49,26 @@ impl Mapping {
     }
 }
 
+pub(crate) const LINE: usize = 64;
+
+pub(crate) struct Lines {
+    memory: Arc<Mapping>,
+    offset: usize,
+    count: u64,
+}
+
+impl Lines {
+    pub(crate) fn new(memory: &Arc<Mapping>, offset: usize, count: u64) -> Self {
+        Self { memory: memory.clone(), offset, count }
+    }
+
+    pub(crate) fn address(&self, position: u64) -> usize {
+        self.offset + (position % self.count) as usize * LINE
+    }
+
+    pub(crate) fn word(&self, position: u64) -> &AtomicU64 {
+        self.memory.word(self.address(position))
+    }
+}
+
 pub(crate) fn prefetch_for_write(_address: usize) {}

@@ -17,7 +17,7 @@ use crate::via::region::{self, Backing, MemHandle};
 
 /// What both halves of a pipe work on. A straggler keeps it after the pipe has gone.
 pub(super) struct Channel {
-    pub(super) memory: Mapping,
+    pub(super) memory: Arc<Mapping>,
     pub(super) socket: Arc<Socket>,
     pub(super) side: Side,
 }

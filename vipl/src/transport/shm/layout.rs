@@ -1,6 +1,5 @@
 //! What lies where in a connection's memory file. Side 0 accepted, and side 1 requested.
 
-use super::doorbell::Doorbell;
 use super::ring::Layout;
 
 /// Processors fetch cache lines in pairs, so words that change independently are this far apart.
@@ -57,8 +56,9 @@ impl Side {
         }
     }
 
-    pub(super) fn doorbell(self) -> Doorbell {
-        Doorbell { ours: self.word(3), theirs: self.peer().word(3) }
+    /// The word that this side arms.
+    pub(super) fn doorbell(self) -> usize {
+        self.word(3)
     }
 
     /// How many of the peer's requests have taken effect on this side.

@@ -4,6 +4,7 @@
 mod doorbell;
 mod grants;
 mod layout;
+mod lull;
 mod reach;
 pub(crate) mod ring;
 mod steering;
@@ -18,17 +19,20 @@ use self::doorbell::{CALLER, Doorbell, INPUT, ONE_SIDED, ROOM};
 pub(crate) use self::grants::await_peers;
 use self::grants::{Channel, FILE_NOTICE, Grants};
 pub(crate) use self::layout::Side;
+use self::lull::Lull;
 use self::reach::Reach;
-use self::ring::{Corrupt, Reader, Writer};
+pub(crate) use self::ring::Found;
+use self::ring::{Corrupt, Reader, SHORT, Writer};
 use self::steering::Steering;
 use super::{Direct, Failure, Grant, Motion, Pipe, Traits, Transfer, Wants};
 use crate::os::fork::Fd;
 use crate::os::futex;
-use crate::os::mapping::{Mapping, memory_file};
+use crate::os::mapping::{Lines, Mapping, memory_file};
 use crate::os::park::Deadline;
 use crate::os::poller::{QUIET, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
+use crate::via::effort::Effort;
 use crate::via::region::MemHandle;
 
 /// A stream of longer records would leave too few of them in flight.
@@ -47,7 +51,7 @@ const CHUNKS_PER_CALL: usize = 16;
 const IDLE: Duration = Duration::from_millis(250);
 
 /// The memory of a connection that is not yet agreed.
-pub(crate) struct Rings(Mapping);
+pub(crate) struct Rings(Arc<Mapping>);
 
 impl Rings {
     /// Makes the memory, and the file to pass to the peer.
@@ -56,13 +60,17 @@ impl Rings {
         let rings = Self::open(&file)?;
         // Both sides start armed, so that nothing is missed before they first look.
         for side in [Side::Acceptor, Side::Requester] {
-            side.doorbell().arm(&rings.0, INPUT);
+            rings.doorbell(side).arm(INPUT);
         }
         Ok((rings, file))
     }
 
     pub(crate) fn open(file: &Fd) -> io::Result<Self> {
-        Mapping::not_inherited(file, layout::FILE_LEN).map(Self)
+        Mapping::not_inherited(file, layout::FILE_LEN).map(Arc::new).map(Self)
+    }
+
+    fn doorbell(&self, side: Side) -> Doorbell {
+        Doorbell::new(&self.0, side.doorbell(), side.peer().doorbell())
     }
 }
 
@@ -75,7 +83,7 @@ pub(crate) struct Bell {
 impl Bell {
     /// The word, and its value until it rings.
     pub(crate) fn word(&self) -> (&AtomicU64, u32) {
-        (self.channel.memory.word(self.channel.side.doorbell().ours), self.value)
+        (self.channel.memory.word(self.channel.side.doorbell()), self.value)
     }
 }
 
@@ -85,7 +93,9 @@ pub(crate) struct ShmPipe {
     writer: Writer,
     steering: Steering,
     reader: Reader,
+    lull: Lull,
     doorbell: Doorbell,
+    landed: Lines,
     /// The reasons to wake the peer that have come up since the last flush.
     news: u8,
     /// `CALLER` while the bell is lent.
@@ -102,12 +112,15 @@ pub(crate) struct ShmPipe {
 
 impl ShmPipe {
     pub(crate) fn new(rings: Rings, watched: Watched<Arc<Socket>>, side: Side) -> Self {
-        let channel = Arc::new(Channel { memory: rings.0, socket: Arc::clone(&watched), side });
+        let channel =
+            Arc::new(Channel { memory: rings.0.clone(), socket: Arc::clone(&watched), side });
         Self {
-            writer: Writer::new(side.rings()),
+            writer: Writer::new(&rings.0, side.rings()),
             steering: Steering::default(),
-            reader: Reader::new(side.peer().rings()),
-            doorbell: side.doorbell(),
+            reader: Reader::new(&rings.0, side.peer().rings()),
+            lull: Lull::new(),
+            doorbell: rings.doorbell(side),
+            landed: Lines::new(&rings.0, side.landed(), 1),
             news: 0,
             caller: 0,
             hung_up: false,
@@ -121,15 +134,81 @@ impl ShmPipe {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn reserve_with(&mut self, len: usize, effort: Effort) -> Option<Span> {
+        if self.hung_up {
+            return None;
+        }
+        if effort == Effort::Brief {
+            return self.writer.reserve_here(len);
+        }
+        let room = self.writer.reserve(len);
+        self.checked(room)
+    }
+
+    /// Like `peek`, but it may look away from a stream, and leaves wrapping and failures to that.
+    #[inline(always)]
+    pub(crate) fn look(&mut self, effort: Effort) -> Found {
+        if self.lull.has_begun() {
+            if effort == Effort::Brief {
+                return Found::Unknown;
+            } else if !self.lull.is_over(Instant::now()) {
+                return Found::Nothing;
+            }
+        }
+        self.report_room();
+        let found = self.reader.look();
+        if matches!(found, Found::Nothing) && self.lull.is_stream() {
+            if effort == Effort::Brief {
+                return Found::Unknown;
+            }
+            self.lull.on_empty(Instant::now());
+        }
+        found
+    }
+
+    /// Drops the record that `look` gave. Its room is reported at the next look or peek, since a
+    /// store to a line that the peer holds would delay an answer.
+    #[inline(always)]
+    pub(crate) fn pass(&mut self, record: Span) {
+        self.lull.on_record();
+        if self.lull.is_stream() {
+            self.reader.erase();
+        }
+        self.reader.pass(record.len);
+    }
+
+    #[inline(always)]
+    fn report_room(&mut self) {
+        if self.reader.report_if_due() {
+            self.signal(ROOM);
+        }
+    }
+
+    /// Flushes a record that the peer may well answer, and uses the wait to get ready for another.
+    #[inline(always)]
+    pub(crate) fn flush_and_prepare(&mut self, len: usize) {
+        self.flush();
+        if len > SHORT {
+            self.prepare(len);
+        }
+    }
+
+    #[inline(never)]
+    fn prepare(&mut self, len: usize) {
+        let prepared = self.writer.prepare(len);
+        self.checked(prepared);
+    }
+
     /// A hint that costs no fence. Only a flush is sure to wake a peer that is just falling asleep.
     #[inline(always)]
     pub(crate) fn peer_seems_asleep(&self) -> bool {
-        self.doorbell.is_armed(&self.channel.memory, self.news)
+        self.doorbell.is_armed(self.news)
     }
 
     #[inline(always)]
     fn signal(&self, reasons: u8) {
-        if let Some(bits) = self.doorbell.must_ring(&self.channel.memory, reasons) {
+        if let Some(bits) = self.doorbell.must_ring(reasons) {
             self.ring_bell(bits);
         }
     }
@@ -137,7 +216,7 @@ impl ShmPipe {
     #[cold]
     fn ring_bell(&self, bits: u8) {
         if bits & CALLER != 0 {
-            futex::wake_shared(self.channel.memory.word(self.doorbell.theirs));
+            futex::wake_shared(self.doorbell.theirs());
         } else {
             // If the socket is full, the peer has been woken already.
             let _ = self.channel.socket.send(&[0]);
@@ -147,7 +226,7 @@ impl ShmPipe {
     /// Lets one caller sleep where the peer wakes it directly. The pipe must be armed.
     pub(crate) fn lend_bell(&mut self) -> Option<Bell> {
         let is_free = self.caller == 0 && futex::can_sleep_on_shared_word();
-        let value = is_free.then(|| self.doorbell.add_caller(&self.channel.memory)).flatten()?;
+        let value = is_free.then(|| self.doorbell.add_caller()).flatten()?;
         self.caller = CALLER;
         Some(Bell { channel: self.channel.clone(), value })
     }
@@ -183,16 +262,13 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     fn reserve(&mut self, len: usize) -> Option<Span> {
-        if self.hung_up {
-            return None;
-        }
-        let room = self.writer.reserve(&self.channel.memory, len);
-        self.checked(room)
+        self.reserve_with(len, Effort::Full)
     }
 
     #[inline(always)]
     fn commit(&mut self, len: usize, traits: Traits) {
-        self.writer.commit(&self.channel.memory, len);
+        self.writer.commit(len);
+        self.lull.on_send();
         self.news |= if traits.one_sided { INPUT | ONE_SIDED } else { INPUT };
         if traits.bulk {
             self.writer.start_bulk();
@@ -204,7 +280,7 @@ impl Pipe for ShmPipe {
             let bypasses_cache = self.steering.steer(self.writer.bulk_lap(), Instant::now);
             self.writer.bypasses_cache = bypasses_cache && from.remaining() >= CHUNK / 4;
             // SAFETY: as the caller promises.
-            let wrote = unsafe { self.writer.write_bulk(&self.channel.memory, from, CHUNK) };
+            let wrote = unsafe { self.writer.write_bulk(from, CHUNK) };
             if !self.checked(wrote) {
                 return;
             }
@@ -227,7 +303,8 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     fn peek(&mut self) -> Option<Span> {
-        let record = self.reader.peek(&self.channel.memory);
+        self.report_room();
+        let record = self.reader.peek();
         let record = self.checked(record);
         if record.is_none() {
             self.found_nothing();
@@ -237,7 +314,7 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     fn consume(&mut self, bulk_follows: bool) {
-        if self.reader.consume(&self.channel.memory) {
+        if self.reader.consume() {
             self.signal(ROOM);
         }
         if bulk_follows {
@@ -248,7 +325,7 @@ impl Pipe for ShmPipe {
     unsafe fn read_bulk(&mut self, into: &mut Cursor) {
         for _ in 0..CHUNKS_PER_CALL {
             // SAFETY: as the caller promises.
-            let read = unsafe { self.reader.read_bulk(&self.channel.memory, into, CHUNK) };
+            let read = unsafe { self.reader.read_bulk(into, CHUNK) };
             if !self.checked(read) {
                 return self.found_nothing();
             }
@@ -265,12 +342,12 @@ impl Pipe for ShmPipe {
 
     fn arm(&mut self, wants: Wants) -> bool {
         let reasons = if wants.room { INPUT | ROOM } else { INPUT };
-        self.doorbell.arm(&self.channel.memory, reasons | self.caller);
+        self.doorbell.arm(reasons | self.caller);
         true
     }
 
     fn disarm(&mut self) {
-        self.doorbell.arm(&self.channel.memory, ONE_SIDED);
+        self.doorbell.arm(ONE_SIDED);
     }
 
     fn on_event(&mut self) {
@@ -296,7 +373,7 @@ impl Pipe for ShmPipe {
         if now < since + IDLE {
             return Some(since + IDLE);
         }
-        if !self.writer.is_bulk_empty(&self.channel.memory) {
+        if !self.writer.is_bulk_empty() {
             return Some(now + IDLE);
         }
         let rings = self.channel.side.rings();
@@ -314,6 +391,7 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     unsafe fn direct(&mut self, transfer: &Transfer<'_>) -> Direct {
+        self.lull.on_send();
         let possible = transfer.motion != Motion::Send && !self.hung_up;
         // SAFETY: as the caller promises.
         if possible && unsafe { self.reach.transfer(&self.channel, transfer) } {
@@ -326,7 +404,7 @@ impl Pipe for ShmPipe {
     #[inline(always)]
     fn landed(&mut self, requests: u64) {
         // Pairs with the acquire in `Reach::transfer`.
-        self.channel.memory.word(self.channel.side.landed()).store(requests, Release);
+        self.landed.word(0).store(requests, Release);
     }
 
     fn offer(&mut self, grant: Grant) {

@@ -4,12 +4,19 @@
 //! position. The reader polls that word, so a short record costs one line. Each side keeps its own
 //! position in private memory, and checks whatever it reads from the other's.
 
-use crate::os::mapping::{Mapping, prefetch_for_write};
+use std::sync::Arc;
+
+use crate::os::mapping::{LINE, Lines, Mapping, prefetch_for_write};
 use crate::os::span::{Cursor, Span};
 use crate::os::sync::Ordering::{Acquire, Relaxed, Release};
 
-const LINE: usize = 64;
 const WORD: usize = 8;
+
+/// The longest record of one line.
+pub(crate) const SHORT: usize = LINE - WORD;
+
+/// How many lines ahead the writer prefetches.
+const AHEAD: u64 = 8;
 
 /// In place of a length: the next record is at the start of the ring.
 const SKIP: u32 = u32::MAX;
@@ -31,31 +38,36 @@ pub(crate) struct Layout {
     pub(crate) bulk_read: usize,
 }
 
-impl Layout {
-    #[inline]
-    fn line(&self, position: u64) -> usize {
-        self.records + (position & (self.lines - 1)) as usize * LINE
+/// One direction's rings, as either side sees them.
+struct Shared {
+    memory: Arc<Mapping>,
+    layout: Layout,
+    records: Lines,
+}
+
+impl Shared {
+    fn new(memory: &Arc<Mapping>, layout: Layout) -> Self {
+        let records = Lines::new(memory, layout.records, layout.lines);
+        Self { memory: memory.clone(), layout, records }
     }
 
     #[inline]
     fn lines_to_end(&self, position: u64) -> u64 {
-        self.lines - (position & (self.lines - 1))
+        self.layout.lines - (position & (self.layout.lines - 1))
     }
 
     /// The bytes of a record that ends within the ring.
     #[inline]
-    fn body(&self, memory: &Mapping, position: u64, len: usize) -> Span {
-        Span::new(memory.span().address + self.line(position) + WORD, len)
+    fn body(&self, position: u64, len: usize) -> Span {
+        Span::new(self.records.address(position) + WORD, len)
     }
 
     /// The bulk ring from `position` to its end, but no more than `limit` bytes.
     #[inline]
-    fn bulk_at(&self, memory: &Mapping, position: u64, limit: u64) -> Span {
-        let offset = position & (self.bulk_len - 1);
-        memory
-            .span()
-            .skip(self.bulk + offset as usize)
-            .take(limit.min(self.bulk_len - offset) as usize)
+    fn bulk_at(&self, position: u64, limit: u64) -> Span {
+        let Layout { bulk, bulk_len, .. } = self.layout;
+        let offset = position & (bulk_len - 1);
+        self.memory.span().skip(bulk + offset as usize).take(limit.min(bulk_len - offset) as usize)
     }
 }
 
@@ -75,7 +87,7 @@ fn lines_for(len: usize) -> u64 {
 }
 
 pub(crate) struct Writer {
-    layout: Layout,
+    shared: Shared,
     position: u64,
     /// The reader's last known position, plus the size of the ring.
     limit: u64,
@@ -87,9 +99,9 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn new(layout: Layout) -> Self {
+    pub(crate) fn new(memory: &Arc<Mapping>, layout: Layout) -> Self {
         Self {
-            layout,
+            shared: Shared::new(memory, layout),
             position: 0,
             limit: layout.lines,
             has_old_payload: false,
@@ -101,79 +113,77 @@ impl Writer {
 
     /// `len` fits in three eighths of the ring.
     #[inline(always)]
-    pub(crate) fn reserve(
-        &mut self,
-        memory: &Mapping,
-        len: usize,
-    ) -> Result<Option<Span>, Corrupt> {
-        let lines = lines_for(len);
-        let is_clear =
-            self.position + lines <= self.limit && lines <= self.layout.lines_to_end(self.position);
-        let has_room = is_clear || self.make_room(memory, lines)?;
-        Ok(has_room.then(|| self.layout.body(memory, self.position, len)))
+    pub(crate) fn reserve(&mut self, len: usize) -> Result<Option<Span>, Corrupt> {
+        let has_room = self.reserve_here(len).is_some() || self.make_room(lines_for(len))?;
+        Ok(has_room.then(|| self.shared.body(self.position, len)))
     }
 
-    #[inline(never)]
-    fn make_room(&mut self, memory: &Mapping, lines: u64) -> Result<bool, Corrupt> {
-        let to_end = self.layout.lines_to_end(self.position);
+    /// Like `reserve`, but neither wraps nor asks how far the reader is.
+    #[inline(always)]
+    pub(crate) fn reserve_here(&self, len: usize) -> Option<Span> {
+        let lines = lines_for(len);
+        let is_clear = self.position + lines <= self.limit
+            && (lines == 1 || lines <= self.shared.lines_to_end(self.position));
+        is_clear.then(|| self.shared.body(self.position, len))
+    }
+
+    #[cold]
+    fn make_room(&mut self, lines: u64) -> Result<bool, Corrupt> {
+        let to_end = self.shared.lines_to_end(self.position);
         let skipped = if lines > to_end { to_end } else { 0 };
         let end = self.position + skipped + lines;
         if end > self.limit {
-            // Pairs with the release in `Reader::consume`: the reader is done with those lines.
-            let read = memory.word(self.layout.lines_read).load(Acquire);
-            if read > self.position || read + self.layout.lines < self.limit {
+            // Pairs with the release in `Reader::report`: the reader is done with those lines.
+            let read = self.shared.memory.word(self.shared.layout.lines_read).load(Acquire);
+            if read > self.position || read + self.shared.layout.lines < self.limit {
                 return Err(Corrupt);
             }
-            self.limit = read + self.layout.lines;
+            self.limit = read + self.shared.layout.lines;
             if end > self.limit {
                 return Ok(false);
             }
         }
         if skipped != 0 {
-            self.publish(memory, SKIP, skipped);
+            self.publish(SKIP, skipped);
         }
         Ok(true)
     }
 
     #[inline(always)]
-    pub(crate) fn commit(&mut self, memory: &Mapping, len: usize) {
-        match lines_for(len) {
-            1 => {
-                self.publish(memory, len as u32, 1);
-                self.prefetch(memory, 8);
+    pub(crate) fn commit(&mut self, len: usize) {
+        self.publish(len as u32, lines_for(len));
+        // Hides the wait for a line that the reader last held, if more records follow.
+        if self.position + AHEAD < self.limit {
+            prefetch_for_write(self.shared.records.address(self.position + AHEAD));
+        }
+    }
+
+    /// Takes from the reader's cache the lines that another record of that length would need, bar
+    /// the first, which the reader polls. It stores, as a prefetch leaves a shared line shared.
+    pub(crate) fn prepare(&mut self, len: usize) -> Result<(), Corrupt> {
+        if self.reserve(len)?.is_some() {
+            for line in self.position + 1..self.position + lines_for(len) {
+                self.shared.records.word(line).store(0, Relaxed);
             }
-            lines => self.publish_long(memory, len as u32, lines),
         }
-    }
-
-    #[inline(never)]
-    fn publish_long(&mut self, memory: &Mapping, len: u32, lines: u64) {
-        self.publish(memory, len, lines);
-        (1..lines).for_each(|ahead| self.prefetch(memory, ahead));
-    }
-
-    /// Hides the wait for a line that the reader last held, if more records like this one follow.
-    #[inline(always)]
-    fn prefetch(&self, memory: &Mapping, ahead: u64) {
-        if self.position + ahead < self.limit {
-            prefetch_for_write(memory.span().address + self.layout.line(self.position + ahead));
-        }
+        Ok(())
     }
 
     #[inline(always)]
-    fn publish(&mut self, memory: &Mapping, len: u32, lines: u64) {
+    fn publish(&mut self, len: u32, lines: u64) {
         let next = self.position + lines;
         self.has_old_payload |= lines > 1;
         if self.has_old_payload {
             // The reader will look there next. An unread record there has an older stamp.
-            let word = memory.word(self.layout.line(next));
+            let word = self.shared.records.word(next);
             if has_stamp(word.load(Relaxed), next) {
                 word.store(0, Relaxed);
             }
         }
-        // Pairs with the acquire in `Reader::peek`.
-        memory
-            .word(self.layout.line(self.position))
+        // Pairs with the acquire in `Reader::look`.
+        self.shared
+            .records
+            .word(self.position)
             .store(stamp(self.position) | u64::from(len), Release);
         self.position = next;
     }
@@ -190,29 +200,28 @@ impl Writer {
     #[inline]
     pub(crate) unsafe fn write_bulk(
         &mut self,
-        memory: &Mapping,
         from: &mut Cursor,
         chunk: usize,
     ) -> Result<bool, Corrupt> {
         let wanted = from.remaining().min(chunk) as u64;
         if self.bulk_position + wanted > self.bulk_limit {
             // Pairs with the release in `Reader::read_bulk`.
-            let read = memory.word(self.layout.bulk_read).load(Acquire);
-            if read > self.bulk_position || read + self.layout.bulk_len < self.bulk_limit {
+            let read = self.shared.memory.word(self.shared.layout.bulk_read).load(Acquire);
+            if read > self.bulk_position || read + self.shared.layout.bulk_len < self.bulk_limit {
                 return Err(Corrupt);
             }
-            self.bulk_limit = read + self.layout.bulk_len;
+            self.bulk_limit = read + self.shared.layout.bulk_len;
         }
         let room = self.bulk_limit.saturating_sub(self.bulk_position).min(wanted);
         if room == 0 {
             return Ok(false);
         }
         let gather = if self.bypasses_cache { Cursor::gather_past_cache } else { Cursor::gather };
-        let to = self.layout.bulk_at(memory, self.bulk_position, room);
+        let to = self.shared.bulk_at(self.bulk_position, room);
         // SAFETY: the ring is mapped, and the caller vouches for `from`.
         self.bulk_position += unsafe { gather(from, to) } as u64;
         // Pairs with the acquire in `Reader::read_bulk`.
-        memory.word(self.layout.bulk_written).store(self.bulk_position, Release);
+        self.shared.memory.word(self.shared.layout.bulk_written).store(self.bulk_position, Release);
         Ok(true)
     }
 
@@ -222,62 +231,114 @@ impl Writer {
 
     /// How many times the bulk ring has been filled.
     pub(crate) fn bulk_lap(&self) -> u64 {
-        self.bulk_position >> self.layout.bulk_len.trailing_zeros()
+        self.bulk_position >> self.shared.layout.bulk_len.trailing_zeros()
     }
 
     /// Whether the reader has taken every bulk byte.
-    pub(crate) fn is_bulk_empty(&self, memory: &Mapping) -> bool {
-        memory.word(self.layout.bulk_read).load(Acquire) == self.bulk_position
+    pub(crate) fn is_bulk_empty(&self) -> bool {
+        self.shared.memory.word(self.shared.layout.bulk_read).load(Acquire) == self.bulk_position
     }
 }
 
+/// What is at the reader's position.
+pub(crate) enum Found {
+    Nothing,
+    Record(Span),
+    /// It takes a `peek` to tell.
+    Unknown,
+}
+
 pub(crate) struct Reader {
-    layout: Layout,
+    shared: Shared,
     position: u64,
-    reported: u64,
-    /// The size of the record that `peek` gave.
-    peeked_lines: u64,
+    report_at: u64,
+    /// The length of the record that `peek` gave.
+    peeked_len: usize,
     bulk_position: u64,
     bulk_limit: u64,
 }
 
 impl Reader {
-    pub(crate) fn new(layout: Layout) -> Self {
-        Self { layout, position: 0, reported: 0, peeked_lines: 0, bulk_position: 0, bulk_limit: 0 }
+    pub(crate) fn new(memory: &Arc<Mapping>, layout: Layout) -> Self {
+        Self {
+            shared: Shared::new(memory, layout),
+            position: 0,
+            report_at: layout.lines / 4,
+            peeked_len: 0,
+            bulk_position: 0,
+            bulk_limit: 0,
+        }
     }
 
     #[inline(always)]
-    pub(crate) fn peek(&mut self, memory: &Mapping) -> Result<Option<Span>, Corrupt> {
+    pub(crate) fn peek(&mut self) -> Result<Option<Span>, Corrupt> {
         loop {
-            let at = self.layout.line(self.position);
-            let word = memory.word(at).load(Acquire);
-            if !has_stamp(word, self.position) {
-                return Ok(None);
+            match self.look() {
+                Found::Nothing => return Ok(None),
+                Found::Record(record) => {
+                    self.peeked_len = record.len;
+                    return Ok(Some(record));
+                }
+                Found::Unknown => {}
             }
-            let (len, to_end) = (word as u32, self.layout.lines_to_end(self.position));
-            if len == SKIP && to_end != self.layout.lines {
-                self.position += to_end;
-                continue;
-            }
-            self.peeked_lines = lines_for(len as usize);
-            if self.peeked_lines > to_end {
+            let to_end = self.shared.lines_to_end(self.position);
+            let len = self.shared.records.word(self.position).load(Relaxed) as u32;
+            if len != SKIP || to_end == self.shared.layout.lines {
                 return Err(Corrupt);
             }
-            return Ok(Some(self.layout.body(memory, self.position, len as usize)));
+            self.position += to_end;
         }
     }
 
-    /// Says whether room was reported. That happens every quarter of the ring, which is often
-    /// enough: a writer waits only when more than a quarter is unread.
+    /// Like `peek`, but does not wrap.
     #[inline(always)]
-    pub(crate) fn consume(&mut self, memory: &Mapping) -> bool {
-        self.position += self.peeked_lines;
-        let due = self.position - self.reported >= self.layout.lines / 4;
-        if due {
-            self.reported = self.position;
-            memory.word(self.layout.lines_read).store(self.position, Release);
+    pub(crate) fn look(&self) -> Found {
+        let word = self.shared.records.word(self.position).load(Acquire);
+        let len = word as u32 as usize;
+        if !has_stamp(word, self.position) {
+            Found::Nothing
+        } else if len <= SHORT || lines_for(len) <= self.shared.lines_to_end(self.position) {
+            Found::Record(self.shared.body(self.position, len))
+        } else {
+            Found::Unknown
         }
-        due
+    }
+
+    /// Takes the first line of the record here from the writer's cache, so that the writer's
+    /// prefetch of it works on the next lap. The record must then be dropped.
+    #[inline(always)]
+    pub(crate) fn erase(&mut self) {
+        self.shared.records.word(self.position).store(0, Relaxed);
+    }
+
+    /// Drops the record that `peek` gave, and says whether room was reported.
+    #[inline(always)]
+    pub(crate) fn consume(&mut self) -> bool {
+        self.pass(self.peeked_len);
+        self.report_if_due()
+    }
+
+    /// Drops a record of that length. A `report_if_due` must follow before the reader sleeps.
+    #[inline(always)]
+    pub(crate) fn pass(&mut self, len: usize) {
+        self.position += lines_for(len);
+    }
+
+    /// Room is reported every quarter of the ring, which is often enough: a writer waits only when
+    /// more than a quarter is unread.
+    #[inline(always)]
+    pub(crate) fn report_if_due(&mut self) -> bool {
+        let is_due = self.position >= self.report_at;
+        if is_due {
+            self.report();
+        }
+        is_due
+    }
+
+    #[cold]
+    fn report(&mut self) {
+        self.report_at = self.position + self.shared.layout.lines / 4;
+        self.shared.memory.word(self.shared.layout.lines_read).store(self.position, Release);
     }
 
     pub(crate) fn start_bulk(&mut self) {
@@ -291,13 +352,14 @@ impl Reader {
     #[inline]
     pub(crate) unsafe fn read_bulk(
         &mut self,
-        memory: &Mapping,
         into: &mut Cursor,
         chunk: usize,
     ) -> Result<bool, Corrupt> {
         if self.bulk_position >= self.bulk_limit {
-            let written = memory.word(self.layout.bulk_written).load(Acquire);
-            if written < self.bulk_limit || written > self.bulk_position + self.layout.bulk_len {
+            let written = self.shared.memory.word(self.shared.layout.bulk_written).load(Acquire);
+            if written < self.bulk_limit
+                || written > self.bulk_position + self.shared.layout.bulk_len
+            {
                 return Err(Corrupt);
             }
             self.bulk_limit = written;
@@ -308,8 +370,8 @@ impl Reader {
         }
         // SAFETY: the ring is mapped, and the caller vouches for `into`.
         self.bulk_position +=
-            unsafe { into.scatter(self.layout.bulk_at(memory, self.bulk_position, ready)) } as u64;
-        memory.word(self.layout.bulk_read).store(self.bulk_position, Release);
+            unsafe { into.scatter(self.shared.bulk_at(self.bulk_position, ready)) } as u64;
+        self.shared.memory.word(self.shared.layout.bulk_read).store(self.bulk_position, Release);
         Ok(true)
     }
 }

@@ -1,0 +1,103 @@
+//! Lets the writer of a fast one-way stream get ahead of a reader that has caught up.
+//!
+//! A reader that polls the line being written takes it from the writer at each message, and both
+//! then move at the speed of that exchange. So it looks away for a moment, and finds a batch.
+
+use std::time::{Duration, Instant};
+
+const LENGTH: Duration = Duration::from_micros(2);
+
+/// A lull that gathers fewer records only delayed them: the stream is slow, or the peer was waiting
+/// for an answer that goes by another VI. Each such lull doubles what it takes to make a stream.
+const BATCH: u64 = 8;
+const SHORTEST_STREAM: u64 = 32;
+const LONGEST_PROOF: u64 = 4096;
+
+pub(super) struct Lull {
+    /// Records since we last sent or a lull failed, and how many make a stream.
+    run: u64,
+    proof: u64,
+    /// `run` at the start of the last lull, and the end of one that is under way.
+    began_at: u64,
+    until: Option<Instant>,
+}
+
+impl Lull {
+    pub(super) fn new() -> Self {
+        Self { run: 0, proof: SHORTEST_STREAM, began_at: 0, until: None }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_stream(&self) -> bool {
+        self.run >= self.proof
+    }
+
+    #[inline(always)]
+    pub(super) fn on_record(&mut self) {
+        self.run += 1;
+    }
+
+    #[inline(always)]
+    pub(super) fn on_send(&mut self) {
+        (self.run, self.began_at) = (0, 0);
+    }
+
+    /// The reader of a stream has found nothing.
+    pub(super) fn on_empty(&mut self, now: Instant) {
+        if self.run - self.began_at < BATCH {
+            *self = Self { proof: (self.proof * 2).min(LONGEST_PROOF), ..Self::new() };
+            return;
+        }
+        if self.began_at != 0 {
+            self.proof = SHORTEST_STREAM;
+        }
+        (self.began_at, self.until) = (self.run, Some(now + LENGTH));
+    }
+
+    #[inline(always)]
+    pub(super) fn has_begun(&self) -> bool {
+        self.until.is_some()
+    }
+
+    pub(super) fn is_over(&mut self, now: Instant) -> bool {
+        self.until.take_if(|until| now >= *until);
+        self.until.is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many lulls there are, if the reader catches up after each burst.
+    fn lulls(bursts: u64, burst: u64, is_answered: bool) -> u64 {
+        let (mut lull, now, mut count) = (Lull::new(), Instant::now(), 0);
+        for _ in 0..bursts {
+            (0..burst).for_each(|_| lull.on_record());
+            if is_answered {
+                lull.on_send();
+            }
+            if lull.is_stream() {
+                lull.on_empty(now);
+            }
+            count += u64::from(!lull.is_over(now));
+            assert!(lull.is_over(now + LENGTH));
+        }
+        count
+    }
+
+    #[test]
+    fn a_fast_stream_has_a_lull_whenever_the_reader_catches_up() {
+        assert_eq!(lulls(1000, SHORTEST_STREAM, false), 1000);
+    }
+
+    #[test]
+    fn an_exchange_has_none() {
+        assert_eq!(lulls(1000, SHORTEST_STREAM, true), 0);
+    }
+
+    #[test]
+    fn an_exchange_through_another_vi_has_few() {
+        assert!((1..40).contains(&lulls(100_000, 1, false)));
+    }
+}
