@@ -75,10 +75,15 @@ static void m1_real_tags_stay_apart(void)
     finish_writer(&s);
 }
 
+static void untag_memory(Side *s)
+{
+    CHECK_OK(VipRegisterMem(s->e.nic, s->e.arena, ARENA_BYTES, NULL, &s->e.memory));
+}
+
 static void drop_all_tags(Side *s)
 {
     use_untagged_vi(s);
-    CHECK_OK(VipRegisterMem(s->e.nic, s->e.arena, ARENA_BYTES, NULL, &s->e.memory));
+    untag_memory(s);
 }
 
 static void send_without_tags(Side *s)
@@ -99,6 +104,34 @@ static void m2_null_attributes_mean_no_tag_and_no_rdma(void)
     link_up(&s);
     CHECK_EQ(received_number(s.vi), 7);
     finish_pair(&s);
+}
+
+static void send_from_untagged_memory(Side *s)
+{
+    untag_memory(s);
+    link_up(s);
+    send_number(&s->e, s->vi, 7);
+}
+
+static void m2_tagged_vi_uses_untagged_memory(void)
+{
+    Side s = start_pair(send_from_untagged_memory);
+    untag_memory(&s);
+    post_receive(&s.e, s.vi, sizeof(int));
+    link_up(&s);
+    CHECK_EQ(received_number(s.vi), 7);
+    finish_pair(&s);
+}
+
+static void m2_peer_of_tagged_vi_cannot_write_untagged_memory(void)
+{
+    Side s = start_pair(write_to_targets);
+    Endpoint untagged = s.e;
+    char *buffer = take(&s.e, LARGE);
+    untagged.tag = NULL;
+    link_up(&s);
+    check_write_is_refused(&s, buffer, register_range(&untagged, buffer, LARGE, VIP_TRUE));
+    finish_writer(&s);
 }
 
 /* More rounds than the NIC has regions, so that a slot that is not freed shows. */
@@ -192,6 +225,8 @@ int main(void)
     RUN(m1_null_tag_vi_reaches_tagged_memory);
     RUN(m1_real_tags_stay_apart);
     RUN(m2_null_attributes_mean_no_tag_and_no_rdma);
+    RUN(m2_tagged_vi_uses_untagged_memory);
+    RUN(m2_peer_of_tagged_vi_cannot_write_untagged_memory);
     RUN(m3_m6_handles_never_run_out_and_are_never_signals);
     RUN(m4_rights_belong_to_the_handle);
     RUN(m5_any_kind_of_memory_with_no_locked_pages);

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 
-use vipl::Nic;
+use vipl::{Descriptor, Fault, Nic, RemoteAddress};
 use vipl_ffi::*;
 use vipl_tests::set;
 
@@ -64,6 +64,20 @@ fn log_of_refusal(level: &str) -> String {
 pub fn explains_a_refused_destroy() {
     let log = log_of_refusal("info");
     assert_has(&log, "VipDestroyVi: the VI's receive queue still holds 3 descriptors");
+}
+
+pub fn explains_a_failed_descriptor() {
+    let mut outcome = None;
+    let log = log_of("info", || {
+        vipl::stderr_log::install().unwrap();
+        let nic = Nic::new().unwrap();
+        let (_door, mut vi, _peer) = connect(&nic, b"client", b"server");
+        let nowhere = RemoteAddress::new(8, 1);
+        let read = Descriptor::rdma_read(nic.buffer_from(b"word").unwrap(), nowhere);
+        outcome = vi.send(read).err().and_then(|refused| refused.error().fault());
+    });
+    assert_eq!(outcome, Some(Fault::RdmaProtection));
+    assert_has(&log, "failed: the peer refused the RDMA operation");
 }
 
 pub fn is_quiet_by_default() {

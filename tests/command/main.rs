@@ -34,6 +34,7 @@ fn main() -> ExitCode {
         stop::listener_outlives_a_killed_peer,
         stop::initiator_fails_when_the_listener_dies,
         log::escapes_the_bytes_of_peers,
+        log::explains_a_failed_descriptor,
     ];
     let once = cases![
         usage::help_and_version,

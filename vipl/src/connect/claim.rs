@@ -73,7 +73,7 @@ impl Claim {
     pub(super) fn add_rival(&mut self, mut line: Line, id: Id) {
         if let Some(discriminator) = self.waited_on() {
             warn_once(&format!(
-                "several processes wait on the discriminator {discriminator}, and each request goes to one of them; set VIPL_JOB to keep jobs apart"
+                "several processes wait on the discriminator {discriminator}, and each request goes to one of them; set VIPL_JOB to keep jobs apart, or VIPL_PORT to give each rank its own host address"
             ));
         }
         line.socket.rename(id, crate::os::poller::READABLE);

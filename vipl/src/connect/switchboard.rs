@@ -162,7 +162,7 @@ impl Switchboard {
                 Err(unreachable(format!("VIPL_TRANSPORTS demands verbs, but {why}")))
             }
             Some(Err(why)) => {
-                tracing::info!("TCP is used, as {why}");
+                tracing::info!("verbs is not offered, as {why}");
                 Ok(tcp)
             }
             None => Ok(tcp),

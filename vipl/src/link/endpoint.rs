@@ -335,10 +335,21 @@ impl Endpoint {
                 status = Status::new(posted.operation, Some(Fault::Protection));
             }
         }
-        self.counters.errors +=
-            u64::from(!status.is_ok() && status.fault() != Some(Fault::Flushed));
+        if let Some(fault) = status.fault().filter(|&fault| fault != Fault::Flushed) {
+            self.count_fault(posted.address, fault);
+        }
         self.queue(queue).finish(status);
         status.is_ok()
+    }
+
+    #[cold]
+    fn count_fault(&mut self, descriptor: DescriptorAddress, fault: Fault) {
+        self.counters.errors += 1;
+        tracing::info!(
+            "VI {}: the descriptor at {:#x} failed: {fault}",
+            self.pins.vi(),
+            descriptor.0
+        );
     }
 
     /// Finishes every unfinished descriptor of a queue as flushed.

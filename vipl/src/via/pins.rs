@@ -6,7 +6,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::attributes::Access;
+use super::attributes::{Access, MemAttributes};
 use super::descriptor::{ALIGNMENT, DescriptorAddress, Pinned};
 use super::effort::Effort;
 use super::handle::Handle;
@@ -44,6 +44,10 @@ impl Pins {
         Self { vi, nic, ptag, recent: [UNUSED; RECENT], held: FxHashMap::default() }
     }
 
+    pub(crate) fn vi(&self) -> Handle {
+        self.vi
+    }
+
     pub(crate) fn ptag(&self) -> Handle {
         self.ptag
     }
@@ -54,7 +58,7 @@ impl Pins {
         self.ptag = ptag;
     }
 
-    /// The region, if it is live, of this NIC handle, and has this VI's tag.
+    /// The region, if it is live, of this NIC handle, and its tag lets this VI use it.
     #[inline(always)]
     pub(crate) fn get(&mut self, handle: MemHandle, effort: Effort) -> Option<&Pin> {
         let place = handle as usize % RECENT;
@@ -100,10 +104,12 @@ impl Pins {
             return Some(*pin);
         }
         let (pin, place) = region::with(handle, |region| {
-            let tag_fits = self.ptag.is_null() || self.ptag == region.attributes.ptag;
-            (!region.retired && region.nic == self.nic && tag_fits).then(|| {
-                let pin = Pin { span: region.span, access: region.attributes.access, handle };
-                (pin, region.pinned_by.insert(self.vi))
+            let MemAttributes { ptag, access } = region.attributes;
+            let tag_fits = self.ptag.is_null() || self.ptag == ptag;
+            // Old programs send from untagged memory on tagged VIs. That gives the peer no rights.
+            let access = if tag_fits { access } else { Access::NONE };
+            (!region.retired && region.nic == self.nic && (tag_fits || ptag.is_null())).then(|| {
+                (Pin { span: region.span, access, handle }, region.pinned_by.insert(self.vi))
             })
         })??;
         self.held.insert(handle, (pin, place));
