@@ -1,6 +1,8 @@
 /* A peer that scribbles over the shared rings breaks its own VI and nothing else. [COUNT [SEED]] */
 #include "process_support.h"
 
+#include <poll.h>
+
 enum { RECEIVES = 16, SENDS = 8, BUFFER_BYTES = 20000, GUARD_BYTES = 4096, GUARD = 0xa5 };
 enum { STRIDE = GUARD_BYTES + BUFFER_BYTES, FENCED_BYTES = RECEIVES * STRIDE + GUARD_BYTES };
 
@@ -12,7 +14,8 @@ enum { RANDOM_BYTES, ALL_ONES, FLIPPED_BITS, SMALL_NUMBERS, STYLES };
 static unsigned long rounds, seed;
 static int style;
 
-static volatile uint64_t *find_rings(size_t *words)
+/* A second mapping, since the library unmaps its own as soon as it notices the damage. */
+static volatile uint64_t *map_rings(size_t *words)
 {
     char line[512];
     uintptr_t start, end;
@@ -23,7 +26,9 @@ static volatile uint64_t *find_rings(size_t *words)
     fclose(maps);
     CHECK_EQ(sscanf(line, "%lx-%lx", &start, &end), 2);
     *words = (end - start) / 8;
-    return (uint64_t *)start;
+    void *rings = mremap((void *)start, 0, end - start, MREMAP_MAYMOVE);
+    CHECK(rings != MAP_FAILED);
+    return rings;
 }
 
 /* Damage to real records gets past more of the reader's checks than noise does. */
@@ -48,7 +53,7 @@ static void be_the_scribbler(void)
     VIP_VI_HANDLE vi = create_vi(&e);
     connect_to(&e, vi, "victim");
     tell_target(parent, e.arena + ARENA_BYTES / 2, e.memory);
-    volatile uint64_t *rings = find_rings(&words);
+    volatile uint64_t *rings = map_rings(&words);
     /* The victim stands still meanwhile, so that it finds the records only once they are damaged. */
     hear(parent);
     CHECK_EQ(kill(parent.pid, SIGSTOP), 0);
@@ -57,8 +62,13 @@ static void be_the_scribbler(void)
                              e.memory));
     scribble(rings, words);
     CHECK_EQ(kill(parent.pid, SIGCONT), 0);
-    /* It lives on until the victim is done, or its death would free the victim of any wait. */
+    /*
+     * It lives on until the victim is done, or its death would free the victim of any wait. And it
+     * polls: with noise for a doorbell and for its records, it would only look like a stopped peer.
+     */
     tell(parent, 0);
+    while (poll(&(struct pollfd){parent.line, POLLIN, 0}, 1, 1) == 0)
+        VipRecvDone(vi, &(VIP_DESCRIPTOR *){NULL});
     hear(parent);
 }
 
