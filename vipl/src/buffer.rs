@@ -4,8 +4,11 @@ use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ops::{Deref, DerefMut};
 use std::{fmt, io, slice};
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 use crate::os::span::Span;
 use crate::provider::{self, MemHandle, Memory};
+use crate::via::descriptor::{ControlSegment, Segment};
 use crate::via::error::{Error, Result};
 use crate::{Access, Ptag};
 
@@ -85,9 +88,20 @@ pub struct Buffer(pub(crate) Box<Block>);
 pub(crate) struct Block {
     pub(crate) allocation: Allocation,
     pub(crate) len: usize,
-    /// While this buffer heads a descriptor: the others, and the descriptor's own memory.
+    /// While this buffer heads a descriptor: the others, and the descriptor's own memory. If there
+    /// are others, what is posted is `long_image`, a copy of `image` with their segments added.
     pub(crate) rest: Vec<Buffer>,
-    pub(crate) descriptor: Vec<u64>,
+    pub(crate) image: Image,
+    pub(crate) long_image: Vec<u64>,
+}
+
+/// A descriptor for one buffer, after the address of its block.
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Image {
+    pub(crate) owner: u64,
+    pub(crate) head: ControlSegment,
+    pub(crate) segments: [Segment; 2],
 }
 
 impl Buffer {
@@ -100,7 +114,8 @@ impl Buffer {
             len: allocation.span.len,
             allocation,
             rest: Vec::new(),
-            descriptor: Vec::new(),
+            image: Image::default(),
+            long_image: Vec::new(),
         }))
     }
 

@@ -4,22 +4,20 @@
 //! the queue alone owns it, and forgetting a VI leaks its buffers rather than freeing them.
 
 use std::fmt;
+use std::mem::offset_of;
 
-use crate::buffer::{Block, Buffer};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::buffer::{Block, Buffer, Image};
 use crate::provider::{DescriptorAddress, Status};
-use crate::via::descriptor::{ControlSegment, Segment, control};
+use crate::via::descriptor::{Segment, control};
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::{Fault, Operation, Refused, RemoteAddress, WorkQueue};
 
 /// Work for a queue: one or more buffers, and what to do with them. A plain [`Buffer`] converts to
 /// a send or a receive.
 #[doc(alias = "VIP_DESCRIPTOR")]
-pub struct Descriptor {
-    head: Buffer,
-    control: u16,
-    immediate: u32,
-    remote: Option<RemoteAddress>,
-}
+pub struct Descriptor(Buffer);
 
 impl From<Buffer> for Descriptor {
     #[inline]
@@ -33,27 +31,45 @@ impl Descriptor {
     #[doc(alias = "VIP_CONTROL_OP_SENDRECV")]
     #[inline]
     pub fn new(buffer: Buffer) -> Self {
-        Self { head: buffer, control: control::OP_SENDRECV, immediate: 0, remote: None }
+        Self::of(control::OP_SENDRECV, buffer)
     }
 
     /// Writes the buffer's bytes to the peer's memory. The peer's program takes no part.
     #[doc(alias = "VIP_CONTROL_OP_RDMAWRITE")]
     #[inline]
     pub fn rdma_write(buffer: Buffer, to: RemoteAddress) -> Self {
-        Self { control: control::OP_RDMA_WRITE, remote: Some(to), ..Self::new(buffer) }
+        Self::of(control::OP_RDMA_WRITE, buffer).at(to)
     }
 
     /// Fills the buffer, up to its length, from the peer's memory.
     #[doc(alias = "VIP_CONTROL_OP_RDMAREAD")]
     #[inline]
     pub fn rdma_read(buffer: Buffer, from: RemoteAddress) -> Self {
-        Self { control: control::OP_RDMA_READ, remote: Some(from), ..Self::new(buffer) }
+        Self::of(control::OP_RDMA_READ, buffer).at(from)
+    }
+
+    #[inline]
+    fn of(operation: u16, mut buffer: Buffer) -> Self {
+        let head = &mut buffer.0.image.head;
+        (head.control, head.immediate) = (operation, 0);
+        Self(buffer)
+    }
+
+    #[inline]
+    fn at(mut self, RemoteAddress { address, region }: RemoteAddress) -> Self {
+        self.block().image.segments[0] = Segment { address, region, length: 0 };
+        self
+    }
+
+    #[inline]
+    fn block(&mut self) -> &mut Block {
+        &mut self.0.0
     }
 
     /// Adds a buffer to gather from or scatter to, after the others.
     #[must_use]
     pub fn and(mut self, buffer: Buffer) -> Self {
-        self.head.0.rest.push(buffer);
+        self.block().rest.push(buffer);
         self
     }
 
@@ -61,28 +77,33 @@ impl Descriptor {
     #[doc(alias = "VIP_CONTROL_IMMEDIATE")]
     #[must_use]
     #[inline]
-    pub fn immediate(self, value: u32) -> Self {
-        Self { control: self.control | control::IMMEDIATE, immediate: value, ..self }
+    pub fn immediate(mut self, value: u32) -> Self {
+        let head = &mut self.block().image.head;
+        (head.control, head.immediate) = (head.control | control::IMMEDIATE, value);
+        self
     }
 
     /// Holds this back until every earlier RDMA read on the queue has finished.
     #[doc(alias = "VIP_CONTROL_QFENCE")]
     #[must_use]
-    pub fn fence(self) -> Self {
-        Self { control: self.control | control::FENCE, ..self }
+    pub fn fence(mut self) -> Self {
+        self.block().image.head.control |= control::FENCE;
+        self
     }
 
     /// The first buffer. Any others are dropped.
     #[inline]
     pub fn into_buffer(mut self) -> Buffer {
-        self.head.0.rest.clear();
-        self.head
+        if !self.block().rest.is_empty() {
+            self.block().rest.clear();
+        }
+        self.0
     }
 
     /// All the buffers, in order.
     pub fn into_buffers(mut self) -> Vec<Buffer> {
-        let mut buffers = std::mem::take(&mut self.head.0.rest);
-        buffers.insert(0, self.head);
+        let mut buffers = std::mem::take(&mut self.block().rest);
+        buffers.insert(0, self.0);
         buffers
     }
 
@@ -93,68 +114,60 @@ impl Descriptor {
         queue: WorkQueue,
         post: impl FnOnce(DescriptorAddress) -> Result<()>,
     ) -> Result<(), Refused<Self>> {
-        let Self { head, control, immediate, remote } = self;
-        let block = Box::into_raw(head.0);
+        let block = Box::into_raw(self.0.0);
         // SAFETY: the box was ours a moment ago, and nobody else has its address yet.
-        let address = unsafe { &mut *block }.lay_out(
-            block.expose_provenance(),
-            queue,
-            control,
-            immediate,
-            remote,
-        );
-        post(address).map_err(|error| {
-            // SAFETY: it was not queued, so it is still ours.
-            let head = Buffer(unsafe { Box::from_raw(block) });
-            Refused::new(Self { head, control, immediate, remote }, error)
-        })
+        let address = unsafe { &mut *block }.lay_out(block.expose_provenance(), queue);
+        // SAFETY: it was not queued, so it is still ours.
+        post(address)
+            .map_err(|error| Refused::new(Self(Buffer(unsafe { Box::from_raw(block) })), error))
     }
 }
 
-const CONTROL_WORDS: usize = size_of::<ControlSegment>() / 8;
-
 impl Block {
     #[inline]
-    fn lay_out(
-        &mut self,
-        owner: usize,
-        queue: WorkQueue,
-        control: u16,
-        immediate: u32,
-        remote: Option<RemoteAddress>,
-    ) -> DescriptorAddress {
-        let segment = |allocation: &crate::buffer::Allocation, len: usize| {
-            let length = if queue == WorkQueue::Recv { allocation.span.len } else { len };
-            Segment {
-                address: allocation.span.address as u64,
-                region: allocation.handle(),
-                length: length.try_into().unwrap_or(u32::MAX),
-            }
+    fn is_rdma(&self) -> bool {
+        self.image.head.control & control::OP_MASK != control::OP_SENDRECV
+    }
+
+    #[inline]
+    fn segment(&self, queue: WorkQueue) -> Segment {
+        let len = if queue == WorkQueue::Recv { self.allocation.span.len } else { self.len };
+        Segment {
+            address: self.allocation.span.address as u64,
+            region: self.allocation.handle(),
+            length: len.try_into().unwrap_or(u32::MAX),
+        }
+    }
+
+    #[inline]
+    fn lay_out(&mut self, owner: usize, queue: WorkQueue) -> DescriptorAddress {
+        let (place, segment) = (usize::from(self.is_rdma()), self.segment(queue));
+        let image = &mut self.image;
+        (image.owner, image.segments[place]) = (owner as u64, segment);
+        (image.head.segment_count, image.head.length) = (place as u16 + 1, segment.length);
+        let start = match self.rest.is_empty() {
+            true => (&raw mut self.image).expose_provenance(),
+            false => self.lay_out_rest(queue),
         };
-        let count = usize::from(remote.is_some()) + 1 + self.rest.len();
-        self.descriptor.resize(1 + CONTROL_WORDS + 2 * count, 0);
-        let (head, segments) = self.descriptor.split_at_mut(1 + CONTROL_WORDS);
-        let (mut places, mut length) = (segments.as_chunks_mut::<2>().0.iter_mut(), 0u32);
-        let mut put = |segment: Segment| {
-            length = length.saturating_add(segment.length);
-            *places.next().expect("there is one for each") = zerocopy::transmute!(segment);
-        };
-        remote.into_iter().for_each(|RemoteAddress { address, region }| {
-            put(Segment { address, region, length: 0 })
-        });
-        put(segment(&self.allocation, self.len));
-        self.rest.iter().for_each(|buffer| put(segment(&buffer.0.allocation, buffer.len())));
-        let segment_count = count.try_into().unwrap_or(u16::MAX);
-        let words: [u64; CONTROL_WORDS] = zerocopy::transmute!(ControlSegment {
-            segment_count,
-            control,
-            immediate,
-            length,
-            ..Default::default()
-        });
-        head[0] = owner as u64;
-        head[1..].copy_from_slice(&words);
-        DescriptorAddress(self.descriptor.as_mut_ptr().expose_provenance() + 8)
+        DescriptorAddress(start + offset_of!(Image, head))
+    }
+
+    fn lay_out_rest(&mut self, queue: WorkQueue) -> usize {
+        let (head, long) = (&mut self.image.head, &mut self.long_image);
+        let first = usize::from(head.segment_count);
+        let rest = self.rest.iter().map(|buffer| buffer.0.segment(queue));
+        head.segment_count = (first + rest.len()).try_into().unwrap_or(u16::MAX);
+        head.length = rest.clone().fold(head.length, |sum, next| sum.saturating_add(next.length));
+        let words: &[u64; size_of::<Image>() / 8] = zerocopy::transmute_ref!(&self.image);
+        long.clear();
+        long.extend(&words[..offset_of!(Image, segments) / 8 + 2 * first]);
+        long.extend(rest.flat_map(|segment| -> [u64; 2] { zerocopy::transmute!(segment) }));
+        long.as_mut_ptr().expose_provenance()
+    }
+
+    /// Brings `image` up to date with what the provider wrote.
+    fn copy_back(&mut self) {
+        self.image = Image::read_from_prefix(self.long_image.as_bytes()).expect("it is longer").0;
     }
 }
 
@@ -165,28 +178,15 @@ impl Block {
 #[inline]
 pub(crate) unsafe fn reclaim(address: DescriptorAddress) -> Descriptor {
     // SAFETY: the word before the descriptor is the address of the leaked box.
-    let block: Box<Block> = unsafe {
+    let mut block: Box<Block> = unsafe {
         Box::from_raw(std::ptr::with_exposed_provenance_mut(
             std::ptr::with_exposed_provenance::<usize>(address.0 - 8).read(),
         ))
     };
-    let ControlSegment { control, immediate, .. } = block.control_segment();
-    let remote = (control & control::OP_MASK != control::OP_SENDRECV).then(|| {
-        let first: Segment = zerocopy::transmute!(
-            *block.descriptor[1 + CONTROL_WORDS..].first_chunk::<2>().expect("it was laid out")
-        );
-        RemoteAddress::new(first.address, first.region)
-    });
-    Descriptor { head: Buffer(block), control, immediate, remote }
-}
-
-impl Block {
-    #[inline]
-    fn control_segment(&self) -> ControlSegment {
-        zerocopy::transmute!(
-            *self.descriptor[1..].first_chunk::<CONTROL_WORDS>().expect("it was laid out")
-        )
+    if !block.rest.is_empty() {
+        block.copy_back();
     }
+    Descriptor(Buffer(block))
 }
 
 /// A descriptor that has finished, well or not, with its buffers.
@@ -194,7 +194,6 @@ impl Block {
 pub struct Completion {
     descriptor: Descriptor,
     status: Status,
-    len: u32,
 }
 
 impl Completion {
@@ -203,11 +202,10 @@ impl Completion {
     #[inline]
     pub(crate) unsafe fn new(address: DescriptorAddress, status: Status) -> Self {
         // SAFETY: as the caller promises.
-        let mut descriptor = unsafe { reclaim(address) };
-        let head = &mut *descriptor.head.0;
-        let len = if status.is_ok() { head.control_segment().length } else { 0 };
+        let mut done = Self { descriptor: unsafe { reclaim(address) }, status };
+        let (len, head) = (done.transferred(), done.descriptor.block());
         if matches!(status.operation(), Operation::Receive | Operation::RemoteRdmaWrite) {
-            let mut left = if status.operation() == Operation::Receive { len as usize } else { 0 };
+            let mut left = if status.operation() == Operation::Receive { len } else { 0 };
             let mut fill = |capacity: usize| {
                 let filled = left.min(capacity);
                 left -= filled;
@@ -216,7 +214,7 @@ impl Completion {
             head.len = fill(head.allocation.span.len);
             head.rest.iter_mut().for_each(|buffer| buffer.0.len = fill(buffer.capacity()));
         }
-        Self { descriptor, status, len }
+        done
     }
 
     /// Whether it succeeded. A receive is [`Flushed`](Fault::Flushed) when the connection has ended.
@@ -244,20 +242,20 @@ impl Completion {
     #[doc(alias = "Length")]
     #[inline]
     pub fn transferred(&self) -> usize {
-        self.len as usize
+        if self.status.is_ok() { self.descriptor.0.0.image.head.length as usize } else { 0 }
     }
 
     /// The word that the peer added to its send or write, if it did.
     #[doc(alias = "ImmediateData")]
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.status.has_immediate().then_some(self.descriptor.immediate)
+        self.status.has_immediate().then_some(self.descriptor.0.0.image.head.immediate)
     }
 
     /// The bytes of the first buffer. After a receive, each buffer's length is what arrived in it.
     #[inline]
     pub fn data(&self) -> &[u8] {
-        &self.descriptor.head
+        &self.descriptor.0
     }
 
     /// The first buffer. Any others are dropped.
@@ -281,10 +279,12 @@ impl From<Fault> for Error {
 
 impl fmt::Debug for Descriptor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let block = &self.0.0;
+        let Segment { address, region, .. } = block.image.segments[0];
         f.debug_struct("Descriptor")
-            .field("first", &self.head)
-            .field("rest", &self.head.0.rest)
-            .field("remote", &self.remote)
+            .field("first", &self.0)
+            .field("rest", &block.rest)
+            .field("remote", &block.is_rdma().then_some(RemoteAddress { address, region }))
             .finish()
     }
 }
@@ -295,7 +295,7 @@ impl fmt::Debug for Completion {
         fields
             .field("operation", &self.operation())
             .field("status", &self.status())
-            .field("transferred", &self.len);
+            .field("transferred", &self.transferred());
         fields.field("immediate", &self.immediate()).finish()
     }
 }
