@@ -173,7 +173,13 @@ impl Socket {
     /// The spans may be written.
     pub(crate) unsafe fn receive_spans(&self, spans: &[Span]) -> io::Result<usize> {
         // SAFETY: as the caller promises.
-        counted(unsafe { libc::recvmsg(self.raw(), &mut message_of(spans), 0) })
+        counted(unsafe {
+            match spans {
+                // The kernel then has no list to copy in, which a poll would pay for each time.
+                [span] => libc::recv(self.raw(), span.pointer().cast(), span.len, 0),
+                _ => libc::recvmsg(self.raw(), &mut message_of(spans), 0),
+            }
+        })
     }
 
     /// Whether the peer has closed its end, or died.

@@ -9,6 +9,7 @@ use super::mailbox::Task;
 use super::vi::{Side, Vi};
 use crate::link::Glance;
 use crate::os::park::{Deadline, earliest};
+use crate::transport::Pipe;
 use crate::transport::shm::Bell;
 use crate::via::attributes::WorkQueue;
 use crate::via::effort::Effort;
@@ -250,6 +251,8 @@ impl Vi {
         pace.polls = 0;
         if is_polled {
             self.link.iter_mut().for_each(|link| link.disarm());
+            // Brief polls do not flush, and a lazy send may just have missed the peer's arming.
+            self.link.iter_mut().filter_map(|link| link.shm()).for_each(Pipe::flush);
             return false;
         }
         if std::mem::take(&mut pace.has_lazy_sends) {

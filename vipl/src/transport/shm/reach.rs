@@ -1,15 +1,14 @@
 //! The initiator's half of direct access: it copies to or from what the peer has granted, through
 //! a mapping of the region's file if there is one, and else through the kernel.
 
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
-
 use super::grants::{Channel, FILE_NOTICE, slot_of};
+use super::layout::GRANT_SLOTS;
 use crate::os::cross_memory;
 use crate::os::fork::Fd;
-use crate::os::mapping::Mapping;
+use crate::os::mapping::{Mapping, prefetch_for_write};
 use crate::os::span::{Cursor, Span};
 use crate::transport::{Motion, Transfer};
 use crate::via::attributes::Access;
@@ -29,7 +28,7 @@ pub(super) struct Reach {
     /// `None` if the kernel will not copy for us.
     pid: Option<i32>,
     /// By slot, so that a peer cannot make us keep more mappings than it has grants.
-    files: FxHashMap<usize, (MemHandle, Mapping)>,
+    files: Vec<Option<(MemHandle, Mapping)>>,
     marks: u32,
     last_kernel_copy: Option<Instant>,
     streak: u32,
@@ -42,7 +41,7 @@ impl Reach {
         let pid = channel.socket.credentials().ok().map(|peer| peer.pid);
         Self {
             pid: pid.filter(|&pid| pid > 0 && cross_memory::KEEPS_ORDER),
-            files: FxHashMap::default(),
+            files: Vec::new(),
             marks: 0,
             last_kernel_copy: None,
             streak: 0,
@@ -54,12 +53,10 @@ impl Reach {
     pub(super) fn on_notice(&mut self, notice: [u8; FILE_NOTICE], file: Option<Fd>) {
         let [a, b, c, d, len @ ..] = notice;
         let region = MemHandle::from_le_bytes([a, b, c, d]);
-        match file
-            .and_then(|file| Mapping::not_inherited(&file, u64::from_le_bytes(len) as usize).ok())
-        {
-            Some(mapping) => self.files.insert(slot_of(region), (region, mapping)),
-            None => self.files.remove(&slot_of(region)),
-        };
+        let len = u64::from_le_bytes(len) as usize;
+        let mapping = file.and_then(|file| Mapping::not_inherited(&file, len).ok());
+        self.files.resize_with(GRANT_SLOTS, || None);
+        self.files[slot_of(region)] = mapping.map(|mapping| (region, mapping));
     }
 
     /// Says whether the transfer was made. If not, the pipe gets the peer's own verdict on it.
@@ -69,45 +66,57 @@ impl Reach {
     #[inline(always)]
     pub(super) unsafe fn transfer(&mut self, channel: &Channel, transfer: &Transfer<'_>) -> bool {
         let Channel { memory, side, .. } = channel;
+        let file = match self.files.get(slot_of(transfer.region)) {
+            Some(Some((region, file))) if *region == transfer.region => Some(file.span()),
+            _ => None,
+        };
+        if let (Some(file), Motion::Write) = (file, transfer.motion) {
+            // The line comes while the checks are made, so this address is still unchecked.
+            let start = memory.word(side.peer().grant(slot_of(transfer.region)) + 8).load(Relaxed);
+            let offset = transfer.remote.address.wrapping_sub(start as usize);
+            prefetch_for_write(file.address.wrapping_add(offset));
+        }
         if memory.word(side.peer().landed()).load(Acquire) != transfer.requests {
             return false;
         }
         self.marks = self.marks.wrapping_add(1);
         let mark = memory.word(side.mark());
         mark.store(u64::from(self.marks) << 32 | u64::from(transfer.region), SeqCst);
-        let done = granted(channel, transfer).is_some_and(|region| {
-            let file = self.files.get(&slot_of(transfer.region));
-            match file.filter(|(handle, file)| {
-                *handle == transfer.region && file.span().len == region.len
-            }) {
-                Some((_, file)) => {
-                    let remote = file
-                        .span()
-                        .skip(transfer.remote.address - region.address)
-                        .take(transfer.remote.len);
-                    // SAFETY: `remote` is within our mapping, and the caller vouches for the rest.
-                    unsafe { self.copy(transfer, remote) };
-                    true
-                }
-                // SAFETY: as the caller promises.
-                None => unsafe { self.copy_by_kernel(channel, transfer) },
+        let done = match (granted(channel, transfer), file) {
+            (None, _) => false,
+            (Some(region), Some(file)) if file.len == region.len => {
+                let offset = transfer.remote.address - region.address;
+                // SAFETY: the span is within our mapping, and the caller vouches for the rest.
+                unsafe { self.copy(transfer, file.skip(offset).take(transfer.remote.len)) };
+                true
             }
-        });
+            // SAFETY: as the caller promises.
+            _ => unsafe { self.copy_by_kernel(channel, transfer) },
+        };
         mark.store(0, Release);
         done
     }
 
     /// # Safety
     /// `remote` and the local spans are valid, and equally long.
-    #[inline]
+    #[inline(always)]
     unsafe fn copy(&mut self, transfer: &Transfer<'_>, remote: Span) {
         if let (Motion::Write, &[word]) = (transfer.motion, transfer.local)
             && word.len == 8
             && remote.address.is_multiple_of(8)
         {
             // SAFETY: as the caller promises.
-            return unsafe { remote.publish(word.pointer().cast::<[u8; 8]>().read()) };
+            unsafe { Span::new(remote.address, 8).publish(word.pointer().cast::<[u8; 8]>().read()) }
+        } else {
+            // SAFETY: as the caller promises.
+            unsafe { self.copy_spans(transfer, remote) }
         }
+    }
+
+    /// # Safety
+    /// As for `copy`.
+    #[inline(never)]
+    unsafe fn copy_spans(&mut self, transfer: &Transfer<'_>, remote: Span) {
         self.local.clear();
         transfer.local.iter().for_each(|&span| self.local.push(span));
         // SAFETY: as the caller promises.
@@ -126,6 +135,7 @@ impl Reach {
 
     /// # Safety
     /// The local spans are valid.
+    #[inline(never)]
     unsafe fn copy_by_kernel(&mut self, channel: &Channel, transfer: &Transfer<'_>) -> bool {
         let Some(pid) = self.pid else { return false };
         if transfer.announced || transfer.remote.len > KERNEL_COPY_LIMIT {
@@ -164,7 +174,7 @@ impl Reach {
 }
 
 /// The whole region, if the peer's grant allows the transfer. Our mark must be set.
-#[inline]
+#[inline(always)]
 fn granted(channel: &Channel, transfer: &Transfer<'_>) -> Option<Span> {
     let at = channel.side.peer().grant(slot_of(transfer.region));
     let word = |index: usize| channel.memory.word(at + 8 * index).load(SeqCst);
