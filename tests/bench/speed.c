@@ -142,9 +142,9 @@ static double stream(int changing, const memory *target)
             if (!second && changing)
                 check(finished->DS[0].Local.Data.Address, done);
         }
-        /* Only a send tells the target that the writes before it have landed. */
+        /* Only a send tells the target that the writes have landed. It sleeps, as ib_write_bw's does. */
         if (target && !second)
-            spin_on(VipRecvDone, vi);
+            OK(VipRecvWait(vi, VIP_INFINITE, &empty));
         if (target || !second) {
             post_send(vi, describe(NULL, data, 0));
             spin_on(VipSendDone, vi);

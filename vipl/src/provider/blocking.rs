@@ -23,7 +23,13 @@ const SHARED: Duration = Duration::from_micros(2);
 /// One that takes longer than this has met a thread that does not give way in turn.
 const HOGGED: Duration = Duration::from_micros(800);
 
+/// How long a thread polls in vain before it yields, and how often it looks at the clock for that.
+const LONGEST_TURN: Duration = Duration::from_micros(200);
+const POLLS_PER_CLOCK: u32 = 32;
+
 thread_local! {
+    /// When this thread last gave way, or began to poll in vain.
+    static POLLING_SINCE: Cell<Option<Instant>> = const { Cell::new(None) };
     /// The last yield let another thread run, so spinning would only keep that one waiting.
     static CROWDED: Cell<bool> = const { Cell::new(false) };
     /// How many more waits go without yielding, and how many the next hog costs.
@@ -66,9 +72,22 @@ pub(super) fn spin<T>(timeout: Option<Duration>, mut look: impl FnMut() -> Optio
 /// Programs spin on Done with more threads than there are cores. Now and then, let the others run.
 #[inline]
 pub(super) fn give_way(empty_polls: u32) {
-    if is_time_to_give_way(empty_polls) {
-        std::thread::yield_now();
+    if empty_polls % POLLS_PER_CLOCK == POLLS_PER_CLOCK - 1 {
+        give_way_if_due(empty_polls);
     }
+}
+
+/// A count alone would let slow polls, as of a socket, keep the core for far longer.
+fn give_way_if_due(empty_polls: u32) {
+    let is_first = empty_polls < POLLS_PER_CLOCK;
+    let since = POLLING_SINCE.get().filter(|_| !is_first);
+    if is_time_to_give_way(empty_polls) || since.is_some_and(|since| since.elapsed() > LONGEST_TURN)
+    {
+        std::thread::yield_now();
+    } else if since.is_some() {
+        return;
+    }
+    POLLING_SINCE.set(Some(Instant::now()));
 }
 
 #[inline]
