@@ -147,12 +147,8 @@ impl Reach {
         if self.streak >= STREAM_LENGTH {
             return false;
         }
-        // While the socket is open, the pid is still the peer's, and still runs the same program.
-        if self.seen_alive.is_none_or(|seen| now - seen > STILL_ALIVE) {
-            if channel.socket.has_hung_up() {
-                return false;
-            }
-            self.seen_alive = Some(now);
+        if !self.is_alive(channel, now, STILL_ALIVE) {
+            return false;
         }
         let read = transfer.motion == Motion::Read;
         let parts = <[Span; 2]>::from(transfer.remote.split_last_word());
@@ -160,6 +156,8 @@ impl Reach {
             if read || parts[0].len == 0 { std::slice::from_ref(&transfer.remote) } else { &parts };
         // SAFETY: as the caller promises.
         let copied = unsafe { cross_memory::copy(pid, transfer.local, remote, read) };
+        // Looking again now, while the peer is busy, spares the next transfer the wait.
+        self.is_alive(channel, now, STILL_ALIVE / 2);
         self.last_kernel_copy = Some(Instant::now());
         if let Err(error) = &copied
             && error.raw_os_error() != Some(libc::EFAULT)
@@ -170,6 +168,14 @@ impl Reach {
             self.pid = None;
         }
         copied.is_ok_and(|count| count == transfer.remote.len)
+    }
+
+    /// While the socket is open, the pid is still the peer's, and still runs the same program.
+    fn is_alive(&mut self, channel: &Channel, now: Instant, within: Duration) -> bool {
+        if self.seen_alive.is_none_or(|seen| now - seen > within) {
+            self.seen_alive = (!channel.socket.has_hung_up()).then_some(now);
+        }
+        self.seen_alive.is_some()
     }
 }
 
