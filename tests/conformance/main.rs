@@ -8,6 +8,7 @@ mod bad_input;
 mod completion;
 mod connecting;
 mod destroy;
+mod extensions;
 mod faults;
 mod layout;
 mod limits;
@@ -27,6 +28,7 @@ fn main() -> std::process::ExitCode {
         connecting::cases(),
         loss::cases(),
         destroy::cases(),
+        extensions::cases(),
         bad_input::cases(),
         limits::cases(),
         layout::cases(),
