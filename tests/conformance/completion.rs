@@ -11,7 +11,7 @@ suite! {
         a_cq_has_one_entry_for_each_descriptor,
         a_cq_wakes_for_a_vi_that_had_gone_quiet,
     ];
-    DELIVERY => [cq_notify_takes_one_entry_each, a_cq_is_resized_under_traffic];
+    DELIVERY => [cq_notify_takes_one_entry_each, a_cq_is_resized_under_traffic, a_cq_that_is_spun_on_misses_nothing];
     [wait_and_notify_are_refused_on_a_bound_queue, a_destroyed_vi_leaves_no_entries, threads_take_long_turns_on_one_queue]
 }
 
@@ -211,6 +211,63 @@ fn a_cq_wakes_for_a_vi_that_had_gone_quiet(level: u16) {
                     end.meet();
                 }
                 vis[turn].post(Send, end.descriptor(0, &[]));
+            }
+        },
+    );
+}
+
+/// Long polling by one thread takes the shortest way through the library.
+fn a_cq_that_is_spun_on_misses_nothing(level: u16) {
+    const COUNT: usize = 1000;
+    const BURST: usize = 50;
+    let length = |number: usize| [8, 8, 33, 8, 2000, 8, 8, 5000][number % 8];
+    let spin = |cq| {
+        let (began, mut vi, mut is_recv) = (std::time::Instant::now(), null_mut(), 0);
+        while call!(VipCQDone(cq, &mut vi, &mut is_recv)) == VIP_NOT_DONE {
+            assert!(began.elapsed() < vipl_tests::PATIENCE, "no entry came");
+        }
+        assert_eq!(is_recv, VIP_TRUE);
+        Vi(vi)
+    };
+    connected(
+        level,
+        |end| {
+            let (cq, room) = (end.cq(), end.memory(COUNT * 5000));
+            let vis = on_one_cq(end, cq, 3);
+            let mut posted = [(); 3].map(|()| std::collections::VecDeque::new());
+            for number in 0..COUNT {
+                let data = room.part(number * 5000, length(number));
+                let receive = vis[number % 3].post(Recv, end.descriptor(0, &[data]));
+                posted[number % 3].push_back((receive, data, number));
+            }
+            let spare = vis[0].post(Recv, end.descriptor(0, &[]));
+            end.meet();
+            for number in 0..COUNT {
+                if number % BURST == 0 {
+                    (0..5000)
+                        .for_each(|_| gives!(VIP_NOT_DONE, VipCQDone(cq, &mut null_mut(), &mut 0)));
+                    end.sent(end.send(&[]), SENT);
+                }
+                let vi = spin(cq);
+                let index = vis.iter().position(|known| known.0 == vi.0).expect("one of ours");
+                let (receive, data, number) = posted[index].pop_front().expect("no entry too many");
+                assert_eq!(vi.done(Recv), (VIP_SUCCESS, receive.pointer));
+                data.assert_holds(number);
+            }
+            assert_no_entry(cq);
+            end.peer.kill();
+            assert_eq!(spin(cq).done(Recv), (VIP_DESCRIPTOR_ERROR, spare.pointer));
+        },
+        |end| {
+            let (vis, room) = (on_one_cq(end, null_mut(), 3), end.memory(COUNT * 5000));
+            let requests = [(); COUNT / BURST].map(|()| end.recv(&[]));
+            end.meet();
+            for number in 0..COUNT {
+                if number % BURST == 0 {
+                    end.received(requests[number / BURST], RECEIVED);
+                }
+                let data = room.part(number * 5000, length(number)).fill(number);
+                vis[number % 3].post(Send, end.descriptor(0, &[data]));
             }
         },
     );

@@ -18,7 +18,7 @@ use crate::via::status::{Operation, Status};
 /// What a look for one message found.
 pub(crate) enum Glance {
     Nothing,
-    /// The oldest receive has finished, and left its queue.
+    /// The oldest receive is complete. The caller sees to its place in the queue.
     Received(DescriptorAddress, Status),
     /// Only the general path can tell.
     Other,
@@ -130,7 +130,7 @@ impl Link {
         true
     }
 
-    /// Looks for one short message, for the receive at the head of its queue.
+    /// Looks for one short message, for the oldest unfinished receive.
     #[inline(always)]
     pub(crate) fn glance(&mut self, endpoint: &mut Endpoint, effort: Effort) -> Glance {
         let (true, AnyPipe::Shm(pipe)) = (self.is_clear, &mut self.pipe) else {
@@ -154,7 +154,6 @@ impl Link {
         let Some(status) = receive.fill(endpoint, &mut self.inbound, &header, payload) else {
             return Glance::Other;
         };
-        endpoint.recv.skip();
         pipe.landed(self.inbound.landed);
         pipe.pass(record);
         Glance::Received(address, status)

@@ -5,13 +5,15 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use super::blocking::{Blocked, give_way, spin, timed_out};
+use super::blocking::{Blocked, give_way, is_time_to_give_way, spin, timed_out};
 use super::cq::{Cq, CqHandler};
 use super::nic::{Object, PROCESS};
 use super::vi::{Vi, with_vi};
 use super::worker::Job;
+use crate::link::Glance;
 use crate::os::park::{block_until, deadline_after};
 use crate::via::attributes::WorkQueue;
+use crate::via::effort::Effort;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 
@@ -76,13 +78,25 @@ fn sweep(
         let Some((vi, idleness)) = (visits != 0).then(|| cq.next_to_visit(arming)).flatten() else {
             break;
         };
+        visits -= 1;
+        // The poll that gives way is a full one, which also notices a pipe that has failed.
+        if !arming && !is_time_to_give_way(cq.empty_polls.wrapping_add(1)) {
+            // This is against the lock order, but entering never waits.
+            match Vi::enter(vi).map_or(Glance::Other, |mut vi| vi.visit_briefly(handle, idleness)) {
+                Glance::Received(..) => {
+                    (cq.total, cq.empty_polls) = (cq.total + 1, 0);
+                    return Ok((Some((vi, WorkQueue::Recv)), 0));
+                }
+                Glance::Nothing => continue,
+                Glance::Other => {}
+            }
+        }
         drop(cq);
         let stays = with_vi(vi, |vi| vi.visit(handle, idleness, arming));
         cq = Cq::lock(handle)?;
         if stays.is_err() {
             cq.deactivate(vi);
         }
-        visits -= 1;
     }
     if cq.entries.is_empty() {
         cq.signal.lower();
@@ -93,7 +107,28 @@ fn sweep(
 }
 
 impl Vi {
-    #[inline]
+    /// Looks for one short message. Its entry goes straight to the caller, and not through the CQ.
+    #[inline(always)]
+    fn visit_briefly(&mut self, cq: Handle, idleness: u32) -> Glance {
+        let side = self.side_for(cq);
+        let idleness = self.sides[side].idleness.saturating_add(idleness);
+        if self.sides[WorkQueue::Recv as usize].cq != cq || idleness >= IDLENESS_LIMIT {
+            return Glance::Other;
+        }
+        let found = self.glance(Effort::Full);
+        match found {
+            Glance::Received(_, status) => {
+                self.endpoint.recv.finish(status);
+                self.endpoint.recv.take_news();
+                self.sides[side].idleness = 0;
+            }
+            Glance::Nothing => self.sides[side].idleness = idleness,
+            Glance::Other => {}
+        }
+        found
+    }
+
+    #[inline(never)]
     fn visit(&mut self, cq: Handle, idleness: u32, arming: bool) {
         if arming {
             self.arm()

@@ -96,11 +96,11 @@ impl Vi {
         }
     }
 
-    /// A poll for one short message, by a caller that has been polling, with nobody else to be told.
+    /// A poll for one short message, by a caller that has been polling.
     #[inline(always)]
     pub(super) fn glance(&mut self, effort: Effort) -> Glance {
         let (Some(link), pace) = (&mut self.link, &mut self.pace) else { return Glance::Other };
-        if pace.is_armed || !self.sides[WorkQueue::Recv as usize].is_quiet() {
+        if pace.is_armed {
             return Glance::Other;
         }
         pace.polls = pace.polls.wrapping_add(1);

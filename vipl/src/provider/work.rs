@@ -189,11 +189,17 @@ impl Vi {
         }
         // The poll that gives way is a full one, which also notices a pipe that has failed.
         let empty_polls = self.pace.empty_polls.wrapping_add(1);
-        if queue == WorkQueue::Send || is_time_to_give_way(empty_polls) {
+        if queue == WorkQueue::Send
+            || !self.sides[queue as usize].is_quiet()
+            || is_time_to_give_way(empty_polls)
+        {
             return None;
         }
         let (found, empty_polls) = match self.glance(effort) {
-            Glance::Received(descriptor, status) => (Dequeued::Done(descriptor, status), 0),
+            Glance::Received(descriptor, status) => {
+                self.endpoint.recv.skip();
+                (Dequeued::Done(descriptor, status), 0)
+            }
             Glance::Nothing => (Dequeued::NotDone, empty_polls),
             Glance::Other => return None,
         };
