@@ -131,7 +131,8 @@ impl Header {
         fill(room.skip(HEADER));
         let one_sided =
             self.kind == kind::READ || (self.kind == kind::WRITE && !self.has(flag::IMMEDIATE));
-        pipe.commit(HEADER + inline, Traits { bulk: inline < self.payload_len(), one_sided });
+        let (bulk, report) = (inline < self.payload_len(), self.kind == kind::ACK);
+        pipe.commit(HEADER + inline, Traits { bulk, one_sided, report });
         true
     }
 

@@ -34,6 +34,8 @@ pub(crate) struct Traits {
     pub(crate) bulk: bool,
     /// The peer's program may be waiting for it without calling the library.
     pub(crate) one_sided: bool,
+    /// It only reports on input, so the peer's program is not waiting for it.
+    pub(crate) report: bool,
 }
 
 /// What an armed pipe reports, besides input.

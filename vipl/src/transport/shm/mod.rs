@@ -268,7 +268,9 @@ impl Pipe for ShmPipe {
     #[inline(always)]
     fn commit(&mut self, len: usize, traits: Traits) {
         self.writer.commit(len);
-        self.lull.on_send();
+        if !traits.report {
+            self.lull.on_send();
+        }
         self.news |= if traits.one_sided { INPUT | ONE_SIDED } else { INPUT };
         if traits.bulk {
             self.writer.start_bulk();
