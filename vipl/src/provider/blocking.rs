@@ -28,8 +28,8 @@ const LONGEST_TURN: Duration = Duration::from_micros(200);
 const POLLS_PER_CLOCK: u32 = 32;
 
 thread_local! {
-    /// When this thread last gave way, or began to poll in vain.
-    static POLLING_SINCE: Cell<Option<Instant>> = const { Cell::new(None) };
+    /// When this thread last gave way or began to poll in vain, and when it last read the clock.
+    static TURN: Cell<Option<(Instant, Instant)>> = const { Cell::new(None) };
     /// The last yield let another thread run, so spinning would only keep that one waiting.
     static CROWDED: Cell<bool> = const { Cell::new(false) };
     /// How many more waits go without yielding, and how many the next hog costs.
@@ -79,15 +79,18 @@ pub(super) fn give_way(empty_polls: u32) {
 
 /// A count alone would let slow polls, as of a socket, keep the core for far longer.
 fn give_way_if_due(empty_polls: u32) {
-    let is_first = empty_polls < POLLS_PER_CLOCK;
-    let since = POLLING_SINCE.get().filter(|_| !is_first);
-    if is_time_to_give_way(empty_polls) || since.is_some_and(|since| since.elapsed() > LONGEST_TURN)
-    {
+    let now = Instant::now();
+    // A long gap means that the thread has other work between its polls.
+    let turn =
+        TURN.get().filter(|&(_, last)| empty_polls > POLLS_PER_CLOCK && now - last < LONGEST_TURN);
+    let began = turn.map_or(now, |(began, _)| began);
+    if is_time_to_give_way(empty_polls) || now - began > LONGEST_TURN {
         std::thread::yield_now();
-    } else if since.is_some() {
-        return;
+        let now = Instant::now();
+        TURN.set(Some((now, now)));
+    } else {
+        TURN.set(Some((began, now)));
     }
-    POLLING_SINCE.set(Some(Instant::now()));
 }
 
 #[inline]

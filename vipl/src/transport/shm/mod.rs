@@ -158,6 +158,9 @@ impl ShmPipe {
         }
         self.report_room();
         let found = self.reader.look();
+        if matches!(found, Found::Nothing) && self.hung_up {
+            return Found::Unknown;
+        }
         if matches!(found, Found::Nothing) && self.lull.is_stream() {
             if effort == Effort::Brief {
                 return Found::Unknown;
