@@ -135,8 +135,14 @@ static inline Target make_target(Nic *nic)
     /* Allocated memory bars a suspend, and a close would unmap it under the fill. */
     Target target = {.is_allocated = !round_->may_suspend && !round_->may_close && one_in(2)};
     if (target.is_allocated) {
-        CHECK_OK(VipxAllocMem(handle, TARGET_BYTES, &rights, &target.address, &target.memory));
+        /*
+         * The rights come after the fill, as a registration does. The ring also orders the fill
+         * before any RDMA, but ThreadSanitizer cannot follow that from one mapping to the other.
+         */
+        VIP_MEM_ATTRIBUTES none = {nic->tag, VIP_FALSE, VIP_FALSE};
+        CHECK_OK(VipxAllocMem(handle, TARGET_BYTES, &none, &target.address, &target.memory));
         fill(target.address, TARGET_BYTES, 0);
+        CHECK_OK(VipSetMemAttributes(handle, target.address, target.memory, &rights));
         return target;
     }
     CHECK(target.address = malloc(TARGET_BYTES));
