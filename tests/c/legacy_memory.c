@@ -80,37 +80,31 @@ static void untag_memory(Side *s)
     CHECK_OK(VipRegisterMem(s->e.nic, s->e.arena, ARENA_BYTES, NULL, &s->e.memory));
 }
 
-static void drop_all_tags(Side *s)
+static void send_from_untagged_memory(Side *s)
 {
-    use_untagged_vi(s);
     untag_memory(s);
+    link_up(s);
+    send_number(&s->e, s->vi, 7);
 }
 
 static void send_without_tags(Side *s)
 {
-    drop_all_tags(s);
-    link_up(s);
-    send_number(&s->e, s->vi, 7);
+    use_untagged_vi(s);
+    send_from_untagged_memory(s);
 }
 
 static void m2_null_attributes_mean_no_tag_and_no_rdma(void)
 {
     Side s = start_pair(send_without_tags);
     VIP_MEM_ATTRIBUTES rights;
-    drop_all_tags(&s);
+    use_untagged_vi(&s);
+    untag_memory(&s);
     CHECK_OK(VipQueryMem(s.e.nic, s.e.arena, s.e.memory, &rights));
     CHECK(!rights.Ptag && !rights.EnableRdmaWrite && !rights.EnableRdmaRead);
     post_receive(&s.e, s.vi, sizeof(int));
     link_up(&s);
     CHECK_EQ(received_number(s.vi), 7);
     finish_pair(&s);
-}
-
-static void send_from_untagged_memory(Side *s)
-{
-    untag_memory(s);
-    link_up(s);
-    send_number(&s->e, s->vi, 7);
 }
 
 static void m2_tagged_vi_uses_untagged_memory(void)

@@ -42,7 +42,7 @@ impl Link {
             return Verdict::Ignored;
         }
         if header.needs_receive() {
-            let Some(receive) = endpoint.recv.waiting(0) else { return Verdict::NoReceive };
+            let Some(&receive) = endpoint.recv.waiting(0) else { return Verdict::NoReceive };
             let length = if header.kind == kind::SEND { header.len() } else { 0 };
             if let Err(fault) = endpoint.read_receive(receive, length, &mut inbound.target) {
                 return Verdict::BadDescriptor(fault);
@@ -78,7 +78,7 @@ impl Link {
         if ticket.outcome != Ok(header.length.get()) {
             return Err(Malformed);
         }
-        let read = endpoint.send.waiting(index).expect("a ticket has a descriptor");
+        let read = *endpoint.send.waiting(index).expect("a ticket has a descriptor");
         let fault = match endpoint.read_work(read, &mut self.inbound.target) {
             Ok(work) if work.remote.len == header.len() => return Ok(Verdict::Accepted),
             Ok(_) => Fault::Length,

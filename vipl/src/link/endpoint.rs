@@ -225,7 +225,7 @@ impl Endpoint {
     /// The receive that the next message will consume.
     #[inline]
     pub(super) fn next_receive(&mut self) -> Option<Posted> {
-        self.recv.waiting(0).or_else(|| {
+        self.recv.waiting(0).copied().or_else(|| {
             let posted = self.pool.as_mut()?.take()?;
             self.recv.push(posted);
             Some(posted)
@@ -282,7 +282,7 @@ impl Endpoint {
     /// Finishes the oldest unfinished descriptor of the send queue. False if it failed.
     #[inline]
     pub(super) fn finish_send(&mut self, outcome: Result<u32, Fault>) -> bool {
-        let posted = self.send.waiting(0).expect("a ticket has a descriptor");
+        let posted = *self.send.waiting(0).expect("a ticket has a descriptor");
         if let Ok(length) = outcome {
             self.counters.count_sent(length);
         }
@@ -304,7 +304,7 @@ impl Endpoint {
     /// Finishes the oldest unfinished receive. False if it failed.
     #[inline]
     pub(super) fn finish_receive(&mut self, status: Status, length: u32, immediate: u32) -> bool {
-        let posted = self.recv.waiting(0).expect("a message has a receive");
+        let posted = *self.recv.waiting(0).expect("a message has a receive");
         let length = if status.is_ok() { length } else { 0 };
         if status.is_ok() {
             self.counters.count_received(length);
@@ -354,7 +354,7 @@ impl Endpoint {
 
     /// Finishes every unfinished descriptor of a queue as flushed.
     pub(crate) fn flush(&mut self, queue: WorkQueue) {
-        while let Some(posted) = self.queue(queue).waiting(0) {
+        while let Some(&posted) = self.queue(queue).waiting(0) {
             self.finish(queue, posted, Status::new(posted.operation, Some(Fault::Flushed)), |_| {});
         }
     }

@@ -199,7 +199,7 @@ pub(super) struct Receive {
 impl Receive {
     #[inline(always)]
     pub(super) fn next(endpoint: &mut Endpoint, effort: Effort) -> Option<Self> {
-        let posted = endpoint.recv.next_waiting().filter(|posted| posted.segments == 1)?;
+        let posted = endpoint.recv.waiting(0).filter(|posted| posted.segments == 1)?;
         let descriptor = endpoint.pins.descriptor(posted.address, posted.region, 1, effort)?;
         let segment = descriptor.segment(0);
         let buffer = segment.span().take(endpoint.attributes.max_transfer_size);

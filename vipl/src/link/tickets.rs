@@ -50,7 +50,7 @@ impl Tickets {
     /// The next descriptor to start.
     #[inline]
     pub(super) fn next(&self, endpoint: &Endpoint) -> Option<Posted> {
-        endpoint.send.waiting(self.started.len())
+        endpoint.send.waiting(self.started.len()).copied()
     }
 
     #[inline]

@@ -92,15 +92,9 @@ impl Queue {
     }
 
     /// The unfinished descriptor that has `index` unfinished ones before it.
-    #[inline]
-    pub(crate) fn waiting(&self, index: usize) -> Option<Posted> {
-        (index < self.unfinished()).then(|| self.ring[self.place(self.finished + index)])
-    }
-
-    /// Like `waiting(0)`, but copies nothing.
     #[inline(always)]
-    pub(crate) fn next_waiting(&self) -> Option<&Posted> {
-        self.ring.get(self.place(self.finished)).filter(|_| self.unfinished() != 0)
+    pub(crate) fn waiting(&self, index: usize) -> Option<&Posted> {
+        self.ring.get(self.place(self.finished + index)).filter(|_| index < self.unfinished())
     }
 
     /// Finishes the oldest unfinished descriptor.

@@ -157,17 +157,17 @@ impl ShmPipe {
             }
         }
         self.report_room();
-        let found = self.reader.look();
-        if matches!(found, Found::Nothing) && self.hung_up {
-            return Found::Unknown;
-        }
-        if matches!(found, Found::Nothing) && self.lull.is_stream() {
-            if effort == Effort::Brief {
-                return Found::Unknown;
+        match self.reader.look() {
+            Found::Nothing if self.hung_up => Found::Unknown,
+            Found::Nothing if self.lull.is_stream() => {
+                if effort == Effort::Brief {
+                    return Found::Unknown;
+                }
+                self.lull.on_empty(Instant::now());
+                Found::Nothing
             }
-            self.lull.on_empty(Instant::now());
+            found => found,
         }
-        found
     }
 
     /// Drops the record that `look` gave. Its room is reported at the next look or peek, since a
