@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Poll;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::os::fork::PerProcess;
@@ -21,23 +20,22 @@ type Job = Box<dyn FnOnce() + Send>;
 struct Backlog {
     jobs: VecDeque<Job>,
     is_busy: bool,
-    thread: Option<JoinHandle<()>>,
     sleepers: Sleepers,
 }
 
 static BACKLOG: PerProcess<Lock<Backlog>> = PerProcess::new();
 
-/// Jobs run in order, on a thread that lasts only while there are any.
+/// Jobs run in order, on a thread that lasts only while there are any. It is detached, since no
+/// later call is sure to come and join it.
 pub(crate) fn run(job: impl FnOnce() + Send + 'static) {
     let mut backlog = BACKLOG.get().lock();
     backlog.jobs.push_back(Box::new(job));
     if std::mem::replace(&mut backlog.is_busy, true) {
         return;
     }
-    backlog.thread = spawn("vipl-teardown", work).ok();
+    drop(backlog);
     // Blocking the caller is better than never letting go.
-    if backlog.thread.is_none() {
-        drop(backlog);
+    if spawn("vipl-teardown", work).is_err() {
         work();
     }
 }
@@ -56,15 +54,14 @@ fn work() {
     std::iter::from_fn(next_job).for_each(|job| drop(catch_unwind(AssertUnwindSafe(job))));
 }
 
-/// Waits for the jobs and their thread to end, so that what was dropped stands in nobody's way.
+/// Waits for the jobs to end, so that what was dropped stands in nobody's way.
 pub(crate) fn finish() {
-    let thread = block_until(deadline_after(Some(PATIENCE)), |waker| {
+    block_until(deadline_after(Some(PATIENCE)), |waker| {
         let mut backlog = BACKLOG.get().lock();
         if !backlog.is_busy {
-            return Poll::Ready(backlog.thread.take());
+            return Poll::Ready(());
         }
         backlog.sleepers.add(waker);
         Poll::Pending
     });
-    let _ = thread.flatten().map(JoinHandle::join);
 }
