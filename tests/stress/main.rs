@@ -1,4 +1,4 @@
-//! Seeded stress tests of threads, handlers and teardown, through the C interface.
+//! Seeded stress tests of threads, handlers and teardown, through the C calls and through futures.
 //!
 //! `TEST_VIPL_SECONDS` is how long each runs, and `TEST_VIPL_SEED` fixes every choice, though not
 //! how threads interleave. The tests have no data race of their own, so sanitizers can run them.
@@ -7,6 +7,7 @@
 mod calls;
 mod cycles;
 mod duels;
+mod futures;
 mod fuzzed;
 mod ledger;
 mod memory;
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
     };
     vipl_tests::run(vec![
         case("streams", streams::lose_nothing),
+        case("futures", futures::lose_nothing),
         case("duels", duels::end_cleanly),
         case("cycles", cycles::skip_one_join).only_on("shm"),
         case("fuzzed", fuzzed::hold).only_on("shm"),

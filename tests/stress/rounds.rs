@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use vipl_tests::{open_fds, until};
+use vipl_tests::{Peer, open_fds, two, until};
 
 /// A round that takes longer is hung, and the alarm ends the process.
 const HANG_SECONDS: u32 = 90;
@@ -58,4 +58,16 @@ pub fn play(seed: u64, tallies: &[&Tally], agree: impl Fn(bool) -> bool, round: 
     }
     let counts = tallies.iter().map(|Tally(name, count)| format!(", {count:?} {name}"));
     println!("{played} rounds{}", counts.collect::<String>());
+}
+
+/// Two processes play the same rounds, and `round` is told which of them it is in.
+pub fn play_in_two(seed: u64, tallies: &[&Tally], round: fn(Rng, &Peer, usize)) {
+    let run = |peer: &Peer, me| {
+        let agree = |wanted: bool| {
+            peer.tell(wanted.into());
+            (peer.hear() != 0) | wanted
+        };
+        play(seed, tallies, agree, |rng| round(rng, peer, me));
+    };
+    two(|peer| run(peer, 0), |peer| run(peer, 1));
 }

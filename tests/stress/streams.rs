@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use vipl_ffi::*;
-use vipl_tests::{PATIENCE, Peer, two, until};
+use vipl_tests::{PATIENCE, Peer, until};
 
 use crate::calls::*;
 use crate::memory::*;
-use crate::rounds::{Tally, play};
+use crate::rounds::{Tally, play_in_two};
 
 const LANES: usize = 3;
 const STEPS: usize = 60;
@@ -25,15 +25,7 @@ static WATCHED: Tally = Tally::new("waits without a call");
 static SUSPENDS: Tally = Tally::new("suspends");
 
 pub fn lose_nothing(seed: u64) {
-    let run = |peer: &Peer, me| {
-        let agree = |wanted: bool| {
-            peer.tell(wanted.into());
-            (peer.hear() != 0) | wanted
-        };
-        let tallies = [&TRANSFERS, &DRAWN, &NOTIFIED, &EVENTS, &WATCHED, &SUSPENDS];
-        play(seed, &tallies, agree, |rng| round(rng, peer, me));
-    };
-    two(|peer| run(peer, 0), |peer| run(peer, 1));
+    play_in_two(seed, &[&TRANSFERS, &DRAWN, &NOTIFIED, &EVENTS, &WATCHED, &SUSPENDS], round);
 }
 
 /// One descriptor of a send queue. Both processes know each other's.
