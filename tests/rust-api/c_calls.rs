@@ -136,7 +136,7 @@ pub fn a_server_on_event_fds_and_a_shared_queue() {
 
             let listener = output!(VipxListen(c.nic, c.address().as_c()));
             let requests = EventLoop::new(borrowed(output!(VipxListenerEventFd(listener))));
-            peer.tell_bytes(nic().host().to_string().as_bytes());
+            peer.tell_host(nic().host());
             let take = || {
                 let (mut from, mut attributes, mut request) =
                     (c.address(), c.attributes(), null_mut());

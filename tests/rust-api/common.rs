@@ -20,13 +20,13 @@ pub fn nic() -> Nic {
 /// Listens, and tells the peer where.
 pub fn listen(peer: &Peer, nic: &Nic) -> Listener {
     let listener = nic.listen("test").unwrap();
-    peer.tell_bytes(nic.host().to_string().as_bytes());
+    peer.tell_host(nic.host());
     listener
 }
 
 /// Hears where the peer listens.
 pub fn address(peer: &Peer) -> Address {
-    Address::new(String::from_utf8(peer.hear_bytes()).unwrap().parse().unwrap(), "test").unwrap()
+    Address::new(peer.hear_host(), "test").unwrap()
 }
 
 pub fn accept(listener: &Listener, builder: &ViBuilder) -> Vi {

@@ -76,8 +76,8 @@ pub fn a_request_is_rejected_dropped_or_accepted_at_the_second_try() {
 pub fn peers_connect_again_and_again() {
     let side = |peer: &Peer, own: &str, other: &str| {
         let nic = nic();
-        peer.tell_bytes(nic.host().to_string().as_bytes());
-        let host = nic.resolve(std::str::from_utf8(&peer.hear_bytes()).unwrap()).unwrap();
+        peer.tell_host(nic.host());
+        let host = nic.resolve(&peer.hear_host().to_string()).unwrap();
         let mut vi = nic.vi().create().unwrap();
         for _ in 0..3 {
             vi.connect_peer(own, &Address::new(host, other).unwrap(), PATIENCE).unwrap();

@@ -160,8 +160,8 @@ pub fn lose_nothing(seed: u64) {
 fn round(mut rng: Rng, peer: &Peer, me: usize) {
     let nic = &Nic::new().unwrap();
     let lanes: [_; LANES] = std::array::from_fn(|index| Lane::new(index, &mut rng));
-    peer.tell_bytes(nic.host().to_string().as_bytes());
-    let host = String::from_utf8(peer.hear_bytes()).unwrap().parse().unwrap();
+    peer.tell_host(nic.host());
+    let host = peer.hear_host();
     let roles = lanes.each_ref().map(|lane| match me {
         0 => Role::Listens(nic.listen(&lane.name).unwrap()),
         _ => Role::Dials(host),

@@ -1,6 +1,7 @@
 //! Two processes that keep in step over a socket, apart from the library under test.
 
 use std::io::{Read, Write};
+use std::net::SocketAddr;
 use std::os::unix::net::UnixStream;
 
 use nix::sys::signal::{Signal, kill};
@@ -60,6 +61,18 @@ impl Peer {
         let mut bytes = vec![0; self.hear() as usize];
         (&self.line).read_exact(&mut bytes).expect("the other process has ended");
         bytes
+    }
+
+    /// Sends a NIC's host address.
+    #[track_caller]
+    pub fn tell_host(&self, host: SocketAddr) {
+        self.tell_bytes(host.to_string().as_bytes());
+    }
+
+    /// Waits for a NIC's host address.
+    #[track_caller]
+    pub fn hear_host(&self) -> SocketAddr {
+        String::from_utf8(self.hear_bytes()).expect("text").parse().expect("a host address")
     }
 
     /// Waits until both processes are here.
