@@ -10,7 +10,7 @@ use crate::os::span::Span;
 use crate::provider::{self, MemHandle, Memory};
 use crate::via::descriptor::{ControlSegment, Segment};
 use crate::via::error::{Error, Result};
-use crate::{Access, Ptag};
+use crate::{Access, Nic, Ptag};
 
 /// Zeroed heap memory that is registered for as long as it exists.
 pub(crate) struct Allocation {
@@ -104,11 +104,34 @@ pub(crate) struct Image {
     pub(crate) segments: [Segment; 2],
 }
 
-impl Buffer {
-    pub(crate) fn new(ptag: &Ptag, len: usize) -> Result<Self> {
-        Allocation::new(ptag, len, Access::NONE).map(Self::over)
+impl Nic {
+    /// Makes a buffer of `len` zeros.
+    #[doc(alias = "VipRegisterMem")]
+    pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        self.ptag.buffer(len)
     }
 
+    /// Makes a buffer with a copy of `bytes`.
+    pub fn buffer_from(&self, bytes: &[u8]) -> Result<Buffer> {
+        self.ptag.buffer_from(bytes)
+    }
+}
+
+impl Ptag {
+    /// Like [`Nic::buffer`], with this tag.
+    pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        Allocation::new(self, len, Access::NONE).map(Buffer::over)
+    }
+
+    /// Like [`Nic::buffer_from`], with this tag.
+    pub fn buffer_from(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.buffer(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
+    }
+}
+
+impl Buffer {
     pub(crate) fn over(allocation: Allocation) -> Self {
         Self(Box::new(Block {
             len: allocation.span.len,

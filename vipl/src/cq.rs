@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::nic::OpenNic;
+use crate::open_nic::OpenNic;
 use crate::provider::{self, Handle};
 use crate::refused::check_unshared;
 use crate::via::error::Result;

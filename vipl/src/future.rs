@@ -11,19 +11,19 @@ use crate::os::thread::spawn;
 use crate::via::error::{Error, Result};
 
 /// After this many waits on a thread that found their result ready, the next one yields first.
-const LONGEST_STREAK: u32 = 128;
+const BUDGET: u32 = 128;
 
 thread_local! {
-    static STREAK: Cell<u32> = const { Cell::new(0) };
+    static READY_WAITS: Cell<u32> = const { Cell::new(0) };
 }
 
 /// Keeps a task whose peer always has more for it from starving the executor's other tasks.
-pub(crate) async fn take_turns() {
+pub(crate) async fn yield_if_due() {
     poll_fn(|context| {
-        if STREAK.replace(STREAK.get() + 1) < LONGEST_STREAK {
+        if READY_WAITS.replace(READY_WAITS.get() + 1) < BUDGET {
             return Poll::Ready(());
         }
-        STREAK.set(0);
+        READY_WAITS.set(0);
         context.waker().wake_by_ref();
         Poll::Pending
     })
@@ -33,22 +33,22 @@ pub(crate) async fn take_turns() {
 /// The provider knows a sleeper by its waker. A task's own will not do: all its futures share it,
 /// and `will_wake` need not recognise its clones. So each future has one of these in between.
 #[derive(Default)]
-struct Relay(Lock<Option<Waker>>);
+struct ForwardingWaker(Lock<Option<Waker>>);
 
-impl Relay {
+impl ForwardingWaker {
     fn replace(&self, task: Option<Waker>) -> Option<Waker> {
         std::mem::replace(&mut *self.0.lock(), task)
     }
 }
 
-impl Wake for Relay {
+impl Wake for ForwardingWaker {
     fn wake(self: Arc<Self>) {
         self.replace(None).into_iter().for_each(Waker::wake);
     }
 }
 
 struct Registration<F: Fn(&Waker)> {
-    relay: Arc<Relay>,
+    forwarder: Arc<ForwardingWaker>,
     waker: Waker,
     /// Whether the provider may still hold `waker`.
     has_slept: bool,
@@ -57,7 +57,7 @@ struct Registration<F: Fn(&Waker)> {
 
 impl<F: Fn(&Waker)> Drop for Registration<F> {
     fn drop(&mut self) {
-        self.relay.replace(None);
+        self.forwarder.replace(None);
         if self.has_slept {
             (self.forget)(&self.waker);
         }
@@ -69,15 +69,16 @@ pub(crate) async fn watch<T>(
     mut poll: impl FnMut(&Waker) -> Poll<T>,
     forget: impl Fn(&Waker),
 ) -> T {
-    take_turns().await;
-    let relay = Arc::<Relay>::default();
-    let mut own = Registration { waker: relay.clone().into(), relay, has_slept: false, forget };
+    yield_if_due().await;
+    let forwarder = Arc::<ForwardingWaker>::default();
+    let mut own =
+        Registration { waker: forwarder.clone().into(), forwarder, has_slept: false, forget };
     poll_fn(|context| {
-        own.relay.replace(Some(context.waker().clone()));
+        own.forwarder.replace(Some(context.waker().clone()));
         let polled = poll(&own.waker);
         if polled.is_pending() {
             own.has_slept = true;
-            STREAK.set(0);
+            READY_WAITS.set(0);
         }
         polled
     })

@@ -55,6 +55,7 @@ pub mod fuzzing;
 mod link;
 mod listener;
 mod nic;
+mod open_nic;
 mod os;
 /// For libvipl and the `vipl` command, which are released with this crate. It may change at any time.
 #[doc(hidden)]
@@ -62,6 +63,7 @@ pub mod provider;
 mod ptag;
 mod refused;
 mod region;
+mod split;
 mod srq;
 #[cfg(feature = "stderr-log")]
 #[doc(hidden)]
@@ -69,6 +71,7 @@ pub mod stderr_log;
 mod suspend;
 mod transport;
 mod vi;
+mod vi_id;
 mod via;
 mod work_queue;
 
@@ -81,16 +84,17 @@ pub use crate::nic::{ErrorEvent, Nic};
 pub use crate::ptag::Ptag;
 pub use crate::refused::Refused;
 pub use crate::region::{Region, RemoteAddress};
+pub use crate::split::{RecvQueue, SendQueue};
 pub use crate::srq::Srq;
 pub use crate::suspend::{resume, suspend};
-pub use crate::vi::{Vi, ViBuilder, ViId};
+pub use crate::vi::{Vi, ViBuilder};
+pub use crate::vi_id::ViId;
 pub use crate::via::attributes::{
     Access, Reliability, Transport, ViAttributes, ViState, WorkQueue,
 };
 pub use crate::via::error::{Error, ErrorCode, ErrorKind, Result};
 pub use crate::via::limits;
 pub use crate::via::status::{Fault, Operation};
-pub use crate::work_queue::{RecvQueue, SendQueue};
 
 /// What must not compile. Stable rustdoc ignores the error code, so each case has a twin that differs
 /// only in its last line, and compiles.

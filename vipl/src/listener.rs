@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use crate::nic::OpenNic;
+use crate::open_nic::OpenNic;
 use crate::provider::{self, Arrival, Attempt, Discriminator, Handle};
 use crate::via::error::Result;
 use crate::{Address, Nic, Refused, Vi, ViAttributes, future};

@@ -3,42 +3,11 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use crate::open_nic::OpenNic;
 use crate::provider::{self, Handle};
 use crate::via::error::{ErrorCode, Result};
-use crate::{Access, Buffer, Ptag, Region, ViId, background, future};
-
-/// An open NIC handle, which is closed when the last thing made from it has gone.
-pub(crate) struct OpenNic {
-    pub(crate) handle: Handle,
-    is_async: AtomicBool,
-}
-
-impl OpenNic {
-    /// From now on, drops may happen on an executor's thread, and so must not block.
-    pub(crate) fn use_async(&self) {
-        if !self.is_async() {
-            self.is_async.store(true, Relaxed);
-        }
-    }
-
-    pub(crate) fn is_async(&self) -> bool {
-        self.is_async.load(Relaxed)
-    }
-
-    /// Runs teardown that may wait for a peer or for a handler.
-    pub(crate) fn tear_down(&self, job: impl FnOnce() + Send + 'static) {
-        if self.is_async() { background::run(job) } else { job() }
-    }
-}
-
-impl Drop for OpenNic {
-    fn drop(&mut self) {
-        let handle = self.handle;
-        self.tear_down(move || drop(provider::close_nic(handle)));
-    }
-}
+use crate::{Ptag, ViId, future};
 
 /// A network interface controller: here, a way to reach this host and others. Clones share it.
 ///
@@ -75,10 +44,7 @@ impl Nic {
     /// Opens a NIC by name: an interface such as `lo`, or an RDMA port such as `mlx5_0:1`.
     #[doc(alias = "VipOpenNic")]
     pub fn open(name: &str) -> Result<Self> {
-        let nic = Arc::new(OpenNic {
-            handle: provider::open_nic(name)?,
-            is_async: AtomicBool::new(false),
-        });
+        let nic = Arc::new(OpenNic::new(provider::open_nic(name)?));
         let info = provider::query_nic(nic.handle)?;
         Ok(Self { ptag: Ptag::new(nic)?, name: info.name.into(), host: info.host })
     }
@@ -134,29 +100,6 @@ impl Nic {
     #[doc(alias = "VipCreatePtag")]
     pub fn ptag(&self) -> Result<Ptag> {
         Ptag::new(self.open_nic().clone())
-    }
-
-    /// Makes a buffer of `len` zeros.
-    #[doc(alias = "VipRegisterMem")]
-    pub fn buffer(&self, len: usize) -> Result<Buffer> {
-        self.ptag.buffer(len)
-    }
-
-    /// Makes a buffer with a copy of `bytes`.
-    pub fn buffer_from(&self, bytes: &[u8]) -> Result<Buffer> {
-        self.ptag.buffer_from(bytes)
-    }
-
-    /// Makes `len` zeros that peers may read or write, as `access` allows.
-    pub fn region(&self, len: usize, access: Access) -> Result<Region> {
-        self.ptag.region(len, access)
-    }
-
-    /// Like [`region`](Self::region), but a peer on this host maps it, so that its RDMA is a plain
-    /// copy. It takes a file descriptor, and stands in the way of [`suspend`](crate::suspend).
-    #[doc(alias = "VipxAllocMem")]
-    pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
-        self.ptag.shared_region(len, access)
     }
 }
 

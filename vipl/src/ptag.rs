@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::nic::OpenNic;
+use crate::open_nic::OpenNic;
 use crate::provider::{self, Handle, MemAttributes};
 use crate::refused::check_unshared;
 use crate::via::error::Result;
-use crate::{Access, Buffer, Refused, Region};
+use crate::{Access, Refused};
 
 /// A protection tag. A VI can use only memory with its own tag, and so can its peer. So a server
 /// keeps its clients apart by giving each a tag. Clones share it.
@@ -41,28 +41,6 @@ impl Ptag {
 
     pub(crate) fn attributes(&self, access: Access) -> MemAttributes {
         MemAttributes { ptag: self.0.handle, access }
-    }
-
-    /// Like [`Nic::buffer`](crate::Nic::buffer), with this tag.
-    pub fn buffer(&self, len: usize) -> Result<Buffer> {
-        Buffer::new(self, len)
-    }
-
-    /// Like [`Nic::buffer_from`](crate::Nic::buffer_from), with this tag.
-    pub fn buffer_from(&self, bytes: &[u8]) -> Result<Buffer> {
-        let mut buffer = self.buffer(bytes.len())?;
-        buffer.copy_from_slice(bytes);
-        Ok(buffer)
-    }
-
-    /// Like [`Nic::region`](crate::Nic::region), with this tag.
-    pub fn region(&self, len: usize, access: Access) -> Result<Region> {
-        Region::private(self, len, access)
-    }
-
-    /// Like [`Nic::shared_region`](crate::Nic::shared_region), with this tag.
-    pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
-        Region::shared(self, len, access)
     }
 
     /// Destroys the tag now, unless a VI, memory or a clone still has it. Dropping waits for that instead.

@@ -8,7 +8,7 @@ use crate::buffer::Allocation;
 use crate::os::span::Span;
 use crate::provider::{self, MemHandle, Memory};
 use crate::via::error::{Error, Result};
-use crate::{Access, Ptag};
+use crate::{Access, Nic, Ptag};
 
 /// Memory that a peer may read or write by RDMA at any moment. So it is never lent as a slice: you
 /// copy in and out, or use a word of it as a flag.
@@ -27,19 +27,37 @@ pub struct Region {
     allocation: Option<Allocation>,
 }
 
-impl Region {
-    pub(crate) fn private(ptag: &Ptag, len: usize, access: Access) -> Result<Self> {
-        let allocation = Allocation::new(ptag, len, access)?;
+impl Nic {
+    /// Makes `len` zeros that peers may read or write, as `access` allows.
+    pub fn region(&self, len: usize, access: Access) -> Result<Region> {
+        self.ptag.region(len, access)
+    }
+
+    /// Like [`region`](Self::region), but a peer on this host maps it, so that its RDMA is a plain
+    /// copy. It takes a file descriptor, and stands in the way of [`suspend`](crate::suspend).
+    #[doc(alias = "VipxAllocMem")]
+    pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
+        self.ptag.shared_region(len, access)
+    }
+}
+
+impl Ptag {
+    /// Like [`Nic::region`], with this tag.
+    pub fn region(&self, len: usize, access: Access) -> Result<Region> {
+        let allocation = Allocation::new(self, len, access)?;
         let memory =
             allocation.memory().ok_or_else(|| Error::parameter("a region cannot be empty"))?;
-        Ok(Self { memory, len, ptag: ptag.clone(), allocation: Some(allocation) })
+        Ok(Region { memory, len, ptag: self.clone(), allocation: Some(allocation) })
     }
 
-    pub(crate) fn shared(ptag: &Ptag, len: usize, access: Access) -> Result<Self> {
-        let memory = provider::allocate(ptag.nic().handle, len, ptag.attributes(access))?;
-        Ok(Self { memory, len, ptag: ptag.clone(), allocation: None })
+    /// Like [`Nic::shared_region`], with this tag.
+    pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
+        let memory = provider::allocate(self.nic().handle, len, self.attributes(access))?;
+        Ok(Region { memory, len, ptag: self.clone(), allocation: None })
     }
+}
 
+impl Region {
     /// Its length in bytes.
     #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
     pub fn len(&self) -> usize {

@@ -7,13 +7,9 @@ use std::time::Duration;
 use crate::provider::{self, Attempt, Dequeued, Discriminator, Handle, ViInfo, ViQueues};
 use crate::via::error::Result;
 use crate::{
-    Access, Address, Cq, Nic, Ptag, Refused, Reliability, Srq, Transport, ViAttributes, ViState,
-    WorkQueue, descriptor, future,
+    Access, Address, Cq, Nic, Ptag, Refused, Reliability, Srq, Transport, ViAttributes, ViId,
+    ViState, WorkQueue, descriptor, future,
 };
-
-/// Names a VI in completion queue entries and error events. No two VIs ever have the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct ViId(pub(crate) Handle);
 
 /// Describes a VI. See [`Nic::vi`].
 #[must_use]

@@ -1,7 +1,6 @@
-//! A VI's two work queues. Their methods are on [`Vi`], and on the halves that it splits into.
+//! A VI's two work queues: posting descriptors, and taking their completions.
 
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::time::Duration;
 
 use crate::buffer::Allocation;
@@ -9,79 +8,124 @@ use crate::provider::{self, Dequeued, DescriptorAddress};
 use crate::vi::LiveVi;
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::pins::TRUSTED;
-use crate::{
-    Address, Buffer, Completion, Descriptor, Refused, Vi, ViId, ViState, WorkQueue, future,
-};
+use crate::{Buffer, Completion, Descriptor, Refused, Vi, ViState, WorkQueue, future};
 
-/// The half of a VI that sends. See [`Vi::split`].
-#[derive(Debug)]
-pub struct SendQueue(Vi);
-
-/// The half of a VI that receives. See [`Vi::split`].
-#[derive(Debug)]
-pub struct RecvQueue(Vi);
-
+/// The send queue.
 impl Vi {
+    /// Posts a send or an RDMA operation and waits, without limit. A failure is an error. The
+    /// completions of any earlier sends are dropped.
+    pub fn send(&mut self, work: impl Into<Descriptor>) -> Result<Completion, Refused<Descriptor>> {
+        self.0.transfer(WorkQueue::Send, work.into())
+    }
+
+    /// Like [`send`](Self::send). If the future is dropped after its first poll, the work stays
+    /// posted, and nothing is lost.
+    pub async fn send_async(
+        &mut self,
+        work: impl Into<Descriptor>,
+    ) -> Result<Completion, Refused<Descriptor>> {
+        self.0.transfer_async(WorkQueue::Send, work.into()).await
+    }
+
+    /// Posts a send or an RDMA operation, and returns at once. Faults show in its completion.
+    #[doc(alias = "VipPostSend")]
     #[inline]
-    fn live(&self) -> &LiveVi {
-        &self.0
+    pub fn post_send(&self, work: impl Into<Descriptor>) -> Result<(), Refused<Descriptor>> {
+        self.0.post(WorkQueue::Send, work.into()).map(drop)
     }
 
-    /// Splits the VI into halves for two threads or tasks. It lasts until both are dropped.
-    pub fn split(self) -> (SendQueue, RecvQueue) {
-        (SendQueue(Vi(self.0.clone())), RecvQueue(self))
+    /// Takes the oldest descriptor off the send queue, if it has finished.
+    #[doc(alias = "VipSendDone")]
+    #[inline]
+    pub fn poll_send(&self) -> Option<Completion> {
+        self.0.poll(WorkQueue::Send)
+    }
+
+    /// Waits for the oldest descriptor to finish, well or not, and takes it off the send queue.
+    /// This fails at once if nothing is posted, or if the queue has a [`Cq`](crate::Cq).
+    #[doc(alias = "VipSendWait")]
+    pub fn wait_send(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
+        waited(provider::wait(self.0.handle, WorkQueue::Send, timeout.into()))
+    }
+
+    /// Like [`wait_send`](Self::wait_send). Dropping the future changes nothing, so this is the one
+    /// to use in a `select`.
+    pub async fn wait_send_async(&self) -> Result<Completion> {
+        waited(self.0.next(WorkQueue::Send).await)
+    }
+
+    /// Has the send queue's next completion given to `handler`, on the queue's own thread. The
+    /// queue owns the handler, so let that reach the VI through a [`Weak`](std::sync::Weak).
+    #[doc(alias = "VipSendNotify")]
+    pub fn notify_send(&self, handler: impl FnOnce(Completion) + Send + 'static) -> Result<()> {
+        self.0.notify(WorkQueue::Send, handler)
+    }
+
+    /// A file descriptor for `poll` or `epoll`. When it is readable, call
+    /// [`poll_send`](Self::poll_send) until that gives `None`.
+    #[doc(alias = "VipxSendEventFd")]
+    pub fn send_event_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.0.event_fd(WorkQueue::Send)
     }
 }
 
-/// What either half can do to the whole VI.
-macro_rules! half_methods {
-    ($($type:ident),*) => {$(
-        impl $type {
-            #[inline]
-            fn live(&self) -> &LiveVi {
-                self.0.live()
-            }
+/// The receive queue.
+impl Vi {
+    /// Posts a receive and waits, without limit. It gives the next message, which is in an earlier
+    /// buffer if one was still posted. A failure is an error, whose [fault](Error::fault) is
+    /// [`Flushed`](crate::Fault::Flushed) if the VI is not connected.
+    pub fn recv(&mut self, work: impl Into<Descriptor>) -> Result<Completion, Refused<Descriptor>> {
+        self.0.transfer(WorkQueue::Recv, work.into())
+    }
 
-            /// See [`Vi::id`].
-            pub fn id(&self) -> ViId {
-                self.0.id()
-            }
+    /// Like [`recv`](Self::recv). If the future is dropped after its first poll, the work stays
+    /// posted, and nothing is lost.
+    pub async fn recv_async(
+        &mut self,
+        work: impl Into<Descriptor>,
+    ) -> Result<Completion, Refused<Descriptor>> {
+        self.0.transfer_async(WorkQueue::Recv, work.into()).await
+    }
 
-            /// See [`Vi::state`].
-            pub fn state(&self) -> ViState {
-                self.0.state()
-            }
+    /// Posts a receive, and returns at once. Faults show in its completion.
+    #[doc(alias = "VipPostRecv")]
+    #[inline]
+    pub fn post_recv(&self, work: impl Into<Descriptor>) -> Result<(), Refused<Descriptor>> {
+        self.0.post(WorkQueue::Recv, work.into()).map(drop)
+    }
 
-            /// See [`Vi::peer`].
-            pub fn peer(&self) -> Option<Address> {
-                self.0.peer()
-            }
+    /// Takes the oldest descriptor off the receive queue, if it has finished.
+    #[doc(alias = "VipRecvDone")]
+    #[inline]
+    pub fn poll_recv(&self) -> Option<Completion> {
+        self.0.poll(WorkQueue::Recv)
+    }
 
-            /// [Disconnects](Vi::disconnect) the whole VI, which also ends a wait on the other half.
-            pub fn disconnect(&self) -> Result<()> {
-                self.0.disconnect()
-            }
+    /// Waits for the oldest descriptor to finish, well or not, and takes it off the receive queue.
+    /// This fails at once if nothing is posted, or if the queue has a [`Cq`](crate::Cq).
+    #[doc(alias = "VipRecvWait")]
+    pub fn wait_recv(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
+        waited(provider::wait(self.0.handle, WorkQueue::Recv, timeout.into()))
+    }
 
-            /// See [`Vi::disconnect_async`].
-            pub async fn disconnect_async(&self) -> Result<()> {
-                self.0.disconnect_async().await
-            }
-        }
-    )*};
-}
+    /// Like [`wait_recv`](Self::wait_recv). Dropping the future changes nothing, so this is the one
+    /// to use in a `select`.
+    pub async fn wait_recv_async(&self) -> Result<Completion> {
+        waited(self.0.next(WorkQueue::Recv).await)
+    }
 
-half_methods!(SendQueue, RecvQueue);
+    /// Has the receive queue's next completion given to `handler`, on the queue's own thread. The
+    /// queue owns the handler, so let that reach the VI through a [`Weak`](std::sync::Weak).
+    #[doc(alias = "VipRecvNotify")]
+    pub fn notify_recv(&self, handler: impl FnOnce(Completion) + Send + 'static) -> Result<()> {
+        self.0.notify(WorkQueue::Recv, handler)
+    }
 
-impl SendQueue {
-    /// Puts the VI together again. This fails if the halves are not of the same one.
-    pub fn reunite(self, other: RecvQueue) -> Result<Vi, Refused<(Self, RecvQueue)>> {
-        match Arc::ptr_eq(&self.0.0, &other.0.0) {
-            true => Ok(self.0),
-            false => Err(Refused::new(
-                (self, other),
-                Error::parameter("the halves belong to different VIs"),
-            )),
-        }
+    /// A file descriptor for `poll` or `epoll`. When it is readable, call
+    /// [`poll_recv`](Self::poll_recv) until that gives `None`.
+    #[doc(alias = "VipxRecvEventFd")]
+    pub fn recv_event_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.0.event_fd(WorkQueue::Recv)
     }
 }
 
@@ -210,7 +254,7 @@ impl LiveVi {
     ) -> Result<Completion, Refused<Descriptor>> {
         self.use_async();
         let posted = self.post_to_wait(queue, descriptor)?;
-        future::take_turns().await;
+        future::yield_if_due().await;
         loop {
             let found = match self.first_look(queue) {
                 Some(found) => found,
@@ -238,96 +282,3 @@ impl LiveVi {
         provider::queue_event(self.handle, queue).map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
     }
 }
-
-/// The methods of one work queue.
-macro_rules! queue_methods {
-    (
-        $type:ident, $queue:ident, $noun:literal, $transfer_doc:literal,
-        $post:ident $post_alias:literal, $poll:ident $poll_alias:literal, $wait:ident $wait_alias:literal,
-        $notify:ident $notify_alias:literal, $event_fd:ident $event_alias:literal,
-        $wait_async:ident, $transfer:ident, $transfer_async:ident
-    ) => {
-        impl $type {
-            #[doc = concat!("Posts ", $noun, " and waits, without limit. ", $transfer_doc)]
-            pub fn $transfer(&mut self, work: impl Into<Descriptor>) -> Result<Completion, Refused<Descriptor>> {
-                self.live().transfer(WorkQueue::$queue, work.into())
-            }
-
-            #[doc = concat!("Like [`", stringify!($transfer), "`](Self::", stringify!($transfer), ").")]
-            /// If the future is dropped after its first poll, the work stays posted, and nothing is lost.
-            pub async fn $transfer_async(&mut self, work: impl Into<Descriptor>) -> Result<Completion, Refused<Descriptor>> {
-                self.live().transfer_async(WorkQueue::$queue, work.into()).await
-            }
-
-            #[doc = concat!("Posts ", $noun, ", and returns at once. Faults show in its completion.")]
-            #[doc(alias = $post_alias)]
-            #[inline]
-            pub fn $post(&self, work: impl Into<Descriptor>) -> Result<(), Refused<Descriptor>> {
-                self.live().post(WorkQueue::$queue, work.into()).map(drop)
-            }
-
-            /// Takes the oldest descriptor off the queue, if it has finished.
-            #[doc(alias = $poll_alias)]
-            #[inline]
-            pub fn $poll(&self) -> Option<Completion> {
-                self.live().poll(WorkQueue::$queue)
-            }
-
-            /// Waits for the oldest descriptor to finish, well or not, and takes it off the queue.
-            /// This fails at once if nothing is posted, or if the queue has a [`Cq`](crate::Cq).
-            #[doc(alias = $wait_alias)]
-            pub fn $wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
-                waited(provider::wait(self.live().handle, WorkQueue::$queue, timeout.into()))
-            }
-
-            #[doc = concat!("Like [`", stringify!($wait), "`](Self::", stringify!($wait), ").")]
-            /// Dropping the future changes nothing, so this is the one to use in a `select`.
-            pub async fn $wait_async(&self) -> Result<Completion> {
-                waited(self.live().next(WorkQueue::$queue).await)
-            }
-
-            /// Has the queue's next completion given to `handler`, on the queue's own thread.
-            /// The queue owns the handler, so let that reach the VI through a [`Weak`](std::sync::Weak).
-            #[doc(alias = $notify_alias)]
-            pub fn $notify(&self, handler: impl FnOnce(Completion) + Send + 'static) -> Result<()> {
-                self.live().notify(WorkQueue::$queue, handler)
-            }
-
-            /// A descriptor for `poll` or `epoll`. When it is readable, call
-            #[doc = concat!("[`", stringify!($poll), "`](Self::", stringify!($poll), ") until that gives `None`.")]
-            #[doc(alias = $event_alias)]
-            pub fn $event_fd(&self) -> Result<BorrowedFd<'_>> {
-                self.live().event_fd(WorkQueue::$queue)
-            }
-        }
-    };
-}
-
-macro_rules! send_methods {
-    ($type:ident) => {
-        queue_methods! {
-            $type, Send, "a send or an RDMA operation",
-            "A failure is an error. The completions of any earlier sends are dropped.",
-            post_send "VipPostSend", poll_send "VipSendDone", wait_send "VipSendWait",
-            notify_send "VipSendNotify", send_event_fd "VipxSendEventFd",
-            wait_send_async, send, send_async
-        }
-    };
-}
-
-macro_rules! recv_methods {
-    ($type:ident) => {
-        queue_methods! {
-            $type, Recv, "a receive",
-            "It gives the next message, which is in an earlier buffer if one was still posted. A failure is an error, whose [fault](Error::fault) is [`Flushed`](crate::Fault::Flushed) if the VI is not connected.",
-            post_recv "VipPostRecv", poll_recv "VipRecvDone", wait_recv "VipRecvWait",
-            notify_recv "VipRecvNotify", recv_event_fd "VipxRecvEventFd",
-            wait_recv_async, recv, recv_async
-        }
-    };
-}
-
-send_methods!(Vi);
-recv_methods!(Vi);
-send_methods!(SendQueue);
-recv_methods!(RecvQueue);

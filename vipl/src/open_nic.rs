@@ -1,0 +1,41 @@
+//! The NIC handle that every object of the safe API keeps open.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::background;
+use crate::provider::{self, Handle};
+
+/// An open NIC handle, which is closed when the last thing made from it has gone.
+pub(crate) struct OpenNic {
+    pub(crate) handle: Handle,
+    is_async: AtomicBool,
+}
+
+impl OpenNic {
+    pub(crate) fn new(handle: Handle) -> Self {
+        Self { handle, is_async: AtomicBool::new(false) }
+    }
+
+    /// From now on, drops may happen on an executor's thread, and so must not block.
+    pub(crate) fn use_async(&self) {
+        if !self.is_async() {
+            self.is_async.store(true, Relaxed);
+        }
+    }
+
+    pub(crate) fn is_async(&self) -> bool {
+        self.is_async.load(Relaxed)
+    }
+
+    /// Runs teardown that may wait for a peer or for a handler.
+    pub(crate) fn tear_down(&self, job: impl FnOnce() + Send + 'static) {
+        if self.is_async() { background::run(job) } else { job() }
+    }
+}
+
+impl Drop for OpenNic {
+    fn drop(&mut self) {
+        let handle = self.handle;
+        self.tear_down(move || drop(provider::close_nic(handle)));
+    }
+}
