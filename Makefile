@@ -84,10 +84,11 @@ deb:
 	$(MAKE) install PREFIX=/usr LIBDIR=/usr/lib/$$(dpkg-architecture -qDEB_HOST_MULTIARCH) DESTDIR=$(TARGET)/deb
 	vipl-ffi/make-deb $(TARGET)/deb $(VERSION) $(TARGET)
 
+# One set of features for all suites, so that each reuses the others' build.
+CARGO_TEST := TEST_VIPL_PREFIX=$(STAGE) $(CARGO) test --locked --workspace --features vipl/fuzzing$(FEATURES)
+
 test: stage
-	TEST_VIPL_PREFIX=$(STAGE) $(CARGO) test --locked --workspace --features vipl/fuzzing$(FEATURES)
-	tests/c/run $(STAGE)
-	examples/run $(STAGE)
+	$(CARGO_TEST) $(SUITE:%=--test %) -- $(CASES)
 
 test-hosts: stage
 	tests/hosts/run $(STAGE)
@@ -100,7 +101,7 @@ test-nic:
 	TEST_VIPL_TRANSPORTS=verbs TEST_VIPL_DEVICE=$(DEVICE) $(CARGO) test --locked --workspace --features vipl/verbs --test conformance
 
 test-package: stage
-	tests/package/run $(STAGE)
+	$(CARGO_TEST) --test package -- $(CASES)
 
 tsan asan:
 	tests/sanitize $@ $(SECONDS)

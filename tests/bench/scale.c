@@ -5,38 +5,17 @@
  */
 #include "bench.h"
 
-#include <dirent.h>
-#include <pthread.h>
 #include <sys/resource.h>
 
 static long count;
 
-static long resident_kib(void)
-{
-    long pages = 0;
-    FILE *file = fopen("/proc/self/statm", "r");
-    MUST(file && fscanf(file, "%*d %ld", &pages) == 1 && !fclose(file));
-    return pages * (sysconf(_SC_PAGESIZE) / 1024);
-}
-
-static long open_fds(void)
-{
-    long entries = 0;
-    DIR *folder = opendir("/proc/self/fd");
-    MUST(folder);
-    while (readdir(folder))
-        entries++;
-    closedir(folder);
-    return entries;
-}
-
 /* How often the library's threads have gone to sleep. */
 static long sleeps(void)
 {
-    struct rusage all, own;
+    struct rusage all, thread;
     getrusage(RUSAGE_SELF, &all);
-    getrusage(RUSAGE_THREAD, &own);
-    return all.ru_nvcsw - own.ru_nvcsw;
+    getrusage(RUSAGE_THREAD, &thread);
+    return all.ru_nvcsw - thread.ru_nvcsw;
 }
 
 static void exchange(VIP_VI_HANDLE vi, VIP_DESCRIPTOR *send, VIP_DESCRIPTOR *receive)
@@ -44,23 +23,23 @@ static void exchange(VIP_VI_HANDLE vi, VIP_DESCRIPTOR *send, VIP_DESCRIPTOR *rec
     VIP_DESCRIPTOR *found;
     post_recv(vi, receive);
     post_send(vi, send);
-    OK(VipSendWait(vi, VIP_INFINITE, &found));
-    OK(VipRecvWait(vi, VIP_INFINITE, &found));
+    CHECK_OK(VipSendWait(vi, VIP_INFINITE, &found));
+    CHECK_OK(VipRecvWait(vi, VIP_INFINITE, &found));
 }
 
 /* COUNT connections that have each carried enough, large and small, to touch all their buffers. */
 static void idle(void)
 {
     split(1);
-    open_nic();
+    own = open_endpoint();
     memory data = registered(1 << 17);
     VIP_DESCRIPTOR *small = describe(NULL, data, 1000), *large = describe(NULL, data, 1 << 17);
     VIP_DESCRIPTOR *receive = describe(NULL, registered(1 << 17), 1 << 17);
-    exchange(connect_vi(create_vi(NULL)), large, receive);
+    exchange(connect_vi(create_large_vi(NULL)), large, receive);
     sleep(1);
-    long kib = resident_kib(), fds = open_fds();
+    long kib = resident_kib(), fds = descriptor_count();
     for (long i = 0; i < count; i++) {
-        VIP_VI_HANDLE vi = connect_vi(create_vi(NULL));
+        VIP_VI_HANDLE vi = connect_vi(create_large_vi(NULL));
         for (int round = 0; round <= 20; round++)
             exchange(vi, round ? small : large, receive);
     }
@@ -69,7 +48,7 @@ static void idle(void)
     sleep(2);
     if (second)
         printf("wakeups %ld\nkib %.1f\nfds %.2f\n", sleeps() - before, (double)(resident_kib() - kib) / count,
-               (double)(open_fds() - fds) / count);
+               (double)(descriptor_count() - fds) / count);
     finish();
 }
 
@@ -81,24 +60,24 @@ static void objects(void)
     static double took[4][SAMPLES];
     VIP_MEM_HANDLE handle;
     split(1);
-    open_nic();
+    own = open_endpoint();
     /* Registering touches no page, or this range would fault. */
     char *range = mmap(NULL, 1 << 30, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     for (long i = 0; i < count; i++) {
-        connect_vi(create_vi(NULL));
-        OK(VipRegisterMem(nic, range, 4096, NULL, &handle));
+        connect_vi(create_large_vi(NULL));
+        CHECK_OK(VipRegisterMem(own.nic, range, 4096, NULL, &handle));
     }
     for (int i = 0; i < SAMPLES; i++) {
         double at[5] = { now() };
-        VIP_VI_HANDLE vi = create_vi(NULL);
+        VIP_VI_HANDLE vi = create_large_vi(NULL);
         at[1] = now();
         connect_vi(vi);
         at[2] = now();
-        OK(VipDisconnect(vi));
-        OK(VipDestroyVi(vi));
+        CHECK_OK(VipDisconnect(vi));
+        CHECK_OK(VipDestroyVi(vi));
         at[3] = now();
-        OK(VipRegisterMem(nic, range, 1 << 30, NULL, &handle));
-        OK(VipDeregisterMem(nic, range, handle));
+        CHECK_OK(VipRegisterMem(own.nic, range, 1 << 30, NULL, &handle));
+        CHECK_OK(VipDeregisterMem(own.nic, range, handle));
         at[4] = now();
         for (int call = 0; call < 4; call++)
             took[call][i] = (at[call + 1] - at[call]) * 1e6;
@@ -119,7 +98,7 @@ static double together(int processes, void (*work)(void))
         }
     }
     for (int status; wait(&status) > 0;)
-        MUST(status == 0);
+        CHECK(status == 0);
     return now() - start;
 }
 
@@ -127,17 +106,17 @@ static void blocking_pair(void)
 {
     VIP_DESCRIPTOR *found;
     split(0);
-    open_nic();
-    VIP_VI_HANDLE vi = connect_vi(create_vi(NULL));
+    own = open_endpoint();
+    VIP_VI_HANDLE vi = connect_vi(create_large_vi(NULL));
     VIP_DESCRIPTOR *send = describe(NULL, registered(8), 8), *receive = describe(NULL, registered(8), 8);
     for (long i = 0; i < count; i++) {
         post_recv(vi, receive);
         if (!second)
-            OK(VipRecvWait(vi, VIP_INFINITE, &found));
+            CHECK_OK(VipRecvWait(vi, VIP_INFINITE, &found));
         post_send(vi, send);
-        OK(VipSendWait(vi, VIP_INFINITE, &found));
+        CHECK_OK(VipSendWait(vi, VIP_INFINITE, &found));
         if (second)
-            OK(VipRecvWait(vi, VIP_INFINITE, &found));
+            CHECK_OK(VipRecvWait(vi, VIP_INFINITE, &found));
     }
     finish();
 }
@@ -147,7 +126,7 @@ static void socket_pair(void)
     char bytes[8] = { 0 };
     split(0);
     for (long i = 0; i < count; i++)
-        MUST((second || read(line, bytes, 8) == 8) && write(line, bytes, 8) == 8 && (!second || read(line, bytes, 8) == 8));
+        CHECK((second || read(other.line, bytes, 8) == 8) && write(other.line, bytes, 8) == 8 && (!second || read(other.line, bytes, 8) == 8));
     finish();
 }
 
@@ -159,22 +138,22 @@ static void starved_pair(void)
     VIP_VI_HANDLE none;
     VIP_BOOLEAN is_recv;
     level = VIP_SERVICE_RELIABLE_RECEPTION;
-    refuse_kernel_copies();
+    refuse_cross_memory_calls(EPERM);
     split(0);
-    open_nic();
-    VIP_VI_HANDLE vi = connect_vi(create_vi(NULL));
-    memory own = registered(8), remote = own;
+    own = open_endpoint();
+    VIP_VI_HANDLE vi = connect_vi(create_large_vi(NULL));
+    memory word = registered(8), remote = word;
     double *samples = calloc(count, sizeof *samples);
-    swap(&remote, sizeof remote);
-    OK(VipCreateCQ(nic, 1, &empty));
-    while (!second && *(volatile long *)own.at != count)
+    remote = swap(remote);
+    CHECK_OK(VipCreateCQ(own.nic, 1, &empty));
+    while (!second && *(volatile long *)word.at != count)
         VipCQDone(empty, &none, &is_recv);
-    VIP_DESCRIPTOR *write = describe(&remote, own, 8);
+    VIP_DESCRIPTOR *write = describe(&remote, word, 8);
     for (long i = 0; second && i < count; i++) {
         double start = now();
-        *(long *)own.at = i + 1;
+        *(long *)word.at = i + 1;
         post_send(vi, write);
-        OK(VipSendWait(vi, VIP_INFINITE, &found));
+        CHECK_OK(VipSendWait(vi, VIP_INFINITE, &found));
         samples[i] = (now() - start) * 1e6;
     }
     finish();
@@ -184,15 +163,9 @@ static void starved_pair(void)
 /* One thread sends to itself, over a pair of VIs that no other thread uses. */
 static void *talk_to_self(void *cpu)
 {
-    int name = 2 * (int)syscall(SYS_gettid);
-    VIP_VI_HANDLE a = create_vi(NULL), b = create_vi(NULL);
-    address at[2] = { address_of(name), address_of(name + 1) };
-    VIP_VI_ATTRIBUTES attributes;
+    VIP_VI_HANDLE a = create_large_vi(NULL), b = create_large_vi(NULL);
     pin((intptr_t)cpu);
-    OK(VipConnectPeerRequest(a, &at[0].address, &at[1].address, 30000));
-    OK(VipConnectPeerRequest(b, &at[1].address, &at[0].address, 30000));
-    OK(VipConnectPeerWait(a, &attributes));
-    OK(VipConnectPeerWait(b, &attributes));
+    connect_here(own.nic, a, b);
     VIP_DESCRIPTOR *send = describe(NULL, registered(8), 8), *receive = describe(NULL, registered(8), 8);
     for (long i = 0; i < count; i++) {
         post_recv(b, receive);
@@ -206,8 +179,8 @@ static void *talk_to_self(void *cpu)
 static void two_threads(void)
 {
     pthread_t thread;
-    open_nic();
-    MUST(!pthread_create(&thread, NULL, talk_to_self, (void *)1));
+    own = open_endpoint();
+    CHECK(!pthread_create(&thread, NULL, talk_to_self, (void *)1));
     talk_to_self(0);
     pthread_join(thread, NULL);
 }
@@ -215,7 +188,7 @@ static void two_threads(void)
 static void two_processes(void)
 {
     split(0);
-    open_nic();
+    own = open_endpoint();
     talk_to_self((void *)(intptr_t)!second);
     finish();
 }

@@ -16,14 +16,14 @@ static long rounds, silent;
 static double ping_pong(VIP_CQ_HANDLE cq)
 {
     for (long i = 0; i < silent; i++)
-        connect_vi(create_vi(cq));
-    VIP_VI_HANDLE vi = connect_vi(create_vi(cq)), found;
+        connect_vi(create_large_vi(cq));
+    VIP_VI_HANDLE vi = connect_vi(create_large_vi(cq)), found;
     memory inbox = registered(size);
     VIP_DESCRIPTOR *send = describe(NULL, registered(size), size), *spare = describe(NULL, inbox, size);
     VIP_BOOLEAN is_recv;
     double start = 0;
     post_recv(vi, describe(NULL, inbox, size));
-    meet();
+    meet(other);
     for (long round = -rounds / 10; round < rounds; round++) {
         if (round == 0)
             start = now();
@@ -53,17 +53,17 @@ static double latency(void)
 static double cq_latency(void)
 {
     VIP_CQ_HANDLE cq;
-    OK(VipCreateCQ(nic, 1024, &cq));
+    CHECK_OK(VipCreateCQ(own.nic, 1024, &cq));
     return ping_pong(cq);
 }
 
 /* Ping-pong with RDMA writes. Each target only watches its memory. */
 static double write_ping_pong(memory target, double *samples)
 {
-    VIP_VI_HANDLE vi = connect_vi(create_vi(NULL));
+    VIP_VI_HANDLE vi = connect_vi(create_large_vi(NULL));
     memory source = registered(size), remote = target;
     volatile uint64_t *watched = (uint64_t *)(target.at + size) - 1, *flag = (uint64_t *)(source.at + size) - 1;
-    swap(&remote, sizeof remote);
+    remote = swap(remote);
     VIP_DESCRIPTOR *write = describe(&remote, source, size);
     double start = 0;
     for (long round = -rounds / 10; round < rounds; round++) {
@@ -95,18 +95,18 @@ static double refused_write_tail(void)
     return write_ping_pong(registered(size), calloc(rounds, sizeof(double)));
 }
 
-static void fill(uint64_t *words, uint64_t value)
+static void fill_words(uint64_t *words, uint64_t value)
 {
     for (size_t i = 0, count = size / 8; i < count; i++)
         words[i] = value + i;
 }
 
-static void check(const uint64_t *words, uint64_t value)
+static void check_words(const uint64_t *words, uint64_t value)
 {
     uint64_t wrong = 0;
     for (size_t i = 0, count = size / 8; i < count; i++)
         wrong |= words[i] ^ (value + i);
-    MUST(!wrong);
+    CHECK(!wrong);
 }
 
 /*
@@ -115,12 +115,12 @@ static void check(const uint64_t *words, uint64_t value)
  */
 static double stream(int changing, const memory *target)
 {
-    VIP_VI_HANDLE vi = connect_vi(create_vi(NULL));
+    VIP_VI_HANDLE vi = connect_vi(create_large_vi(NULL));
     long depth = changing ? ROTATION : second ? WINDOW : RECEIVES;
     memory data = registered(size * (changing ? ROTATION : 1)), remote = target ? *target : data;
     VIP_DESCRIPTOR *ring[RECEIVES], *empty = describe(NULL, data, 0);
     double start = 0;
-    swap(&remote, sizeof remote);
+    remote = swap(remote);
     for (long i = 0; i < depth; i++)
         ring[i] = describe(target ? &remote : NULL, (memory){ data.at + changing * i * size, data.handle }, size);
     for (long count = rounds / 10, pass = 0; pass < 2; pass++, count = rounds) {
@@ -129,22 +129,22 @@ static double stream(int changing, const memory *target)
             post_recv(vi, ring[posted]);
         if (second || target)
             post_recv(vi, empty);
-        meet();
+        meet(other);
         start = now();
         for (long done = 0; done < messages; done++) {
             for (; posted < messages && posted < done + depth; posted++) {
                 VIP_DESCRIPTOR *next = ring[posted & (depth - 1)];
                 if (second && changing)
-                    fill(next->DS[0].Local.Data.Address, posted);
+                    fill_words(next->DS[0].Local.Data.Address, posted);
                 second ? post_send(vi, next) : post_recv(vi, next);
             }
             VIP_DESCRIPTOR *finished = second ? spin_on(VipSendDone, vi) : spin_on(VipRecvDone, vi);
             if (!second && changing)
-                check(finished->DS[0].Local.Data.Address, done);
+                check_words(finished->DS[0].Local.Data.Address, done);
         }
         /* Only a send tells the target that the writes have landed. It sleeps, as ib_write_bw's does. */
         if (target && !second)
-            OK(VipRecvWait(vi, VIP_INFINITE, &empty));
+            CHECK_OK(VipRecvWait(vi, VIP_INFINITE, &empty));
         if (target || !second) {
             post_send(vi, describe(NULL, data, 0));
             spin_on(VipSendDone, vi);
@@ -197,9 +197,9 @@ int main(int argc, char **argv)
             continue;
         size = atol(argv[2]), rounds = atol(argv[3]), silent = argc > 4 ? atol(argv[4]) : 0;
         if (tests[i].run == refused_write_tail)
-            refuse_kernel_copies();
+            refuse_cross_memory_calls(EPERM);
         split(1);
-        open_nic();
+        own = open_endpoint();
         double result = tests[i].run();
         finish();
         printf("%.4g\n", result);

@@ -6,7 +6,17 @@ use std::os::unix::fs::PermissionsExt;
 
 use serde_json::{Value, json};
 
-use crate::program::{assert_has, home, port, run, vipl};
+use vipl_tests::{home, port, suite};
+
+use crate::program::{assert_has, run, vipl};
+
+suite! {
+    "shm" => [
+        text_and_json_agree,
+        shows_the_settings_in_force,
+        says_why_tcp_is_unavailable,
+    ];
+}
 
 #[track_caller]
 fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
@@ -14,7 +24,7 @@ fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
     entries.find(|entry| entry["name"] == name).unwrap_or_else(|| panic!("no {name} in {list}"))
 }
 
-pub fn text_and_json_agree() {
+fn text_and_json_agree() {
     let text = run(&mut vipl("info")).with(0).out;
     let info = run(&mut vipl("info --json")).with(0).json();
     assert_eq!(named(&info["nics"], "nic0")["address"], format!("127.0.0.1:{}", port()));
@@ -36,7 +46,7 @@ pub fn text_and_json_agree() {
     }
 }
 
-pub fn shows_the_settings_in_force() {
+fn shows_the_settings_in_force() {
     let info = run(vipl("info --json").env("VIPL_TRANSPORTS", " TCP ")).with(0).json();
     assert_eq!(named(&info["settings"], "VIPL_PORT")["value"], port());
     let unset = named(&info["settings"], "VIPL_STRICT");
@@ -48,7 +58,7 @@ pub fn shows_the_settings_in_force() {
     }
 }
 
-pub fn says_why_tcp_is_unavailable() {
+fn says_why_tcp_is_unavailable() {
     let key = home().join("key");
     let trouble = || {
         let mut command = vipl("info --json");

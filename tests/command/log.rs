@@ -2,14 +2,27 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::ptr::null_mut;
 
 use vipl::{Descriptor, Fault, Nic, RemoteAddress};
-use vipl_ffi::*;
-use vipl_tests::set;
+use vipl_tests::ffi::{
+    self, DELIVERY, Queue, VIP_INVALID_STATE, VIP_RETURN, VIP_SUCCESS, VipCloseNic, VipDestroyVi,
+    call, ok,
+};
+use vipl_tests::{home, set, suite};
 
-use crate::program::{assert_has, home};
+use crate::program::assert_has;
 use crate::stat::{ESCAPED, RAW, connect};
+
+suite! {
+    "shm" => [
+        explains_a_refused_destroy,
+        is_quiet_by_default,
+    ];
+    [
+        escapes_the_bytes_of_peers,
+        explains_a_failed_descriptor,
+    ]
+}
 
 /// What `work` writes to standard error.
 fn log_of(level: &str, work: impl FnOnce()) -> String {
@@ -27,31 +40,14 @@ fn log_of(level: &str, work: impl FnOnce()) -> String {
 
 /// Tries to destroy a VI that holds three receives.
 fn destroy_too_early() -> VIP_RETURN {
-    #[derive(Clone, Copy, Default)]
-    #[repr(align(64))]
-    struct Aligned(VIP_DESCRIPTOR);
-
-    let mut descriptors = [Aligned::default(); 3];
-    let (mut nic, mut vi, mut memory) = (null_mut(), null_mut(), 0);
-    let mut attributes = VIP_VI_ATTRIBUTES {
-        ReliabilityLevel: VIP_SERVICE_RELIABLE_DELIVERY as _,
-        MaxTransferSize: 4096,
-        ..Default::default()
-    };
-    let (len, start) = (size_of_val(&descriptors) as VIP_ULONG, descriptors.as_mut_ptr());
-    // SAFETY: every pointer is to a local, and the NIC is closed before the descriptors go.
-    unsafe {
-        assert_eq!(VipOpenNic(c"nic0".as_ptr(), &mut nic), VIP_SUCCESS);
-        assert_eq!(VipCreateVi(nic, &mut attributes, null_mut(), null_mut(), &mut vi), VIP_SUCCESS);
-        let rights = &mut VIP_MEM_ATTRIBUTES::default();
-        assert_eq!(VipRegisterMem(nic, start.cast(), len, rights, &mut memory), VIP_SUCCESS);
-        for index in 0..3 {
-            assert_eq!(VipPostRecv(vi, &raw mut (*start.add(index)).0, memory), VIP_SUCCESS);
-        }
-        let result = VipDestroyVi(vi);
-        assert_eq!(VipCloseNic(nic), VIP_SUCCESS);
-        result
+    let nic = ffi::Nic::open();
+    let vi = nic.vi(DELIVERY);
+    for _ in 0..3 {
+        vi.post(Queue::Recv, nic.descriptor(0, &[]));
     }
+    let result = call!(VipDestroyVi(vi.0));
+    ok!(VipCloseNic(nic.handle));
+    result
 }
 
 fn log_of_refusal(level: &str) -> String {
@@ -61,12 +57,12 @@ fn log_of_refusal(level: &str) -> String {
     log
 }
 
-pub fn explains_a_refused_destroy() {
+fn explains_a_refused_destroy() {
     let log = log_of_refusal("info");
     assert_has(&log, "VipDestroyVi: the VI's receive queue still holds 3 descriptors");
 }
 
-pub fn explains_a_failed_descriptor() {
+fn explains_a_failed_descriptor() {
     let mut outcome = None;
     let log = log_of("info", || {
         vipl::stderr_log::install().unwrap();
@@ -80,11 +76,11 @@ pub fn explains_a_failed_descriptor() {
     assert_has(&log, "failed: the peer refused the RDMA operation");
 }
 
-pub fn is_quiet_by_default() {
+fn is_quiet_by_default() {
     assert_eq!(log_of_refusal(""), "");
 }
 
-pub fn escapes_the_bytes_of_peers() {
+fn escapes_the_bytes_of_peers() {
     let log = log_of("debug", || {
         vipl::stderr_log::install().unwrap();
         connect(&Nic::new().unwrap(), RAW, b"server");

@@ -8,9 +8,23 @@ use std::ptr::{null, null_mut};
 
 use serde_json::Value;
 use vipl::{Address, Nic, Vi};
-use vipl_tests::{PATIENCE, transport};
+use vipl_tests::{PATIENCE, eventually, port, suite, transport};
 
-use crate::program::{assert_has, eventually, listener, port, run, start, vipl};
+use crate::program::{assert_has, listener, run, start, vipl};
+
+suite! {
+    "shm" => [
+        progress_bar_only_on_a_terminal,
+    ];
+    [
+        ping_needs_no_arguments,
+        ping_reaches_a_listener,
+        perf_runs_every_operation_polling,
+        perf_runs_every_operation_blocking,
+        damaged_echo_fails_the_initiator,
+        damaged_message_fails_the_listener,
+    ]
+}
 
 #[track_caller]
 fn check_figures(figures: &Value) {
@@ -19,14 +33,14 @@ fn check_figures(figures: &Value) {
     assert!(figures["bandwidth_gb_per_s"].as_f64() > Some(0.0), "{figures}");
 }
 
-pub fn ping_needs_no_arguments() {
+fn ping_needs_no_arguments() {
     let ended = run(&mut vipl("ping")).with(0);
     assert_has(&ended.out, &format!("transport  {}\ndata       intact\n", transport()));
     ["minimum", "99th percentile", "GB/s"].iter().for_each(|part| assert_has(&ended.out, part));
     assert_eq!(ended.err, "");
 }
 
-pub fn ping_reaches_a_listener() {
+fn ping_reaches_a_listener() {
     let listener = listener("--once --name pair7");
     run(&mut vipl("ping 127.0.0.1")).with(1);
     let ping = run(&mut vipl("ping 127.0.0.1 --name pair7 -b -t 0.01 --json")).with(0).json();
@@ -49,11 +63,11 @@ fn run_every_operation(blocking: bool) {
     }
 }
 
-pub fn perf_runs_every_operation_polling() {
+fn perf_runs_every_operation_polling() {
     run_every_operation(false);
 }
 
-pub fn perf_runs_every_operation_blocking() {
+fn perf_runs_every_operation_blocking() {
     run_every_operation(true);
 }
 
@@ -96,11 +110,11 @@ fn run_with_damage(victim: usize) -> [String; 2] {
     [initiator, listener].map(|end| end.end().with(1).err)
 }
 
-pub fn damaged_echo_fails_the_initiator() {
+fn damaged_echo_fails_the_initiator() {
     assert_has(&run_with_damage(0)[0], "the data of transfer 1, of 100 bytes, is wrong");
 }
 
-pub fn damaged_message_fails_the_listener() {
+fn damaged_message_fails_the_listener() {
     assert_has(&run_with_damage(1)[1], "the data of transfer 1, of 100 bytes, is wrong");
 }
 
@@ -115,7 +129,7 @@ fn open_terminal() -> [File; 2] {
     }
 }
 
-pub fn progress_bar_only_on_a_terminal() {
+fn progress_bar_only_on_a_terminal() {
     let arguments = "perf --blocking --sizes 8 --time 0.1";
     let piped = run(vipl(arguments).env("TERM", "xterm")).with(0);
     assert_eq!((piped.err.as_str(), piped.out.lines().count()), ("", 3), "{piped:#?}");

@@ -2,44 +2,20 @@
 
 use std::fs::File;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::Duration;
+use std::process::{Child, Command, ExitStatus};
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::NamedTempFile;
+use vipl_tests::{command, eventually, home, prefix};
 
 /// The command with `arguments`, which are split at spaces.
 pub fn vipl(arguments: &str) -> Command {
-    let prefix = std::env::var_os("TEST_VIPL_PREFIX").expect("checked in main");
-    let mut command = Command::new(Path::new(&prefix).join("bin/vipl"));
+    let mut command = command(prefix().join("bin/vipl"));
     // A group of its own, as a shell gives it, so that Ctrl-C can be sent to all of it.
     command.args(arguments.split_whitespace()).env_remove("VIPL_LOG").process_group(0);
-    // SAFETY: prctl is safe between fork and exec.
-    unsafe { command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?)) };
     command
-}
-
-/// This test's own folder, which the runner removes.
-pub fn home() -> PathBuf {
-    std::env::var_os("HOME").expect("set by the runner").into()
-}
-
-pub fn port() -> String {
-    std::env::var("VIPL_PORT").expect("set by the runner")
-}
-
-/// Like `vipl_tests::until`, but it leaves the processor to the command.
-#[track_caller]
-pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    vipl_tests::until(what, || {
-        attempt().or_else(|| {
-            std::thread::sleep(Duration::from_millis(5));
-            None
-        })
-    })
 }
 
 #[track_caller]
@@ -67,8 +43,7 @@ fn text_of(file: &NamedTempFile) -> String {
 pub fn start(command: &mut Command) -> Running {
     let [out, err] = [(); 2].map(|()| NamedTempFile::new_in(home()).unwrap());
     let handle = |file: &NamedTempFile| -> File { file.as_file().try_clone().unwrap() };
-    let child =
-        command.stdin(Stdio::null()).stdout(handle(&out)).stderr(handle(&err)).spawn().unwrap();
+    let child = command.stdout(handle(&out)).stderr(handle(&err)).spawn().unwrap();
     Running { child, out, err }
 }
 

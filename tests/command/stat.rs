@@ -5,9 +5,22 @@ use std::process::id as own_pid;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use vipl::{Address, Listener, Nic, Vi};
-use vipl_tests::{PATIENCE, transport};
+use vipl_tests::{PATIENCE, eventually, suite, transport};
 
-use crate::program::{assert_has, eventually, listener, run, stat_of, vipl};
+use crate::program::{assert_has, listener, run, stat_of, vipl};
+
+suite! {
+    "shm" => [
+        shows_a_stopped_process,
+        fails_for_a_process_without_a_nic,
+    ];
+    [
+        shows_queues_and_traffic,
+        shows_a_broken_connection,
+        shows_whom_a_request_waits_for,
+        escapes_the_bytes_of_peers,
+    ]
+}
 
 /// Bytes that would clear a screen, forge a row or end a field, and then what must stand for them.
 pub const RAW: &[u8] = b"\x1b[2J\nvi\t\" at \xff\0";
@@ -46,7 +59,7 @@ fn own_text() -> String {
     run(&mut vipl(&format!("stat {}", own_pid()))).with(0).out
 }
 
-pub fn shows_queues_and_traffic() {
+fn shows_queues_and_traffic() {
     let nic = Nic::new().unwrap();
     let (_door, client, server) = connect(&nic, b"client", b"server");
     let _idle = nic.vi().create().unwrap();
@@ -76,7 +89,7 @@ pub fn shows_queues_and_traffic() {
     assert_has(&text.split_whitespace().collect::<Vec<_>>().join(" "), &row);
 }
 
-pub fn shows_a_broken_connection() {
+fn shows_a_broken_connection() {
     let nic = Nic::new().unwrap();
     let (_door, client, server) = connect(&nic, b"client", b"server");
     client.post_send(nic.buffer_from(&[7; 100]).unwrap()).unwrap();
@@ -89,7 +102,7 @@ pub fn shows_a_broken_connection() {
     assert!(broken["errors"].as_u64() > Some(0), "{broken}");
 }
 
-pub fn shows_whom_a_request_waits_for() {
+fn shows_whom_a_request_waits_for() {
     let nic = Nic::new().unwrap();
     let (vi, absent) = (nic.vi().create().unwrap(), Address::new(nic.host(), "rank1").unwrap());
     std::thread::scope(|scope| {
@@ -101,7 +114,7 @@ pub fn shows_whom_a_request_waits_for() {
     });
 }
 
-pub fn escapes_the_bytes_of_peers() {
+fn escapes_the_bytes_of_peers() {
     let nic = Nic::new().unwrap();
     let _connection = connect(&nic, RAW, RAW);
     let text = own_text();
@@ -111,7 +124,7 @@ pub fn escapes_the_bytes_of_peers() {
     assert_eq!(vi_facing(ESCAPED).unwrap()["peer"]["address"], nic.host().to_string());
 }
 
-pub fn shows_a_stopped_process() {
+fn shows_a_stopped_process() {
     let listener = listener("");
     listener.signal(Signal::SIGSTOP);
     eventually("silence", || (stat_of(listener.pid())["answered"] == false).then_some(()));
@@ -120,7 +133,7 @@ pub fn shows_a_stopped_process() {
     assert_eq!(stat_of(listener.pid())["waiting"], json!(["vipl-perf"]));
 }
 
-pub fn fails_for_a_process_without_a_nic() {
+fn fails_for_a_process_without_a_nic() {
     drop(Nic::new().unwrap());
     let ended = run(&mut vipl(&format!("stat --json {}", own_pid()))).with(1);
     assert_has(&ended.err, "has no NIC open");

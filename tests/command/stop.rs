@@ -5,9 +5,22 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use vipl::Nic;
-use vipl_tests::PATIENCE;
+use vipl_tests::{PATIENCE, eventually, suite};
 
-use crate::program::{Ended, eventually, listener, run, start, vipl};
+use crate::program::{Ended, listener, run, start, vipl};
+
+suite! {
+    "shm" => [
+        listener_ends_by_its_signal,
+        ctrl_c_ends_an_unanswered_request,
+        own_peer_ends_with_a_killed_initiator,
+    ];
+    [
+        ctrl_c_stops_both_ends_and_keeps_the_figures,
+        listener_outlives_a_killed_peer,
+        initiator_fails_when_the_listener_dies,
+    ]
+}
 
 #[track_caller]
 fn assert_ended_by(ended: &Ended, signal: Signal) {
@@ -19,7 +32,7 @@ fn has_ended(pid: u32) -> bool {
     status.ok().is_none_or(|status| status.contains("\nState:\tZ"))
 }
 
-pub fn ctrl_c_stops_both_ends_and_keeps_the_figures() {
+fn ctrl_c_stops_both_ends_and_keeps_the_figures() {
     for operation in ["send", "write", "read"] {
         let perf = start(&mut vipl(&format!("perf --op {operation} --time 600 --json")));
         let peer = perf.await_traffic().expect("a peer process");
@@ -38,7 +51,7 @@ pub fn ctrl_c_stops_both_ends_and_keeps_the_figures() {
     assert!(ended.out.lines().skip(2).all(|row| row.split_whitespace().count() == 7), "{ended:#?}");
 }
 
-pub fn listener_ends_by_its_signal() {
+fn listener_ends_by_its_signal() {
     for signal in [Signal::SIGINT, Signal::SIGTERM] {
         let listener = listener("");
         listener.signal(signal);
@@ -48,7 +61,7 @@ pub fn listener_ends_by_its_signal() {
     }
 }
 
-pub fn ctrl_c_ends_an_unanswered_request() {
+fn ctrl_c_ends_an_unanswered_request() {
     let nic = Nic::new().unwrap();
     let door = nic.listen("vipl-perf").unwrap();
     let ping = start(&mut vipl("ping 127.0.0.1"));
@@ -59,7 +72,7 @@ pub fn ctrl_c_ends_an_unanswered_request() {
     assert!(pressed.elapsed() < Duration::from_secs(4), "it sat out its time-out of 5 s");
 }
 
-pub fn own_peer_ends_with_a_killed_initiator() {
+fn own_peer_ends_with_a_killed_initiator() {
     let ping = start(&mut vipl("ping --blocking --time 600"));
     let peer = ping.await_traffic().expect("a peer process");
     ping.signal(Signal::SIGKILL);
@@ -67,7 +80,7 @@ pub fn own_peer_ends_with_a_killed_initiator() {
     eventually("the peer to end", || has_ended(peer).then_some(()));
 }
 
-pub fn listener_outlives_a_killed_peer() {
+fn listener_outlives_a_killed_peer() {
     let listener = listener("");
     for operation in ["send", "write", "read"] {
         let perf = start(&mut vipl(&format!("perf 127.0.0.1 -b --op {operation} --time 600")));
@@ -79,7 +92,7 @@ pub fn listener_outlives_a_killed_peer() {
     listener.await_text("served 127.0.0.1");
 }
 
-pub fn initiator_fails_when_the_listener_dies() {
+fn initiator_fails_when_the_listener_dies() {
     for operation in ["send", "write", "read"] {
         let listener = listener("");
         let perf = start(&mut vipl(&format!("perf 127.0.0.1 --op {operation} --time 600 --json")));

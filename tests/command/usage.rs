@@ -2,9 +2,22 @@
 
 use std::fs::File;
 
+use vipl_tests::suite;
+
 use crate::program::{assert_has, run, vipl};
 
-pub fn help_and_version() {
+suite! {
+    "shm" => [
+        help_and_version,
+        bad_usage_gives_2,
+        bad_settings_are_named_once,
+        unknown_setting_is_a_warning,
+        failures_give_1_and_the_cure,
+        unwritable_output,
+    ];
+}
+
+fn help_and_version() {
     let help = run(&mut vipl("--help")).with(0).out;
     assert_has(&help, "Exit status");
     for (command, options) in [
@@ -21,7 +34,7 @@ pub fn help_and_version() {
     assert_eq!(version.trim(), concat!("vipl ", env!("CARGO_PKG_VERSION")));
 }
 
-pub fn bad_usage_gives_2() {
+fn bad_usage_gives_2() {
     for (arguments, hint) in [
         ("", "Usage"),
         ("pong", "ping"),
@@ -43,7 +56,7 @@ pub fn bad_usage_gives_2() {
     }
 }
 
-pub fn bad_settings_are_named_once() {
+fn bad_settings_are_named_once() {
     for (name, value) in [
         ("VIPL_TRANSPORTS", "shm,udp"),
         ("VIPL_DEVICE", "nosuch0"),
@@ -62,20 +75,20 @@ pub fn bad_settings_are_named_once() {
     assert_has(&unlogged.err, "VIPL_PORT");
 }
 
-pub fn unknown_setting_is_a_warning() {
+fn unknown_setting_is_a_warning() {
     let ended = run(vipl("info --json").env("VIPL_PROT", "1")).with(0);
     assert_has(&ended.err, "VIPL_PROT is not a setting");
     assert!(ended.json().is_object());
 }
 
-pub fn failures_give_1_and_the_cure() {
+fn failures_give_1_and_the_cure() {
     assert_has(&run(&mut vipl("ping 127.0.0.1")).with(1).err, "vipl ping --listen");
     assert_has(&run(&mut vipl("ping --device nosuch0")).with(1).err, "vipl info");
     let long_name = format!("ping --listen --name {}", "x".repeat(65));
     assert_has(&run(&mut vipl(&long_name)).with(1).err, "the limit is 64");
 }
 
-pub fn unwritable_output() {
+fn unwritable_output() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let unread = vipl("info").stdout(writer).output().unwrap();

@@ -1,6 +1,6 @@
 //! Bad handles, null pointers and bad attributes get their code, and change nothing.
 
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
 suite! {
     [every_call_refuses_a_bad_handle, every_call_refuses_a_null_pointer, bad_attributes_are_named]

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
 suite! {
     ALL => [

@@ -1,6 +1,6 @@
 //! Client/server and peer-to-peer connections, and the table of states.
 
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
 suite! {
     ALL => [

@@ -7,7 +7,7 @@ use vipl_tests::{open_fds, threads};
 
 use crate::completion::Calls;
 use crate::connecting::request_peer;
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
 suite! {
     ALL => [a_vi_that_is_not_idle_is_refused, disconnect_drain_and_destroy_succeed_under_waiters];

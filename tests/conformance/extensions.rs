@@ -1,6 +1,6 @@
-//! What `vipl_ext.h` adds, at every reliability level. The `rust-api` suite has the corners.
+//! What `vipl_ext.h` adds, at every reliability level.
 
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
 suite! {
     ALL => [

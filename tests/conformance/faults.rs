@@ -1,6 +1,6 @@
 //! The fault table: what the target and the initiator see, and whether the connection survives.
 
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
 suite! {
     ALL => [

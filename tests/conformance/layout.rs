@@ -3,13 +3,11 @@
 use std::mem::offset_of;
 use std::process::Command;
 
-use crate::layout;
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
-/// Neither involves a transport.
-pub fn cases() -> Vec<vipl_tests::Case> {
-    let cases = vipl_tests::cases![layout::headers_match_rust, layout::nothing_has_changed];
-    cases.into_iter().map(|case| case.only_on("shm")).collect()
+// Neither involves a transport.
+suite! {
+    "shm" => [headers_match_rust, nothing_has_changed];
 }
 
 const FFI: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../vipl-ffi");

@@ -1,18 +1,10 @@
 //! Each limit that `VipQueryNic` reports can be reached, and one more is refused by name.
 
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
-/// None of them involves a transport.
-pub fn cases() -> Vec<vipl_tests::Case> {
-    let tests: [(_, fn()); 4] = [
-        ("objects", objects),
-        ("registered_bytes", registered_bytes),
-        ("sizes", sizes),
-        ("queue_depth", queue_depth),
-    ];
-    tests
-        .map(|(name, test)| vipl_tests::Case::new(format!("limits::{name}"), test).only_on("shm"))
-        .into()
+// None of them involves a transport.
+suite! {
+    "shm" => [objects, registered_bytes, sizes, queue_depth];
 }
 
 /// A NIC handle with nothing made through it.

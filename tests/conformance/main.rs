@@ -1,13 +1,11 @@
 //! The conformance suite: VIPL's rules, checked through its C calls between real processes. It is
 //! written once, and runs on every transport and at every reliability level.
 
-#[macro_use]
-mod rig;
-
 mod bad_input;
 mod completion;
 mod connecting;
 mod destroy;
+mod extension_calls;
 mod extensions;
 mod faults;
 mod layout;
@@ -29,6 +27,7 @@ fn main() -> std::process::ExitCode {
         loss::cases(),
         destroy::cases(),
         extensions::cases(),
+        extension_calls::cases(),
         bad_input::cases(),
         limits::cases(),
         layout::cases(),

@@ -1,6 +1,6 @@
 //! Regions and tags: access ends when it is withdrawn, and goes by address at the time of transfer.
 
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
 suite! {
     ALL => [

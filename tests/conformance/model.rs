@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::connecting::request_peer;
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
 suite! {
     ALL => [random_calls_follow_the_model];

@@ -1,6 +1,6 @@
 //! RDMA write and read, and their order against other work.
 
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
 suite! {
     ALL => [

@@ -1,6 +1,6 @@
 //! Sends and receives.
 
-use crate::rig::*;
+use vipl_tests::ffi::*;
 
 suite! {
     ALL => [

@@ -1,23 +1,21 @@
 //! What only the verbs transport does. These cases change the guest's devices, so `tests/guest/run`
 //! starts them there, one at a time.
 
-#[macro_use]
-#[allow(dead_code, unused_imports, unused_macros, reason = "the conformance suite uses the rest")]
-#[path = "../conformance/rig/mod.rs"]
-mod rig;
-
 use std::process::{Command, ExitCode};
 
+use vipl_tests::ffi::*;
 use vipl_tests::set;
-
-use crate::rig::*;
 
 fn main() -> ExitCode {
     if std::env::var_os("RDMA_VM_RXE1_ADDR").is_none() {
         eprintln!("these tests need the guest: run `make test-guest`");
         return ExitCode::FAILURE;
     }
-    vipl_tests::run(vipl_tests::cases![
+    vipl_tests::run(cases())
+}
+
+suite! {
+    [
         verbs_is_preferred_to_tcp,
         each_device_and_port_is_a_nic,
         allocated_memory_needs_no_cpu_at_the_target,
@@ -32,7 +30,7 @@ fn main() -> ExitCode {
         an_unreachable_queue_pair_falls_back_to_tcp,
         demanded_verbs_fails_clearly,
         a_device_is_deleted_under_traffic,
-    ])
+    ]
 }
 
 fn shell(command: &str) -> String {

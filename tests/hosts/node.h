@@ -1,8 +1,8 @@
-/* What the programs here add to support.h: one endpoint, and addresses by host name. */
+/* What the programs here add to the shared headers: one endpoint, and addresses by host name. */
 #ifndef NODE_H
 #define NODE_H
 
-#include "../c/support.h"
+#include "../support/c/process.h"
 
 /* Longer than PATIENCE_MS, as peers here are stopped on purpose. */
 enum { LONG_WAIT_MS = 60000 };

@@ -1,4 +1,4 @@
-# The checks of the crates, from outside the checkout. `run` sources this.
+# The checks of the crates, from outside the checkout. `check` sources this.
 # shellcheck shell=bash disable=SC2154
 
 checks+=(packaged_crates install_from_git depend_by_git)

@@ -1,4 +1,4 @@
-# The checks of an installed prefix. `run` sources this.
+# The checks of an installed prefix. `check` sources this.
 # shellcheck shell=bash disable=SC2154
 
 checks+=(installed_names exported_symbols needs_only_the_c_runtime man_pages man_synopses

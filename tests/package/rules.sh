@@ -1,4 +1,4 @@
-# The checks of `make install`, `make uninstall` and `make deb`. `run` sources this.
+# The checks of `make install`, `make uninstall` and `make deb`. `check` sources this.
 # shellcheck shell=bash disable=SC2154
 
 checks+=(destdir_and_uninstall debian_package user_who_is_not_root)

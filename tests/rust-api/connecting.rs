@@ -1,11 +1,18 @@
 //! Listeners, requests and connections.
 
 use vipl::{Access, Address, ErrorKind, Reliability, ViState};
+use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, Peer, transport, two};
 
-use crate::common::*;
+suite! {
+    [
+        a_listener_keeps_its_claim_between_accepts,
+        a_request_is_rejected_dropped_or_accepted_at_the_second_try,
+        peers_connect_again_and_again,
+    ]
+}
 
-pub fn a_listener_keeps_its_claim_between_accepts() {
+fn a_listener_keeps_its_claim_between_accepts() {
     // A request is then not held for a waiter that is yet to come.
     vipl_tests::set("VIPL_STRICT", "1");
     two(
@@ -37,7 +44,7 @@ pub fn a_listener_keeps_its_claim_between_accepts() {
     );
 }
 
-pub fn a_request_is_rejected_dropped_or_accepted_at_the_second_try() {
+fn a_request_is_rejected_dropped_or_accepted_at_the_second_try() {
     two(
         |peer| {
             let nic = nic();
@@ -73,7 +80,7 @@ pub fn a_request_is_rejected_dropped_or_accepted_at_the_second_try() {
     );
 }
 
-pub fn peers_connect_again_and_again() {
+fn peers_connect_again_and_again() {
     let side = |peer: &Peer, own: &str, other: &str| {
         let nic = nic();
         peer.tell_host(nic.host());

@@ -1,45 +1,22 @@
 //! Event descriptors. The loops are edge-triggered and each message waits for the one before, so a
 //! single lost wake-up stops the test.
 
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use vipl::{Fault, Nic, Reliability, Vi, WorkQueue};
-use vipl_tests::{PATIENCE, two};
+use vipl_tests::safe::*;
+use vipl_tests::{EventLoop, PATIENCE, is_readable, two};
 
-use crate::common::*;
+suite! {
+    [
+        work_queues_lose_no_wake_up,
+        a_cq_loses_no_wake_up,
+        a_listener_loses_no_wake_up,
+        it_is_readable_for_what_finished_before_it_was_asked_for,
+    ]
+}
 
 const ROUNDS: u64 = 600;
-
-pub struct EventLoop(Epoll);
-
-impl EventLoop {
-    pub fn new(fd: BorrowedFd) -> Self {
-        let epoll = Epoll::new(EpollCreateFlags::empty()).unwrap();
-        epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0)).unwrap();
-        Self(epoll)
-    }
-
-    /// Sleeps for an edge, and then takes all that there is, until that is something.
-    #[track_caller]
-    pub fn next<T>(&self, mut take: impl FnMut() -> Option<T>) -> Vec<T> {
-        loop {
-            let limit = PollTimeout::try_from(PATIENCE).unwrap();
-            let edges = self.0.wait(&mut [EpollEvent::empty()], limit);
-            assert_eq!(edges, Ok(1), "a wake-up was lost");
-            let found: Vec<_> = std::iter::from_fn(&mut take).collect();
-            if !found.is_empty() {
-                return found;
-            }
-        }
-    }
-}
-
-pub fn is_readable(fd: BorrowedFd) -> bool {
-    poll(&mut [PollFd::new(fd, PollFlags::POLLIN)], PollTimeout::ZERO).unwrap() == 1
-}
 
 /// Sends numbers and awaits their echo, now and then after a pause that lets the other end sleep.
 fn ask(nic: &Nic, vis: &mut [Vi]) {
@@ -54,7 +31,7 @@ fn ask(nic: &Nic, vis: &mut [Vi]) {
     }
 }
 
-pub fn work_queues_lose_no_wake_up() {
+fn work_queues_lose_no_wake_up() {
     pair_with(
         // A send then finishes by the peer's doing, and not within the post.
         |vi| vi.reliability(Reliability::Reception),
@@ -81,7 +58,7 @@ pub fn work_queues_lose_no_wake_up() {
     );
 }
 
-pub fn a_cq_loses_no_wake_up() {
+fn a_cq_loses_no_wake_up() {
     // More than a CQ keeps active, so that some must be woken from quiet.
     const CLIENTS: usize = 20;
     two(
@@ -115,7 +92,7 @@ pub fn a_cq_loses_no_wake_up() {
     );
 }
 
-pub fn a_listener_loses_no_wake_up() {
+fn a_listener_loses_no_wake_up() {
     two(
         |peer| {
             let nic = nic();
@@ -141,7 +118,7 @@ pub fn a_listener_loses_no_wake_up() {
     );
 }
 
-pub fn it_is_readable_for_what_finished_before_it_was_asked_for() {
+fn it_is_readable_for_what_finished_before_it_was_asked_for() {
     let nic = nic();
     let vi = nic.vi().create().unwrap();
     (0..2).for_each(|_| vi.post_send(nic.buffer(1).unwrap()).unwrap());

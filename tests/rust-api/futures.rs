@@ -8,12 +8,29 @@ use std::task::{Context, RawWaker, RawWakerVTable, Wake, Waker};
 
 use futures_lite::future::{block_on, poll_once, zip};
 use vipl::{Access, Address, Descriptor, ErrorKind, Fault, ViState, WorkQueue};
+use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, Peer, pattern, two};
 
-use crate::common::*;
 use crate::rdma::open;
 
-pub fn accept_connect_send_receive_and_rdma() {
+suite! {
+    [
+        accept_connect_send_receive_and_rdma,
+        one_thread_runs_both_ends,
+        halves_and_a_cq_share_a_task,
+        dropped_receives_lose_no_message,
+        dropped_and_forgotten_sends_arrive_whole,
+        dropped_attempts_leave_the_vi_idle_and_the_listener_whole,
+        a_task_that_never_has_to_wait_still_yields,
+        only_the_latest_waker_is_kept_and_called,
+        a_waker_whose_clones_differ_causes_no_busy_loop,
+        a_drop_does_not_block_and_causes_no_refusal,
+        a_waker_may_drop_the_last_of_everything,
+        a_dropped_accept_leaves_nobody_waiting,
+    ]
+}
+
+fn accept_connect_send_receive_and_rdma() {
     const LEN: usize = 300_000;
     let serve = async |peer: &Peer| -> vipl::Result<()> {
         let nic = nic();
@@ -47,7 +64,7 @@ pub fn accept_connect_send_receive_and_rdma() {
 }
 
 /// Any call that blocked would keep the other end from running.
-pub fn one_thread_runs_both_ends() {
+fn one_thread_runs_both_ends() {
     let nic = nic();
     let [mut left, mut right] = [(); 2].map(|()| open(nic.vi()).create().unwrap());
     let (listener, bytes) = (nic.listen("one").unwrap(), pattern(1, 8 << 20));
@@ -67,7 +84,7 @@ pub fn one_thread_runs_both_ends() {
     });
 }
 
-pub fn halves_and_a_cq_share_a_task() {
+fn halves_and_a_cq_share_a_task() {
     const COUNT: u64 = 500;
     two(
         |peer| {
@@ -99,7 +116,7 @@ pub fn halves_and_a_cq_share_a_task() {
     );
 }
 
-pub fn dropped_receives_lose_no_message() {
+fn dropped_receives_lose_no_message() {
     const COUNT: u64 = 200;
     pair(
         |peer, nic, mut vi| {
@@ -120,7 +137,7 @@ pub fn dropped_receives_lose_no_message() {
     );
 }
 
-pub fn dropped_and_forgotten_sends_arrive_whole() {
+fn dropped_and_forgotten_sends_arrive_whole() {
     const LEN: usize = 200_000;
     pair_with(
         open,
@@ -145,7 +162,7 @@ pub fn dropped_and_forgotten_sends_arrive_whole() {
     );
 }
 
-pub fn dropped_attempts_leave_the_vi_idle_and_the_listener_whole() {
+fn dropped_attempts_leave_the_vi_idle_and_the_listener_whole() {
     two(
         |peer| {
             let nic = nic();
@@ -170,7 +187,7 @@ pub fn dropped_attempts_leave_the_vi_idle_and_the_listener_whole() {
     );
 }
 
-pub fn a_task_that_never_has_to_wait_still_yields() {
+fn a_task_that_never_has_to_wait_still_yields() {
     let nic = nic();
     // On an idle VI, each is flushed at once.
     let mut vi = nic.vi().create().unwrap();
@@ -200,7 +217,7 @@ impl Wake for Task {
     }
 }
 
-pub fn only_the_latest_waker_is_kept_and_called() {
+fn only_the_latest_waker_is_kept_and_called() {
     let nic = nic();
     let vi = nic.vi().create().unwrap();
     vi.post_recv(nic.buffer(1).unwrap()).unwrap();
@@ -218,7 +235,7 @@ pub fn only_the_latest_waker_is_kept_and_called() {
     assert_eq!((old.0.load(SeqCst), new.0.load(SeqCst)), (0, 1));
 }
 
-pub fn a_waker_whose_clones_differ_causes_no_busy_loop() {
+fn a_waker_whose_clones_differ_causes_no_busy_loop() {
     static CLONES: AtomicUsize = AtomicUsize::new(0);
     static WAKES: AtomicUsize = AtomicUsize::new(0);
     static TABLE: RawWakerVTable = RawWakerVTable::new(clone, wake, wake, drop);
@@ -238,7 +255,7 @@ pub fn a_waker_whose_clones_differ_causes_no_busy_loop() {
     assert_eq!(WAKES.load(SeqCst), 0);
 }
 
-pub fn a_drop_does_not_block_and_causes_no_refusal() {
+fn a_drop_does_not_block_and_causes_no_refusal() {
     let (start, nic) = (Holdings::now(), nic());
     let cq = nic.cq().unwrap();
     assert!(block_on(poll_once(cq.wait_async())).is_none());
@@ -264,7 +281,7 @@ pub fn a_drop_does_not_block_and_causes_no_refusal() {
 }
 
 /// An executor that has shut down drops a task as it is woken, and so on the library's own thread.
-pub fn a_waker_may_drop_the_last_of_everything() {
+fn a_waker_may_drop_the_last_of_everything() {
     struct Doomed(std::sync::Mutex<Option<std::pin::Pin<Box<dyn Future<Output = ()> + Send>>>>);
     impl Wake for Doomed {
         fn wake(self: Arc<Self>) {
@@ -296,7 +313,7 @@ pub fn a_waker_may_drop_the_last_of_everything() {
     );
 }
 
-pub fn a_dropped_accept_leaves_nobody_waiting() {
+fn a_dropped_accept_leaves_nobody_waiting() {
     two(
         |peer| {
             let nic = nic();

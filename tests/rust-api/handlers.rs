@@ -6,11 +6,25 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
 
 use vipl::{ErrorCode, ErrorKind, Fault, Vi, ViState, WorkQueue};
+use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, two};
 
-use crate::common::*;
+suite! {
+    "shm" => [
+        a_cq_grows,
+    ];
+    [
+        one_cq_serves_many_vis,
+        a_queue_with_a_cq_is_waited_for_only_there,
+        a_handler_renews_itself,
+        a_drop_waits_for_a_running_handler,
+        a_handler_may_drop_the_last_of_everything,
+        a_handler_that_panics_stops_no_other,
+        the_error_handler_hears_what_no_descriptor_can_say,
+    ]
+}
 
-pub fn one_cq_serves_many_vis() {
+fn one_cq_serves_many_vis() {
     const CLIENTS: u64 = 12;
     const ROUNDS: u64 = 20;
     two(
@@ -46,7 +60,7 @@ pub fn one_cq_serves_many_vis() {
     );
 }
 
-pub fn a_queue_with_a_cq_is_waited_for_only_there() {
+fn a_queue_with_a_cq_is_waited_for_only_there() {
     let nic = nic();
     let cq = nic.cq().unwrap();
     let mut vi = nic.vi().send_cq(&cq).create().unwrap();
@@ -63,7 +77,7 @@ pub fn a_queue_with_a_cq_is_waited_for_only_there() {
     assert_eq!(vi.poll_send().unwrap().data(), b"kept");
 }
 
-pub fn a_cq_grows() {
+fn a_cq_grows() {
     let nic = nic();
     let cq = nic.cq().unwrap();
     let vi = nic.vi().send_cq(&cq).create().unwrap();
@@ -82,7 +96,7 @@ fn forward(vi: &Vi, weak: Weak<Vi>, numbers: Sender<u64>) {
     vi.notify_recv(handler).unwrap();
 }
 
-pub fn a_handler_renews_itself() {
+fn a_handler_renews_itself() {
     pair(
         |peer, nic, vi| {
             let (vi, (sender, numbers)) = (Arc::new(vi), channel());
@@ -100,7 +114,7 @@ pub fn a_handler_renews_itself() {
     );
 }
 
-pub fn a_drop_waits_for_a_running_handler() {
+fn a_drop_waits_for_a_running_handler() {
     let (nic, has_ended) = (nic(), Arc::new(AtomicBool::new(false)));
     let (vi, (sender, started), ended) = (nic.vi().create().unwrap(), channel(), has_ended.clone());
     let handler = move |_| {
@@ -115,7 +129,7 @@ pub fn a_drop_waits_for_a_running_handler() {
     assert!(has_ended.load(SeqCst));
 }
 
-pub fn a_handler_may_drop_the_last_of_everything() {
+fn a_handler_may_drop_the_last_of_everything() {
     two(
         |peer| {
             let (start, nic) = (Holdings::now(), nic());
@@ -139,7 +153,7 @@ pub fn a_handler_may_drop_the_last_of_everything() {
     );
 }
 
-pub fn a_handler_that_panics_stops_no_other() {
+fn a_handler_that_panics_stops_no_other() {
     let nic = nic();
     let (vi, (sender, statuses)) = (nic.vi().create().unwrap(), channel());
     let hook = std::panic::take_hook();
@@ -152,7 +166,7 @@ pub fn a_handler_that_panics_stops_no_other() {
     vi.destroy().unwrap();
 }
 
-pub fn the_error_handler_hears_what_no_descriptor_can_say() {
+fn the_error_handler_hears_what_no_descriptor_can_say() {
     pair_with(
         |vi| vi.flow_control(false),
         |peer, nic, vi| {

@@ -4,11 +4,29 @@ use std::io::Write;
 
 use vipl::limits::{MAX_SEGMENTS, MAX_TRANSFER_SIZE};
 use vipl::{Descriptor, ErrorKind, Fault, Operation, Reliability, RemoteAddress, ViState};
+use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, pattern};
 
-use crate::common::*;
+suite! {
+    "shm" => [
+        a_buffer_is_written_like_a_cursor,
+    ];
+    [
+        every_size_arrives_whole,
+        the_same_buffer_comes_back_and_receives_to_its_capacity,
+        gather_scatter_and_immediate,
+        a_flushed_send_can_be_posted_again,
+        a_receive_on_an_idle_vi_is_flushed,
+        buffers_come_back_from_every_fault,
+        buffers_come_back_in_order_when_the_peer_dies,
+        messages_outlive_a_sender_that_has_exited,
+        a_wait_says_why_nothing_came,
+        halves_work_on_two_threads,
+        one_half_keeps_the_connection_and_can_end_the_wait_of_the_other,
+    ]
+}
 
-pub fn every_size_arrives_whole() {
+fn every_size_arrives_whole() {
     const SIZES: [usize; 10] = [0, 1, 7, 8, 63, 64, 4097, 65_537, 1_000_003, MAX_TRANSFER_SIZE];
     pair(
         |_, nic, mut vi| SIZES.iter().for_each(|&size| send(nic, &mut vi, &pattern(1, size))),
@@ -16,7 +34,7 @@ pub fn every_size_arrives_whole() {
     );
 }
 
-pub fn a_buffer_is_written_like_a_cursor() {
+fn a_buffer_is_written_like_a_cursor() {
     let mut buffer = nic().buffer(8).unwrap();
     assert_eq!(*buffer, [0; 8]);
     buffer.clear();
@@ -28,7 +46,7 @@ pub fn a_buffer_is_written_like_a_cursor() {
     assert_eq!(*buffer, *b"12345678");
 }
 
-pub fn the_same_buffer_comes_back_and_receives_to_its_capacity() {
+fn the_same_buffer_comes_back_and_receives_to_its_capacity() {
     pair(
         |_, nic, mut vi| {
             let mut buffer = nic.buffer(100).unwrap();
@@ -45,7 +63,7 @@ pub fn the_same_buffer_comes_back_and_receives_to_its_capacity() {
     );
 }
 
-pub fn gather_scatter_and_immediate() {
+fn gather_scatter_and_immediate() {
     pair(
         |_, nic, mut vi| {
             let [a, b, c] = ["abc", "", "defgh"].map(|s| nic.buffer_from(s.as_bytes()).unwrap());
@@ -68,7 +86,7 @@ pub fn gather_scatter_and_immediate() {
     );
 }
 
-pub fn a_flushed_send_can_be_posted_again() {
+fn a_flushed_send_can_be_posted_again() {
     pair(
         |_, nic, mut vi| {
             let [a, b] = [b"one", b"two"].map(|bytes| nic.buffer_from(bytes).unwrap());
@@ -85,7 +103,7 @@ pub fn a_flushed_send_can_be_posted_again() {
     );
 }
 
-pub fn a_receive_on_an_idle_vi_is_flushed() {
+fn a_receive_on_an_idle_vi_is_flushed() {
     let nic = nic();
     let mut vi = nic.vi().create().unwrap();
     let refused = vi.recv(nic.buffer(9).unwrap()).unwrap_err();
@@ -96,7 +114,7 @@ pub fn a_receive_on_an_idle_vi_is_flushed() {
     vi.destroy().unwrap();
 }
 
-pub fn buffers_come_back_from_every_fault() {
+fn buffers_come_back_from_every_fault() {
     pair_with(
         // On an unreliable VI, one connection outlasts them all.
         |vi| vi.reliability(Reliability::Unreliable).max_transfer_size(1000),
@@ -104,7 +122,7 @@ pub fn buffers_come_back_from_every_fault() {
             let bytes = |len| nic.buffer_from(&pattern(3, len)).unwrap();
             let crowd = (0..MAX_SEGMENTS).fold(Descriptor::new(bytes(1)), |d, _| d.and(bytes(1)));
             let other_tag = nic.ptag().unwrap().buffer_from(&pattern(3, 5)).unwrap();
-            let other_nic = crate::common::nic().buffer_from(&pattern(3, 6)).unwrap();
+            let other_nic = vipl_tests::safe::nic().buffer_from(&pattern(3, 6)).unwrap();
             let read = Descriptor::rdma_read(bytes(7), RemoteAddress::new(8, 1));
             for (work, fault, count, len) in [
                 (bytes(1001).into(), Fault::Length, 1, 1001),
@@ -131,7 +149,7 @@ pub fn buffers_come_back_from_every_fault() {
     );
 }
 
-pub fn buffers_come_back_in_order_when_the_peer_dies() {
+fn buffers_come_back_in_order_when_the_peer_dies() {
     pair_with(
         |vi| vi.reliability(Reliability::Reception),
         |peer, nic, vi| {
@@ -153,7 +171,7 @@ pub fn buffers_come_back_in_order_when_the_peer_dies() {
     );
 }
 
-pub fn messages_outlive_a_sender_that_has_exited() {
+fn messages_outlive_a_sender_that_has_exited() {
     pair(
         |peer, nic, mut vi| {
             peer.await_exit();
@@ -171,7 +189,7 @@ pub fn messages_outlive_a_sender_that_has_exited() {
     );
 }
 
-pub fn a_wait_says_why_nothing_came() {
+fn a_wait_says_why_nothing_came() {
     let nic = nic();
     let vi = nic.vi().create().unwrap();
     fails(vi.wait_recv(None), ErrorKind::Descriptor, "nothing is posted");
@@ -180,7 +198,7 @@ pub fn a_wait_says_why_nothing_came() {
     assert!(vi.poll_recv().is_none() && vi.poll_send().is_none());
 }
 
-pub fn halves_work_on_two_threads() {
+fn halves_work_on_two_threads() {
     const COUNT: u64 = 500;
     let message = |seed| pattern(seed, (seed as usize * 131) % 20_000);
     pair(
@@ -209,7 +227,7 @@ pub fn halves_work_on_two_threads() {
     );
 }
 
-pub fn one_half_keeps_the_connection_and_can_end_the_wait_of_the_other() {
+fn one_half_keeps_the_connection_and_can_end_the_wait_of_the_other() {
     pair(
         |peer, nic, vi| {
             let (sender, mut receiver) = vi.split();

@@ -5,11 +5,25 @@ use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use vipl::*;
+use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, pattern, two};
 
-use crate::common::*;
+suite! {
+    "shm" => [
+        misuse_panics_and_touches_nothing,
+        errors_convert_with_the_question_mark,
+    ];
+    [
+        drops_in_any_order_leave_nothing,
+        objects_work_after_their_nic_is_dropped,
+        what_is_forgotten_stays_allocated,
+        a_refused_destroy_hands_the_vi_back,
+        a_refused_destroy_hands_the_cq_and_the_tag_back,
+        bad_input_is_explained,
+    ]
+}
 
-pub fn drops_in_any_order_leave_nothing() {
+fn drops_in_any_order_leave_nothing() {
     const ROUNDS: u64 = 30;
     two(
         |peer| {
@@ -52,7 +66,7 @@ pub fn drops_in_any_order_leave_nothing() {
     );
 }
 
-pub fn objects_work_after_their_nic_is_dropped() {
+fn objects_work_after_their_nic_is_dropped() {
     two(
         |peer| {
             let nic = nic();
@@ -71,7 +85,7 @@ pub fn objects_work_after_their_nic_is_dropped() {
     );
 }
 
-pub fn what_is_forgotten_stays_allocated() {
+fn what_is_forgotten_stays_allocated() {
     const LEN: usize = 50_000;
     two(
         |peer| {
@@ -114,7 +128,7 @@ pub fn kept<T>(result: Result<(), Refused<T>>, kind: ErrorKind, words: &str) -> 
     object
 }
 
-pub fn a_refused_destroy_hands_the_vi_back() {
+fn a_refused_destroy_hands_the_vi_back() {
     pair(
         |_, nic, vi| {
             let mut vi = kept(vi.destroy(), ErrorKind::InvalidState, "not idle");
@@ -135,7 +149,7 @@ pub fn a_refused_destroy_hands_the_vi_back() {
     );
 }
 
-pub fn a_refused_destroy_hands_the_cq_and_the_tag_back() {
+fn a_refused_destroy_hands_the_cq_and_the_tag_back() {
     let nic = nic();
     let (cq, tag) = (nic.cq().unwrap(), nic.ptag().unwrap());
     let vi = nic.vi().ptag(&tag).send_cq(&cq).create().unwrap();
@@ -153,7 +167,7 @@ pub fn a_refused_destroy_hands_the_cq_and_the_tag_back() {
     tag.destroy().unwrap();
 }
 
-pub fn misuse_panics_and_touches_nothing() {
+fn misuse_panics_and_touches_nothing() {
     let nic = nic();
     let (mut buffer, region) = (nic.buffer(8).unwrap(), nic.region(12, Access::NONE).unwrap());
     let hook = std::panic::take_hook();
@@ -170,7 +184,7 @@ pub fn misuse_panics_and_touches_nothing() {
     assert_eq!((outcomes, buffer.len(), contents(&region)), ([true; 6], 8, vec![0; 12]));
 }
 
-pub fn bad_input_is_explained() {
+fn bad_input_is_explained() {
     use ErrorKind::*;
     let nic = nic();
     fails(Nic::open("no-such-nic"), InvalidParameter, "no-such-nic");
@@ -183,11 +197,11 @@ pub fn bad_input_is_explained() {
     fails(nic.vi().max_transfer_size(0).create(), InvalidTransferSize, "size 0");
     let unreliable = nic.vi().reliability(Reliability::Unreliable);
     fails(unreliable.access(Access::READ).create(), InvalidRdmaRead, "reliable");
-    let foreign = crate::common::nic().cq().unwrap();
+    let foreign = vipl_tests::safe::nic().cq().unwrap();
     fails(nic.vi().recv_cq(&foreign).create(), InvalidParameter, "completion queue");
 }
 
-pub fn errors_convert_with_the_question_mark() {
+fn errors_convert_with_the_question_mark() {
     type Anything = Box<dyn std::error::Error + Send + Sync>;
     let nic = nic();
     let mut vi = nic.vi().create().unwrap();

@@ -1,9 +1,21 @@
 //! Regions, private and shared, and RDMA on them.
 
 use vipl::{Access, Descriptor, ErrorCode, Fault, Nic, Operation, Region, Reliability, ViBuilder};
+use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, pattern, two};
 
-use crate::common::*;
+suite! {
+    "shm" => [
+        a_region_copies_any_range,
+    ];
+    [
+        writes_and_reads_reach_a_passive_target,
+        the_last_word_announces_the_whole_write,
+        a_write_with_a_word_consumes_a_receive,
+        a_peer_reaches_only_what_it_may,
+        a_region_can_be_dropped_under_fire,
+    ]
+}
 
 type MakeRegion = fn(&Nic, usize, Access) -> vipl::Result<Region>;
 const KINDS: [MakeRegion; 2] = [Nic::region, Nic::shared_region];
@@ -12,7 +24,7 @@ pub fn open(builder: ViBuilder) -> ViBuilder {
     builder.reliability(Reliability::Reception).access(Access::READ_WRITE)
 }
 
-pub fn a_region_copies_any_range() {
+fn a_region_copies_any_range() {
     let (nic, mut rng) = (nic(), fastrand::Rng::with_seed(1));
     for make in KINDS {
         let (region, mut model) = (make(&nic, 45, Access::NONE).unwrap(), [0; 45]);
@@ -32,7 +44,7 @@ pub fn a_region_copies_any_range() {
     }
 }
 
-pub fn writes_and_reads_reach_a_passive_target() {
+fn writes_and_reads_reach_a_passive_target() {
     const LEN: usize = 600_001;
     const RANGES: [(usize, usize); 5] = [(0, LEN), (3, 1), (LEN - 9, 9), (1001, 70_000), (8, 0)];
     let write = |model: &mut [u8], (at, len): (usize, usize)| {
@@ -73,7 +85,7 @@ pub fn writes_and_reads_reach_a_passive_target() {
     );
 }
 
-pub fn the_last_word_announces_the_whole_write() {
+fn the_last_word_announces_the_whole_write() {
     const LEN: usize = 100_000;
     let message = |round: u64| [&pattern(round, LEN)[..], &round.to_le_bytes()].concat();
     pair_with(
@@ -99,7 +111,7 @@ pub fn the_last_word_announces_the_whole_write() {
     );
 }
 
-pub fn a_write_with_a_word_consumes_a_receive() {
+fn a_write_with_a_word_consumes_a_receive() {
     pair_with(
         open,
         |peer, nic, mut vi| {
@@ -127,7 +139,7 @@ enum Bar {
     PastTheEnd,
 }
 
-pub fn a_peer_reaches_only_what_it_may() {
+fn a_peer_reaches_only_what_it_may() {
     let bars = [Bar::Dropped, Bar::RegionRight, Bar::ViRight, Bar::OtherTag, Bar::PastTheEnd];
     let cases = || bars.into_iter().flat_map(|bar| KINDS.map(|make| (bar, make)));
     two(
@@ -184,7 +196,7 @@ pub fn a_peer_reaches_only_what_it_may() {
     );
 }
 
-pub fn a_region_can_be_dropped_under_fire() {
+fn a_region_can_be_dropped_under_fire() {
     const LEN: usize = 100_000;
     two(
         |peer| {

@@ -4,10 +4,21 @@ use std::collections::HashMap;
 use std::sync::mpsc::{TryRecvError, channel};
 
 use vipl::{ErrorCode, ErrorKind, Fault, Nic, Srq, ViState, WorkQueue};
+use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, Peer, pattern, two};
 
-use crate::common::*;
 use crate::ownership::kept;
+
+suite! {
+    [
+        a_thousand_vis_are_served_from_256_buffers,
+        low_water_asks_once_for_a_refill,
+        a_dead_vi_flushes_only_what_it_took,
+        a_starved_vi_that_goes_holds_up_no_other,
+        it_refuses_destruction_while_in_use,
+        bad_input_changes_nothing,
+    ]
+}
 
 fn pool(nic: &Nic, count: usize, len: usize) -> Srq {
     let srq = nic.srq().unwrap();
@@ -24,7 +35,7 @@ fn obey(peer: &Peer) {
     }
 }
 
-pub fn a_thousand_vis_are_served_from_256_buffers() {
+fn a_thousand_vis_are_served_from_256_buffers() {
     // The emulated guest, which has the only RDMA device, takes minutes over 1,000 connections.
     let (count, buffers) = if vipl_tests::transport() == "verbs" { (64, 16) } else { (1000, 256) };
     const ROUNDS: u64 = 3;
@@ -62,7 +73,7 @@ pub fn a_thousand_vis_are_served_from_256_buffers() {
     );
 }
 
-pub fn low_water_asks_once_for_a_refill() {
+fn low_water_asks_once_for_a_refill() {
     two(
         |peer| {
             let nic = nic();
@@ -91,7 +102,7 @@ pub fn low_water_asks_once_for_a_refill() {
     );
 }
 
-pub fn a_dead_vi_flushes_only_what_it_took() {
+fn a_dead_vi_flushes_only_what_it_took() {
     const LEN: usize = 16 << 20;
     two(
         |peer| {
@@ -124,7 +135,7 @@ pub fn a_dead_vi_flushes_only_what_it_took() {
     );
 }
 
-pub fn a_starved_vi_that_goes_holds_up_no_other() {
+fn a_starved_vi_that_goes_holds_up_no_other() {
     two(
         |peer| {
             let nic = nic();
@@ -153,7 +164,7 @@ pub fn a_starved_vi_that_goes_holds_up_no_other() {
     );
 }
 
-pub fn it_refuses_destruction_while_in_use() {
+fn it_refuses_destruction_while_in_use() {
     two(
         |peer| {
             let nic = nic();
@@ -173,11 +184,11 @@ pub fn it_refuses_destruction_while_in_use() {
     );
 }
 
-pub fn bad_input_changes_nothing() {
+fn bad_input_changes_nothing() {
     let nic = nic();
     let (srq, tag) = (pool(&nic, 1, 8), nic.ptag().unwrap());
     fails(nic.vi().ptag(&tag).srq(&srq).create(), ErrorKind::InvalidPtag, "tag");
-    fails(crate::common::nic().vi().srq(&srq).create(), ErrorKind::InvalidParameter, "");
+    fails(vipl_tests::safe::nic().vi().srq(&srq).create(), ErrorKind::InvalidParameter, "");
     fails(srq.notify_below(0, || panic!("refused")), ErrorKind::InvalidParameter, "level 0");
     let vi = nic.vi().srq(&srq).create().unwrap();
     let (work, error) = vi.post_recv(nic.buffer(3).unwrap()).unwrap_err().into_parts();

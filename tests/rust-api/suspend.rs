@@ -6,11 +6,36 @@ use vipl::{
     Access, Descriptor, ErrorCode, ErrorKind, Fault, Nic, Reliability, Transport, Vi, ViState,
     resume, suspend,
 };
+use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, Peer, pattern, set, two};
 
-use crate::common::*;
 use crate::rdma::open;
 use crate::traffic::Traffic;
+
+suite! {
+    "shm" => [
+        a_resume_moves_from_shm_to_tcp_and_back,
+    ];
+    "tcp" => [
+        a_resume_with_another_key_is_not_admitted,
+    ];
+    [
+        the_server_suspends_100_times,
+        the_client_suspends_100_times,
+        both_suspend_100_times,
+        unreliable_vis_lose_nothing_either,
+        both_suspend_and_resume_in_every_order,
+        peers_stay_connected_and_their_work_waits,
+        listeners_queues_and_handlers_carry_on,
+        a_connection_within_the_process_comes_back,
+        a_peer_that_cannot_settle_fails_it_and_traffic_carries_on,
+        a_peer_that_dies_suspended_is_lost_after_its_time,
+        a_peer_that_returns_too_late_is_lost_to_both,
+        a_resume_in_another_job_finds_its_peer,
+        a_resume_that_fails_can_be_tried_again,
+        everything_can_be_dropped_while_suspended,
+    ]
+}
 
 const ABSENCE: Duration = Duration::from_millis(700);
 
@@ -40,23 +65,23 @@ fn suspensions(reliability: Reliability, first: u32, second: u32) {
     );
 }
 
-pub fn the_server_suspends_100_times() {
+fn the_server_suspends_100_times() {
     suspensions(Reliability::Delivery, 100, 0);
 }
 
-pub fn the_client_suspends_100_times() {
+fn the_client_suspends_100_times() {
     suspensions(Reliability::Reception, 0, 100);
 }
 
-pub fn both_suspend_100_times() {
+fn both_suspend_100_times() {
     suspensions(Reliability::Delivery, 100, 100);
 }
 
-pub fn unreliable_vis_lose_nothing_either() {
+fn unreliable_vis_lose_nothing_either() {
     suspensions(Reliability::Unreliable, 20, 13);
 }
 
-pub fn both_suspend_and_resume_in_every_order() {
+fn both_suspend_and_resume_in_every_order() {
     let side = |own: u32| {
         move |peer: &Peer, nic: &Nic, vi: Vi| {
             let mut traffic = Traffic::new(nic, &vi, 200);
@@ -82,7 +107,7 @@ pub fn both_suspend_and_resume_in_every_order() {
     pair(side(0), side(1));
 }
 
-pub fn peers_stay_connected_and_their_work_waits() {
+fn peers_stay_connected_and_their_work_waits() {
     pair_with(
         open,
         |peer, nic, vi| {
@@ -118,7 +143,7 @@ pub fn peers_stay_connected_and_their_work_waits() {
     );
 }
 
-pub fn listeners_queues_and_handlers_carry_on() {
+fn listeners_queues_and_handlers_carry_on() {
     two(
         |peer| {
             let (start, nic) = (Holdings::now(), nic());
@@ -150,7 +175,7 @@ pub fn listeners_queues_and_handlers_carry_on() {
     );
 }
 
-pub fn a_connection_within_the_process_comes_back() {
+fn a_connection_within_the_process_comes_back() {
     let (start, nic, other) = (Holdings::now(), nic(), nic());
     let listener = nic.listen("self").unwrap();
     let (builder, address) = (other.vi(), vipl::Address::new(nic.host(), "self").unwrap());
@@ -167,7 +192,7 @@ pub fn a_connection_within_the_process_comes_back() {
     }
 }
 
-pub fn a_peer_that_cannot_settle_fails_it_and_traffic_carries_on() {
+fn a_peer_that_cannot_settle_fails_it_and_traffic_carries_on() {
     pair(
         |peer, nic, vi| {
             let mut traffic = Traffic::new(nic, &vi, 300);
@@ -206,7 +231,7 @@ fn leave(peer: &Peer) {
     peer.meet();
 }
 
-pub fn a_peer_that_dies_suspended_is_lost_after_its_time() {
+fn a_peer_that_dies_suspended_is_lost_after_its_time() {
     pair(
         |peer, nic, vi| await_loss(peer, nic, &vi, || peer.kill()),
         |peer, _, _vi| {
@@ -216,7 +241,7 @@ pub fn a_peer_that_dies_suspended_is_lost_after_its_time() {
     );
 }
 
-pub fn a_peer_that_returns_too_late_is_lost_to_both() {
+fn a_peer_that_returns_too_late_is_lost_to_both() {
     pair(
         |peer, nic, vi| {
             await_loss(peer, nic, &vi, || ());
@@ -233,7 +258,7 @@ pub fn a_peer_that_returns_too_late_is_lost_to_both() {
     );
 }
 
-pub fn a_resume_with_another_key_is_not_admitted() {
+fn a_resume_with_another_key_is_not_admitted() {
     pair(
         |peer, nic, vi| {
             await_loss(peer, nic, &vi, || ());
@@ -250,7 +275,7 @@ pub fn a_resume_with_another_key_is_not_admitted() {
 }
 
 /// A scheduler gives a restarted job a new number.
-pub fn a_resume_in_another_job_finds_its_peer() {
+fn a_resume_in_another_job_finds_its_peer() {
     pair(
         |_, nic, mut vi| {
             suspend(PATIENCE, PATIENCE).unwrap();
@@ -262,7 +287,7 @@ pub fn a_resume_in_another_job_finds_its_peer() {
     );
 }
 
-pub fn a_resume_moves_from_shm_to_tcp_and_back() {
+fn a_resume_moves_from_shm_to_tcp_and_back() {
     set("VIPL_TRANSPORTS", "shm,tcp");
     let side = |moves: bool| {
         move |peer: &Peer, nic: &Nic, vi: Vi| {
@@ -289,7 +314,7 @@ pub fn a_resume_moves_from_shm_to_tcp_and_back() {
     pair(side(true), side(false));
 }
 
-pub fn a_resume_that_fails_can_be_tried_again() {
+fn a_resume_that_fails_can_be_tried_again() {
     pair(
         |_, nic, mut vi| {
             let port = std::env::var("VIPL_PORT").unwrap();
@@ -305,7 +330,7 @@ pub fn a_resume_that_fails_can_be_tried_again() {
     );
 }
 
-pub fn everything_can_be_dropped_while_suspended() {
+fn everything_can_be_dropped_while_suspended() {
     two(
         |peer| {
             let (start, nic) = (Holdings::now(), nic());
@@ -317,7 +342,7 @@ pub fn everything_can_be_dropped_while_suspended() {
             drop((vi, listener, nic));
             resume().unwrap();
             start.assert_restored();
-            crate::common::nic().listen("again").unwrap();
+            vipl_tests::safe::nic().listen("again").unwrap();
         },
         |peer| {
             let nic = nic();

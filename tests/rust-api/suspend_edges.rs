@@ -1,11 +1,22 @@
 //! Suspensions that meet something else: held messages, a disconnect, a new address, many VIs.
 
 use vipl::{Fault, Nic, Vi, ViState, resume, suspend};
+use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, Peer, pattern, set, two};
 
-use crate::common::*;
+suite! {
+    [
+        a_send_that_waits_for_the_resume_needs_no_receive_until_then,
+        starved_vis_keep_their_messages,
+        last_words_survive_a_suspension_that_meets_the_disconnect,
+        the_server_resumes_at_another_address,
+        the_client_resumes_at_another_address,
+        both_suspend_and_the_server_moves,
+        both_suspend_and_the_client_moves,
+    ]
+}
 
-pub fn a_send_that_waits_for_the_resume_needs_no_receive_until_then() {
+fn a_send_that_waits_for_the_resume_needs_no_receive_until_then() {
     pair_with(
         |vi| vi.flow_control(false),
         |peer, nic, mut vi| {
@@ -27,7 +38,7 @@ pub fn a_send_that_waits_for_the_resume_needs_no_receive_until_then() {
     );
 }
 
-pub fn starved_vis_keep_their_messages() {
+fn starved_vis_keep_their_messages() {
     const VIS: u64 = 40;
     let message = |index: u64| pattern(index, 1 + index as usize * 5000);
     two(
@@ -65,7 +76,7 @@ pub fn starved_vis_keep_their_messages() {
     );
 }
 
-pub fn last_words_survive_a_suspension_that_meets_the_disconnect() {
+fn last_words_survive_a_suspension_that_meets_the_disconnect() {
     const ROUNDS: u8 = 30;
     two(
         |peer| {
@@ -122,18 +133,18 @@ fn one_end_moves(first_moves: bool, both_suspend: bool) {
     pair(side(first_moves), side(!first_moves));
 }
 
-pub fn the_server_resumes_at_another_address() {
+fn the_server_resumes_at_another_address() {
     one_end_moves(true, false);
 }
 
-pub fn the_client_resumes_at_another_address() {
+fn the_client_resumes_at_another_address() {
     one_end_moves(false, false);
 }
 
-pub fn both_suspend_and_the_server_moves() {
+fn both_suspend_and_the_server_moves() {
     one_end_moves(true, true);
 }
 
-pub fn both_suspend_and_the_client_moves() {
+fn both_suspend_and_the_client_moves() {
     one_end_moves(false, true);
 }

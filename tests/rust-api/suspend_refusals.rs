@@ -5,9 +5,21 @@ use std::time::Duration;
 
 use futures_lite::future::{block_on, poll_once};
 use vipl::{Access, Address, ErrorKind, Nic, resume, suspend};
+use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, two};
 
-use crate::common::*;
+suite! {
+    [
+        a_pending_notify,
+        a_handler_cannot_suspend_and_one_that_has_run_is_no_obstacle,
+        an_event_descriptor,
+        a_shared_region,
+        a_connection_being_made,
+        a_blocked_call,
+        a_waiting_future_is_no_obstacle,
+        nothing_takes_a_resource_while_suspended,
+    ]
+}
 
 /// Suspend is refused for this reason until `obstacle` is dropped.
 #[track_caller]
@@ -18,7 +30,7 @@ fn refused_until_dropped<T>(obstacle: T, reason: &str) {
     resume().unwrap();
 }
 
-pub fn a_pending_notify() {
+fn a_pending_notify() {
     let nic = nic();
     let vi = || nic.vi().create().unwrap();
     let (sender, receiver, cq, srq) = (vi(), vi(), nic.cq().unwrap(), nic.srq().unwrap());
@@ -33,7 +45,7 @@ pub fn a_pending_notify() {
     refused_until_dropped(srq, "Notify is pending");
 }
 
-pub fn a_handler_cannot_suspend_and_one_that_has_run_is_no_obstacle() {
+fn a_handler_cannot_suspend_and_one_that_has_run_is_no_obstacle() {
     let (start, nic) = (Holdings::now(), nic());
     let vi = nic.vi().create().unwrap();
     for _ in 0..2 {
@@ -47,7 +59,7 @@ pub fn a_handler_cannot_suspend_and_one_that_has_run_is_no_obstacle() {
     }
 }
 
-pub fn an_event_descriptor() {
+fn an_event_descriptor() {
     let nic = nic();
     let vi = || nic.vi().create().unwrap();
     let (sender, receiver, cq, listener) = (vi(), vi(), nic.cq().unwrap(), nic.listen("").unwrap());
@@ -61,13 +73,13 @@ pub fn an_event_descriptor() {
     refused_until_dropped(listener, "event descriptor");
 }
 
-pub fn a_shared_region() {
+fn a_shared_region() {
     let nic = nic();
     let _private = nic.region(8, Access::READ).unwrap();
     refused_until_dropped(nic.shared_region(8, Access::READ).unwrap(), "VipxAllocMem");
 }
 
-pub fn a_connection_being_made() {
+fn a_connection_being_made() {
     two(
         |peer| {
             let nic = nic();
@@ -97,7 +109,7 @@ fn await_refusal() {
     });
 }
 
-pub fn a_blocked_call() {
+fn a_blocked_call() {
     two(
         |peer| {
             let nic = nic();
@@ -130,7 +142,7 @@ pub fn a_blocked_call() {
     );
 }
 
-pub fn a_waiting_future_is_no_obstacle() {
+fn a_waiting_future_is_no_obstacle() {
     pair(
         |peer, nic, mut vi| {
             let mut receiving = Box::pin(vi.recv_async(nic.buffer(8).unwrap()));
@@ -149,7 +161,7 @@ pub fn a_waiting_future_is_no_obstacle() {
     );
 }
 
-pub fn nothing_takes_a_resource_while_suspended() {
+fn nothing_takes_a_resource_while_suspended() {
     #[track_caller]
     fn barred<T: std::fmt::Debug>(result: vipl::Result<T>) {
         fails(result, ErrorKind::InvalidState, "suspended");

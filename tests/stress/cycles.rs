@@ -6,9 +6,10 @@ use std::sync::{Arc, Barrier};
 
 use fastrand::Rng;
 use vipl_ffi::*;
+use vipl_tests::ffi::{get, ok};
 use vipl_tests::until;
 
-use crate::calls::*;
+use crate::handles::*;
 use crate::memory::Parcel;
 use crate::rounds::{Tally, play};
 
@@ -72,14 +73,14 @@ impl Seat {
     fn new(rng: &mut Rng) -> Self {
         let (nic, none) = (open_nic(), Handle::default());
         let kind = [Kind::Queue, Kind::Cq, Kind::Srq, Kind::Error][rng.usize(..4)];
-        let cq = make!(VipCreateCQ(nic.raw(), 1));
+        let cq = Handle::new(get!(VipCreateCQ(nic.raw(), 1)));
         let cqs = [if kind == Kind::Cq { cq } else { none }; 2];
         Self {
             kind,
             nic,
             vi: create_vi(nic, vi_attributes(VIP_SERVICE_RELIABLE_DELIVERY, none), cqs, None),
             cq,
-            srq: make!(VipxCreateSrq(nic.raw(), none.raw())),
+            srq: Handle::new(get!(VipxCreateSrq(nic.raw(), none.raw()))),
             parcel: Parcel::new(nic, none, 0).expect("the NIC is open"),
             is_ended_by_close: rng.u8(..3) == 0,
             has_returned: AtomicBool::new(false),
@@ -90,28 +91,28 @@ impl Seat {
     fn provoke(&self, ticket: VIP_PVOID) {
         let (vi, mut region) = (self.vi.raw(), self.parcel.0.region);
         match self.kind {
-            Kind::Queue => must!(VipSendNotify(vi, ticket, Some(on_descriptor))),
-            Kind::Cq => must!(VipCQNotify(self.cq.raw(), ticket, Some(on_entry))),
+            Kind::Queue => ok!(VipSendNotify(vi, ticket, Some(on_descriptor))),
+            Kind::Cq => ok!(VipCQNotify(self.cq.raw(), ticket, Some(on_entry))),
             Kind::Srq => {
-                return must!(VipxSrqNotify(self.srq.raw(), 1, ticket, Some(on_low_water)));
+                return ok!(VipxSrqNotify(self.srq.raw(), 1, ticket, Some(on_low_water)));
             }
             Kind::Error => {
-                must!(VipErrorCallback(self.nic.raw(), ticket, Some(on_error)));
+                ok!(VipErrorCallback(self.nic.raw(), ticket, Some(on_error)));
                 region = !region;
             }
         }
-        must!(VipPostSend(vi, self.parcel.descriptor(), region));
+        ok!(VipPostSend(vi, self.parcel.descriptor(), region));
     }
 
     fn end(&self) {
         if self.is_ended_by_close {
-            return must!(VipCloseNic(self.nic.raw()));
+            return ok!(VipCloseNic(self.nic.raw()));
         }
-        must!(VipDisconnect(self.vi.raw()));
+        ok!(VipDisconnect(self.vi.raw()));
         assert_eq!(dequeue(self.vi, SEND, None).1.is_some(), self.kind == Kind::Cq);
-        must!(VipDestroyVi(self.vi.raw()));
-        must!(VipDestroyCQ(self.cq.raw()));
-        must!(VipxDestroySrq(self.srq.raw()));
+        ok!(VipDestroyVi(self.vi.raw()));
+        ok!(VipDestroyCQ(self.cq.raw()));
+        ok!(VipxDestroySrq(self.srq.raw()));
     }
 }
 
@@ -132,6 +133,6 @@ fn round(mut rng: Rng) {
     let kinds: Vec<_> = ring.seats.iter().map(|seat| (seat.kind, seat.is_ended_by_close)).collect();
     assert_eq!(ring.skipped.load(SeqCst), 1, "joins were skipped in {kinds:?}");
     for seat in ring.seats.iter().filter(|seat| !seat.is_ended_by_close) {
-        must!(VipCloseNic(seat.nic.raw()));
+        ok!(VipCloseNic(seat.nic.raw()));
     }
 }

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use vipl_ffi::*;
+use vipl_tests::ffi::{ok, succeeds};
 use vipl_tests::until;
 
-use crate::calls::*;
+use crate::handles::*;
 use crate::ledger::{self, Floor};
 use crate::memory::{LONGEST, TEXT};
 use crate::moves::{self, Move, THEMES};
@@ -70,11 +71,11 @@ impl Duel {
         let (site_number, side_number) = ((index % 2) as VIP_PVOID, side as VIP_PVOID);
         let notify = [VipSendNotify, VipRecvNotify][side];
         if vi.has_srq && rng.bool() {
-            must!(VipxSrqNotify(site.srq.raw(), 1, site_number, Some(on_low_water)));
+            ok!(VipxSrqNotify(site.srq.raw(), 1, site_number, Some(on_low_water)));
         } else if vi.has_cq[side] {
-            must!(VipCQNotify(site.cq.raw(), site_number, Some(on_entry)));
+            ok!(VipCQNotify(site.cq.raw(), site_number, Some(on_entry)));
         } else {
-            must!(notify(vi.it.raw(), side_number, Some(on_descriptor)));
+            ok!(notify(vi.it.raw(), side_number, Some(on_descriptor)));
         }
     }
 
@@ -142,7 +143,7 @@ fn round(mut rng: Rng) {
         let ends = [2 * pair, 2 * pair + 1];
         assert!(ends.iter().all(|&vi| moves::start_peer_request(&world, vi, VIP_INFINITE)));
         for vi in ends {
-            must!(VipConnectPeerWait(world.vis[vi].it.raw(), &mut Default::default()));
+            ok!(VipConnectPeerWait(world.vis[vi].it.raw(), &mut Default::default()));
             // The first RDMA operation earns the grant for direct ones.
             moves::rdma(&world, vi, &mut rng);
         }
@@ -164,7 +165,7 @@ fn round(mut rng: Rng) {
     let near_focus = |rng: &mut Rng| (duel.focus ^ rng.usize(..2), rng.usize(..2));
 
     for site in &world.sites {
-        must!(VipErrorCallback(site.nic.raw(), VIP_PVOID::default(), Some(on_error)));
+        ok!(VipErrorCallback(site.nic.raw(), VIP_PVOID::default(), Some(on_error)));
     }
     thread::scope(|scope| {
         for (vi, side) in (0..sleepers).map(|_| near_focus(&mut rng)).collect::<Vec<_>>() {
@@ -202,16 +203,16 @@ fn audit_connections(world: &World) {
 fn empty(world: &World) {
     for (index, vi) in world.vis.iter().enumerate() {
         if vi.it.is_alive() && world.site(index).nic.is_alive() {
-            must!(VipDisconnect(vi.it.raw()));
+            ok!(VipDisconnect(vi.it.raw()));
             world.drain(index);
-            vi.it.end(|vi| call!(VipDestroyVi(vi)));
+            vi.it.end(|vi| succeeds!(VipDestroyVi(vi)));
         }
         assert_eq!(state_of(vi.it.handle), None);
     }
     for site in world.sites.iter().filter(|site| site.nic.is_alive()) {
         site.reclaim_all();
-        site.cq.end(|cq| site.cq.is_alive() && call!(VipDestroyCQ(cq)));
-        site.srq.end(|srq| site.srq.is_alive() && call!(VipxDestroySrq(srq)));
+        site.cq.end(|cq| site.cq.is_alive() && succeeds!(VipDestroyCQ(cq)));
+        site.srq.end(|srq| site.srq.is_alive() && succeeds!(VipxDestroySrq(srq)));
     }
 }
 
@@ -226,7 +227,7 @@ fn audit_books(world: &World) {
         assert!(vi.target.holds(0, expected), "a region was damaged, or written once deregistered");
     }
     for (index, site) in world.sites.iter().enumerate().filter(|(_, site)| site.nic.is_alive()) {
-        must!(VipDestroyPtag(site.nic.raw(), site.ptag.raw()));
+        ok!(VipDestroyPtag(site.nic.raw(), site.ptag.raw()));
         assert!(world.close(index));
     }
 }

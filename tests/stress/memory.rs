@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering::Acquire};
 
 use fastrand::Rng;
 use vipl_ffi::*;
+use vipl_tests::ffi::succeeds;
 
-use crate::calls::Handle;
+use crate::handles::Handle;
 
 /// The longest message. It takes several chunks of a ring.
 pub const LONGEST: usize = 160 << 10;
@@ -41,7 +42,7 @@ impl Block {
         let start = unsafe { alloc_zeroed(layout) };
         let mut block = Self { address: start.expose_provenance(), region: 0, nic, layout };
         let (rights, region) = (&mut open_to_peers(ptag), &mut block.region);
-        call!(
+        succeeds!(
             VipRegisterMem(nic.raw(), start.cast(), len as _, rights, region),
             VIP_INVALID_PARAMETER
         )
@@ -49,7 +50,7 @@ impl Block {
     }
 
     pub fn deregister(&self) -> bool {
-        call!(
+        succeeds!(
             VipDeregisterMem(self.nic.raw(), self.address as _, self.region),
             VIP_INVALID_PARAMETER
         )

@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use fastrand::Rng;
 use vipl_ffi::*;
+use vipl_tests::ffi::{code, last_error, ok, succeeds};
 
-use crate::calls::*;
+use crate::handles::*;
 use crate::memory::*;
 use crate::rounds::Tally;
 use crate::world::{POISON, Site, World};
@@ -47,14 +48,14 @@ pub fn receive(world: &World, index: usize, _: &mut Rng) {
     parcel.describe(0, LONGEST, 0, None);
     if vi.has_srq {
         site.shared.enter(parcel, |it| {
-            call!(
+            succeeds!(
                 VipxPostSrqRecv(site.srq.raw(), it.descriptor(), it.0.region),
                 VIP_INVALID_PARAMETER
             )
         });
     } else {
         vi.ledgers[RECV].enter(parcel, |it| {
-            call!(VipPostRecv(vi.it.raw(), it.descriptor(), it.0.region), VIP_INVALID_PARAMETER)
+            succeeds!(VipPostRecv(vi.it.raw(), it.descriptor(), it.0.region), VIP_INVALID_PARAMETER)
         });
     }
 }
@@ -69,7 +70,7 @@ fn post(world: &World, index: usize, control: u16, remote: Option<Remote>, rng: 
     let remote = remote.map(|start| Remote { address: start.address + offset, ..start });
     parcel.describe(control, len, offset, remote);
     vi.ledgers[SEND].enter(parcel, |it| {
-        call!(VipPostSend(vi.it.raw(), it.descriptor(), it.0.region), VIP_INVALID_PARAMETER)
+        succeeds!(VipPostSend(vi.it.raw(), it.descriptor(), it.0.region), VIP_INVALID_PARAMETER)
     });
 }
 
@@ -91,7 +92,7 @@ pub fn rdma(world: &World, vi: usize, rng: &mut Rng) {
 pub fn take_entry(world: &World, site: usize, timeout: VIP_ULONG) -> bool {
     let (cq, (mut vi, mut side)) = (world.site(site).cq.raw(), Default::default());
     let found =
-        call!(VipCQWait(cq, timeout, &mut vi, &mut side), VIP_TIMEOUT | VIP_INVALID_PARAMETER);
+        succeeds!(VipCQWait(cq, timeout, &mut vi, &mut side), VIP_TIMEOUT | VIP_INVALID_PARAMETER);
     if found {
         follow_entry(world, site, vi, side as usize);
     }
@@ -110,11 +111,11 @@ fn reap(world: &World, vi: usize, rng: &mut Rng) {
 }
 
 pub fn disconnect(world: &World, vi: usize, _: &mut Rng) {
-    must!(VipDisconnect(world.vis[vi].it.raw()), VIP_INVALID_PARAMETER);
+    ok!(VipDisconnect(world.vis[vi].it.raw()), VIP_INVALID_PARAMETER);
 }
 
 fn try_to_end(end: unsafe extern "C" fn(VIP_PVOID) -> VIP_RETURN, handle: VIP_PVOID) -> bool {
-    call!(end(handle), VIP_INVALID_PARAMETER | VIP_INVALID_STATE | VIP_ERROR_RESOURCE)
+    succeeds!(end(handle), VIP_INVALID_PARAMETER | VIP_INVALID_STATE | VIP_ERROR_RESOURCE)
 }
 
 fn destroy(world: &World, vi: usize, _: &mut Rng) {
@@ -143,17 +144,17 @@ fn close(world: &World, vi: usize, _: &mut Rng) {
 fn create(world: &World, vi: usize, _: &mut Rng) {
     let (Site { nic, ptag, cq, srq, .. }, mut made) = (world.site(vi), VIP_PVOID::default());
     let attributes = &mut vi_attributes(world.vis[vi].level, *ptag);
-    if call!(
+    if succeeds!(
         VipxCreateViWithSrq(nic.raw(), attributes, cq.raw(), cq.raw(), srq.raw(), &mut made),
         VIP_INVALID_PARAMETER
     ) {
         assert!(cq.is_alive() && srq.is_alive(), "a queue was destroyed while a VI used it");
-        must!(VipDestroyVi(made), VIP_INVALID_PARAMETER);
+        ok!(VipDestroyVi(made), VIP_INVALID_PARAMETER);
     }
 }
 
 fn resize(world: &World, vi: usize, rng: &mut Rng) {
-    must!(VipResizeCQ(world.site(vi).cq.raw(), rng.u64(1..99)), VIP_INVALID_PARAMETER);
+    ok!(VipResizeCQ(world.site(vi).cq.raw(), rng.u64(1..99)), VIP_INVALID_PARAMETER);
 }
 
 fn ask_for_event(world: &World, index: usize, rng: &mut Rng) {
@@ -162,14 +163,14 @@ fn ask_for_event(world: &World, index: usize, rng: &mut Rng) {
         true => (VipxCQEventFd as unsafe extern "C" fn(_, _) -> _, &world.site(index).cq),
         false => ([VipxSendEventFd, VipxRecvEventFd][side], &vi.it),
     };
-    must!(event(of.raw(), &mut 0), VIP_INVALID_PARAMETER);
+    ok!(event(of.raw(), &mut 0), VIP_INVALID_PARAMETER);
 }
 
 fn set_attributes(world: &World, index: usize, rng: &mut Rng) {
     let vi = &world.vis[index];
     let mut attributes = vi_attributes(vi.level, world.site(index).ptag);
     attributes.EnableRdmaWrite = (rng.u8(..4) != 0).into();
-    must!(VipSetViAttributes(vi.it.raw(), &mut attributes));
+    ok!(VipSetViAttributes(vi.it.raw(), &mut attributes));
 }
 
 /// The audit finds the poison untouched, and no read may bring any back.
@@ -194,18 +195,18 @@ fn request(world: &World, index: usize, rng: &mut Rng) {
 fn accept(world: &World, index: usize, rng: &mut Rng) {
     let (vi, nic, timeout) = (&world.vis[index | 1], world.site(1).nic.raw(), rng.u64(..25));
     let (mut from, (mut attributes, mut conn)) = (vi.address, Default::default());
-    let found = call!(
-        VipConnectWait(nic, vi.address.input(), timeout, from.output(), &mut attributes, &mut conn),
+    let found = succeeds!(
+        VipConnectWait(nic, vi.address.input(), timeout, from.raw(), &mut attributes, &mut conn),
         VIP_TIMEOUT | VIP_INVALID_PARAMETER
     );
     if found && (rng.u8(..6) == 0 || !is_connected(code!(VipConnectAccept(conn, vi.it.raw()), _))) {
-        must!(VipConnectReject(conn), VIP_INVALID_PARAMETER);
+        ok!(VipConnectReject(conn), VIP_INVALID_PARAMETER);
     }
 }
 
 pub fn start_peer_request(world: &World, vi: usize, timeout: VIP_ULONG) -> bool {
     let [ours, theirs] = [vi, vi ^ 1].map(|vi| world.vis[vi].address.input());
-    call!(
+    succeeds!(
         VipConnectPeerRequest(world.vis[vi].it.raw(), ours, theirs, timeout),
         VIP_INVALID_PARAMETER | VIP_INVALID_STATE
     )
@@ -222,19 +223,22 @@ fn request_peer(world: &World, vi: usize, rng: &mut Rng) {
 
 /// The absence is short, as the partner of a VI that goes meanwhile waits it out.
 fn suspend(world: &World, vi: usize, rng: &mut Rng) {
-    if call!(VipxSuspend(rng.u64(..50), 60), VIP_ERROR_RESOURCE | VIP_INVALID_STATE | VIP_TIMEOUT) {
+    if succeeds!(
+        VipxSuspend(rng.u64(..50), 60),
+        VIP_ERROR_RESOURCE | VIP_INVALID_STATE | VIP_TIMEOUT
+    ) {
         SUSPENDED.add(true);
         resume(world, vi, rng);
     }
 }
 
 fn resume(_: &World, _: usize, _: &mut Rng) {
-    must!(VipxResume(), VIP_INVALID_STATE);
+    ok!(VipxResume(), VIP_INVALID_STATE);
 }
 
 fn reopen(_: &World, _: usize, _: &mut Rng) {
     let mut nic = VIP_PVOID::default();
-    if call!(VipOpenNic(c"nic0".as_ptr(), &mut nic), VIP_INVALID_STATE) {
-        must!(VipCloseNic(nic));
+    if succeeds!(VipOpenNic(c"nic0".as_ptr(), &mut nic), VIP_INVALID_STATE) {
+        ok!(VipCloseNic(nic));
     }
 }

@@ -4,17 +4,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use vipl_tests::{Peer, open_fds, two, until};
+use vipl_tests::{Peer, open_fds, setting, two, until};
 
 /// A round that takes longer is hung, and the alarm ends the process.
 const HANG_SECONDS: u32 = 90;
 
 /// By then, everything that a test is about has happened, however slow the machine.
 const ENOUGH_ROUNDS: u64 = 3000;
-
-pub fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|text| text.parse().expect("a number"))
-}
 
 /// Counts something that must happen for a run to mean anything. It orders no memory, and so hides
 /// no race.

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use vipl_ffi::*;
+use vipl_tests::ffi::{Address, get, host_of, ok, succeeds};
 use vipl_tests::{PATIENCE, Peer, until};
 
-use crate::calls::*;
+use crate::handles::*;
 use crate::memory::*;
 use crate::rounds::{Tally, play_in_two};
 
@@ -114,7 +115,7 @@ impl Flow {
             self.posted += 1;
             if self.side == RECV {
                 parcel.describe(0, LONGEST, 0, None);
-                must!(VipPostRecv(vi, parcel.descriptor(), parcel.0.region));
+                ok!(VipPostRecv(vi, parcel.descriptor(), parcel.0.region));
                 continue;
             }
             let at = match step.operation() {
@@ -127,7 +128,7 @@ impl Flow {
             }
             let remote = at.map(|at| Remote { address: stage.theirs.address + at, ..stage.theirs });
             parcel.describe(step.control, step.len, step.offset, remote);
-            must!(VipPostSend(vi, parcel.descriptor(), parcel.0.region));
+            ok!(VipPostSend(vi, parcel.descriptor(), parcel.0.region));
         }
     }
 
@@ -165,11 +166,11 @@ impl Flow {
 type Notice = (Handle, usize);
 
 extern "C" fn on_descriptor(to: VIP_PVOID, _: VIP_PVOID, vi: VIP_PVOID, it: *mut VIP_DESCRIPTOR) {
-    pass_on(to, (vi.into(), it.expose_provenance()));
+    pass_on(to, (Handle::new(vi), it.expose_provenance()));
 }
 
 extern "C" fn on_entry(to: VIP_PVOID, _: VIP_PVOID, vi: VIP_PVOID, is_recv: VIP_BOOLEAN) {
-    pass_on(to, (vi.into(), is_recv as usize));
+    pass_on(to, (Handle::new(vi), is_recv as usize));
 }
 
 fn pass_on(to: VIP_PVOID, notice: Notice) {
@@ -213,10 +214,10 @@ fn next_descriptor(flow: &Flow, way: Way) -> Option<usize> {
     let event = if is_send { VipxSendEventFd } else { VipxRecvEventFd };
     match (way, flow.head()) {
         (Way::Notify, _) => {
-            let ask = |to| call!(notify(vi, to, Some(on_descriptor)), VIP_INVALID_STATE);
+            let ask = |to| succeeds!(notify(vi, to, Some(on_descriptor)), VIP_INVALID_STATE);
             return by_handler(ask).map(|(_, descriptor)| descriptor);
         }
-        (Way::Event, _) => await_event(|fd| call!(event(vi, fd), VIP_INVALID_STATE)),
+        (Way::Event, _) => await_event(|fd| succeeds!(event(vi, fd), VIP_INVALID_STATE)),
         (Way::Watch, Some(head)) => {
             until("a status", || head.is_done().then(|| WATCHED.add(true)));
         }
@@ -233,23 +234,25 @@ fn next_entry(cq: VIP_CQ_HANDLE, way: Way) -> Option<Notice> {
     let (mut vi, mut is_recv) = Default::default();
     let found = match way {
         Way::Notify => {
-            return by_handler(|to| call!(VipCQNotify(cq, to, Some(on_entry)), VIP_INVALID_STATE));
+            return by_handler(|to| {
+                succeeds!(VipCQNotify(cq, to, Some(on_entry)), VIP_INVALID_STATE)
+            });
         }
-        Way::Wait => call!(VipCQWait(cq, VIP_INFINITE, &mut vi, &mut is_recv)),
+        Way::Wait => succeeds!(VipCQWait(cq, VIP_INFINITE, &mut vi, &mut is_recv)),
         _ => {
             if way == Way::Event {
-                await_event(|fd| call!(VipxCQEventFd(cq, fd), VIP_INVALID_STATE));
+                await_event(|fd| succeeds!(VipxCQEventFd(cq, fd), VIP_INVALID_STATE));
             }
-            call!(VipCQDone(cq, &mut vi, &mut is_recv), VIP_NOT_DONE)
+            succeeds!(VipCQDone(cq, &mut vi, &mut is_recv), VIP_NOT_DONE)
         }
     };
-    found.then_some((vi.into(), is_recv as usize))
+    found.then_some((Handle::new(vi), is_recv as usize))
 }
 
 impl Stage {
     fn share(&self, parcel: &Parcel) {
         parcel.describe(0, LONGEST, 0, None);
-        must!(VipxPostSrqRecv(self.srq.raw(), parcel.descriptor(), parcel.0.region));
+        ok!(VipxPostSrqRecv(self.srq.raw(), parcel.descriptor(), parcel.0.region));
     }
 
     /// Serves one work queue, or all that share a CQ, and keeps changing how it waits.
@@ -289,27 +292,27 @@ impl Stage {
         while !self.is_over.load(Relaxed) {
             let ((vi, level), cq) = (vis[rng.usize(..LANES)], self.cqs[rng.usize(..2)]);
             match rng.u8(..12) {
-                0 | 1 => must!(VipResizeCQ(cq.raw(), rng.u64(1..200))),
+                0 | 1 => ok!(VipResizeCQ(cq.raw(), rng.u64(1..200))),
                 // These two take pins and grants away in the middle of transfers.
-                2..=4 => must!(VipSetViAttributes(vi.raw(), &mut vi_attributes(level, self.ptag))),
+                2..=4 => ok!(VipSetViAttributes(vi.raw(), &mut vi_attributes(level, self.ptag))),
                 5..=7 => {
                     let rights = &mut open_to_peers(self.ptag);
-                    must!(VipSetMemAttributes(nic, window.address as _, window.region, rights));
+                    ok!(VipSetMemAttributes(nic, window.address as _, window.region, rights));
                 }
                 8 => {
                     let attributes = vi_attributes(level, self.ptag);
                     let vi = create_vi(self.nic, attributes, [cq; 2], Some(self.srq));
-                    must!(VipDestroyVi(vi.raw()));
+                    ok!(VipDestroyVi(vi.raw()));
                 }
-                9 if call!(VipOpenNic(c"nic0".as_ptr(), &mut other), VIP_INVALID_STATE) => {
-                    must!(VipCloseNic(other));
+                9 if succeeds!(VipOpenNic(c"nic0".as_ptr(), &mut other), VIP_INVALID_STATE) => {
+                    ok!(VipCloseNic(other));
                 }
                 10 if suspends_left != 0 => {
                     let patience = PATIENCE.as_millis() as VIP_ULONG;
-                    if call!(VipxSuspend(patience, 0), VIP_ERROR_RESOURCE | VIP_INVALID_STATE) {
+                    if succeeds!(VipxSuspend(patience, 0), VIP_ERROR_RESOURCE | VIP_INVALID_STATE) {
                         SUSPENDS.add(true);
                         suspends_left -= 1;
-                        must!(VipxResume());
+                        ok!(VipxResume());
                         // The next may meet the reconnection, but the streams must get somewhere.
                         let (settled, is_patient) = (self.settled.load(Relaxed), rng.bool());
                         while is_patient
@@ -334,18 +337,18 @@ fn round(mut rng: Rng, peer: &Peer, me: usize) {
     let mut rng = Rng::with_seed(rng.u64(..) ^ me as u64);
 
     let nic = open_nic();
-    let ptag = make!(VipCreatePtag(nic.raw()));
+    let ptag = Handle::new(get!(VipCreatePtag(nic.raw())));
     let parcels = |count| (0..count).flat_map(|_| Parcel::new(nic, ptag, LONGEST)).collect();
     let window = Block::new(nic, ptag, room).expect("the NIC is open");
     window.write(0, &TEXT);
     peer.tell(window.address as u64);
     peer.tell(window.region.into());
-    peer.tell_bytes(&host_of(nic));
+    peer.tell_bytes(&host_of(nic.raw()));
     let stage = Stage {
         nic,
         ptag,
-        cqs: [(); 2].map(|()| make!(VipCreateCQ(nic.raw(), 1))),
-        srq: make!(VipxCreateSrq(nic.raw(), ptag.raw())),
+        cqs: [(); 2].map(|()| Handle::new(get!(VipCreateCQ(nic.raw(), 1)))),
+        srq: Handle::new(get!(VipxCreateSrq(nic.raw(), ptag.raw()))),
         shared: parcels(rng.usize(1..5)),
         window,
         theirs: Remote { address: peer.hear() as usize, region: peer.hear() as u32 },
@@ -360,8 +363,9 @@ fn round(mut rng: Rng, peer: &Peer, me: usize) {
         let cqs = [(); 2].map(|()| stage.cqs.get(rng.usize(..4)).copied().unwrap_or_default());
         let (level, srq) = (levels[lane] | VIP_SERVICE_DFC, rng.bool().then_some(stage.srq));
         let vi = create_vi(nic, vi_attributes(level, ptag), cqs, srq);
-        let [ours, theirs] = [me, 1 - me].map(|end| Address::new(&host, &format!("{lane}.{end}")));
-        must!(VipConnectPeerRequest(vi.raw(), ours.input(), theirs.input(), VIP_INFINITE));
+        let [ours, theirs] =
+            [me, 1 - me].map(|end| Address::new(&host, format!("{lane}.{end}").as_bytes()));
+        ok!(VipConnectPeerRequest(vi.raw(), ours.input(), theirs.input(), VIP_INFINITE));
         vis.push((vi, level));
         for side in [SEND, RECV] {
             let script = scripts[me ^ side].clone();
@@ -371,7 +375,7 @@ fn round(mut rng: Rng, peer: &Peer, me: usize) {
             flows.push(Flow { vi, side, cq, script, parcels, wanted, posted, reaped, checked });
         }
     }
-    vis.iter().for_each(|(vi, _)| must!(VipConnectPeerWait(vi.raw(), &mut Default::default())));
+    vis.iter().for_each(|(vi, _)| ok!(VipConnectPeerWait(vi.raw(), &mut Default::default())));
 
     flows.sort_by_key(|flow| flow.cq.raw());
     thread::scope(|scope| {
@@ -392,16 +396,13 @@ fn round(mut rng: Rng, peer: &Peer, me: usize) {
     // Each of these is refused if a descriptor, an entry or a count is left over.
     stage.cqs.iter().for_each(|cq| assert_eq!(next_entry(cq.raw(), Way::Poll), None));
     for (vi, _) in vis {
-        must!(VipDisconnect(vi.raw()));
-        must!(VipDestroyVi(vi.raw()));
+        ok!(VipDisconnect(vi.raw()));
+        ok!(VipDestroyVi(vi.raw()));
     }
-    stage.cqs.iter().for_each(|cq| must!(VipDestroyCQ(cq.raw())));
-    stage
-        .shared
-        .iter()
-        .for_each(|_| must!(VipxSrqReclaim(stage.srq.raw(), &mut Default::default())));
-    must!(VipxDestroySrq(stage.srq.raw()));
+    stage.cqs.iter().for_each(|cq| ok!(VipDestroyCQ(cq.raw())));
+    stage.shared.iter().for_each(|_| ok!(VipxSrqReclaim(stage.srq.raw(), &mut Default::default())));
+    ok!(VipxDestroySrq(stage.srq.raw()));
     drop((stage, flows));
-    must!(VipDestroyPtag(nic.raw(), ptag.raw()));
-    must!(VipCloseNic(nic.raw()));
+    ok!(VipDestroyPtag(nic.raw(), ptag.raw()));
+    ok!(VipCloseNic(nic.raw()));
 }

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 
 use fastrand::Rng;
 use vipl_ffi::*;
+use vipl_tests::ffi::{Address, get, host_of, succeeds};
 
-use crate::calls::*;
+use crate::handles::*;
 use crate::ledger::{Floor, Ledger};
 use crate::memory::*;
 use crate::rounds::Tally;
@@ -102,12 +103,12 @@ pub static POISON: [u8; LONGEST] = [0xDD; LONGEST];
 impl World {
     pub fn new(rng: &mut Rng) -> Self {
         let sites = [open_nic(), open_nic()].map(|nic| {
-            let ptag = make!(VipCreatePtag(nic.raw()));
+            let ptag = Handle::new(get!(VipCreatePtag(nic.raw())));
             Site {
                 nic: Mortal::new(nic),
                 ptag,
-                cq: Mortal::new(make!(VipCreateCQ(nic.raw(), 2))),
-                srq: Mortal::new(make!(VipxCreateSrq(nic.raw(), ptag.raw()))),
+                cq: Mortal::new(Handle::new(get!(VipCreateCQ(nic.raw(), 2)))),
+                srq: Mortal::new(Handle::new(get!(VipxCreateSrq(nic.raw(), ptag.raw())))),
                 shared: Ledger::default(),
             }
         });
@@ -124,7 +125,7 @@ impl World {
                 level,
                 has_cq: [send, recv],
                 has_srq,
-                address: Address::new(&host_of(nic), &index.to_string()),
+                address: Address::new(&host_of(nic.raw()), index.to_string().as_bytes()),
                 ledgers: Default::default(),
                 target,
                 is_revoked: AtomicBool::new(false),
@@ -174,7 +175,7 @@ impl World {
 
     pub fn close(&self, site: usize) -> bool {
         let Site { nic, shared, .. } = self.site(site);
-        let has_closed = nic.end(|nic| call!(VipCloseNic(nic), VIP_INVALID_PARAMETER));
+        let has_closed = nic.end(|nic| succeeds!(VipCloseNic(nic), VIP_INVALID_PARAMETER));
         if has_closed {
             let own = self.vis.iter().skip(site % 2).step_by(2).flat_map(|vi| &vi.ledgers);
             own.chain([shared]).for_each(Ledger::write_off);
@@ -186,7 +187,7 @@ impl World {
 impl Site {
     pub fn reclaim_all(&self) {
         let mut found = std::ptr::null_mut();
-        while call!(
+        while succeeds!(
             VipxSrqReclaim(self.srq.raw(), &mut found),
             VIP_DESCRIPTOR_ERROR | VIP_INVALID_PARAMETER
         ) {

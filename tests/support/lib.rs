@@ -1,44 +1,34 @@
 //! Runs tests between real processes, each with a deadline and with settings of its own.
+//!
+//! [`ffi`] is the rig for the C calls, and [`safe`] the one for the safe API. [`c`] starts the
+//! cases that are written in C, whose own rig is the headers in `c/`.
 
+#![allow(clippy::macro_metavars_in_unsafe, reason = "`call!` is there to hide the `unsafe`")]
+
+pub mod c;
+mod case;
+mod event_loop;
+#[allow(missing_docs, reason = "most names in a rig say all that there is to say")]
+pub mod ffi;
 mod peer;
 mod process;
 mod runner;
+#[allow(missing_docs, reason = "most names in a rig say all that there is to say")]
+pub mod safe;
 mod settings;
+mod wait;
 
+pub use case::Case;
+pub use event_loop::{EventLoop, is_readable};
 pub use peer::{Peer, two};
-pub use process::{open_fds, threads};
-pub use runner::{Case, run};
-pub use settings::{reserve_port, set, transport};
-
-use std::time::{Duration, Instant};
-
-/// The time-out for whatever should succeed. Only a hang comes near it.
-pub const PATIENCE: Duration = Duration::from_secs(30);
-
-/// Repeats `attempt` until it gives something, and fails the test after [`PATIENCE`].
-#[track_caller]
-pub fn until<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        if let Some(found) = attempt() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "timed out waiting for {what}");
-        std::thread::yield_now();
-    }
-}
+pub use process::{Holdings, allow_many_files, command, open_fds, succeed, threads};
+pub use runner::{run, run_installed};
+pub use settings::{home, port, prefix, reserve_port, set, setting, transport, unset};
+pub use wait::{PATIENCE, eventually, until};
 
 /// Bytes that differ from seed to seed and from place to place.
 pub fn pattern(seed: u64, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
-}
-
-/// Makes a [`Case`] of each function, named by its path.
-#[macro_export]
-macro_rules! cases {
-    ($($test:path),* $(,)?) => {
-        vec![$($crate::Case::new(stringify!($test), $test)),*]
-    };
 }

@@ -3,12 +3,43 @@
 use std::net::TcpListener;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Sets an environment variable. Call it only while the process has one thread.
 pub fn set(name: &str, value: impl AsRef<std::ffi::OsStr>) {
     // SAFETY: tests choose their settings before they open a NIC or start a thread.
     unsafe { std::env::set_var(name, value) }
+}
+
+/// Removes an environment variable, likewise.
+pub fn unset(name: impl AsRef<std::ffi::OsStr>) {
+    // SAFETY: tests choose their settings before they open a NIC or start a thread.
+    unsafe { std::env::remove_var(name) }
+}
+
+/// A number from the environment, such as `TEST_VIPL_SEED`.
+pub fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().expect("a number"))
+}
+
+/// Where the library under test is installed.
+pub fn prefix() -> PathBuf {
+    std::env::var_os("TEST_VIPL_PREFIX").expect("checked by `run_installed`").into()
+}
+
+/// The folder of the C programs that have been built.
+pub fn programs() -> PathBuf {
+    std::env::var_os("TEST_VIPL_PROGRAMS").expect("set by the runner").into()
+}
+
+/// This test's own folder, which the runner removes.
+pub fn home() -> PathBuf {
+    std::env::var_os("HOME").expect("set by the runner").into()
+}
+
+/// This test's own port.
+pub fn port() -> String {
+    std::env::var("VIPL_PORT").expect("set by the runner")
 }
 
 /// The transport under test: `shm`, `tcp` or `verbs`.
@@ -21,8 +52,7 @@ pub fn isolate(transport: &str, home: &Path) -> UnixListener {
     for (name, _) in std::env::vars_os() {
         let kept = name == "VIPL_LOG" || name == "VIPL_ZERO_COPY";
         if name.as_encoded_bytes().starts_with(b"VIPL_") && !kept {
-            // SAFETY: the process has just been forked, so it has one thread.
-            unsafe { std::env::remove_var(name) }
+            unset(name);
         }
     }
     let (port, reservation) = reserve_port();

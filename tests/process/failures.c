@@ -1,0 +1,378 @@
+/*
+ * The Nth resource that a call acquires is refused, for each N in turn. The call must undo its
+ * work, and succeed the next time. The library reaches the system through libc, so the definitions
+ * here stand in for libc's.
+ */
+#include "../support/c/cases.h"
+
+#include <dlfcn.h>
+#include <ifaddrs.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+static atomic_int countdown;
+static const char *_Atomic refused;
+
+static bool refuses(const char *name)
+{
+    if (countdown <= 0 || --countdown != 0)
+        return false;
+    refused = name;
+    return true;
+}
+
+#define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+
+#define STAND_IN(type, name, parameters, arguments, acquires, error, failure) \
+    type name parameters                                                   \
+    {                                                                      \
+        if (!(acquires) || !refuses(#name))                                \
+            return REAL(name) arguments;                                   \
+        errno = error;                                                     \
+        return failure;                                                    \
+    }
+
+STAND_IN(int, socket, (int a, int b, int c), (a, b, c), true, EMFILE, -1)
+STAND_IN(int, bind, (int a, __CONST_SOCKADDR_ARG b, socklen_t c), (a, b, c), true, ENOMEM, -1)
+STAND_IN(int, listen, (int a, int b), (a, b), true, ENOMEM, -1)
+STAND_IN(int, connect, (int a, __CONST_SOCKADDR_ARG b, socklen_t c), (a, b, c), true, ENOBUFS, -1)
+STAND_IN(int, accept4, (int a, __SOCKADDR_ARG b, socklen_t *c, int d), (a, b, c, d), true, EMFILE,
+         -1)
+STAND_IN(ssize_t, sendmsg, (int a, const struct msghdr *b, int c), (a, b, c), b->msg_controllen,
+         ETOOMANYREFS, -1)
+STAND_IN(int, getifaddrs, (struct ifaddrs **a), (a), true, EMFILE, -1)
+STAND_IN(int, epoll_create1, (int a), (a), true, EMFILE, -1)
+STAND_IN(int, epoll_ctl, (int a, int b, int c, struct epoll_event *d), (a, b, c, d),
+         b == EPOLL_CTL_ADD, ENOSPC, -1)
+STAND_IN(int, eventfd, (unsigned a, int b), (a, b), true, EMFILE, -1)
+STAND_IN(int, memfd_create, (const char *a, unsigned b), (a, b), true, EMFILE, -1)
+STAND_IN(int, ftruncate, (int a, off_t b), (a, b), true, ENOSPC, -1)
+STAND_IN(void *, mmap, (void *a, size_t b, int c, int d, int e, off_t f), (a, b, c, d, e, f),
+         d & MAP_SHARED, ENOMEM, MAP_FAILED)
+STAND_IN(int, madvise, (void *a, size_t b, int c), (a, b, c), c == MADV_DONTFORK, EAGAIN, -1)
+STAND_IN(int, pthread_create, (pthread_t *a, const pthread_attr_t *b, void *(*c)(void *), void *d),
+         (a, b, c, d), true, EAGAIN, EAGAIN)
+
+/* What each call is tried on. */
+static Endpoint e;
+static VIP_VI_HANDLE vis[2];
+static VIP_CQ_HANDLE cq;
+static VIPX_SRQ_HANDLE srq;
+static VIPX_LISTENER_HANDLE listener;
+
+static void set_up(void)
+{
+    e = open_endpoint();
+    for (int i = 0; i < 2; i++)
+        vis[i] = create_vi(&e);
+    CHECK_OK(VipCreateCQ(e.nic, 8, &cq));
+    CHECK_OK(VipxCreateSrq(e.nic, e.tag, &srq));
+}
+
+/* Each of these is refused if a failed call has left a count behind. */
+static void tear_down(void)
+{
+    for (int i = 0; i < 2; i++) {
+        CHECK_OK(VipDisconnect(vis[i]));
+        CHECK_OK(VipDestroyVi(vis[i]));
+    }
+    CHECK_OK(VipDestroyCQ(cq));
+    CHECK_OK(VipxDestroySrq(srq));
+    CHECK_OK(VipDeregisterMem(e.nic, e.arena, e.memory));
+    CHECK_OK(VipDestroyPtag(e.nic, e.tag));
+    close_endpoint(&e);
+}
+
+static void set_up_listener(void)
+{
+    set_up();
+    Address local = named(e.nic, "server");
+    CHECK_OK(VipxListen(e.nic, &local.net, &listener));
+}
+
+static void nothing(void)
+{
+}
+
+/* Calls that stay within the process */
+
+static VIP_RETURN open_nic(void)
+{
+    VIP_RETURN result = VipOpenNic("nic0", &e.nic);
+    return result ? result : VipCloseNic(e.nic);
+}
+
+static VIP_RETURN create_and_register(void)
+{
+    VIP_VI_ATTRIBUTES attributes = {VIP_SERVICE_UNRELIABLE, 4096, 0, e.tag, 0, 0};
+    VIP_VI_HANDLE vi;
+    VIP_MEM_HANDLE memory;
+    return VipCreateVi(e.nic, &attributes, cq, cq, &vi)
+               ?: VipDestroyVi(vi)
+               ?: VipRegisterMem(e.nic, e.arena, 4096, &(VIP_MEM_ATTRIBUTES){e.tag, 1, 1}, &memory)
+               ?: VipDeregisterMem(e.nic, e.arena, memory);
+}
+
+static VIP_RETURN allocate(void)
+{
+    void *address;
+    VIP_MEM_HANDLE memory;
+    return VipxAllocMem(e.nic, 4096, &(VIP_MEM_ATTRIBUTES){e.tag, 1, 1}, &address, &memory)
+               ?: VipxFreeMem(e.nic, address, memory);
+}
+
+static void on_descriptor(void *context, VIP_NIC_HANDLE nic, VIP_VI_HANDLE vi, VIP_DESCRIPTOR *d)
+{
+    (void)nic, (void)vi;
+    CHECK(d == context);
+    reported_errors = 1;
+}
+
+/* A registration left over from the failed call would take the descriptor, and not know it. */
+static VIP_RETURN notify_of_send(void)
+{
+    VIP_DESCRIPTOR *d = message(&e, e.arena, 8);
+    VIP_RETURN result = VipSendNotify(vis[0], d, on_descriptor);
+    if (result == VIP_SUCCESS) {
+        reported_errors = 0;
+        CHECK_OK(VipPostSend(vis[0], d, e.memory));
+        AWAIT(reported_errors);
+    }
+    return result;
+}
+
+static void on_entry(void *context, VIP_NIC_HANDLE nic, VIP_VI_HANDLE vi, VIP_BOOLEAN is_recv)
+{
+    FAIL("a handler ran: %p %p %p %d", context, nic, vi, is_recv);
+}
+
+static VIP_RETURN notify_of_entry(void)
+{
+    return VipCQNotify(cq, NULL, on_entry);
+}
+
+static void on_low_water(void *context, VIP_NIC_HANDLE nic, VIPX_SRQ_HANDLE handle)
+{
+    (void)context, (void)nic;
+    CHECK(handle == srq);
+}
+
+static VIP_RETURN notify_of_low_water(void)
+{
+    return VipxSrqNotify(srq, 1, NULL, on_low_water);
+}
+
+static VIP_RETURN set_error_handler(void)
+{
+    return VipErrorCallback(e.nic, NULL, record_error);
+}
+
+static VIP_RETURN get_vi_event(void)
+{
+    return VipxRecvEventFd(vis[0], &(int){0});
+}
+
+static VIP_RETURN get_cq_event(void)
+{
+    return VipxCQEventFd(cq, &(int){0});
+}
+
+static VIP_RETURN get_listener_event(void)
+{
+    return VipxListenerEventFd(listener, &(int){0});
+}
+
+static void set_up_suspended(void)
+{
+    set_up();
+    CHECK_OK(set_error_handler());
+    CHECK_OK(VipxSuspend(PATIENCE_MS, 0));
+}
+
+/* Connections, with both ends in this process */
+
+/* A failure may also come just after the handshake, and then breaks the new connection. */
+static VIP_RETURN use_and_disconnect(VIP_RETURN result)
+{
+    VIP_DESCRIPTOR *d;
+    if (result == VIP_SUCCESS) {
+        post_receive(&e, vis[1], sizeof(int));
+        post_number(&e, vis[0], 7);
+        result = VipRecvWait(vis[1], PATIENCE_MS, &d);
+        CHECK(result == VIP_SUCCESS ? *(int *)data_of(d) == 7 : result == VIP_DESCRIPTOR_ERROR);
+        CHECK(VipSendWait(vis[0], PATIENCE_MS, &d) != VIP_TIMEOUT);
+    }
+    for (int i = 0; i < 2; i++)
+        CHECK_OK(VipDisconnect(vis[i]));
+    return result;
+}
+
+static VIP_RETURN connect_as_peers(void)
+{
+    Address names[] = {named(e.nic, "one"), named(e.nic, "other")};
+    VIP_VI_ATTRIBUTES attributes;
+    VIP_RETURN results[2];
+    for (int i = 0; i < 2; i++)
+        results[i] =
+            VipConnectPeerRequest(vis[i], &names[i].net, &names[!i].net, PATIENCE_MS) ?: VIP_NOT_DONE;
+    /* Once one end has failed, the other would only sit out its time-out. */
+    for (int i = 0; results[0] || results[1]; i = !i, sched_yield()) {
+        if (results[i] == VIP_NOT_DONE)
+            results[i] = VipConnectPeerDone(vis[i], &attributes);
+        if (results[i] > VIP_NOT_DONE) {
+            CHECK_EQ(state_of(vis[i]), VIP_STATE_IDLE);
+            return use_and_disconnect(results[i]);
+        }
+    }
+    return use_and_disconnect(VIP_SUCCESS);
+}
+
+static _Atomic VIP_RETURN client_result;
+
+static void *be_the_client(void *unused)
+{
+    Address local = named(e.nic, "client"), remote = named(e.nic, "server");
+    VIP_VI_ATTRIBUTES attributes;
+    client_result = VipConnectRequest(vis[0], &local.net, &remote.net, PATIENCE_MS, &attributes);
+    return unused;
+}
+
+static VIP_RETURN connect_as_client_and_server(void)
+{
+    Address local = named(e.nic, "server"), remote;
+    VIP_VI_ATTRIBUTES attributes;
+    VIP_CONN_HANDLE conn;
+    pthread_t client;
+    VIP_RETURN result = VipxListen(e.nic, &local.net, &listener);
+    if (result != VIP_SUCCESS)
+        return result;
+    client_result = VIP_NOT_DONE;
+    CHECK_EQ(REAL(pthread_create)(&client, NULL, be_the_client, NULL), 0);
+    do
+        result = VipxListenerWait(listener, 2, &remote.net, &attributes, &conn);
+    while (result == VIP_TIMEOUT && client_result == VIP_NOT_DONE);
+    if (result == VIP_SUCCESS && (result = VipConnectAccept(conn, vis[1])) != VIP_SUCCESS) {
+        CHECK_EQ(state_of(vis[1]), VIP_STATE_IDLE);
+        VipConnectReject(conn);
+    }
+    VIP_RETURN first = client_result > VIP_NOT_DONE && result == VIP_TIMEOUT ? client_result : result;
+    AWAIT(client_result != VIP_NOT_DONE || (first && VipDisconnect(vis[0])));
+    CHECK_EQ(pthread_join(client, NULL), 0);
+    CHECK_OK(VipxCloseListener(listener));
+    return use_and_disconnect(first ? first : client_result);
+}
+
+/* The sweep */
+
+typedef struct {
+    void (*set_up)(void), (*tear_down)(void);
+    VIP_RETURN (*call)(void);
+    int least_acquisitions;
+    bool is_connection; /* the port stays open afterwards, and the other end has its own codes */
+} Subject;
+
+/* Returns whether the call got as far as its Nth acquisition. */
+static bool refuse_nth(const Subject *subject, int n)
+{
+    Census unopened = take_census();
+    subject->set_up();
+    AWAIT(subject->set_up != set_up_suspended || thread_count() == unopened.threads);
+    Census before = take_census();
+    refused = NULL;
+    countdown = n;
+    long start = now_ms();
+    VIP_RETURN result = subject->call();
+    countdown = 0;
+    const char *name = refused;
+    printf("  %d, %s: %s, %ld ms\n", n, name ? name : "none", VipxReturnText(result),
+           now_ms() - start);
+    CHECK(now_ms() - start < PATIENCE_MS);
+    if (result != VIP_SUCCESS) {
+        CHECK(name);
+        if (subject->is_connection) {
+            AWAIT(descriptor_count() <= before.descriptors + runs_on("tcp"));
+            before.descriptors = descriptor_count();
+        } else {
+            CHECK_EQ(result, VIP_ERROR_RESOURCE);
+        }
+        AWAIT_CENSUS(before);
+        CHECK_OK(subject->call());
+    }
+    subject->tear_down();
+    AWAIT_CENSUS(unopened);
+    return name;
+}
+
+static void sweep(Subject subject)
+{
+    int n = 1;
+    for (; refuse_nth(&subject, n); n++)
+        alarm(DEADLINE_S);
+    /* Fewer would mean that the library has got past the stand-ins. */
+    CHECK(n > subject.least_acquisitions);
+}
+
+CASE(open_is_undone)
+{
+    sweep((Subject){nothing, nothing, open_nic, 3, false});
+}
+
+CASE(create_and_register_is_undone)
+{
+    sweep((Subject){set_up, tear_down, create_and_register, 0, false});
+}
+
+CASE(allocate_is_undone)
+{
+    sweep((Subject){set_up, tear_down, allocate, 3, false});
+}
+
+CASE(send_notify_is_undone)
+{
+    sweep((Subject){set_up, tear_down, notify_of_send, 1, false});
+}
+
+CASE(cq_notify_is_undone)
+{
+    sweep((Subject){set_up, tear_down, notify_of_entry, 1, false});
+}
+
+CASE(low_water_notify_is_undone)
+{
+    sweep((Subject){set_up, tear_down, notify_of_low_water, 1, false});
+}
+
+CASE(error_handler_is_undone)
+{
+    sweep((Subject){set_up, tear_down, set_error_handler, 1, false});
+}
+
+CASE(vi_event_is_undone)
+{
+    sweep((Subject){set_up, tear_down, get_vi_event, 1, false});
+}
+
+CASE(cq_event_is_undone)
+{
+    sweep((Subject){set_up, tear_down, get_cq_event, 1, false});
+}
+
+CASE(listener_event_is_undone)
+{
+    sweep((Subject){set_up_listener, tear_down, get_listener_event, 1, false});
+}
+
+CASE(resume_is_undone)
+{
+    sweep((Subject){set_up_suspended, tear_down, VipxResume, 2, false});
+}
+
+CASE(peer_request_is_undone)
+{
+    sweep((Subject){set_up, tear_down, connect_as_peers, 8, true});
+}
+
+CASE(request_and_accept_is_undone)
+{
+    sweep((Subject){set_up, tear_down, connect_as_client_and_server, 8, true});
+}

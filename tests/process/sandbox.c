@@ -1,0 +1,167 @@
+/* The library works where a container refuses process_vm_writev, or has no /dev/shm. */
+#include "../support/c/cases.h"
+#include "../support/c/sandbox.h"
+
+#include <sys/inotify.h>
+#include <sys/mount.h>
+#include <sys/uio.h>
+
+enum { TARGET_BYTES = 256, LAPS = 20 };
+
+static atomic_int copies, refusals;
+
+/* Stands in for libc's, to show that the library did try the call that the test refuses. */
+ssize_t process_vm_writev(pid_t pid, const struct iovec *local, unsigned long local_count,
+                          const struct iovec *remote, unsigned long remote_count,
+                          unsigned long flags)
+{
+    ssize_t result =
+        syscall(SYS_process_vm_writev, pid, local, local_count, remote, remote_count, flags);
+    ++*(result < 0 ? &refusals : &copies);
+    return result;
+}
+
+static VIP_VI_HANDLE create_readable_vi(Endpoint *e)
+{
+    VIP_VI_ATTRIBUTES attributes = {VIP_SERVICE_RELIABLE_RECEPTION, TRANSFER_BYTES, 0, e->tag, 1, 1};
+    VIP_VI_HANDLE vi;
+    CHECK_OK(VipCreateVi(e->nic, &attributes, NULL, NULL, &vi));
+    return vi;
+}
+
+/* It never polls, which is when the initiator turns to the kernel. */
+static void be_a_passive_target(void)
+{
+    Endpoint e = open_endpoint();
+    VIP_MEM_HANDLE memory;
+    CHECK_OK(VipRegisterMem(e.nic, e.arena, TARGET_BYTES, &(VIP_MEM_ATTRIBUTES){e.tag, 1, 1},
+                            &memory));
+    accept_on(&e, create_readable_vi(&e), "target");
+    tell_target(parent, e.arena, memory);
+    for (unsigned lap; (lap = hear(parent)); tell(parent, 0))
+        CHECK(is_filled(e.arena, TARGET_BYTES, lap));
+}
+
+typedef struct {
+    Peer peer;
+    Endpoint e;
+    VIP_VI_HANDLE vi;
+    VIP_ADDRESS_SEGMENT target;
+    unsigned laps;
+} Initiator;
+
+static Initiator reach_a_target(void)
+{
+    Initiator own = {.peer = start_peer(be_a_passive_target), .e = open_endpoint()};
+    own.vi = create_readable_vi(&own.e);
+    connect_to(&own.e, own.vi, "target");
+    own.target = hear_target(own.peer);
+    return own;
+}
+
+static void write_only(Initiator *own)
+{
+    own->e.used = 0;
+    void *data = take(&own->e, TARGET_BYTES);
+    fill(data, TARGET_BYTES, ++own->laps);
+    transmit(&own->e, own->vi, rdma_write(&own->e, data, TARGET_BYTES, own->target));
+    tell(own->peer, own->laps);
+    hear(own->peer);
+}
+
+static void write_and_read_back(Initiator *own)
+{
+    write_only(own);
+    void *copy = memset(take(&own->e, TARGET_BYTES), 0, TARGET_BYTES);
+    VIP_DESCRIPTOR *d = rdma_write(&own->e, copy, TARGET_BYTES, own->target);
+    d->CS.Control = VIP_CONTROL_OP_RDMAREAD;
+    transmit(&own->e, own->vi, d);
+    CHECK(is_filled(copy, TARGET_BYTES, own->laps));
+}
+
+static bool tries_the_kernel(void)
+{
+#ifdef __x86_64__
+    return runs_on("shm");
+#else
+    return false;
+#endif
+}
+
+/* After one refusal the library asks no more, so a write must be the first to meet it. */
+static void carry_on_past_the_refusal(Initiator *own)
+{
+    AWAIT((write_only(own), refusals || !tries_the_kernel()));
+    for (int i = 0; i < LAPS; i++)
+        write_and_read_back(own);
+    CHECK_EQ(refusals, tries_the_kernel());
+    tell(own->peer, 0);
+    JOIN(own->peer);
+}
+
+CASE(rdma_works_where_refused_from_the_start)
+{
+    refuse_cross_memory_calls(ENOSYS);
+    Initiator own = reach_a_target();
+    carry_on_past_the_refusal(&own);
+}
+
+CASE(rdma_works_where_refused_later_on)
+{
+    Initiator own = reach_a_target();
+    AWAIT((write_only(&own), copies || refusals || !tries_the_kernel()));
+    printf("%d direct copies before the filter\n", copies);
+    refuse_cross_memory_calls(EPERM);
+    carry_on_past_the_refusal(&own);
+}
+
+static bool write_text(const char *path, const char *format, unsigned id)
+{
+    FILE *file = fopen(path, "we");
+    return file && fprintf(file, format, id, id) > 0 && fclose(file) == 0;
+}
+
+/* Gives this process and its children a /dev/shm of their own, if the kernel allows that. */
+static bool replace_dev_shm(unsigned long flags)
+{
+    unsigned user = getuid(), group = getgid();
+    return unshare(CLONE_NEWUSER | CLONE_NEWNS) == 0
+           && write_text("/proc/self/setgroups", "deny", 0)
+           && write_text("/proc/self/uid_map", "%u %u 1", user)
+           && write_text("/proc/self/gid_map", "%u %u 1", group)
+           && mount("none", "/dev/shm", "tmpfs", flags, NULL) == 0;
+}
+
+static void use_every_kind_of_shared_memory(void)
+{
+    void *allocated;
+    VIP_MEM_HANDLE memory;
+    Initiator own = reach_a_target();
+    CHECK_OK(VipxAllocMem(own.e.nic, 4096, &(VIP_MEM_ATTRIBUTES){own.e.tag, 1, 1}, &allocated,
+                          &memory));
+    write_and_read_back(&own);
+    CHECK_EQ(mapping_count("/dev/shm"), 0);
+    tell(own.peer, 0);
+    JOIN(own.peer);
+    close_endpoint(&own.e);
+}
+
+CASE(makes_nothing_in_dev_shm)
+{
+    int watcher = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
+    char event[4096];
+    /* The machine's own is not watched, as other programs use it. */
+    if (replace_dev_shm(0))
+        CHECK(inotify_add_watch(watcher, "/dev/shm", IN_ALL_EVENTS) >= 0);
+    else
+        printf("no private /dev/shm (%s), so only mappings are checked\n", strerror(errno));
+    use_every_kind_of_shared_memory();
+    CHECK(read(watcher, event, sizeof event) < 0 && errno == EAGAIN);
+}
+
+CASE(works_with_a_read_only_dev_shm)
+{
+    if (!replace_dev_shm(MS_RDONLY))
+        printf("no private /dev/shm (%s), so only mappings are checked\n", strerror(errno));
+    use_every_kind_of_shared_memory();
+}
