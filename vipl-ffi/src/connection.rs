@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use vipl::Result;
-use vipl::provider::{self, Arrival, Handle};
+use vipl::provider::{self, Handle, RequestInfo};
 
 use crate::boundary::*;
 use crate::*;
@@ -15,13 +15,13 @@ fn wait(
     remote: NetAddress,
     attributes: Pointer<VIP_VI_ATTRIBUTES>,
     conn: Pointer<VIP_CONN_HANDLE>,
-    wait: impl FnOnce() -> Result<Arrival>,
+    wait: impl FnOnce() -> Result<RequestInfo>,
 ) -> Result<()> {
     let (remote, attributes, conn) = (remote.needed()?, attributes.needed()?, conn.needed()?);
-    let arrival = wait()?;
-    remote.set_address(arrival.from.host(), arrival.from.discriminator(), arrival.to);
-    attributes.set(VIP_VI_ATTRIBUTES::of_peer(arrival.attributes));
-    conn.set(pointer_of(arrival.request));
+    let info = wait()?;
+    remote.set_address(info.from.host(), info.from.discriminator(), info.to);
+    attributes.set(VIP_VI_ATTRIBUTES::of_peer(info.attributes));
+    conn.set(pointer_of(info.request));
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use vipl::provider::{self, AlarmHandler, ErrorReport, Handle, error};
+use vipl::provider::{self, ErrorHandler, ErrorReport, Handle, error};
 use vipl::{ErrorKind, limits};
 
 use crate::boundary::*;
@@ -45,7 +45,7 @@ export! {
 
     /// Sets the handler for errors that no descriptor can report.
     fn VipErrorCallback(nic: VIP_NIC_HANDLE => Handle, context: VIP_PVOID => Context, handler: VIP_ERROR_HANDLER => VIP_ERROR_HANDLER) {
-        let handler = handler.map(|handler| -> AlarmHandler {
+        let handler = handler.map(|handler| -> ErrorHandler {
             // SAFETY: the program gave this handler for this context.
             Arc::new(move |report| unsafe { handler(context.pointer(), &mut error_descriptor(report)) })
         });

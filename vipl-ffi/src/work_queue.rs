@@ -38,7 +38,7 @@ fn hand_over(output: &Slot, found: Result<Dequeued>) -> Result<VIP_RETURN> {
 #[inline(always)]
 fn done(vi: Handle, queue: WorkQueue, output: Output) -> Result<VIP_RETURN> {
     let output = output.needed()?;
-    match provider::done_briefly(vi, queue) {
+    match provider::done_inline(vi, queue) {
         Some(found) => hand_over(&output, Ok(found)),
         None => Ok(done_in_full(vi, output, queue)),
     }

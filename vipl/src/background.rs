@@ -12,28 +12,28 @@ use crate::os::thread::spawn;
 
 /// Longer than a disconnect takes. There is a limit because a job may be waiting for the very
 /// handler that waits for it.
-const PATIENCE: Duration = Duration::from_secs(5);
+const FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
-struct Backlog {
+struct Jobs {
     jobs: VecDeque<Job>,
     is_busy: bool,
     sleepers: Sleepers,
 }
 
-static BACKLOG: PerProcess<Lock<Backlog>> = PerProcess::new();
+static JOBS: PerProcess<Lock<Jobs>> = PerProcess::new();
 
 /// Jobs run in order, on a thread that lasts only while there are any. It is detached, since no
 /// later call is sure to come and join it.
 pub(crate) fn run(job: impl FnOnce() + Send + 'static) {
-    let mut backlog = BACKLOG.get().lock();
-    backlog.jobs.push_back(Box::new(job));
-    if std::mem::replace(&mut backlog.is_busy, true) {
+    let mut queue = JOBS.get().lock();
+    queue.jobs.push_back(Box::new(job));
+    if std::mem::replace(&mut queue.is_busy, true) {
         return;
     }
-    drop(backlog);
+    drop(queue);
     // Blocking the caller is better than never letting go.
     if spawn("vipl-teardown", work).is_err() {
         work();
@@ -41,12 +41,12 @@ pub(crate) fn run(job: impl FnOnce() + Send + 'static) {
 }
 
 fn next_job() -> Option<Job> {
-    let (mut woken, mut backlog) = (Wakeups::default(), BACKLOG.get().lock());
-    backlog.is_busy = !backlog.jobs.is_empty();
-    if !backlog.is_busy {
-        backlog.sleepers.release(&mut woken);
+    let (mut woken, mut queue) = (Wakeups::default(), JOBS.get().lock());
+    queue.is_busy = !queue.jobs.is_empty();
+    if !queue.is_busy {
+        queue.sleepers.release(&mut woken);
     }
-    backlog.jobs.pop_front()
+    queue.jobs.pop_front()
 }
 
 fn work() {
@@ -56,12 +56,12 @@ fn work() {
 
 /// Waits for the jobs to end, so that what was dropped stands in nobody's way.
 pub(crate) fn finish() {
-    block_until(deadline_after(Some(PATIENCE)), |waker| {
-        let mut backlog = BACKLOG.get().lock();
-        if !backlog.is_busy {
+    block_until(deadline_after(Some(FINISH_TIMEOUT)), |waker| {
+        let mut queue = JOBS.get().lock();
+        if !queue.is_busy {
             return Poll::Ready(());
         }
-        backlog.sleepers.add(waker);
+        queue.sleepers.add(waker);
         Poll::Pending
     });
 }

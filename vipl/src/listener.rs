@@ -7,7 +7,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use crate::open_nic::OpenNic;
-use crate::provider::{self, Arrival, Attempt, Discriminator, Handle};
+use crate::provider::{self, Attempt, Discriminator, Handle, RequestInfo};
 use crate::via::error::Result;
 use crate::{Address, Nic, Refused, Vi, ViAttributes, future};
 
@@ -28,14 +28,14 @@ impl Nic {
 }
 
 impl Listener {
-    fn request(&self, arrival: Arrival) -> Request {
-        Request { arrival, _nic: self.nic.clone() }
+    fn request(&self, info: RequestInfo) -> Request {
+        Request { info, _nic: self.nic.clone() }
     }
 
     /// Waits for a request.
     #[doc(alias = "VipConnectWait", alias = "VipxListenerWait")]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Request> {
-        provider::listener_wait(self.handle, timeout.into()).map(|arrival| self.request(arrival))
+        provider::listener_wait(self.handle, timeout.into()).map(|info| self.request(info))
     }
 
     /// Like [`wait`](Self::wait). Dropping the future loses no request.
@@ -44,13 +44,13 @@ impl Listener {
         let poll = |waker: &_| provider::listener_poll(self.handle, Some(waker));
         future::watch(poll, |waker| provider::forget_listener_waker(self.handle, waker))
             .await
-            .map(|arrival| self.request(arrival))
+            .map(|info| self.request(info))
     }
 
     /// Takes a request, if there is one.
     pub fn poll(&self) -> Result<Option<Request>> {
         match provider::listener_poll(self.handle, None) {
-            Poll::Ready(arrival) => Ok(Some(self.request(arrival?))),
+            Poll::Ready(info) => Ok(Some(self.request(info?))),
             Poll::Pending => Ok(None),
         }
     }
@@ -79,32 +79,31 @@ impl fmt::Debug for Listener {
 /// A request from a peer that has proved who it is. Dropping it rejects it.
 #[doc(alias = "VIP_CONN_HANDLE")]
 pub struct Request {
-    arrival: Arrival,
+    info: RequestInfo,
     _nic: Arc<OpenNic>,
 }
 
 impl Request {
     /// The requester's host, and its own discriminator.
     pub fn peer(&self) -> &Address {
-        &self.arrival.from
+        &self.info.from
     }
 
     /// The attributes of the requester's VI.
     pub fn attributes(&self) -> ViAttributes {
-        self.arrival.attributes
+        self.info.attributes
     }
 
     /// Connects an idle VI to the requester. If the VI is not idle or its attributes do not match,
     /// the request that comes back can still be accepted with another.
     #[doc(alias = "VipConnectAccept")]
     pub fn accept(self, vi: &Vi) -> Result<(), Refused<Self>> {
-        Refused::unless(provider::accept(self.arrival.request, vi.0.handle), self)
+        Refused::unless(provider::accept(self.info.request, vi.0.handle), self)
     }
 
     /// Like [`accept`](Self::accept). Dropping the future ends the attempt, unless it has succeeded.
     pub async fn accept_async(self, vi: &Vi) -> Result<(), Refused<Self>> {
-        let accepted =
-            async { vi.finish(Attempt::accept(self.arrival.request, vi.0.handle)?).await };
+        let accepted = async { vi.finish(Attempt::accept(self.info.request, vi.0.handle)?).await };
         Refused::unless(accepted.await.map(drop), self)
     }
 
@@ -115,7 +114,7 @@ impl Request {
 
 impl Drop for Request {
     fn drop(&mut self) {
-        let _ = provider::reject(self.arrival.request);
+        let _ = provider::reject(self.info.request);
     }
 }
 

@@ -4,6 +4,7 @@ use std::io;
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::FormattedFields;
 use tracing_subscriber::layer::SubscriberExt;
 
 use crate::via::error::{Error, Result};
@@ -43,7 +44,7 @@ pub fn install() -> Result<()> {
 
 /// Whether this text has already been written as a warning.
 pub fn has_warned(text: &str) -> bool {
-    tracing::enabled!(target: "vipl::via::error", tracing::Level::WARN)
+    tracing::enabled!(target: "vipl::error", tracing::Level::WARN)
         && crate::via::error::has_warned(text)
 }
 
@@ -51,7 +52,9 @@ fn parse(value: &str) -> Option<Targets> {
     let targets: Targets = if value.is_empty() { "warn" } else { value }.parse().ok()?;
     // Any other word would be read as a target, and so silence everything.
     let is_ours = targets.iter().all(|(target, _)| target.starts_with("vipl"));
-    is_ours.then_some(targets)
+    // A filter that names only targets adds to the warnings, and does not hide them.
+    let default = targets.default_level().unwrap_or(LevelFilter::WARN);
+    is_ours.then(|| targets.with_default(default))
 }
 
 struct Line;
@@ -73,6 +76,11 @@ where
             std::process::id(),
             event.metadata().level().as_str().to_lowercase()
         )?;
+        for span in context.event_scope().into_iter().flat_map(|scope| scope.from_root()) {
+            let extensions = span.extensions();
+            let fields = extensions.get::<FormattedFields<N>>().map_or("", |fields| fields);
+            write!(writer, "{}{{{fields}}}: ", span.name())?;
+        }
         context.field_format().format_fields(writer.by_ref(), event)?;
         writeln!(writer)
     }

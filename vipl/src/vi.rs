@@ -190,14 +190,14 @@ impl Vi {
         Some(self.0.info()?.connection?.1)
     }
 
-    fn dial(
+    fn start_attempt(
         &self,
         is_peer: bool,
         local: &[u8],
         remote: &Address,
         timeout: Option<Duration>,
     ) -> Result<Attempt> {
-        Attempt::dial(self.0.handle, is_peer, Discriminator::new(local)?, remote.clone(), timeout)
+        Attempt::start(self.0.handle, is_peer, Discriminator::new(local)?, remote.clone(), timeout)
     }
 
     /// Connects to a [`Listener`](crate::Listener), and gives the attributes of the peer's VI. If
@@ -218,7 +218,7 @@ impl Vi {
         remote: &Address,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<ViAttributes> {
-        self.dial(false, local.as_ref(), remote, timeout.into())?.wait()
+        self.start_attempt(false, local.as_ref(), remote, timeout.into())?.wait()
     }
 
     /// Connects to a peer that makes the same call, before or after, with the two ends swapped.
@@ -229,7 +229,7 @@ impl Vi {
         remote: &Address,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<ViAttributes> {
-        self.dial(true, local.as_ref(), remote, timeout.into())?.wait()
+        self.start_attempt(true, local.as_ref(), remote, timeout.into())?.wait()
     }
 
     /// Like [`connect`](Self::connect). Dropping the future ends the attempt, unless it has succeeded.
@@ -248,7 +248,7 @@ impl Vi {
         remote: &Address,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<ViAttributes> {
-        self.finish(self.dial(false, local.as_ref(), remote, timeout.into())?).await
+        self.finish(self.start_attempt(false, local.as_ref(), remote, timeout.into())?).await
     }
 
     /// Like [`connect_peer`](Self::connect_peer), and dropped like [`connect_async`](Self::connect_async).
@@ -258,7 +258,7 @@ impl Vi {
         remote: &Address,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<ViAttributes> {
-        self.finish(self.dial(true, local.as_ref(), remote, timeout.into())?).await
+        self.finish(self.start_attempt(true, local.as_ref(), remote, timeout.into())?).await
     }
 
     pub(crate) async fn finish(&self, attempt: Attempt) -> Result<ViAttributes> {

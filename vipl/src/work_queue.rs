@@ -163,7 +163,7 @@ impl LiveVi {
 
     #[inline(always)]
     fn poll(&self, queue: WorkQueue) -> Option<Completion> {
-        match provider::done_briefly(self.handle, queue) {
+        match provider::done_inline(self.handle, queue) {
             Some(found) => completion(found),
             None => self.poll_in_full(queue),
         }

@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::backlog::{Backlog, ConnectRequest};
 use super::handshake::{Callee, Petition, Told};
-use super::inbox::{Inbox, Offer};
 use super::line::{Carrier, Line};
+use super::manager::ConnectionManager;
 use super::message::{Attributes, Packet, Refusal, kind};
-use super::order::{Connection, Id, Outcome, Peer, Session, new_id};
 use super::port::{ADMISSION, HOLD};
-use super::switchboard::Switchboard;
+use super::request::{Connection, Id, Outcome, Peer, Session, new_id};
 use crate::os;
 use crate::os::fork::Fd;
 use crate::os::socket::{Socket, is_congestion};
@@ -32,7 +32,7 @@ pub(super) struct Call {
     petition: Option<Petition>,
     /// When the current stage is given up.
     limit: Option<Instant>,
-    inbox: Option<Arc<Inbox>>,
+    backlog: Option<Arc<Backlog>>,
     answer: Option<Answer>,
 }
 
@@ -84,7 +84,7 @@ fn gave_up() -> Error {
     Error::new(ErrorKind::Timeout, "the requester gave up, or no longer answers")
 }
 
-impl Switchboard {
+impl ConnectionManager {
     /// Greets a connection to a claim. It comes from a caller, an usher or a rival.
     pub(super) fn answer(&mut self, socket: Socket, claim: Id) -> Result<()> {
         let id = new_id();
@@ -100,7 +100,7 @@ impl Switchboard {
                     callee: None,
                     petition: None,
                     limit: None,
-                    inbox: None,
+                    backlog: None,
                     answer: None,
                 },
             );
@@ -165,9 +165,9 @@ impl Switchboard {
             Told::WrongKey => {
                 let from =
                     call.line.socket.peer_ip().map_or_else(String::new, |ip| format!(" from {ip}"));
-                warn_once(&format!(
+                warn_once!(
                     "a caller{from} was refused for its key; give every host the same key file (see `vipl info`)"
-                ));
+                );
                 Next::Refuse(Refusal::WrongKey)
             }
             Told::Foreign(_) => HANG_UP,
@@ -187,7 +187,7 @@ impl Switchboard {
                 );
             }
         }
-        if !self.station.settings.transports.has_network() {
+        if !self.config.settings.transports.has_network() {
             return Next::Refuse(Refusal::NoTransport);
         }
         let (Ok(key), Ok(nonce)) = (self.key().map_err(Error::logged), os::random()) else {
@@ -200,7 +200,7 @@ impl Switchboard {
     }
 
     fn on_request(&mut self, call: &mut Call, mut petition: Petition) -> Next {
-        let ours = self.station.settings.transports;
+        let ours = self.config.settings.transports;
         if call.line.is_local && !ours.has(Transport::Shm) {
             let refusal = if ours.shared_with(petition.transports).has_network() {
                 Refusal::UseNetwork
@@ -219,7 +219,7 @@ impl Switchboard {
         // A loopback address means nothing here if the caller is on another host.
         if let Some(ip) = call.line.socket.peer_ip()
             && (petition.from.host.ip().is_loopback()
-                || petition.from.host.is_ipv4() != self.station.host.is_ipv4())
+                || petition.from.host.is_ipv4() != self.config.host.is_ipv4())
         {
             petition.from.host.set_ip(ip);
         }
@@ -257,19 +257,19 @@ impl Switchboard {
         self.accept(id, dial, vi, attributes);
     }
 
-    /// Says whether the inbox took the call.
-    pub(super) fn offer(&mut self, id: Id, inbox: &Arc<Inbox>) -> bool {
+    /// Says whether the backlog took the call.
+    pub(super) fn offer(&mut self, id: Id, backlog: &Arc<Backlog>) -> bool {
         let Some(call) = self.calls.get_mut(&id) else { return true };
         let Petition { from, attributes, .. } =
             call.petition.clone().expect("a held call has been admitted");
-        let taken = inbox.update(|contents| {
+        let taken = backlog.update(|contents| {
             let room = contents.room.checked_sub(1)?;
             contents.room = room;
-            contents.offers.push_back(Offer { call: id, from, attributes });
+            contents.requests.push_back(ConnectRequest { call: id, from, attributes });
             Some(())
         });
         if taken.is_some() {
-            (call.limit, call.inbox) = (None, Some(inbox.clone()));
+            (call.limit, call.backlog) = (None, Some(backlog.clone()));
             call.say(Callee::take);
         }
         taken.is_some()
@@ -281,7 +281,7 @@ impl Switchboard {
         };
         // Hanging up can cross the confirmation, so a peer request does that only when it must end.
         let least = Instant::now() + CONFIRMATION;
-        call.limit = self.dials.get(&attempt).map_or(Some(least), |dial| dial.patience(least));
+        call.limit = self.dials.get(&attempt).map_or(Some(least), |dial| dial.timeout(least));
         call.answer = Some(Answer {
             attempt,
             vi,
@@ -400,10 +400,10 @@ impl Switchboard {
         if !call.is_committed() {
             let _ = call.line.write(&refusal.packet());
         }
-        if let Some(inbox) = &call.inbox {
+        if let Some(backlog) = &call.backlog {
             // A single wait has been promised this request, and a listener can do without it.
-            inbox.with(|contents| {
-                contents.offers.retain(|offer| offer.call != id || contents.room == 0)
+            backlog.with(|contents| {
+                contents.requests.retain(|offer| offer.call != id || contents.room == 0)
             });
         }
         match (call.answer, failure) {
@@ -442,6 +442,6 @@ fn fall_back(call: &mut Call, why: &str) -> Next {
         );
         return Next::Fail(Refusal::NoVerbs, error.logged());
     }
-    warn_once(&format!("TCP is used in place of verbs, as {why}"));
+    warn_once!("TCP is used in place of verbs, as {why}");
     accept_as(call, Transport::Tcp)
 }

@@ -8,12 +8,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::inbox::Inbox;
+use super::backlog::Backlog;
 use super::line::Line;
+use super::manager::ConnectionManager;
 use super::message::{Packet, Refusal, kind};
-use super::order::{Id, claim_name, new_id, waiter_subject};
 use super::port::Door;
-use super::switchboard::Switchboard;
+use super::request::{Id, claim_name, new_id, waiter_subject};
 use super::vigil::Vigil;
 use crate::os::poller::Watched;
 use crate::os::socket::{Socket, is_exhaustion};
@@ -31,7 +31,7 @@ pub(super) struct Claim {
     door: Option<Door>,
     /// The peer request that made it. Otherwise it serves inboxes.
     pub(super) dial: Option<Id>,
-    inboxes: VecDeque<Arc<Inbox>>,
+    inboxes: VecDeque<Arc<Backlog>>,
     /// Admitted calls for which there is no waiter yet.
     pub(super) held: VecDeque<Id>,
     rivals: Vec<Line>,
@@ -58,43 +58,43 @@ impl Claim {
     }
 
     pub(super) fn report(&self, error: &Error) {
-        for inbox in &self.inboxes {
-            inbox.update(|contents| {
+        for backlog in &self.inboxes {
+            backlog.update(|contents| {
                 contents.failure = Some(error.clone());
-                contents.failure_may_be_over = !contents.signal.has_audience();
+                contents.failure_may_be_over = !contents.readiness.has_audience();
             });
         }
     }
 
     pub(super) fn waited_on(&self) -> Option<String> {
-        self.inboxes.front().map(|inbox| inbox.discriminator.to_string())
+        self.inboxes.front().map(|backlog| backlog.discriminator.to_string())
     }
 
     pub(super) fn add_rival(&mut self, mut line: Line, id: Id) {
         if let Some(discriminator) = self.waited_on() {
-            warn_once(&format!(
+            warn_once!(
                 "several processes wait on the discriminator {discriminator}, and each request goes to one of them; set VIPL_JOB to keep jobs apart, or VIPL_PORT to give each rank its own host address"
-            ));
+            );
         }
         line.socket.rename(id, crate::os::poller::READABLE);
         self.rivals.push(line);
     }
 }
 
-impl Switchboard {
-    pub(super) fn listen(&mut self, inbox: Arc<Inbox>) {
+impl ConnectionManager {
+    pub(super) fn listen(&mut self, backlog: Arc<Backlog>) {
         let failure = self.serve_network().err();
         if failure.is_none() {
-            let name = self.name_for(&inbox);
+            let name = self.name_for(&backlog);
             let id = *self.claims_by_name.entry(name.clone()).or_insert_with(new_id);
             self.claims
                 .entry(id)
                 .or_insert_with(|| Claim::new(name, None))
                 .inboxes
-                .push_back(inbox.clone());
+                .push_back(backlog.clone());
             self.advance_claim(id);
         }
-        inbox.update(|contents| {
+        backlog.update(|contents| {
             contents.is_attached = true;
             contents.failure_may_be_over = false;
             contents.failure = contents.failure.take().or(failure);
@@ -103,10 +103,10 @@ impl Switchboard {
 
     /// Opens the port if it should be. That fails only if shared memory cannot stand in.
     pub(super) fn serve_network(&mut self) -> Result<()> {
-        let transports = self.station.settings.transports;
+        let transports = self.config.settings.transports;
         match transports.has_network().then(|| self.open_port()) {
             Some(Err(error)) if transports.has(Transport::Shm) => {
-                warn_once(&format!("only this host can connect: {error}"));
+                warn_once!("only this host can connect: {error}");
                 Ok(())
             }
             Some(Err(error)) => Err(Error::resource(error.logged().to_string())),
@@ -114,16 +114,16 @@ impl Switchboard {
         }
     }
 
-    fn name_for(&self, inbox: &Inbox) -> String {
-        let subject = waiter_subject(&self.station.settings.job, inbox.discriminator.as_bytes());
-        claim_name(self.station.host.port(), &subject, None)
+    fn name_for(&self, backlog: &Backlog) -> String {
+        let subject = waiter_subject(&self.config.settings.job, backlog.discriminator.as_bytes());
+        claim_name(self.config.host.port(), &subject, None)
     }
 
-    pub(super) fn unlisten(&mut self, inbox: &Inbox) {
-        for offer in inbox.with(|contents| std::mem::take(&mut contents.offers)) {
+    pub(super) fn unlisten(&mut self, backlog: &Backlog) {
+        for offer in backlog.with(|contents| std::mem::take(&mut contents.requests)) {
             self.refuse(offer.call, Refusal::DialAgain);
         }
-        if let Some(&id) = self.claims_by_name.get(&self.name_for(inbox)) {
+        if let Some(&id) = self.claims_by_name.get(&self.name_for(backlog)) {
             self.advance_claim(id);
         }
     }
@@ -149,7 +149,7 @@ impl Switchboard {
     pub(super) fn advance_claim(&mut self, id: Id) {
         let Some(mut claim) = self.claims.remove(&id) else { return };
         let now = Instant::now();
-        claim.inboxes.retain(|inbox| inbox.with(|contents| contents.room != 0));
+        claim.inboxes.retain(|backlog| backlog.with(|contents| contents.room != 0));
         claim.rivals.retain_mut(|rival| rival.read().is_ok());
         if claim.door.is_none()
             && !claim.inboxes.is_empty()
@@ -217,14 +217,14 @@ impl Switchboard {
         claim.held.retain(|call| self.calls.contains_key(call));
         let mut served = false;
         while let Some(&call) = claim.held.front()
-            && let Some(inbox) = claim.inboxes.pop_front()
+            && let Some(backlog) = claim.inboxes.pop_front()
         {
-            if self.offer(call, &inbox) {
+            if self.offer(call, &backlog) {
                 claim.held.pop_front();
                 served = true;
             }
-            if inbox.with(|contents| contents.room != 0) {
-                claim.inboxes.push_back(inbox);
+            if backlog.with(|contents| contents.room != 0) {
+                claim.inboxes.push_back(backlog);
             }
         }
         if !claim.rivals.is_empty() && (served || claim.inboxes.is_empty()) {

@@ -10,7 +10,7 @@ use super::message::{PREFIX, Packet};
 use crate::os::fork::Fd;
 use crate::os::poller::{Poller, READABLE, Token, Watched};
 use crate::os::socket::{Socket, would_block};
-use crate::transport::Pipe;
+use crate::transport::AnyPipe;
 use crate::transport::shm::{Rings, ShmPipe, Side};
 use crate::transport::tcp::TcpPipe;
 use crate::transport::verbs::Candidate;
@@ -86,12 +86,14 @@ impl Line {
     }
 
     /// From here on, the socket's events are the VI's.
-    pub(super) fn into_pipe(mut self, carrier: Carrier, vi: Token) -> Box<dyn Pipe> {
+    pub(super) fn into_pipe(mut self, carrier: Carrier, vi: Token) -> AnyPipe {
         self.socket.rename(vi, READABLE);
         match carrier {
-            Carrier::Shm(rings, side) => Box::new(ShmPipe::new(rings, self.socket, side)),
-            Carrier::Tcp => Box::new(TcpPipe::new(self.socket)),
-            Carrier::Verbs(candidate) => candidate.into_pipe(self.socket),
+            Carrier::Shm(rings, side) => {
+                AnyPipe::Shm(Box::new(ShmPipe::new(rings, self.socket, side)))
+            }
+            Carrier::Tcp => AnyPipe::Tcp(Box::new(TcpPipe::new(self.socket))),
+            Carrier::Verbs(candidate) => AnyPipe::Verbs(candidate.into_pipe(self.socket)),
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
+use super::device::DeviceConfig;
 use super::hosts::{self, Host};
-use super::station::Station;
 use crate::os::interfaces::host_name;
 use crate::via::error::{Error, ErrorKind, Result, warn_once};
 use crate::via::settings::configuration_file;
@@ -18,18 +18,18 @@ pub(crate) struct Names {
 
 impl Names {
     /// Without a path, the user's own hosts file is read if there is one.
-    pub(crate) fn load(station: &Station, path: Option<&Path>) -> Result<Self> {
+    pub(crate) fn load(config: &DeviceConfig, path: Option<&Path>) -> Result<Self> {
         // Programs from Windows pass a fixed path, which means nothing here.
         let foreign = path.filter(|path| path.to_string_lossy().contains('\\') && !path.exists());
         if let Some(path) = foreign {
-            warn_once(&format!("the hosts file {} does not exist, and is ignored", path.display()));
+            warn_once!("the hosts file {} does not exist, and is ignored", path.display());
         }
         let named = path
             .filter(|path| foreign.is_none() && !path.as_os_str().is_empty())
             .map(Path::to_owned);
         let path = named.or_else(|| configuration_file("hosts").filter(|path| path.exists()));
-        let hosts = path.map_or(Ok(Vec::new()), |path| hosts::read(&path, station.host.port()))?;
-        Ok(Self { own: station.host, hosts })
+        let hosts = path.map_or(Ok(Vec::new()), |path| hosts::read(&path, config.host.port()))?;
+        Ok(Self { own: config.host, hosts })
     }
 
     /// A host's addresses, those of the NIC's own family first. There is at least one.

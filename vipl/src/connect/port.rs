@@ -5,11 +5,11 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use super::device::is_local;
 use super::line::Line;
+use super::manager::ConnectionManager;
 use super::message::{Foreign, Packet, Preamble, Refusal, VERSION, kind};
-use super::order::{Id, claim_name, new_id};
-use super::station::is_local;
-use super::switchboard::Switchboard;
+use super::request::{Id, claim_name, new_id};
 use super::vigil::Vigil;
 use crate::os::poller::{QUIET, READABLE, Watched};
 use crate::os::socket::{Socket, is_congestion, is_exhaustion};
@@ -57,7 +57,7 @@ struct Search {
     greeted: bool,
 }
 
-impl Switchboard {
+impl ConnectionManager {
     /// Opens the port, unless it is open. Without it, this process still serves its own host.
     pub(super) fn open_port(&mut self) -> Result<()> {
         if self.port.is_some() {
@@ -65,9 +65,9 @@ impl Switchboard {
         }
         self.network_transports()?;
         self.key()?;
-        let (id, number) = (new_id(), self.station.host.port());
+        let (id, number) = (new_id(), self.config.host.port());
         let mut opened = Err(io::ErrorKind::AddrNotAvailable.into());
-        for ip in self.station.listening_addresses() {
+        for ip in self.config.listening_addresses() {
             opened = opened.or_else(|_: io::Error| Socket::listen_tcp(SocketAddr::new(ip, number)));
         }
         let socket = opened.and_then(|socket| Watched::new(socket, &self.poller, id)).map_err(|error| match error.kind() {
@@ -200,13 +200,13 @@ impl Switchboard {
             && self.version_warnings_left != 0
         {
             self.version_warnings_left -= 1;
-            warn_once(&format!(
+            warn_once!(
                 "a caller speaks protocol version {version}, and this library {VERSION}; install the same release on every host"
-            ));
+            );
         }
         (packet.check().is_ok() && packet.kind == kind::PREAMBLE).then_some(())?;
         let preamble: Preamble = packet.body();
-        let name = |from| claim_name(self.station.host.port(), &preamble.subject, from);
+        let name = |from| claim_name(self.config.host.port(), &preamble.subject, from);
         let names = if preamble.names_host == 0 || is_local(from) {
             vec![name(None)]
         } else {

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::address::{Address, Discriminator};
-use super::inbox::Inbox;
+use super::backlog::Backlog;
+use super::device::DeviceConfig;
 use super::key::Key;
-use super::order::{Command, Connection, Id, Mode, Order, new_id};
-use super::station::Station;
-use super::switchboard::Switchboard;
+use super::manager::ConnectionManager;
+use super::request::{Command, ConnectParams, Connection, Id, Mode, new_id};
 use crate::os::poller::Poller;
-use crate::transport::Traits;
+use crate::transport::RecordFlags;
 use crate::via::attributes::{Transport, Transports, ViAttributes};
 use crate::via::error::Result;
 use crate::via::handle::Handle;
@@ -23,9 +23,9 @@ const SEEDS: u64 = 40;
 
 /// One process. Both have one address, and the first to open the port ushers for the other too.
 struct End {
-    board: Switchboard,
+    board: ConnectionManager,
     poller: Arc<Poller>,
-    inbox: Option<Arc<Inbox>>,
+    backlog: Option<Arc<Backlog>>,
     attempt: Option<Id>,
     outcome: Option<Result<Connection>>,
 }
@@ -48,17 +48,22 @@ impl End {
             zero_copy: false,
             strict: false,
         };
-        let station =
-            Station { settings, interface: "lo".into(), host, is_named: true, rdma_port: None };
+        let config = DeviceConfig {
+            settings,
+            interface: "lo".into(),
+            host,
+            is_named: true,
+            rdma_port: None,
+        };
         let poller = Poller::new().unwrap();
-        let mut board = Switchboard::new(station, poller.clone());
+        let mut board = ConnectionManager::new(config, poller.clone());
         board.key = Some(Key::from_secret(b"key"));
-        Self { board, poller, inbox: None, attempt: None, outcome: None }
+        Self { board, poller, backlog: None, attempt: None, outcome: None }
     }
 
     /// Accepts a request, or handles one event, or runs the timers. False if there was no event.
     fn step(&mut self, pick: usize) -> bool {
-        let offer = self.inbox.as_ref().and_then(|it| it.with(|it| it.offers.pop_front()));
+        let offer = self.backlog.as_ref().and_then(|it| it.with(|it| it.requests.pop_front()));
         let mut tokens = Vec::new();
         self.poller.wait(Some(Instant::now()), &mut tokens);
         tokens.retain(|&token| !Handle::is_one(token));
@@ -91,7 +96,7 @@ impl Race {
     }
 
     fn dial(&mut self, end: usize, mode: Mode, timeout: Duration) {
-        let order = Order {
+        let order = ConnectParams {
             vi: Handle::issue(0),
             attributes: ViAttributes::default(),
             mode,
@@ -100,15 +105,15 @@ impl Race {
             deadline: Some(Instant::now() + timeout),
         };
         let end = &mut self.ends[end];
-        end.board.obey(Command::Dial(*end.attempt.insert(new_id()), order));
+        end.board.obey(Command::Connect(*end.attempt.insert(new_id()), order));
     }
 
     /// End 0 dials. End 1 dials too, or waits.
     fn start(&mut self, mode: Mode, timeouts: [Duration; 2]) {
         if let Mode::Client = mode {
-            let inbox = Inbox::new(Discriminator::new(&[1]).unwrap(), 1);
-            self.ends[1].board.obey(Command::Listen(inbox.clone()));
-            self.ends[1].inbox = Some(inbox);
+            let backlog = Backlog::new(Discriminator::new(&[1]).unwrap(), 1);
+            self.ends[1].board.obey(Command::Listen(backlog.clone()));
+            self.ends[1].backlog = Some(backlog);
         } else {
             self.dial(1, mode, timeouts[1]);
             // Now the first try of end 1 has missed, and its second may cross that of end 0.
@@ -146,7 +151,7 @@ impl Race {
         let count = pipes.len();
         for pipe in &mut pipes {
             pipe.reserve(0);
-            pipe.commit(0, Traits::default());
+            pipe.commit(0, RecordFlags::default());
             pipe.flush();
         }
         for pipe in pipes {

@@ -4,9 +4,9 @@ use crate::os::span::{Cursor, Span};
 use crate::transport::Grant;
 use crate::via::attributes::{Access, Reliability, ViAttributes, WorkQueue};
 use crate::via::descriptor::{DescriptorAddress, Pinned, control};
-use crate::via::effort::Effort::{self, Full};
 use crate::via::error::ErrorCode;
 use crate::via::limits::MAX_SEGMENTS;
+use crate::via::path::Path::{self, General};
 use crate::via::pins::Pins;
 use crate::via::queue::{Posted, Queue};
 use crate::via::region::MemHandle;
@@ -20,7 +20,7 @@ pub(crate) trait ReceivePool: Send {
 
 /// An error for the NIC's error handler.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Alarm {
+pub(crate) struct AsyncError {
     pub(crate) code: ErrorCode,
     pub(crate) operation: Operation,
     pub(crate) descriptor: Option<DescriptorAddress>,
@@ -94,7 +94,7 @@ pub(crate) struct Endpoint {
     pub(crate) recv: Queue,
     pub(crate) pool: Option<Box<dyn ReceivePool>>,
     pub(crate) pins: Pins,
-    pub(crate) alarms: Vec<Alarm>,
+    pub(crate) alarms: Vec<AsyncError>,
     pub(crate) counters: Counters,
 }
 
@@ -105,13 +105,13 @@ pub(crate) fn admit(
     address: DescriptorAddress,
     region: u64,
     queue: WorkQueue,
-    effort: Effort,
+    path: Path,
 ) -> Option<Posted> {
-    let head = pins.descriptor(address, region, 0, effort)?;
+    let head = pins.descriptor(address, region, 0, path)?;
     let segments = head.segment_count();
     // With too many segments, none is read: the descriptor fails for its format.
     if usize::from(segments) <= MAX_SEGMENTS + 1 {
-        pins.descriptor(address, region, segments, effort)?;
+        pins.descriptor(address, region, segments, path)?;
     }
     let operation = match (queue, head.control() & control::OP_MASK) {
         (WorkQueue::Recv, _) => Operation::Receive,
@@ -158,7 +158,7 @@ impl Endpoint {
         operation: Operation,
         descriptor: Option<DescriptorAddress>,
     ) {
-        self.alarms.push(Alarm { code, operation, descriptor });
+        self.alarms.push(AsyncError { code, operation, descriptor });
     }
 
     /// The descriptor and its control field, if it is well formed for its operation.
@@ -175,7 +175,7 @@ impl Endpoint {
         }
         let descriptor = self
             .pins
-            .descriptor(posted.address, posted.region, posted.segments, Full)
+            .descriptor(posted.address, posted.region, posted.segments, General)
             .ok_or(Fault::Protection)?;
         let control = descriptor.control();
         if control & (control::OP_MASK | control::RESERVED) != code {
@@ -199,7 +199,7 @@ impl Endpoint {
         for index in u16::from(is_rdma)..posted.segments {
             let segment = descriptor.segment(index);
             let span = segment.span();
-            covered &= self.pins.covers(segment.region, span, Full);
+            covered &= self.pins.covers(segment.region, span, General);
             buffers.push(segment.region, span);
         }
         let length = buffers.cursor.remaining();
@@ -245,7 +245,7 @@ impl Endpoint {
         for index in 0..posted.segments {
             let segment = descriptor.segment(index);
             let span = segment.span().take(length);
-            covered &= self.pins.covers(segment.region, span, Full);
+            covered &= self.pins.covers(segment.region, span, General);
             buffers.push(segment.region, span);
             length -= span.len;
         }
@@ -259,7 +259,7 @@ impl Endpoint {
     /// What the peer may do to a region through this VI.
     #[inline]
     pub(super) fn grant(&mut self, region: MemHandle) -> Option<Grant> {
-        let pin = self.pins.get(region, Full)?;
+        let pin = self.pins.get(region, General)?;
         let access = pin.access.shared_with(self.attributes.access);
         (access != Access::NONE).then_some(Grant {
             region,
@@ -323,7 +323,7 @@ impl Endpoint {
         mut status: Status,
         fill: impl FnOnce(Pinned),
     ) -> bool {
-        match self.pins.descriptor(posted.address, posted.region, 0, Full) {
+        match self.pins.descriptor(posted.address, posted.region, 0, General) {
             Some(descriptor) => {
                 fill(descriptor);
                 descriptor.set_status(status);

@@ -4,7 +4,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::os::span::Span;
-use crate::transport::{Pipe, Traits};
+use crate::transport::{Pipe, RecordFlags};
 
 /// How many bytes of requests may be on their way, or held at the peer. The last may overshoot.
 pub(super) const WINDOW: u32 = 2 << 20;
@@ -132,7 +132,7 @@ impl Header {
         let one_sided =
             self.kind == kind::READ || (self.kind == kind::WRITE && !self.has(flag::IMMEDIATE));
         let (bulk, report) = (inline < self.payload_len(), self.kind == kind::ACK);
-        pipe.commit(HEADER + inline, Traits { bulk, one_sided, report });
+        pipe.commit(HEADER + inline, RecordFlags { bulk, one_sided, report });
         true
     }
 

@@ -17,8 +17,8 @@ use super::tickets::Awaits;
 use super::{End, Link};
 use crate::os::park::Deadline;
 use crate::os::span::Span;
-use crate::transport::{Failure, Key};
-use crate::via::effort::Effort;
+use crate::transport::{Failure, RemoteKey};
+use crate::via::path::Path;
 use crate::via::status::{Fault, Status};
 
 /// How long a message waits for a receive, unless the VI is strict or has flow control.
@@ -47,7 +47,7 @@ pub(super) struct Arrival {
 pub(super) enum Stall {
     #[default]
     None,
-    /// The clock is read by `tend`, and not on the data path.
+    /// The clock is read by `handle_timeout`, and not on the data path.
     Since(Option<Instant>),
     /// Until a receive is posted, no message waits again.
     Expired,
@@ -113,7 +113,7 @@ impl Inbound {
     }
 
     /// Times the wait for a receive.
-    pub(super) fn tend(&mut self, endpoint: &Endpoint, now: Instant) -> Deadline {
+    pub(super) fn handle_timeout(&mut self, endpoint: &Endpoint, now: Instant) -> Deadline {
         let Stall::Since(since) = &mut self.stall else { return None };
         if endpoint.attributes.flow_control {
             return None;
@@ -180,7 +180,7 @@ impl Link {
         let (header, inline) = unsafe { Header::parse(record) }.ok_or(Malformed)?;
         let is_open = !queued && self.inbound.refused.is_none() && !self.receive_granted;
         if is_open
-            && let Some(receive) = Receive::next(endpoint, Effort::Full)
+            && let Some(receive) = Receive::next(endpoint, Path::General)
             && let Some(status) = receive.fill(endpoint, &mut self.inbound, &header, inline)
         {
             endpoint.recv.finish(status);
@@ -387,9 +387,10 @@ impl Link {
                 self.outbound.route = Route::Pipe
             }
             kind::KEY
-                if self.outbound.route == Route::Asking && payload.len == size_of::<Key>() =>
+                if self.outbound.route == Route::Asking
+                    && payload.len == size_of::<RemoteKey>() =>
             {
-                let mut key = Key::new_zeroed();
+                let mut key = RemoteKey::new_zeroed();
                 // SAFETY: the record is still lent.
                 unsafe { Span::of_mut(key.as_mut_bytes()).copy_from(payload) };
                 self.pipe.learn(key);

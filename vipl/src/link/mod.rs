@@ -3,9 +3,9 @@
 
 mod delivery;
 pub(crate) mod endpoint;
-pub(crate) mod farewell;
 mod frame;
 mod inbound;
+pub(crate) mod linger;
 mod outbound;
 mod pause;
 mod shortcut;
@@ -15,16 +15,16 @@ use std::fmt;
 use std::time::Instant;
 
 use self::endpoint::Endpoint;
-use self::farewell::{Farewell, Patience};
 use self::frame::{Header, kind};
 use self::inbound::{Inbound, Malformed};
+use self::linger::{DrainTimeout, Linger};
 use self::outbound::Outbound;
 use self::pause::Pause;
 pub(crate) use self::shortcut::Glance;
 use self::tickets::{Awaits, Tickets};
 use crate::os::park::{Deadline, earliest};
 use crate::transport::shm::ShmPipe;
-use crate::transport::{AnyPipe, Failure, Gap, Pipe, Wants};
+use crate::transport::{AnyPipe, Failure, Gap, Interest};
 use crate::via::attributes::Reliability;
 use crate::via::region::MemHandle;
 use crate::via::status::{Operation, Status};
@@ -73,7 +73,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(pipe: Box<dyn Pipe>) -> Self {
+    pub(crate) fn new(pipe: AnyPipe) -> Self {
         let mut link = Self {
             pipe: AnyPipe::Other(Box::new(Gap)),
             is_clear: false,
@@ -92,9 +92,9 @@ impl Link {
         link
     }
 
-    fn set_pipe(&mut self, pipe: Box<dyn Pipe>) {
+    fn set_pipe(&mut self, pipe: AnyPipe) {
         (self.record_limit, self.batches) = (pipe.record_limit(), pipe.batches());
-        (self.pipe, self.is_clear) = (pipe.into(), false);
+        (self.pipe, self.is_clear) = (pipe, false);
         self.pipe.landed(self.inbound.landed);
     }
 
@@ -196,7 +196,7 @@ impl Link {
     fn outlive_peer(&mut self, endpoint: &mut Endpoint, end: End) {
         self.land_direct();
         self.tickets.settle(endpoint, &mut *self.pipe);
-        self.set_pipe(Box::new(Gap));
+        self.set_pipe(AnyPipe::Other(Box::new(Gap)));
         self.outbound = Outbound::default();
         self.inbound
             .arrival
@@ -218,16 +218,16 @@ impl Link {
     }
 
     #[inline]
-    fn wants(&self) -> Wants {
+    fn wants(&self) -> Interest {
         let departure = matches!(self.tickets.head_awaits(), Some(Awaits::Departure(_)))
             || self.pause.is_mutual();
-        Wants { room: self.outbound.blocked, departure }
+        Interest { room: self.outbound.blocked, departure }
     }
 
     /// Whether a pipe that is armed only for input could leave work undone.
     #[inline]
     pub(crate) fn needs_more_than_input(&self) -> bool {
-        let Wants { room, departure } = self.wants();
+        let Interest { room, departure } = self.wants();
         room || departure
     }
 
@@ -245,11 +245,11 @@ impl Link {
     }
 
     /// Does what depends on time, and says when that is next needed. Progress must follow.
-    pub(crate) fn tend(&mut self, endpoint: &Endpoint, now: Instant) -> Deadline {
+    pub(crate) fn handle_timeout(&mut self, endpoint: &Endpoint, now: Instant) -> Deadline {
         // The time that we are away does not count against a held message.
         let is_away = self.pause.is_ours() && self.peer_ended.is_none();
-        let grace = if is_away { None } else { self.inbound.tend(endpoint, now) };
-        let deadline = earliest(grace, self.pipe.tend(now));
+        let grace = if is_away { None } else { self.inbound.handle_timeout(endpoint, now) };
+        let deadline = earliest(grace, self.pipe.handle_timeout(now));
         if self.pipe.failure().is_some() && self.end.is_none() && !self.pause.is_mutual() {
             Some(now)
         } else {
@@ -300,8 +300,8 @@ impl Link {
         mut self,
         endpoint: &mut Endpoint,
         end: End,
-        patience: Patience,
-    ) -> Farewell {
+        timeout: DrainTimeout,
+    ) -> Linger {
         let last = match (end, self.inbound.refused) {
             (End::Closed | End::BrokenHere, Some((request, fault))) => Some(Header {
                 number: request.into(),
@@ -326,13 +326,13 @@ impl Link {
         self.tickets.abandon(endpoint, matches!(end, End::Lost(_)));
         let pipe =
             if matches!(end, End::Lost(_)) { AnyPipe::Other(Box::new(Gap)) } else { self.pipe };
-        Farewell { pipe, rest: (self.outbound.payload.cursor, self.outbound.spill), last, patience }
+        Linger { pipe, rest: (self.outbound.payload.cursor, self.outbound.spill), last, timeout }
     }
 
     /// Ends the link without touching any descriptor or buffer.
-    pub(crate) fn abandon(mut self, endpoint: &mut Endpoint) -> Farewell {
+    pub(crate) fn abandon(mut self, endpoint: &mut Endpoint) -> Linger {
         (endpoint.send, endpoint.recv) = Default::default();
         self.inbound.arrival = None;
-        self.close(endpoint, End::Closed, Patience::new())
+        self.close(endpoint, End::Closed, DrainTimeout::new())
     }
 }

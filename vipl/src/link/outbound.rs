@@ -9,7 +9,7 @@ use super::endpoint::{Buffers, Endpoint, Work};
 use super::frame::{HEADER, Header, MAX_READS, WINDOW, flag, kind};
 use super::tickets::{Awaits, NO_REQUEST, Ticket};
 use crate::os::span::Span;
-use crate::transport::{Direct, Key, Motion, Transfer};
+use crate::transport::{Direct, Opcode, RemoteKey, Transfer};
 use crate::via::attributes::{Access, Reliability};
 use crate::via::error::ErrorCode;
 use crate::via::status::{Fault, Operation};
@@ -56,7 +56,7 @@ pub(super) struct Outbound {
     /// The peer's reads, with their numbers.
     pub(super) replies: VecDeque<(u64, Header)>,
     /// What is owed for the peer's question. No key means "use the pipe this time".
-    pub(super) answer: Option<Option<Key>>,
+    pub(super) answer: Option<Option<RemoteKey>>,
 }
 
 impl Outbound {
@@ -279,10 +279,10 @@ impl Link {
         }
         let announce = header.needs_receive();
         let transfer = Transfer {
-            motion: match work.operation {
-                Operation::RdmaWrite => Motion::Write,
-                Operation::RdmaRead => Motion::Read,
-                _ => Motion::Send,
+            opcode: match work.operation {
+                Operation::RdmaWrite => Opcode::Write,
+                Operation::RdmaRead => Opcode::Read,
+                _ => Opcode::Send,
             },
             region: work.region,
             remote: work.remote,

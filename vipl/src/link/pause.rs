@@ -10,7 +10,7 @@ use super::Link;
 use super::frame::{Header, kind};
 use super::inbound::Stall;
 use super::outbound::Route;
-use crate::transport::{Gap, Pipe};
+use crate::transport::{AnyPipe, Gap};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Pause {
@@ -51,7 +51,7 @@ impl Link {
     }
 
     /// Carries on over a new pipe.
-    pub(crate) fn rejoin(&mut self, pipe: Box<dyn Pipe>) {
+    pub(crate) fn rejoin(&mut self, pipe: AnyPipe) {
         self.pause = Pause::default();
         if self.inbound.is_stalled() {
             self.inbound.stall = Stall::Since(None);
@@ -88,7 +88,7 @@ impl Link {
         if self.outbound.route != Route::Placed {
             self.outbound.route = Route::Open;
         }
-        self.set_pipe(Box::new(Gap));
+        self.set_pipe(AnyPipe::Other(Box::new(Gap)));
         self.pause.parted = true;
         true
     }

@@ -8,10 +8,10 @@ use super::inbound::{Inbound, Stall};
 use super::outbound::Route;
 use crate::os::span::Span;
 use crate::transport::shm::{Found, LONGEST_RECORD};
-use crate::transport::{AnyPipe, Direct, Motion, Pipe, Traits, Transfer};
+use crate::transport::{AnyPipe, Direct, Opcode, Pipe, RecordFlags, Transfer};
 use crate::via::attributes::Reliability;
 use crate::via::descriptor::{DescriptorAddress, Pinned, Segment, control};
-use crate::via::effort::Effort::{self, Full};
+use crate::via::path::Path::{self, General};
 use crate::via::queue::Posted;
 use crate::via::status::{Operation, Status};
 
@@ -47,13 +47,13 @@ impl Link {
         address: DescriptorAddress,
         region: u64,
         lazily: bool,
-        effort: Effort,
+        path: Path,
     ) -> bool {
         let (true, AnyPipe::Shm(pipe)) = (self.is_clear, &mut self.pipe) else { return false };
         if !endpoint.send.has_room() {
             return false;
         }
-        let Some(descriptor) = endpoint.pins.descriptor(address, region, 1, effort) else {
+        let Some(descriptor) = endpoint.pins.descriptor(address, region, 1, path) else {
             return false;
         };
         let control = descriptor.control();
@@ -61,7 +61,7 @@ impl Link {
         {
             return self.write_at_once(endpoint, address, region);
         }
-        let Some(data) = sound_buffer(endpoint, descriptor, 0, effort) else { return false };
+        let Some(data) = sound_buffer(endpoint, descriptor, 0, path) else { return false };
         let len = HEADER + data.span().len;
         if len > LONGEST_RECORD
             || endpoint.attributes.reliability == Reliability::Reception
@@ -69,14 +69,14 @@ impl Link {
         {
             return false;
         }
-        let Some(room) = pipe.reserve_with(len, effort) else { return false };
+        let Some(room) = pipe.reserve_with(len, path) else { return false };
         let flags = if control & control::IMMEDIATE != 0 { flag::IMMEDIATE } else { 0 };
         // SAFETY: the buffer is pinned, and the pipe has lent the room.
         unsafe {
             Header::write_send(room, flags, data.length, descriptor.immediate());
             Span::new(room.address + HEADER, data.span().len).copy_from(data.span());
         }
-        pipe.commit(len, Traits::default());
+        pipe.commit(len, RecordFlags::default());
         self.outbound.count(cost_of(data.span().len));
         finish_at_once(endpoint, descriptor, region, Operation::Send, data.length);
         if !lazily {
@@ -97,7 +97,7 @@ impl Link {
         let (Route::Open, AnyPipe::Shm(pipe)) = (self.outbound.route, &mut self.pipe) else {
             return false;
         };
-        let Some(descriptor) = endpoint.pins.descriptor(address, region, 2, Full) else {
+        let Some(descriptor) = endpoint.pins.descriptor(address, region, 2, General) else {
             return false;
         };
         let control = descriptor.control() & !control::FENCE;
@@ -105,13 +105,13 @@ impl Link {
             return false;
         }
         let Some(data) =
-            sound_buffer(endpoint, descriptor, 1, Full).filter(|data| data.length != 0)
+            sound_buffer(endpoint, descriptor, 1, General).filter(|data| data.length != 0)
         else {
             return false;
         };
         let target = descriptor.segment(0);
         let transfer = Transfer {
-            motion: Motion::Write,
+            opcode: Opcode::Write,
             region: target.region,
             remote: Span::new(target.address as usize, data.span().len),
             local: &[data.span()],
@@ -132,13 +132,13 @@ impl Link {
 
     /// Looks for one short message, for the oldest unfinished receive.
     #[inline(always)]
-    pub(crate) fn glance(&mut self, endpoint: &mut Endpoint, effort: Effort) -> Glance {
+    pub(crate) fn glance(&mut self, endpoint: &mut Endpoint, path: Path) -> Glance {
         let (true, AnyPipe::Shm(pipe)) = (self.is_clear, &mut self.pipe) else {
             return Glance::Other;
         };
         // Checked first, so that this is done while the record's cache line is on its way.
-        let Some(receive) = Receive::next(endpoint, effort) else { return Glance::Other };
-        let record = match pipe.look(effort) {
+        let Some(receive) = Receive::next(endpoint, path) else { return Glance::Other };
+        let record = match pipe.look(path) {
             Found::Record(record) => record,
             Found::Nothing => return Glance::Nothing,
             Found::Unknown => return Glance::Other,
@@ -181,12 +181,12 @@ fn sound_buffer(
     endpoint: &mut Endpoint,
     descriptor: Pinned,
     index: u16,
-    effort: Effort,
+    path: Path,
 ) -> Option<Segment> {
     let segment = descriptor.segment(index);
     let is_sound = segment.length == descriptor.length()
         && segment.span().len <= endpoint.attributes.max_transfer_size
-        && endpoint.pins.covers(segment.region, segment.span(), effort);
+        && endpoint.pins.covers(segment.region, segment.span(), path);
     is_sound.then_some(segment)
 }
 
@@ -198,14 +198,14 @@ pub(super) struct Receive {
 
 impl Receive {
     #[inline(always)]
-    pub(super) fn next(endpoint: &mut Endpoint, effort: Effort) -> Option<Self> {
+    pub(super) fn next(endpoint: &mut Endpoint, path: Path) -> Option<Self> {
         let posted = endpoint.recv.waiting(0).filter(|posted| posted.segments == 1)?;
-        let descriptor = endpoint.pins.descriptor(posted.address, posted.region, 1, effort)?;
+        let descriptor = endpoint.pins.descriptor(posted.address, posted.region, 1, path)?;
         let segment = descriptor.segment(0);
         let buffer = segment.span().take(endpoint.attributes.max_transfer_size);
         let is_plain =
             descriptor.control() & (control::OP_MASK | control::RESERVED) == control::OP_SENDRECV;
-        (is_plain && endpoint.pins.covers(segment.region, buffer, effort))
+        (is_plain && endpoint.pins.covers(segment.region, buffer, path))
             .then_some(Self { descriptor, buffer })
     }
 

@@ -16,11 +16,11 @@ use crate::os::fence::{self, STREAK};
 use crate::os::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::os::sync::{self, AtomicBool, AtomicPtr, Lock, back_off, thread_id};
 
-/// A lock keeps a seat for each thread that has had its bias. Further threads never get it.
-const MAX_SEATS: usize = 16;
+/// A lock keeps a `BiasOwner` for each thread that has had its bias. Further threads never get it.
+const MAX_OWNERS: usize = 16;
 
-/// A thread may look at a seat long after the bias has gone, so none is freed or passed on.
-struct Seat {
+/// A thread may look at one long after the bias has gone, so none is freed or passed on.
+struct BiasOwner {
     thread: usize,
     is_inside: AtomicBool,
 }
@@ -30,14 +30,14 @@ struct History {
     /// Who took the mutex last, and how many times in a row.
     thread: usize,
     streak: u32,
-    seats: Vec<&'static Seat>,
+    owners: Vec<&'static BiasOwner>,
     /// Its bias has been withdrawn, but it may still be inside.
-    leaving: Option<&'static Seat>,
+    leaving: Option<&'static BiasOwner>,
 }
 
 pub(crate) struct BiasedLock<T> {
     /// Changes only under the mutex.
-    bias: AtomicPtr<Seat>,
+    bias: AtomicPtr<BiasOwner>,
     mutex: Lock<History>,
     value: UnsafeCell<T>,
 }
@@ -51,7 +51,7 @@ pub(crate) struct Guard<'a, T> {
 }
 
 enum Entry<'a> {
-    Seat(&'static Seat),
+    Bias(&'static BiasOwner),
     Mutex { _guard: sync::Guard<'a, History> },
 }
 
@@ -62,8 +62,8 @@ impl<T> BiasedLock<T> {
     }
 
     #[inline(always)]
-    fn favoured(&self) -> Option<&'static Seat> {
-        // SAFETY: the pointer is null, or a seat that was leaked.
+    fn bias_owner(&self) -> Option<&'static BiasOwner> {
+        // SAFETY: the pointer is null, or an owner that was leaked.
         unsafe { self.bias.load(Acquire).as_ref() }
     }
 
@@ -71,14 +71,14 @@ impl<T> BiasedLock<T> {
     #[inline(always)]
     pub(crate) fn enter(&self) -> Option<Guard<'_, T>> {
         // A signal handler that finds its own thread inside must wait, as on any mutex.
-        let seat = self.favoured()?;
-        if seat.thread != thread_id() || seat.is_inside.load(Acquire) {
+        let owner = self.bias_owner()?;
+        if owner.thread != thread_id() || owner.is_inside.load(Acquire) {
             return None;
         }
-        seat.is_inside.store(true, Relaxed);
+        owner.is_inside.store(true, Relaxed);
         fence::light();
-        let guard = Guard { value: &self.value, entry: Entry::Seat(seat) };
-        ptr::eq(self.bias.load(Relaxed), seat).then_some(guard)
+        let guard = Guard { value: &self.value, entry: Entry::Bias(owner) };
+        ptr::eq(self.bias.load(Relaxed), owner).then_some(guard)
     }
 
     #[inline(always)]
@@ -96,20 +96,20 @@ impl<T> BiasedLock<T> {
         }
         let before = if history.thread == thread { history.streak } else { 0 };
         (history.thread, history.streak) = (thread, (before + 1) % STREAK);
-        let Some(seat) = (history.streak == 0).then(|| history.seat()).flatten() else {
+        let Some(owner) = (history.streak == 0).then(|| history.owner()).flatten() else {
             return Entry::Mutex { _guard: history };
         };
-        seat.is_inside.store(true, Relaxed);
-        self.bias.store(ptr::from_ref(seat).cast_mut(), Release);
-        Entry::Seat(seat)
+        owner.is_inside.store(true, Relaxed);
+        self.bias.store(ptr::from_ref(owner).cast_mut(), Release);
+        Entry::Bias(owner)
     }
 
     /// For a brief look now and then, at this lock and others, `crowd` in all. A thread that loses
     /// its bias to this soon has it back: the fewer fences a round of looks can cost, the sooner.
     pub(crate) fn try_lock(&self, crowd: usize) -> Option<Guard<'_, T>> {
         let mut history = self.mutex.try_lock()?;
-        if let Some(seat) = self.favoured() {
-            if seat.is_inside.load(Relaxed) {
+        if let Some(owner) = self.bias_owner() {
+            if owner.is_inside.load(Relaxed) {
                 return None;
             }
             history.streak = STREAK - STREAK.div_ceil(1024 / crowd.clamp(1, 64) as u32);
@@ -121,27 +121,27 @@ impl<T> BiasedLock<T> {
     /// Withdraws any bias, and says whether nobody is inside.
     #[inline]
     fn is_vacant(&self, history: &mut History) -> bool {
-        if let Some(seat) = self.favoured() {
+        if let Some(owner) = self.bias_owner() {
             self.bias.store(ptr::null_mut(), Relaxed);
             fence::heavy();
-            history.leaving = Some(seat);
+            history.leaving = Some(owner);
         }
         // Pairs with the release in `Guard::drop`.
-        history.leaving.take_if(|seat| !seat.is_inside.load(Acquire));
+        history.leaving.take_if(|owner| !owner.is_inside.load(Acquire));
         history.leaving.is_none()
     }
 }
 
 impl History {
     #[cold]
-    fn seat(&mut self) -> Option<&'static Seat> {
-        let known = self.seats.iter().copied().find(|seat| seat.thread == self.thread);
+    fn owner(&mut self) -> Option<&'static BiasOwner> {
+        let known = self.owners.iter().copied().find(|owner| owner.thread == self.thread);
         known.or_else(|| {
-            (fence::is_available() && self.seats.len() < MAX_SEATS).then(|| {
-                let seat = Seat { thread: self.thread, is_inside: AtomicBool::new(false) };
-                let seat = &**Box::leak(Box::new(CachePadded::new(seat)));
-                self.seats.push(seat);
-                seat
+            (fence::is_available() && self.owners.len() < MAX_OWNERS).then(|| {
+                let owner = BiasOwner { thread: self.thread, is_inside: AtomicBool::new(false) };
+                let owner = &**Box::leak(Box::new(CachePadded::new(owner)));
+                self.owners.push(owner);
+                owner
             })
         })
     }
@@ -150,8 +150,8 @@ impl History {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Entry::Seat(seat) = self.entry {
-            seat.is_inside.store(false, Release);
+        if let Entry::Bias(owner) = self.entry {
+            owner.is_inside.store(false, Release);
         }
     }
 }

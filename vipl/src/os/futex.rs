@@ -23,9 +23,9 @@ pub(crate) fn wake_shared(word: &AtomicU64) {
 
 /// Where one thread sleeps. The word is 1 from a wake to the end of the next sleep.
 #[derive(Default)]
-pub(crate) struct Bed(AtomicU32);
+pub(crate) struct Parker(AtomicU32);
 
-impl Wake for Bed {
+impl Wake for Parker {
     fn wake(self: Arc<Self>) {
         if self.0.swap(1, Release) == 0 {
             let wake = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
@@ -35,7 +35,7 @@ impl Wake for Bed {
     }
 }
 
-impl Bed {
+impl Parker {
     /// Sleeps until woken, or for `limit`, or while `shared` has its value. It may end early.
     pub(crate) fn sleep(&self, shared: Option<(&AtomicU64, u32)>, limit: Option<Duration>) {
         let from = |start: Duration| {

@@ -9,9 +9,9 @@ pub(crate) mod interfaces;
 pub(crate) mod mapping;
 pub(crate) mod park;
 pub(crate) mod poller;
+pub(crate) mod readiness;
 #[cfg(feature = "verbs")]
 pub(crate) mod removal;
-pub(crate) mod signal;
 pub(crate) mod socket;
 pub(crate) mod span;
 pub(crate) mod sync;

@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 
 use super::nic::{Nic, PROCESS};
 use super::worker::{Activity, Job, Worker};
-use crate::link::endpoint::Alarm;
+use crate::link::endpoint::AsyncError;
 use crate::os::park::{Sleepers, Wakeups};
 use crate::via::descriptor::DescriptorAddress;
 use crate::via::error::{ErrorCode, Result, warn_once};
@@ -32,11 +32,11 @@ pub struct ErrorReport {
 }
 
 /// An error handler.
-pub type AlarmHandler = Arc<dyn Fn(ErrorReport) + Send + Sync>;
+pub type ErrorHandler = Arc<dyn Fn(ErrorReport) + Send + Sync>;
 
 #[derive(Default)]
-pub(super) struct Alarms {
-    pub(super) handler: Option<AlarmHandler>,
+pub(super) struct ErrorQueue {
+    pub(super) handler: Option<ErrorHandler>,
     pub(super) worker: Option<Arc<Worker>>,
     queue: VecDeque<ErrorReport>,
     /// The last call of the handler, and the VI that it named.
@@ -47,8 +47,8 @@ pub(super) struct Alarms {
 impl Nic {
     /// Called under the VI's lock, so that none is queued once the VI's handle is dead.
     #[cold]
-    pub(super) fn report(&self, vi: Handle, alarm: Alarm, woken: &mut Wakeups) {
-        let Alarm { code, operation, descriptor } = alarm;
+    pub(super) fn report(&self, vi: Handle, alarm: AsyncError, woken: &mut Wakeups) {
+        let AsyncError { code, operation, descriptor } = alarm;
         let mut alarms = self.alarms.lock();
         if alarms.handler.is_some()
             && (alarms.queue.len() < BACKLOG || code == ErrorCode::ConnectionLost)
@@ -64,7 +64,7 @@ impl Nic {
         }
         drop(alarms);
         if code != ErrorCode::ConnectionLost {
-            warn_once(&code.to_string());
+            warn_once!("{code}");
         }
     }
 
@@ -77,11 +77,11 @@ impl Nic {
         running.map(|(_, call)| call.wait());
     }
 
-    pub(super) fn start_alarm_thread(self: &Arc<Self>, alarms: &mut Alarms) -> Result<()> {
+    pub(super) fn start_alarm_thread(self: &Arc<Self>, alarms: &mut ErrorQueue) -> Result<()> {
         if alarms.worker.is_none() {
             let nic = Arc::downgrade(self);
             alarms.worker =
-                Some(self.crew.start("vipl-errors", move |waker| next_call(&nic, waker))?);
+                Some(self.threads.start("vipl-errors", move |waker| next_call(&nic, waker))?);
         }
         Ok(())
     }
@@ -100,7 +100,7 @@ fn next_call(nic: &Weak<Nic>, waker: &Waker) -> Poll<Option<Job>> {
 }
 
 /// `VipErrorCallback`. Without a handler, errors are only logged.
-pub fn set_error_handler(nic: Handle, handler: Option<AlarmHandler>) -> Result<()> {
+pub fn set_error_handler(nic: Handle, handler: Option<ErrorHandler>) -> Result<()> {
     let nic = Nic::find(nic)?;
     let tables = nic.tables()?;
     let mut alarms = nic.alarms.lock();

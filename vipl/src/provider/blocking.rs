@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::nic::{Object, Owner, PROCESS};
 use super::vi::{Vi, with_vi};
-use crate::os::futex::Bed;
+use crate::os::futex::Parker;
 use crate::os::park::{Deadline, Wakeups};
 use crate::transport::shm::Bell;
 use crate::via::error::{Error, ErrorKind, Result};
@@ -157,8 +157,8 @@ pub(super) fn block_on_vi<T>(
     deadline: Deadline,
     mut poll: impl FnMut(&mut Vi, &Waker) -> Poll<T>,
 ) -> Result<Option<T>> {
-    let (_blocked, bed) = (Blocked::new(), Arc::<Bed>::default());
-    let (waker, mut reference, mut bell) = (Waker::from(bed.clone()), None::<Reference>, None);
+    let (_blocked, parker) = (Blocked::new(), Arc::<Parker>::default());
+    let (waker, mut reference, mut bell) = (Waker::from(parker.clone()), None::<Reference>, None);
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let is_last = left == Some(Duration::ZERO);
@@ -183,6 +183,6 @@ pub(super) fn block_on_vi<T>(
             drop(reference.take());
             reference = Reference::take(handle, &waker);
         }
-        bed.sleep(bell.as_ref().map(Bell::word), left);
+        parker.sleep(bell.as_ref().map(Bell::word), left);
     }
 }

@@ -1,4 +1,4 @@
-//! Connection attempts. The switchboard makes them, and the VI holds a count on itself meanwhile.
+//! Connection attempts. The connection manager makes them, and the VI holds a count on itself meanwhile.
 
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -8,7 +8,7 @@ use super::nic::{Object, PROCESS, Tables, stale};
 use super::vi::{Rejoin, Verdict, Vi, with_vi};
 use super::waiting::Request;
 use crate::connect::address::{Address, Discriminator};
-use crate::connect::order::{Command, Connection, Id, Mode, Order, Outcome, new_id};
+use crate::connect::request::{Command, ConnectParams, Connection, Id, Mode, Outcome, new_id};
 use crate::link::{End, Link};
 use crate::os::park::deadline_after;
 use crate::transport::Failure;
@@ -82,7 +82,7 @@ impl Vi {
             return;
         };
         if self.rejoin.is_none() && PROCESS.get().check_awake().is_ok() {
-            let order = Order {
+            let order = ConnectParams {
                 vi: self.handle,
                 attributes: self.endpoint.attributes,
                 mode: Mode::Resume { session: peer.session, dials },
@@ -91,7 +91,7 @@ impl Vi {
                 deadline: deadline_after(Some(absence)),
             };
             let id = self.rejoin.insert(Rejoin { id: new_id(), is_withdrawn: false }).id;
-            self.owner.nic.device.mailbox.command(Command::Dial(id, order));
+            self.owner.nic.device.mailbox.command(Command::Connect(id, order));
         }
     }
 
@@ -102,7 +102,7 @@ impl Vi {
                 link.rejoin(new.pipe);
             }
             (Err(error), ..) if !rejoin.is_withdrawn => {
-                warn_once(&format!("a suspended connection did not come back: {error}"));
+                warn_once!("a suspended connection did not come back: {error}");
                 self.end_connection(End::Lost(Failure::Silent));
             }
             _ => {}
@@ -138,7 +138,7 @@ pub(super) fn deliver(Outcome { vi: handle, attempt, result }: Outcome) {
 
 impl Attempt {
     /// `VipConnectRequest`, or with `is_peer`, `VipConnectPeerRequest`.
-    pub fn dial(
+    pub fn start(
         vi: Handle,
         is_peer: bool,
         local: Discriminator,
@@ -151,7 +151,7 @@ impl Attempt {
             }
             vi.check_idle()?;
             let (id, mode) = (new_id(), if is_peer { Mode::Peer } else { Mode::Client });
-            let order = Order {
+            let order = ConnectParams {
                 vi: vi.handle,
                 attributes: vi.endpoint.attributes,
                 mode,
@@ -159,7 +159,7 @@ impl Attempt {
                 remote,
                 deadline: deadline_after(timeout),
             };
-            let attempt = vi.begin_attempt(tables, id, Command::Dial(id, order));
+            let attempt = vi.begin_attempt(tables, id, Command::Connect(id, order));
             vi.peer_request = is_peer.then(|| attempt.verdict.clone());
             Ok(attempt)
         })?
@@ -230,7 +230,7 @@ pub fn connect(
     remote: Address,
     timeout: Option<Duration>,
 ) -> Result<ViAttributes> {
-    Attempt::dial(vi, false, local, remote, timeout)?.wait()
+    Attempt::start(vi, false, local, remote, timeout)?.wait()
 }
 
 /// `VipConnectAccept`.
@@ -245,7 +245,7 @@ pub fn connect_peer(
     remote: Address,
     timeout: Option<Duration>,
 ) -> Result<()> {
-    Attempt::dial(vi, true, local, remote, timeout).map(drop)
+    Attempt::start(vi, true, local, remote, timeout).map(drop)
 }
 
 fn peer_request(vi: Handle) -> Result<Verdict> {

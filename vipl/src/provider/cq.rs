@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::nic::{Counted, Nic, Object, Owner, object, too_many};
 use super::worker::Worker;
-use crate::os::signal::Signal;
+use crate::os::readiness::Readiness;
 use crate::via::attributes::WorkQueue;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
@@ -26,7 +26,7 @@ pub(super) struct Cq {
     pub(super) empty_polls: u32,
     /// How many of its VIs are connected.
     pub(super) connected: usize,
-    pub(super) signal: Signal,
+    pub(super) readiness: Readiness,
     pub(super) handlers: VecDeque<CqHandler>,
     pub(super) worker: Option<Arc<Worker>>,
 }
@@ -104,7 +104,7 @@ pub fn create_cq(nic: Handle, size: usize) -> Result<Handle> {
         next_visit: 0,
         empty_polls: 0,
         connected: 0,
-        signal: Signal::default(),
+        readiness: Readiness::default(),
         handlers: VecDeque::new(),
         worker: None,
     })?;

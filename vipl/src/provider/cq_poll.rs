@@ -13,9 +13,9 @@ use super::worker::Job;
 use crate::link::Glance;
 use crate::os::park::{block_until, deadline_after};
 use crate::via::attributes::WorkQueue;
-use crate::via::effort::Effort;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
+use crate::via::path::Path;
 
 /// A VI stops being visited when its idleness reaches this.
 const IDLENESS_LIMIT: u32 = 1 << 16;
@@ -65,7 +65,7 @@ fn sweep(
     may_take: impl Fn(&Cq) -> bool,
 ) -> Result<(Option<Entry>, u32)> {
     let mut cq = Cq::lock(handle)?;
-    let arming = waker.is_some() || cq.signal.has_event();
+    let arming = waker.is_some() || cq.readiness.has_event();
     let mut visits = cq.active.len();
     loop {
         if may_take(&cq) {
@@ -99,9 +99,9 @@ fn sweep(
         }
     }
     if cq.entries.is_empty() {
-        cq.signal.lower();
+        cq.readiness.lower();
     }
-    waker.inspect(|waker| cq.signal.sleepers.add(waker));
+    waker.inspect(|waker| cq.readiness.sleepers.add(waker));
     cq.empty_polls = cq.empty_polls.wrapping_add(1);
     Ok((None, cq.empty_polls))
 }
@@ -115,7 +115,7 @@ impl Vi {
         if self.sides[WorkQueue::Recv as usize].cq != cq || idleness >= IDLENESS_LIMIT {
             return Glance::Other;
         }
-        let found = self.glance(Effort::Full);
+        let found = self.glance(Path::General);
         match found {
             Glance::Received(_, status) => {
                 self.endpoint.recv.finish(status);
@@ -167,7 +167,7 @@ pub fn cq_poll(cq: Handle, waker: &Waker) -> Poll<Result<(Handle, WorkQueue)>> {
 }
 
 pub(crate) fn forget_cq_waker(cq: Handle, waker: &Waker) {
-    Cq::lock(cq).into_iter().for_each(|mut cq| cq.signal.sleepers.remove(waker));
+    Cq::lock(cq).into_iter().for_each(|mut cq| cq.readiness.sleepers.remove(waker));
 }
 
 /// `VipCQWait`.
@@ -190,11 +190,12 @@ pub fn cq_notify(handle: Handle, handler: CqHandler) -> Result<()> {
     let mut cq = Cq::lock(handle)?;
     PROCESS.get().check_awake()?;
     if cq.worker.is_none() {
-        cq.worker =
-            Some(cq.owner.nic.crew.start("vipl-notify-cq", move |waker| next_call(handle, waker))?);
+        cq.worker = Some(
+            cq.owner.nic.threads.start("vipl-notify-cq", move |waker| next_call(handle, waker))?,
+        );
     }
     cq.handlers.push_back(handler);
-    cq.signal.nudge(&mut woken);
+    cq.readiness.nudge(&mut woken);
     Ok(())
 }
 
@@ -209,10 +210,10 @@ fn next_call(handle: Handle, waker: &Waker) -> Poll<Option<Job>> {
             let nic = cq.owner.nic.handle;
             return Poll::Ready(Some(Box::new(move || handler(nic, vi, queue))));
         }
-        if cq.signal.sleepers.has(waker) {
+        if cq.readiness.sleepers.has(waker) {
             return Poll::Pending;
         }
-        cq.signal.sleepers.add(waker);
+        cq.readiness.sleepers.add(waker);
         let is_wanted = !cq.handlers.is_empty();
         drop(cq);
         if is_wanted {
@@ -226,6 +227,6 @@ pub fn cq_event(cq: Handle) -> Result<RawFd> {
     let mut cq = Cq::lock(cq)?;
     PROCESS.get().check_awake()?;
     let flag =
-        cq.signal.event().map_err(|error| Error::system("make an event descriptor", &error))?;
+        cq.readiness.event().map_err(|error| Error::system("make an event descriptor", &error))?;
     Ok(flag.as_fd().as_raw_fd())
 }

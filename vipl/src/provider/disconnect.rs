@@ -9,7 +9,7 @@ use super::connection::with_tables_and_vi;
 use super::nic::Object;
 use super::vi::{Vi, with_vi};
 use crate::link::End;
-use crate::link::farewell::Patience;
+use crate::link::linger::DrainTimeout;
 use crate::os::park::block_on;
 use crate::via::attributes::{ViState, WorkQueue};
 use crate::via::error::{Error, Result};
@@ -17,20 +17,20 @@ use crate::via::handle::Handle;
 
 impl Vi {
     pub(super) fn advance_disconnect(&mut self) {
-        let Some(mut patience) = self.closing else { return };
+        let Some(mut timeout) = self.closing else { return };
         if let Some(link) = &self.link {
             // With no pipe and no search for one, as while suspended, waiting gains nothing.
             let can_send = link.has_pipe() || self.rejoin.is_some();
             if can_send
                 && link.has_output(&self.endpoint)
-                && !patience.has_run_out(link.output_mark(&self.endpoint))
+                && !timeout.has_run_out(link.output_mark(&self.endpoint))
             {
-                self.closing = Some(patience);
+                self.closing = Some(timeout);
                 return;
             }
-            self.close_link(End::Closed, patience);
+            self.close_link(End::Closed, timeout);
         }
-        if self.farewell.is_none() {
+        if self.linger.is_none() {
             (self.closing, self.flush_at, self.connection, self.peer_request) =
                 (None, None, None, None);
             self.set_state(ViState::Idle);
@@ -53,7 +53,7 @@ impl Vi {
 pub fn begin_disconnect(vi: Handle) -> Result<()> {
     with_tables_and_vi(vi, |tables, vi| {
         vi.cancel_attempt(tables, Error::state("the VI was disconnected while it was connecting"));
-        vi.closing.get_or_insert_with(Patience::new);
+        vi.closing.get_or_insert_with(DrainTimeout::new);
     })?;
     with_vi(vi, |vi| {
         vi.arm();

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
 
-use crate::connect::order::Command;
+use crate::connect::request::Command;
 use crate::os::poller::Poller;
 use crate::os::sync::Lock;
 use crate::via::handle::Handle;

@@ -147,7 +147,7 @@ fn unpin(handle: MemHandle) {
             srq.pins.release(handle);
         }
     }
-    shm::await_peers(|touched| touched == handle);
+    shm::await_active_copies(|touched| touched == handle);
 }
 
 fn remove(memory: Memory, is_allocation: bool) -> Result<()> {

@@ -1,7 +1,7 @@
 //! VIA's objects and rules, behind handles. The safe API and libvipl are both thin layers on this.
 //!
 //! Locks are taken in this order: the registry, a NIC's tables, a VI, then any one of a CQ, a shared
-//! receive queue, a NIC's alarms or an inbox, then a region. No handler or waker runs under any.
+//! receive queue, a NIC's alarms or an backlog, then a region. No handler or waker runs under any.
 
 mod alarms;
 mod blocking;
@@ -9,6 +9,7 @@ mod connection;
 mod cq;
 mod cq_poll;
 mod disconnect;
+mod host_info;
 mod mailbox;
 mod memory;
 mod name_service;
@@ -19,7 +20,6 @@ mod progress;
 mod ptag;
 mod srq;
 mod stat;
-mod survey;
 mod suspend;
 mod teardown;
 mod vi;
@@ -28,11 +28,12 @@ mod waiting;
 mod work;
 mod worker;
 
-pub use self::alarms::{AlarmHandler, ErrorReport, set_error_handler};
+pub use self::alarms::{ErrorHandler, ErrorReport, set_error_handler};
 pub use self::connection::{Attempt, accept, connect, connect_peer, peer_done, peer_wait};
 pub use self::cq::{CqHandler, create_cq, resize_cq};
 pub use self::cq_poll::{cq_done, cq_event, cq_notify, cq_poll, cq_wait};
 pub use self::disconnect::{begin_disconnect, disconnect, poll_disconnected};
+pub use self::host_info::{HostInfo, host_info};
 pub use self::memory::{
     Memory, allocate, deregister, free, query_memory, register, set_memory_attributes,
 };
@@ -42,7 +43,6 @@ pub use self::open::open_nic;
 pub use self::ptag::{create_ptag, destroy_ptag};
 pub use self::srq::{LowWaterHandler, create_srq, srq_len, srq_notify, srq_post, srq_reclaim};
 pub use self::stat::{ProcessReport, ViReport, process_reports};
-pub use self::survey::{Survey, survey};
 pub use self::suspend::{DEFAULT_ABSENCE, resume, suspend};
 pub use self::teardown::{close_nic, destroy_cq, destroy_srq, destroy_vi};
 pub use self::vi::ViHandler;
@@ -51,11 +51,11 @@ pub use self::vi_calls::{
     vi_attributes,
 };
 pub use self::waiting::{
-    Arrival, close_listener, connect_wait, forget_listener_waker, listen, listener_event,
+    RequestInfo, close_listener, connect_wait, forget_listener_waker, listen, listener_event,
     listener_poll, listener_wait, reject,
 };
 pub use self::work::{
-    Dequeued, done, done_briefly, forget_waker, notify, poll, post, queue_event, wait,
+    Dequeued, done, done_inline, forget_waker, notify, poll, post, queue_event, wait,
 };
 pub use crate::connect::address::{
     Discriminator, check_host_len, host_from_bytes, host_to_bytes, lasting_host_bytes,

@@ -10,8 +10,8 @@ use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 
 fn load(nic: &Nic, hosts_file: Option<&Path>) -> Result<Arc<Names>> {
-    let station = nic.device.station.lock().clone();
-    Names::load(&station, hosts_file).map(Arc::new)
+    let config = nic.device.config.lock().clone();
+    Names::load(&config, hosts_file).map(Arc::new)
 }
 
 /// `VipNSInit`. It may be repeated, and a failure leaves the service as it was.

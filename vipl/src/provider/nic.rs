@@ -7,11 +7,11 @@ use std::thread::JoinHandle;
 
 use slab::Slab;
 
-use super::alarms::Alarms;
+use super::alarms::ErrorQueue;
 use super::mailbox::Mailbox;
-use super::worker::Crew;
+use super::worker::HandlerThreads;
+use crate::connect::device::DeviceConfig;
 use crate::connect::names::Names;
-use crate::connect::station::Station;
 use crate::os::fork::PerProcess;
 use crate::os::mapping::Mapping;
 use crate::os::park::Sleepers;
@@ -25,7 +25,7 @@ use crate::via::slots::{Locked, Slots};
 pub(super) struct Device {
     /// As it was opened, so that it can be looked up again at a resume.
     pub(super) name: String,
-    pub(super) station: Lock<Station>,
+    pub(super) config: Lock<DeviceConfig>,
     pub(super) mailbox: Mailbox,
     pub(super) progress_thread: Lock<Option<JoinHandle<()>>>,
 }
@@ -37,8 +37,8 @@ pub(super) struct Nic {
     pub(super) device: Arc<Device>,
     pub(super) strict: bool,
     pub(super) tables: Lock<Tables>,
-    pub(super) alarms: Lock<Alarms>,
-    pub(super) crew: Crew,
+    pub(super) alarms: Lock<ErrorQueue>,
+    pub(super) threads: HandlerThreads,
     pub(super) names: Lock<Option<Arc<Names>>>,
 }
 
@@ -260,10 +260,10 @@ pub struct NicInfo {
 
 /// `VipQueryNic`.
 pub fn query_nic(nic: Handle) -> Result<NicInfo> {
-    Ok(Nic::find(nic)?.device.station.lock().describe())
+    Ok(Nic::find(nic)?.device.config.lock().describe())
 }
 
-impl Station {
+impl DeviceConfig {
     pub(super) fn describe(&self) -> NicInfo {
         let name = self
             .rdma_port

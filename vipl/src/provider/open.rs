@@ -4,26 +4,26 @@ use std::sync::Arc;
 
 use super::mailbox::Mailbox;
 use super::nic::{Device, NICS, Nic, PROCESS};
-use crate::connect::station::Station;
+use crate::connect::device::DeviceConfig;
 use crate::os::sync::Lock;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 
 /// `VipOpenNic`. Each call gives an independent handle.
 pub fn open_nic(name: &str) -> Result<Handle> {
-    let (process, station) = (PROCESS.get(), Station::open(name)?);
+    let (process, config) = (PROCESS.get(), DeviceConfig::open(name)?);
     let _transition = process.while_awake()?;
     // Before the progress thread starts, as this is quick only while there is one thread.
     crate::os::fence::register();
     let mut registry = process.registry.lock();
-    let strict = station.settings.strict;
-    let known = registry.devices.iter().position(|(device, _)| *device.station.lock() == station);
+    let strict = config.settings.strict;
+    let known = registry.devices.iter().position(|(device, _)| *device.config.lock() == config);
     let device = match known {
         Some(index) => registry.devices[index].0.clone(),
         None => {
             let device = Arc::new(Device {
                 name: name.into(),
-                station: Lock::new(station),
+                config: Lock::new(config),
                 mailbox: Mailbox::new(),
                 progress_thread: Lock::new(None),
             });
@@ -33,7 +33,7 @@ pub fn open_nic(name: &str) -> Result<Handle> {
     };
     let key = registry.nics.vacant_key();
     let handle = NICS.get().insert(|handle| {
-        let (tables, alarms, crew, names) = Default::default();
+        let (tables, alarms, threads, names) = Default::default();
         let nic = Arc::new(Nic {
             handle,
             key,
@@ -41,7 +41,7 @@ pub fn open_nic(name: &str) -> Result<Handle> {
             strict,
             tables,
             alarms,
-            crew,
+            threads,
             names,
         });
         registry.nics.insert(nic.clone());

@@ -12,7 +12,7 @@ use crate::os::park::{Deadline, earliest};
 use crate::transport::Pipe;
 use crate::transport::shm::Bell;
 use crate::via::attributes::WorkQueue;
-use crate::via::effort::Effort;
+use crate::via::path::Path;
 
 /// With this many polls between two ticks, the callers are doing the work. One that finds work
 /// counts for more, since it takes longer.
@@ -98,13 +98,13 @@ impl Vi {
 
     /// A poll for one short message, by a caller that has been polling.
     #[inline(always)]
-    pub(super) fn glance(&mut self, effort: Effort) -> Glance {
+    pub(super) fn glance(&mut self, path: Path) -> Glance {
         let (Some(link), pace) = (&mut self.link, &mut self.pace) else { return Glance::Other };
         if pace.is_armed {
             return Glance::Other;
         }
         pace.polls = pace.polls.wrapping_add(1);
-        link.glance(&mut self.endpoint, effort)
+        link.glance(&mut self.endpoint, path)
     }
 
     /// Starts the send that has just been posted.
@@ -229,7 +229,7 @@ impl Vi {
     pub(super) fn on_event(&mut self, from_poller: bool) -> bool {
         if from_poller {
             self.link.iter_mut().for_each(|link| link.on_event());
-            self.farewell.iter_mut().for_each(|farewell| farewell.on_event());
+            self.linger.iter_mut().for_each(|linger| linger.on_event());
         }
         if !self.is_polled() {
             return self.cover();
@@ -251,7 +251,7 @@ impl Vi {
         pace.polls = 0;
         if is_polled {
             self.link.iter_mut().for_each(|link| link.disarm());
-            // Brief polls do not flush, and a lazy send may just have missed the peer's arming.
+            // Inline polls do not flush, and a lazy send may just have missed the peer's arming.
             self.link.iter_mut().filter_map(|link| link.shm()).for_each(Pipe::flush);
             return false;
         }
@@ -265,20 +265,20 @@ impl Vi {
     }
 
     /// Does what depends on time, and says when that is next needed.
-    pub(super) fn tend(&mut self, now: Instant) -> Deadline {
-        let mut next = self.link.as_mut().and_then(|link| link.tend(&self.endpoint, now));
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Deadline {
+        let mut next = self.link.as_mut().and_then(|link| link.handle_timeout(&self.endpoint, now));
         if next.is_some_and(|at| at <= now) {
             self.arm();
         }
         if self.flush_at.take_if(|at| now >= *at).is_some() {
             self.endpoint.flush(WorkQueue::Recv);
         }
-        self.farewell.take_if(|farewell| farewell.advance());
+        self.linger.take_if(|linger| linger.advance());
         self.advance_disconnect();
         self.seek_new_pipe();
         self.prune_pins();
         self.digest();
-        if self.farewell.is_some() || self.closing.is_some() {
+        if self.linger.is_some() || self.closing.is_some() {
             next = Some(now);
         }
         earliest(next, self.flush_at)

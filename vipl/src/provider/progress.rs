@@ -1,5 +1,5 @@
 //! The progress thread of a device. It covers for callers that are not polling, keeps time, and runs
-//! the switchboard. It never spins, and with every VI armed it sleeps with no timer.
+//! the connection manager. It never spins, and with every VI armed it sleeps with no timer.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use super::mailbox::Task;
 use super::nic::{Device, Object};
 use super::stat::StatPort;
 use super::vi::{Vi, with_locked, with_vi};
-use crate::connect::switchboard::Switchboard;
+use crate::connect::manager::ConnectionManager;
 use crate::os::park::{Deadline, earliest};
 use crate::os::poller::Poller;
 use crate::os::thread::{cpu_time, request_short_slices, spawn};
@@ -49,7 +49,7 @@ impl Device {
             Poller::new().map_err(|error| Error::system("make an epoll instance", &error))?;
         let progress = Progress {
             device: self.clone(),
-            switchboard: Switchboard::new(self.station.lock().clone(), poller.clone()),
+            manager: ConnectionManager::new(self.config.lock().clone(), poller.clone()),
             stat: StatPort::open(&poller)
                 .map_err(|error| Error::system("open the socket for `vipl stat`", &error))?,
             poller: poller.clone(),
@@ -78,7 +78,7 @@ impl Device {
 struct Progress {
     device: Arc<Device>,
     poller: Arc<Poller>,
-    switchboard: Switchboard,
+    manager: ConnectionManager,
     stat: StatPort,
     watched: Vec<Handle>,
     unfinished: Vec<Handle>,
@@ -106,9 +106,9 @@ impl Progress {
                     false
                 });
             }
-            let mut wake = earliest(self.switchboard.run_timers(now), self.stat.tend(now));
-            self.unfinished.extend(self.switchboard.troubled.drain(..).map(Handle));
-            self.switchboard.outcomes.drain(..).for_each(deliver);
+            let mut wake = earliest(self.manager.run_timers(now), self.stat.handle_timeout(now));
+            self.unfinished.extend(self.manager.troubled.drain(..).map(Handle));
+            self.manager.outcomes.drain(..).for_each(deliver);
 
             if !self.watched.is_empty() {
                 next_tick.get_or_insert(now + tempo.period());
@@ -122,11 +122,11 @@ impl Progress {
                 if Handle::is_one(token) {
                     self.visit(Handle(token), Instant::now(), |vi| vi.on_event(true));
                 } else if token == self.stat.token {
-                    self.stat.answer(&self.device, &self.switchboard);
+                    self.stat.answer(&self.device, &self.manager);
                 } else {
-                    self.switchboard.advance(token);
+                    self.manager.advance(token);
                     // The VI must have its pipe before the pipe's first event is read.
-                    self.switchboard.outcomes.drain(..).for_each(deliver);
+                    self.manager.outcomes.drain(..).for_each(deliver);
                 }
             }
         }
@@ -139,7 +139,7 @@ impl Progress {
             match self.device.mailbox.receiver.try_recv() {
                 Ok(Task::Watch(vi)) => self.watched.push(vi),
                 Ok(Task::Serve(vi)) => self.unfinished.push(vi),
-                Ok(Task::Connect(command)) => self.switchboard.obey(command),
+                Ok(Task::Connect(command)) => self.manager.obey(command),
                 Ok(Task::Stop) => return false,
                 Err(_) => break,
             }
@@ -173,7 +173,7 @@ impl Progress {
         if work(vi) {
             self.unfinished.push(vi.handle);
         }
-        let next = vi.tend(now).map(|at| at.max(now + TICK));
+        let next = vi.handle_timeout(now).map(|at| at.max(now + TICK));
         if let Some(at) = next.filter(|&at| vi.pace.timer.is_none_or(|timer| at < timer)) {
             vi.pace.timer.replace(at).map(|old| self.timers.remove(&(old, vi.handle)));
             self.timers.insert((at, vi.handle));

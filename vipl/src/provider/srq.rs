@@ -15,10 +15,10 @@ use crate::link::endpoint::{ReceivePool, admit};
 use crate::os::park::{Sleepers, Wakeups};
 use crate::via::attributes::WorkQueue;
 use crate::via::descriptor::DescriptorAddress;
-use crate::via::effort::Effort;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::limits::{MAX_CQS, MAX_QUEUE_DEPTH};
+use crate::via::path::Path;
 use crate::via::pins::Pins;
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
@@ -139,7 +139,7 @@ pub(crate) unsafe fn srq_post_in(
             "the queue already holds {MAX_QUEUE_DEPTH} descriptors"
         )));
     }
-    let posted = admit(&mut srq.pins, descriptor, region, WorkQueue::Recv, Effort::Full);
+    let posted = admit(&mut srq.pins, descriptor, region, WorkQueue::Recv, Path::General);
     srq.descriptors.push_back(posted.ok_or_else(|| {
         Error::parameter(crate::via::error::ErrorCode::PostDescriptor.to_string()).logged()
     })?);
@@ -174,7 +174,10 @@ pub fn srq_notify(handle: Handle, level: usize, handler: LowWaterHandler) -> Res
     PROCESS.get().check_awake()?;
     if srq.worker.is_none() {
         srq.worker = Some(
-            srq.owner.nic.crew.start("vipl-notify-srq", move |waker| next_call(handle, waker))?,
+            srq.owner
+                .nic
+                .threads
+                .start("vipl-notify-srq", move |waker| next_call(handle, waker))?,
         );
     }
     srq.handlers.push((level, handler));

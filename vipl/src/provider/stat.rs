@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::nic::{Device, PROCESS};
 use super::vi::{Vi, with_vi};
-use crate::connect::order::new_id;
-use crate::connect::switchboard::Switchboard;
+use crate::connect::manager::ConnectionManager;
+use crate::connect::request::new_id;
 use crate::os;
 use crate::os::mapping::memory_file;
 use crate::os::park::Deadline;
@@ -41,17 +41,17 @@ impl StatPort {
         })
     }
 
-    pub(super) fn tend(&mut self, now: Instant) -> Deadline {
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Deadline {
         if self.resting_until.take_if(|until| now >= *until).is_some() {
             self.socket.watch(READABLE);
         }
         self.resting_until
     }
 
-    pub(super) fn answer(&mut self, device: &Arc<Device>, switchboard: &Switchboard) {
+    pub(super) fn answer(&mut self, device: &Arc<Device>, manager: &ConnectionManager) {
         match self.socket.accept() {
             Ok(asker) if asker.is_own_user() => {
-                let text = describe(device, switchboard);
+                let text = describe(device, manager);
                 if let Ok(file) = memory_file(c"vipl-stat", text.len())
                     && nix::sys::uio::pwrite(&file, text.as_bytes(), 0).is_ok()
                 {
@@ -67,21 +67,21 @@ impl StatPort {
     }
 }
 
-fn describe(device: &Arc<Device>, switchboard: &Switchboard) -> String {
-    let station = device.station.lock().clone();
-    let (info, job) = (station.describe(), station.settings.job.as_bytes().escape_ascii());
+fn describe(device: &Arc<Device>, manager: &ConnectionManager) -> String {
+    let config = device.config.lock().clone();
+    let (info, job) = (config.describe(), config.settings.job.as_bytes().escape_ascii());
     let mut text = format!("nic\t{}\t{}\t{job}\n", info.name, info.host);
-    for discriminator in switchboard.waited_on() {
+    for discriminator in manager.waited_on() {
         let _ = writeln!(text, "waiting\t{discriminator}");
     }
     let nics = PROCESS.get().nics();
     for vi in nics.iter().filter(|nic| Arc::ptr_eq(&nic.device, device)).flat_map(|nic| nic.vis()) {
-        text.extend(with_vi(vi, |vi| describe_vi(vi, switchboard)));
+        text.extend(with_vi(vi, |vi| describe_vi(vi, manager)));
     }
     text
 }
 
-fn describe_vi(vi: &Vi, switchboard: &Switchboard) -> String {
+fn describe_vi(vi: &Vi, manager: &ConnectionManager) -> String {
     let (info, counters) = (vi.info(), vi.endpoint.counters);
     let (transport, peer) = info
         .connection
@@ -94,7 +94,7 @@ fn describe_vi(vi: &Vi, switchboard: &Switchboard) -> String {
         Some(_) if vi.endpoint.send.unfinished() != 0 => "sends wait for the peer",
         _ => "",
     };
-    let attempt = vi.attempt.as_ref().and_then(|(id, _)| switchboard.describe_attempt(*id));
+    let attempt = vi.attempt.as_ref().and_then(|(id, _)| manager.describe_attempt(*id));
     let (peer, note) = attempt.unwrap_or((peer, note));
     let [send, recv] = info.depths.map(|depth| depth as u64);
     let numbers = [

@@ -12,8 +12,8 @@ use super::srq::Srq;
 use super::vi::{Vi, with_vi};
 use super::waiting::Listener;
 use super::worker::is_in_handler;
-use crate::connect::order::Command;
-use crate::connect::station::Station;
+use crate::connect::device::DeviceConfig;
+use crate::connect::request::Command;
 use crate::os::park::{Deadline, deadline_after};
 use crate::transport::shm;
 use crate::via::error::{Error, ErrorKind, Result};
@@ -32,13 +32,13 @@ fn obstacle(nic: &Nic) -> Option<&'static str> {
         let sides = vi
             .sides
             .iter()
-            .find_map(|side| either(!side.handlers.is_empty(), side.signal.has_event()));
+            .find_map(|side| either(!side.handlers.is_empty(), side.readiness.has_event()));
         sides.or(vi.attempt.as_ref().map(|_| "a connection attempt is under way"))
     });
     let cqs = tables.cqs.iter().filter_map(|(_, entry)| {
         Cq::slots()
             .lock(entry.handle)
-            .and_then(|cq| either(!cq.handlers.is_empty(), cq.signal.has_event()))
+            .and_then(|cq| either(!cq.handlers.is_empty(), cq.readiness.has_event()))
     });
     let srqs = tables.srqs.iter().filter_map(|(_, entry)| {
         Srq::slots()
@@ -48,7 +48,7 @@ fn obstacle(nic: &Nic) -> Option<&'static str> {
     let listeners = tables.listeners.iter().filter_map(|(_, &handle)| {
         either(
             false,
-            Listener::slots().lock(handle)?.inbox.with(|contents| contents.signal.has_event()),
+            Listener::slots().lock(handle)?.backlog.with(|contents| contents.readiness.has_event()),
         )
     });
     let memory = tables.regions.iter().filter_map(|(_, entry)| {
@@ -78,7 +78,7 @@ impl Vi {
         self.link.iter_mut().for_each(|link| link.pause(absence));
         self.arm();
         self.rejoin.is_none()
-            && self.farewell.is_none()
+            && self.linger.is_none()
             && self.closing.is_none()
             && self.link.as_ref().is_none_or(|link| !link.has_pipe())
     }
@@ -105,9 +105,9 @@ pub fn suspend(timeout: Option<Duration>, absence: Duration) -> Result<()> {
         });
         return Err(error);
     }
-    shm::await_peers(|_| true);
+    shm::await_active_copies(|_| true);
     for nic in &nics {
-        nic.crew.dismiss(nic.crew.all());
+        nic.threads.cancel_and_join(nic.threads.all());
         nic.alarms.lock().worker = None;
         let tables = nic.tables.lock();
         for mut vi in tables.vis.iter().filter_map(|(_, entry)| Vi::slots().lock(entry.handle)) {
@@ -127,7 +127,9 @@ pub fn suspend(timeout: Option<Duration>, absence: Duration) -> Result<()> {
     devices().iter().for_each(|device| device.stop());
     // Those callers have been hung up on, and will dial again.
     nics.iter().for_each(|nic| {
-        for_each_listener(nic, |listener| listener.inbox.with(|contents| contents.offers.clear()))
+        for_each_listener(nic, |listener| {
+            listener.backlog.with(|contents| contents.requests.clear())
+        })
     });
     Ok(())
 }
@@ -145,7 +147,8 @@ fn part(nics: &[Arc<Nic>], absence: Duration, deadline: Deadline) -> Result<()> 
 
 fn await_handlers(nics: &[Arc<Nic>], deadline: Deadline) -> Result<()> {
     await_none(deadline, "handlers did not return", || {
-        let running = nics.iter().flat_map(|nic| nic.crew.all()).filter(|worker| worker.is_busy());
+        let running =
+            nics.iter().flat_map(|nic| nic.threads.all()).filter(|worker| worker.is_busy());
         match running.count() {
             0 => Ok(0),
             count => check_suspendable(nics).map(|()| count),
@@ -195,14 +198,14 @@ pub fn resume() -> Result<()> {
         devices.iter().for_each(|device| device.stop());
         for nic in &nics {
             let worker = nic.alarms.lock().worker.take();
-            nic.crew.dismiss(worker);
+            nic.threads.cancel_and_join(worker);
         }
         return Err(error);
     }
     process.is_suspended.store(false, SeqCst);
     for nic in &nics {
         for_each_listener(nic, |listener| {
-            nic.device.mailbox.command(Command::Listen(listener.inbox.clone()))
+            nic.device.mailbox.command(Command::Listen(listener.backlog.clone()))
         });
         nic.vis().into_iter().for_each(|vi| nic.device.mailbox.send(Task::Serve(vi)));
     }
@@ -210,9 +213,11 @@ pub fn resume() -> Result<()> {
 }
 
 fn restart(nics: &[Arc<Nic>], devices: &[Arc<Device>]) -> Result<()> {
-    let stations =
-        devices.iter().map(|device| Station::open(&device.name)).collect::<Result<Vec<_>>>()?;
-    for (device, station) in devices.iter().zip(stations) {
+    let configs = devices
+        .iter()
+        .map(|device| DeviceConfig::open(&device.name))
+        .collect::<Result<Vec<_>>>()?;
+    for (device, config) in devices.iter().zip(configs) {
         // The old thread's lists and timers went with it, and mail for it is out of date.
         device.mailbox.receiver.try_iter().for_each(drop);
         for vi in
@@ -220,7 +225,7 @@ fn restart(nics: &[Arc<Nic>], devices: &[Arc<Device>]) -> Result<()> {
         {
             let _ = with_vi(vi, |vi| vi.pace = Pace::default());
         }
-        *device.station.lock() = station;
+        *device.config.lock() = config;
         // Under the registry's lock, so that a device whose last handle was just closed stays stopped.
         let registry = PROCESS.get().registry.lock();
         if registry.devices.iter().any(|(known, _)| Arc::ptr_eq(known, device)) {

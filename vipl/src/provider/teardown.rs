@@ -10,8 +10,8 @@ use super::ptag::Ptag;
 use super::srq::Srq;
 use super::vi::Vi;
 use super::waiting::{Listener, Request};
-use crate::connect::order::Command;
-use crate::link::farewell::Farewell;
+use crate::connect::request::Command;
+use crate::link::linger::Linger;
 use crate::os::park::Wakeups;
 use crate::transport::shm;
 use crate::via::attributes::ViState;
@@ -61,7 +61,7 @@ pub fn destroy_vi(handle: Handle) -> Result<()> {
     };
     vi.wake_all();
     drop(std::mem::take(&mut vi.woken));
-    nic.crew.dismiss(vi.sides.iter_mut().filter_map(|side| side.worker.take()));
+    nic.threads.cancel_and_join(vi.sides.iter_mut().filter_map(|side| side.worker.take()));
     nic.silence(handle);
     // If a handler has closed the NIC meanwhile, the counts have gone with it.
     if let Ok(mut tables) = nic.tables() {
@@ -87,8 +87,8 @@ pub fn destroy_cq(handle: Handle) -> Result<()> {
         tables.cqs.remove(owner.key);
         Cq::slots().remove(cq)
     };
-    cq.signal.nudge(&mut Wakeups::default());
-    owner.nic.crew.dismiss(cq.worker.take());
+    cq.readiness.nudge(&mut Wakeups::default());
+    owner.nic.threads.cancel_and_join(cq.worker.take());
     Ok(())
 }
 
@@ -113,7 +113,7 @@ pub fn destroy_srq(handle: Handle) -> Result<()> {
         srq.pins.release_all();
         Srq::slots().remove(srq)
     };
-    owner.nic.crew.dismiss(srq.worker.take());
+    owner.nic.threads.cancel_and_join(srq.worker.take());
     Ok(())
 }
 
@@ -125,7 +125,7 @@ pub fn close_nic(handle: Handle) -> Result<()> {
         Tables { is_closed: true, ..Default::default() },
     );
     tables.releases.release(&mut Wakeups::default());
-    nic.crew.all().iter().for_each(|worker| worker.cancel());
+    nic.threads.all().iter().for_each(|worker| worker.cancel());
 
     for listener in tables.listeners.drain().filter_map(|handle| Listener::slots().take(handle)) {
         listener.close();
@@ -133,33 +133,33 @@ pub fn close_nic(handle: Handle) -> Result<()> {
     for request in tables.requests.drain().filter_map(|handle| Request::slots().take(handle)) {
         nic.device.mailbox.command(Command::Cancel(request.offer.call));
     }
-    let mut farewells = Vec::new();
+    let mut lingering = Vec::new();
     let vis: Vec<_> =
-        tables.vis.drain().filter_map(|entry| abandon_vi(entry.handle, &mut farewells)).collect();
+        tables.vis.drain().filter_map(|entry| abandon_vi(entry.handle, &mut lingering)).collect();
     let srqs: Vec<_> =
         tables.srqs.drain().filter_map(|entry| Srq::slots().take(entry.handle)).collect();
     let mut cqs: Vec<_> =
         tables.cqs.drain().filter_map(|entry| Cq::slots().take(entry.handle)).collect();
-    cqs.iter_mut().for_each(|cq| cq.signal.nudge(&mut Wakeups::default()));
+    cqs.iter_mut().for_each(|cq| cq.readiness.nudge(&mut Wakeups::default()));
 
-    nic.crew.dismiss(nic.crew.all());
+    nic.threads.cancel_and_join(nic.threads.all());
     let handler = nic.alarms.lock().handler.take();
     // Handlers that never ran may own objects of the program's, so they go under no lock.
     drop((vis, cqs, srqs, handler));
     for region in tables.regions.drain() {
-        shm::await_peers(|touched| touched == region.handle);
+        shm::await_active_copies(|touched| touched == region.handle);
         region.discard();
     }
     tables.ptags.drain().for_each(|entry| drop(Ptag::slots().take(entry.handle)));
-    while !farewells.is_empty() {
+    while !lingering.is_empty() {
         std::thread::sleep(Duration::from_micros(200));
-        farewells.retain_mut(|farewell| !farewell.advance());
+        lingering.retain_mut(|linger| !linger.advance());
     }
     leave_device(&nic);
     Ok(())
 }
 
-fn abandon_vi(handle: Handle, farewells: &mut Vec<Farewell>) -> Option<Box<Vi>> {
+fn abandon_vi(handle: Handle, lingering: &mut Vec<Linger>) -> Option<Box<Vi>> {
     let mut vi = Vi::slots().lock(handle)?;
     let state = &mut *vi;
     for id in [state.attempt.take().map(|(id, _)| id), state.rejoin.take().map(|rejoin| rejoin.id)]
@@ -168,10 +168,10 @@ fn abandon_vi(handle: Handle, farewells: &mut Vec<Farewell>) -> Option<Box<Vi>> 
     {
         state.owner.nic.device.mailbox.command(Command::Cancel(id));
     }
-    let mut farewell =
-        state.link.take().map(|link| link.abandon(&mut state.endpoint)).or(state.farewell.take());
-    farewell.take_if(Farewell::advance);
-    farewells.extend(farewell);
+    let mut linger =
+        state.link.take().map(|link| link.abandon(&mut state.endpoint)).or(state.linger.take());
+    linger.take_if(Linger::advance);
+    lingering.extend(linger);
     state.endpoint.pins.release_all();
     let mut vi = Vi::slots().remove(vi);
     vi.wake_all();

@@ -9,12 +9,12 @@ use super::cq::Cq;
 use super::nic::{Object, Owner, object};
 use super::pace::Pace;
 use super::worker::Worker;
-use crate::connect::order::{Command, Id, Peer};
+use crate::connect::request::{Command, Id, Peer};
 use crate::link::endpoint::Endpoint;
-use crate::link::farewell::{Farewell, Patience};
+use crate::link::linger::{DrainTimeout, Linger};
 use crate::link::{End, Link};
 use crate::os::park::{Sleepers, Wakeups};
-use crate::os::signal::Signal;
+use crate::os::readiness::Readiness;
 use crate::transport::Failure;
 use crate::via::attributes::{Transport, ViAttributes, ViState, WorkQueue};
 use crate::via::descriptor::DescriptorAddress;
@@ -40,7 +40,7 @@ pub(super) struct Side {
     /// The CQ's polls visit this VI. If both queues have one CQ, the send side speaks for both.
     pub(super) is_active: bool,
     pub(super) idleness: u32,
-    pub(super) signal: Signal,
+    pub(super) readiness: Readiness,
     pub(super) handlers: VecDeque<ViHandler>,
     pub(super) worker: Option<Arc<Worker>>,
 }
@@ -49,7 +49,7 @@ impl Side {
     /// Whether nobody but a caller of Done is to hear of a completion.
     #[inline]
     pub(super) fn is_quiet(&self) -> bool {
-        self.cq.is_null() && !self.signal.has_audience()
+        self.cq.is_null() && !self.readiness.has_audience()
     }
 }
 
@@ -78,8 +78,8 @@ pub(super) struct Vi {
     pub(super) peer_request: Option<Verdict>,
     pub(super) rejoin: Option<Rejoin>,
     /// A disconnect is under way.
-    pub(super) closing: Option<Patience>,
-    pub(super) farewell: Option<Farewell>,
+    pub(super) closing: Option<DrainTimeout>,
+    pub(super) linger: Option<Linger>,
     pub(super) flush_at: Option<Instant>,
     /// Those who wait for an attempt or a disconnect to end.
     pub(super) changes: Sleepers,
@@ -124,7 +124,7 @@ impl Vi {
             peer_request: None,
             rejoin: None,
             closing: None,
-            farewell: None,
+            linger: None,
             flush_at: None,
             changes: Sleepers::default(),
             epoch: 0,
@@ -138,17 +138,17 @@ impl Vi {
     }
 
     pub(super) fn has_sleeper(&self, waker: &Waker) -> bool {
-        self.changes.has(waker) || self.sides.iter().any(|side| side.signal.sleepers.has(waker))
+        self.changes.has(waker) || self.sides.iter().any(|side| side.readiness.sleepers.has(waker))
     }
 
     pub(super) fn forget_sleeper(&mut self, waker: &Waker) {
         self.changes.remove(waker);
-        self.sides.iter_mut().for_each(|side| side.signal.sleepers.remove(waker));
+        self.sides.iter_mut().for_each(|side| side.readiness.sleepers.remove(waker));
     }
 
     pub(super) fn wake_all(&mut self) {
         self.changes.release(&mut self.woken);
-        self.sides.iter_mut().for_each(|side| side.signal.nudge(&mut self.woken));
+        self.sides.iter_mut().for_each(|side| side.readiness.nudge(&mut self.woken));
     }
 
     /// Makes known what the link has finished or raised, and acts if it has ended.
@@ -178,7 +178,7 @@ impl Vi {
         let count @ 1.. = self.endpoint.queue(queue).take_news() else { return };
         let side = &mut self.sides[queue as usize];
         if side.cq.is_null() {
-            side.signal.raise(&mut self.woken)
+            side.readiness.raise(&mut self.woken)
         } else {
             self.tell_cq(queue, count)
         }
@@ -192,7 +192,7 @@ impl Vi {
         let is_live = |vi| Self::slots().is_live(vi);
         if count != 0 {
             cq.push(self.handle, queue, count, is_live);
-            cq.signal.raise(&mut self.woken);
+            cq.readiness.raise(&mut self.woken);
         }
         side.idleness = 0;
         if !side.is_active && self.link.is_some() {
@@ -209,7 +209,7 @@ impl Vi {
         self.wake_all();
         if self.endpoint.pool.is_some() {
             // No flush tells an event loop that its queue will now stay empty.
-            self.sides[WorkQueue::Recv as usize].signal.raise(&mut self.woken);
+            self.sides[WorkQueue::Recv as usize].readiness.raise(&mut self.woken);
         }
         let [send, recv] = [0, 1].map(|side| self.sides[side].cq);
         let cqs = [Some(send), (recv != send).then_some(recv)]
@@ -223,13 +223,13 @@ impl Vi {
     }
 
     /// Closes the link, if there is one, and leaves its last words to go out in the background.
-    pub(super) fn close_link(&mut self, end: End, patience: Patience) {
+    pub(super) fn close_link(&mut self, end: End, timeout: DrainTimeout) {
         if let Some(rejoin) = self.rejoin.take() {
             self.owner.nic.device.mailbox.command(Command::Cancel(rejoin.id));
         }
         if let Some(link) = self.link.take() {
-            let mut farewell = link.close(&mut self.endpoint, end, patience);
-            self.farewell = (!farewell.advance()).then_some(farewell);
+            let mut linger = link.close(&mut self.endpoint, end, timeout);
+            self.linger = (!linger.advance()).then_some(linger);
             self.watch();
         }
     }
@@ -238,7 +238,7 @@ impl Vi {
     #[cold]
     pub(super) fn end_connection(&mut self, end: End) {
         let was_connected = self.link.is_some();
-        self.close_link(end, self.closing.unwrap_or_else(Patience::new));
+        self.close_link(end, self.closing.unwrap_or_else(DrainTimeout::new));
         if self.closing.is_some() {
             return self.changes.release(&mut self.woken);
         }
@@ -260,7 +260,7 @@ impl Vi {
                     self.handle,
                     peer.address
                 ),
-                _ => warn_once(&format!("the connection to {} is lost: {end}", peer.address)),
+                _ => warn_once!("the connection to {} is lost: {end}", peer.address),
             }
             self.endpoint.raise(ErrorCode::ConnectionLost, Operation::Send, None);
         }

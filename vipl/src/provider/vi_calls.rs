@@ -151,7 +151,7 @@ pub fn set_vi_attributes(handle: Handle, attributes: ViAttributes, ptag: Handle)
         endpoint.pins.set_ptag(ptag);
     });
     drop(vi);
-    shm::await_peers(|touched| pinned.contains(&touched));
+    shm::await_active_copies(|touched| pinned.contains(&touched));
     Ok(())
 }
 

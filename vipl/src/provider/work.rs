@@ -13,10 +13,10 @@ use crate::link::{End, Glance};
 use crate::os::park::deadline_after;
 use crate::via::attributes::{ViState, WorkQueue};
 use crate::via::descriptor::DescriptorAddress;
-use crate::via::effort::Effort::{self, Brief, Full};
 use crate::via::error::{Error, ErrorCode, Result};
 use crate::via::handle::Handle;
 use crate::via::limits::MAX_QUEUE_DEPTH;
+use crate::via::path::Path::{self, General, Inline};
 use crate::via::pins::TRUSTED;
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
@@ -97,7 +97,7 @@ impl Vi {
             if endpoint.pool.is_some() || link.is_stalled() || !endpoint.recv.has_room() {
                 return false;
             }
-            let posted = admit(&mut endpoint.pins, descriptor, region, queue, Brief);
+            let posted = admit(&mut endpoint.pins, descriptor, region, queue, Inline);
             return posted.map(|posted| endpoint.recv.push_in_room(posted)).is_some();
         }
         // A stream must now and then read its credits, or they would wake the progress thread.
@@ -108,7 +108,7 @@ impl Vi {
         }
         // With earlier sends still to reap it is a stream, and an unarmed VI is soon served.
         let lazily = !endpoint.send.is_empty() && !self.pace.is_armed;
-        let is_sent = link.send_at_once(endpoint, descriptor, region, lazily, Brief);
+        let is_sent = link.send_at_once(endpoint, descriptor, region, lazily, Inline);
         if is_sent {
             endpoint.send.take_news();
         }
@@ -126,7 +126,7 @@ impl Vi {
         }
         if queue == WorkQueue::Send
             && self.link.as_mut().is_some_and(|link| {
-                link.send_at_once(&mut self.endpoint, descriptor, region, false, Full)
+                link.send_at_once(&mut self.endpoint, descriptor, region, false, General)
             })
         {
             self.announce(queue);
@@ -135,7 +135,8 @@ impl Vi {
             }
             return Ok(());
         }
-        let Some(posted) = admit(&mut self.endpoint.pins, descriptor, region, queue, Full) else {
+        let Some(posted) = admit(&mut self.endpoint.pins, descriptor, region, queue, General)
+        else {
             return self.refuse(queue, descriptor, region, ErrorCode::PostDescriptor);
         };
         self.endpoint.queue(queue).push(posted);
@@ -183,7 +184,7 @@ impl Vi {
 
     /// The commonest looks. `None` if it takes a full poll to tell.
     #[inline(always)]
-    fn done_at_once(&mut self, queue: WorkQueue, effort: Effort) -> Option<Dequeued> {
+    fn done_at_once(&mut self, queue: WorkQueue, path: Path) -> Option<Dequeued> {
         if self.endpoint.queue(queue).has_finished() {
             return self.take_head(queue);
         }
@@ -195,7 +196,7 @@ impl Vi {
         {
             return None;
         }
-        let (found, empty_polls) = match self.glance(effort) {
+        let (found, empty_polls) = match self.glance(path) {
             Glance::Received(descriptor, status) => {
                 self.endpoint.recv.skip();
                 (Dequeued::Done(descriptor, status), 0)
@@ -216,7 +217,7 @@ impl Vi {
         if let Some(found) = self.take_head(queue) {
             return found;
         }
-        self.sides[queue as usize].signal.lower();
+        self.sides[queue as usize].readiness.lower();
         let may_draw =
             queue == WorkQueue::Recv && self.endpoint.pool.is_some() && self.link.is_some();
         if self.endpoint.queue(queue).is_empty() && !may_draw {
@@ -229,7 +230,7 @@ impl Vi {
     #[inline(always)]
     fn done(&mut self, queue: WorkQueue) -> Dequeued {
         self.dequeue(queue, |vi| {
-            if vi.sides[queue as usize].signal.has_event() { vi.arm() } else { vi.poll() }
+            if vi.sides[queue as usize].readiness.has_event() { vi.arm() } else { vi.poll() }
         })
     }
 
@@ -238,13 +239,13 @@ impl Vi {
         if !self.endpoint.queue(queue).has_finished() {
             self.count_as_polled();
         }
-        self.done_at_once(queue, Full).unwrap_or_else(|| self.done(queue))
+        self.done_at_once(queue, General).unwrap_or_else(|| self.done(queue))
     }
 
     fn poll_queue(&mut self, queue: WorkQueue, waker: &Waker) -> Poll<Dequeued> {
         match self.dequeue(queue, Self::arm) {
             Dequeued::NotDone => {
-                self.sides[queue as usize].signal.sleepers.add(waker);
+                self.sides[queue as usize].readiness.sleepers.add(waker);
                 Poll::Pending
             }
             found => Poll::Ready(found),
@@ -264,14 +265,14 @@ impl Vi {
 
 /// The commonest cases of `done`, in code to be inlined. `None` if it takes that to tell.
 #[inline(always)]
-pub fn done_briefly(vi: Handle, queue: WorkQueue) -> Option<Dequeued> {
-    Vi::enter(vi)?.done_at_once(queue, Brief)
+pub fn done_inline(vi: Handle, queue: WorkQueue) -> Option<Dequeued> {
+    Vi::enter(vi)?.done_at_once(queue, Inline)
 }
 
 /// `VipSendDone` and `VipRecvDone`.
 pub fn done(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
     let (found, empty_polls) = with_vi(vi, |vi| {
-        if let Some(found) = vi.done_at_once(queue, Full) {
+        if let Some(found) = vi.done_at_once(queue, General) {
             return (found, 0);
         }
         let found = vi.done(queue);
@@ -318,11 +319,12 @@ pub fn notify(handle: Handle, queue: WorkQueue, handler: ViHandler) -> Result<()
         if side.worker.is_none() {
             let name =
                 if queue == WorkQueue::Send { "vipl-notify-send" } else { "vipl-notify-recv" };
-            side.worker =
-                Some(vi.owner.nic.crew.start(name, move |waker| next_call(handle, queue, waker))?);
+            side.worker = Some(
+                vi.owner.nic.threads.start(name, move |waker| next_call(handle, queue, waker))?,
+            );
         }
         side.handlers.extend(handler.take());
-        side.signal.nudge(&mut vi.woken);
+        side.readiness.nudge(&mut vi.woken);
         Ok(())
     })?
 }
@@ -336,7 +338,7 @@ fn next_call(handle: Handle, queue: WorkQueue, waker: &Waker) -> Poll<Option<Job
             let nic = vi.owner.nic.handle;
             return Poll::Ready(Some(Box::new(move || handler(nic, descriptor, status)) as Job));
         }
-        vi.sides[queue as usize].signal.sleepers.add(waker);
+        vi.sides[queue as usize].readiness.sleepers.add(waker);
         Poll::Pending
     });
     next.unwrap_or(Poll::Ready(None))
@@ -348,7 +350,7 @@ pub fn queue_event(vi: Handle, queue: WorkQueue) -> Result<RawFd> {
         vi.check_unbound(queue)?;
         PROCESS.get().check_awake()?;
         let flag = vi.sides[queue as usize]
-            .signal
+            .readiness
             .event()
             .map_err(|error| Error::system("make an event descriptor", &error))?;
         Ok(flag.as_fd().as_raw_fd())

@@ -118,12 +118,12 @@ impl Worker {
 
 /// Every worker of a NIC that has not been joined, so that a close can wait for them all.
 #[derive(Default)]
-pub(super) struct Crew {
+pub(super) struct HandlerThreads {
     workers: Lock<FxHashMap<usize, Arc<Worker>>>,
     orphans: Lock<Vec<Arc<Worker>>>,
 }
 
-impl Crew {
+impl HandlerThreads {
     /// Starts a thread that does each job that `next` gives, until it gives `None`.
     pub(super) fn start(
         &self,
@@ -161,7 +161,7 @@ impl Crew {
     }
 
     /// Cancels the workers, wakes them and joins them. No lock may be held.
-    pub(super) fn dismiss(&self, workers: impl IntoIterator<Item = Arc<Worker>>) {
+    pub(super) fn cancel_and_join(&self, workers: impl IntoIterator<Item = Arc<Worker>>) {
         let mut workers: Vec<_> = workers.into_iter().collect();
         workers.iter().for_each(|worker| worker.cancel());
         workers.extend(self.orphans.lock().extract_if(.., |orphan| orphan.life.0.lock().is_over));

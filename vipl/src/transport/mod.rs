@@ -6,7 +6,6 @@ pub(crate) mod tcp;
 #[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
 pub(crate) mod verbs;
 
-use std::any::Any;
 use std::ops::{Deref, DerefMut};
 use std::time::Instant;
 
@@ -29,7 +28,7 @@ pub(crate) enum Failure {
 
 /// What a pipe must know of a record, besides its bytes.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Traits {
+pub(crate) struct RecordFlags {
     /// Bulk bytes follow it.
     pub(crate) bulk: bool,
     /// The peer's program may be waiting for it without calling the library.
@@ -40,7 +39,7 @@ pub(crate) struct Traits {
 
 /// What an armed pipe reports, besides input.
 #[derive(Clone, Copy)]
-pub(crate) struct Wants {
+pub(crate) struct Interest {
     pub(crate) room: bool,
     pub(crate) departure: bool,
 }
@@ -49,7 +48,7 @@ pub(crate) struct Wants {
 ///
 /// No method blocks. A failure is kept, and shows once the input before it has been read. The
 /// defaults are those of a pipe that carries nothing.
-pub(crate) trait Pipe: Any + Send {
+pub(crate) trait Pipe: Send {
     /// The longest record.
     fn record_limit(&self) -> usize {
         0
@@ -60,7 +59,7 @@ pub(crate) trait Pipe: Any + Send {
         None
     }
 
-    fn commit(&mut self, _len: usize, _traits: Traits) {}
+    fn commit(&mut self, _len: usize, _traits: RecordFlags) {}
 
     /// Takes as many of the bulk bytes of the last record as there is room for.
     ///
@@ -105,7 +104,7 @@ pub(crate) trait Pipe: Any + Send {
     }
 
     /// Asks for one event at the poller. True if what came before the call will cause none.
-    fn arm(&mut self, _wants: Wants) -> bool {
+    fn arm(&mut self, _wants: Interest) -> bool {
         false
     }
 
@@ -116,7 +115,7 @@ pub(crate) trait Pipe: Any + Send {
     fn on_event(&mut self) {}
 
     /// Does what depends on time, and says when that is next needed.
-    fn tend(&mut self, _now: Instant) -> Deadline {
+    fn handle_timeout(&mut self, _now: Instant) -> Deadline {
         None
     }
 
@@ -145,19 +144,19 @@ pub(crate) trait Pipe: Any + Send {
     fn offer(&mut self, _grant: Grant) {}
 
     /// The peer has asked for direct access, which `grant` allows or denies.
-    fn answer(&mut self, _question: u32, _grant: Option<Grant>) -> Key {
-        Key::default()
+    fn answer(&mut self, _question: u32, _grant: Option<Grant>) -> RemoteKey {
+        RemoteKey::default()
     }
 
     /// The answer to `Direct::Ask` has come.
-    fn learn(&mut self, _key: Key) {}
+    fn learn(&mut self, _key: RemoteKey) {}
 
     /// Whether direct access, in either direction, relies on a pin on this region.
     fn relies_on(&self, _region: MemHandle) -> bool {
         false
     }
 
-    /// Ends direct access to one region or to all. See also `shm::await_peers`.
+    /// Ends direct access to one region or to all. See also `shm::await_active_copies`.
     fn revoke(&mut self, _region: Option<MemHandle>) {}
 
     /// The receive that the peer was granted has finished.
@@ -172,36 +171,31 @@ impl Pipe for Gap {}
 /// A pipe. Shared memory stands apart, as a dynamic call would cost a good part of its message.
 pub(crate) enum AnyPipe {
     Shm(Box<shm::ShmPipe>),
+    Tcp(Box<tcp::TcpPipe>),
+    Verbs(Box<dyn Pipe>),
     Other(Box<dyn Pipe>),
-}
-
-impl From<Box<dyn Pipe>> for AnyPipe {
-    fn from(pipe: Box<dyn Pipe>) -> Self {
-        if !<dyn Any>::is::<shm::ShmPipe>(&*pipe) {
-            return Self::Other(pipe);
-        }
-        Self::Shm(<Box<dyn Any>>::downcast(pipe).expect("just checked"))
-    }
 }
 
 impl Deref for AnyPipe {
     type Target = dyn Pipe;
 
     #[inline]
-    fn deref(&self) -> &dyn Pipe {
+    fn deref(&self) -> &Self::Target {
         match self {
             Self::Shm(pipe) => &**pipe,
-            Self::Other(pipe) => &**pipe,
+            Self::Tcp(pipe) => &**pipe,
+            Self::Verbs(pipe) | Self::Other(pipe) => &**pipe,
         }
     }
 }
 
 impl DerefMut for AnyPipe {
     #[inline]
-    fn deref_mut(&mut self) -> &mut dyn Pipe {
+    fn deref_mut(&mut self) -> &mut Self::Target {
         match self {
             Self::Shm(pipe) => &mut **pipe,
-            Self::Other(pipe) => &mut **pipe,
+            Self::Tcp(pipe) => &mut **pipe,
+            Self::Verbs(pipe) | Self::Other(pipe) => &mut **pipe,
         }
     }
 }
@@ -220,7 +214,7 @@ pub(crate) struct Grant {
 /// A grant as it travels. All zeros is a denial.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Key {
+pub(crate) struct RemoteKey {
     pub(crate) address: U64,
     pub(crate) len: U64,
     pub(crate) access: U32,
@@ -229,7 +223,7 @@ pub(crate) struct Key {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Motion {
+pub(crate) enum Opcode {
     Write,
     Read,
     /// A write into the peer's next receive.
@@ -238,7 +232,7 @@ pub(crate) enum Motion {
 
 #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
 pub(crate) struct Transfer<'a> {
-    pub(crate) motion: Motion,
+    pub(crate) opcode: Opcode,
     pub(crate) region: MemHandle,
     pub(crate) remote: Span,
     pub(crate) local: &'a [Span],

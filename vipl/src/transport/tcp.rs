@@ -5,9 +5,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Failure, Pipe, Traits, Wants};
+use super::{Failure, Interest, Pipe, RecordFlags};
 use crate::os::park::Deadline;
-use crate::os::poller::{Interest, QUIET, Watched};
+use crate::os::poller::{Interest as EpollFlags, QUIET, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
 
@@ -24,7 +24,7 @@ const SILENCE_CHECK: Duration = Duration::from_millis(500);
 
 pub(crate) struct TcpPipe {
     socket: Watched<Arc<Socket>>,
-    interest: Interest,
+    interest: EpollFlags,
     staged: Vec<u8>,
     /// How many bytes the kernel has taken, and how many of those it is known to have sent.
     accepted: u64,
@@ -172,7 +172,7 @@ impl Pipe for TcpPipe {
         Some(all.skip(self.staged.len() + PREFIX).take(len))
     }
 
-    fn commit(&mut self, len: usize, _: Traits) {
+    fn commit(&mut self, len: usize, _: RecordFlags) {
         self.staged.extend((len as u32).to_le_bytes());
         // SAFETY: `reserve` made the room, and the record has been written there.
         unsafe { self.staged.set_len(self.staged.len() + len) };
@@ -230,11 +230,11 @@ impl Pipe for TcpPipe {
         self.failure
     }
 
-    fn arm(&mut self, wants: Wants) -> bool {
+    fn arm(&mut self, wants: Interest) -> bool {
         let needs_room = wants.room || !self.staged.is_empty();
         self.set_writable_when_sent(wants.departure && !needs_room);
-        let mut interest = Interest::EPOLLIN | Interest::EPOLLONESHOT;
-        interest.set(Interest::EPOLLOUT, (needs_room || wants.departure) && !self.write_failed);
+        let mut interest = EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT;
+        interest.set(EpollFlags::EPOLLOUT, (needs_room || wants.departure) && !self.write_failed);
         if interest != self.interest {
             self.interest = interest;
             self.socket.watch(interest);
@@ -248,7 +248,7 @@ impl Pipe for TcpPipe {
         self.emptied = false;
     }
 
-    fn tend(&mut self, now: Instant) -> Deadline {
+    fn handle_timeout(&mut self, now: Instant) -> Deadline {
         if self.acknowledged == self.accepted {
             return None;
         }

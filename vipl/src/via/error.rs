@@ -1,5 +1,7 @@
 //! Errors of calls, and errors that no call is there to return.
 
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use rustc_hash::FxHashSet;
@@ -62,12 +64,24 @@ pub enum ErrorKind {
 
 /// Why a call failed. Its text names the cause and, where there is one, the cure.
 #[derive(Clone)]
-pub struct Error(Box<(ErrorKind, String, Option<Fault>)>);
+pub struct Error(Box<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    kind: ErrorKind,
+    text: String,
+    fault: Option<Fault>,
+    source: Option<Source>,
+}
+
+/// `io::Error` is neither `Clone` nor unwind-safe, and `Error` is both.
+#[derive(Clone)]
+struct Source(Arc<AssertUnwindSafe<io::Error>>);
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new((kind, message.into(), None)))
+        Self(Box::new(Inner { kind, text: message.into(), fault: None, source: None }))
     }
 
     #[cold]
@@ -93,34 +107,44 @@ impl Error {
             Some(libc::EAGAIN) => "; raise the limit on threads (ulimit -u)",
             _ => "",
         };
-        Self::resource(format!("cannot {what}: {cause}{cure}")).logged()
+        Self::resource(format!("cannot {what}: {cause}{cure}")).with_source(cause).logged()
     }
 
     /// Logs a failure that the user can mend. A C program sees only the code.
     pub(crate) fn logged(self) -> Self {
-        warn_once(&self.0.1);
+        warn_once!(target: "vipl::error", "{self}");
+        self
+    }
+
+    /// The text must name the cause too, as a C program sees only that.
+    pub(crate) fn with_source(mut self, cause: &io::Error) -> Self {
+        let copy = cause.raw_os_error().map_or_else(
+            || io::Error::new(cause.kind(), cause.to_string()),
+            io::Error::from_raw_os_error,
+        );
+        self.0.source = Some(Source(Arc::new(AssertUnwindSafe(copy))));
         self
     }
 
     pub(crate) fn with_fault(mut self, fault: Fault) -> Self {
-        self.0.2 = Some(fault);
+        self.0.fault = Some(fault);
         self
     }
 
     /// Why the descriptor failed, if that is what this is about.
     pub fn fault(&self) -> Option<Fault> {
-        self.0.2
+        self.0.fault
     }
 
     /// What kind of failure this is.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.1)
+        f.write_str(&self.0.text)
     }
 }
 
@@ -130,7 +154,11 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_ref().map(|source| &source.0.0 as _)
+    }
+}
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
@@ -165,21 +193,31 @@ pub(crate) fn has_warned(message: &str) -> bool {
     WARNINGS.get().lock().contains(message)
 }
 
-/// Warns of each cause once, however often a program retries.
-pub(crate) fn warn_once(message: &str) {
+/// Whether this text has not been a warning lately. From now on it has.
+pub(crate) fn is_new_warning(message: &str) -> bool {
     const REMEMBERED: usize = 256;
     let mut seen = WARNINGS.get().lock();
     if seen.len() == REMEMBERED {
         seen.clear();
     }
-    let is_new = seen.insert(message.to_owned());
-    drop(seen);
-    if is_new {
-        tracing::warn!("{message}");
-    } else {
-        tracing::debug!("{message}");
-    }
+    seen.insert(message.to_owned())
 }
+
+/// Warns of each cause once, however often a program retries. Repeats are at the debug level.
+macro_rules! warn_once {
+    (target: $target:expr, $($format:tt)+) => {{
+        let text = format!($($format)+);
+        if $crate::via::error::is_new_warning(&text) {
+            tracing::warn!(target: $target, "{text}")
+        } else {
+            tracing::debug!(target: $target, "{text}")
+        }
+    }};
+    ($($format:tt)+) => {
+        $crate::via::error::warn_once!(target: module_path!(), $($format)+)
+    };
+}
+pub(crate) use warn_once;
 
 /// An error that is reported to the NIC's error handler, since no descriptor can carry it.
 #[doc(alias = "VIP_ERROR_CODE")]

@@ -1,11 +1,12 @@
 //! VIA's vocabulary: what the provider, the links and the transports all speak of.
 
 pub(crate) mod attributes;
+pub(crate) mod capabilities;
 pub(crate) mod descriptor;
-pub(crate) mod effort;
 pub(crate) mod error;
 pub(crate) mod handle;
 pub mod limits;
+pub(crate) mod path;
 pub(crate) mod pins;
 pub(crate) mod queue;
 pub(crate) mod region;

@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 
 use super::attributes::{Access, MemAttributes};
 use super::descriptor::{ALIGNMENT, DescriptorAddress, Pinned};
-use super::effort::Effort;
 use super::handle::Handle;
+use super::path::Path;
 use super::region::{self, MemHandle};
 use crate::os::span::Span;
 
@@ -60,10 +60,10 @@ impl Pins {
 
     /// The region, if it is live, of this NIC handle, and its tag lets this VI use it.
     #[inline(always)]
-    pub(crate) fn get(&mut self, handle: MemHandle, effort: Effort) -> Option<&Pin> {
+    pub(crate) fn get(&mut self, handle: MemHandle, path: Path) -> Option<&Pin> {
         let place = handle as usize % RECENT;
         let is_known =
-            self.recent[place].handle == handle || (effort == Effort::Full && self.recall(handle));
+            self.recent[place].handle == handle || (path == Path::General && self.recall(handle));
         is_known.then(|| &self.recent[place])
     }
 
@@ -74,8 +74,8 @@ impl Pins {
 
     /// Whether this VI may touch `span` through that region. Nothing is needed to touch nothing.
     #[inline(always)]
-    pub(crate) fn covers(&mut self, handle: MemHandle, span: Span, effort: Effort) -> bool {
-        span.len == 0 || self.get(handle, effort).is_some_and(|pin| pin.span.contains(span))
+    pub(crate) fn covers(&mut self, handle: MemHandle, span: Span, path: Path) -> bool {
+        span.len == 0 || self.get(handle, path).is_some_and(|pin| pin.span.contains(span))
     }
 
     /// The descriptor, if it may be touched. The result is good until a pin is released.
@@ -85,10 +85,10 @@ impl Pins {
         address: DescriptorAddress,
         region: u64,
         segments: u16,
-        effort: Effort,
+        path: Path,
     ) -> Option<Pinned> {
         if region != TRUSTED {
-            let pin = self.get(region as MemHandle, effort)?;
+            let pin = self.get(region as MemHandle, path)?;
             if !pin.span.contains(address.extent(segments)) || !address.0.is_multiple_of(ALIGNMENT)
             {
                 return None;

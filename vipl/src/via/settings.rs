@@ -110,9 +110,9 @@ impl Settings {
             let name = name.to_string_lossy();
             let Some(setting) = SETTINGS.iter().find(|setting| setting.name == name) else {
                 if name.to_ascii_uppercase().starts_with("VIPL_") {
-                    warn_once(&format!(
+                    warn_once!(
                         "{name} is not a setting, and is ignored; `vipl info` lists the settings"
-                    ));
+                    );
                 }
                 continue;
             };

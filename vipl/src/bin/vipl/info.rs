@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use vipl::limits::*;
-use vipl::provider::{SETTINGS, survey};
+use vipl::provider::{SETTINGS, host_info};
 
 use crate::{Result, table};
 
@@ -26,18 +26,18 @@ fn value_of(setting: &str) -> Option<String> {
 }
 
 pub fn run(as_json: bool) -> Result<()> {
-    let (survey, version) = (survey()?, env!("CARGO_PKG_VERSION"));
-    let key_file = survey.key_file.as_ref().map(|path| path.display().to_string());
-    let transports = survey.transports.iter().map(|(name, found)| {
+    let (host_info, version) = (host_info()?, env!("CARGO_PKG_VERSION"));
+    let key_file = host_info.key_file.as_ref().map(|path| path.display().to_string());
+    let transports = host_info.transports.iter().map(|(name, found)| {
         (name.to_string(), found.is_ok(), found.clone().unwrap_or_else(|why| why))
     });
     if as_json {
-        let nics = survey.nics.iter().map(|(name, nic)| json!({"name": name, "device": nic.name, "address": nic.host.to_string()}));
+        let nics = host_info.nics.iter().map(|(name, nic)| json!({"name": name, "device": nic.name, "address": nic.host.to_string()}));
         let transports = transports.map(|(name, available, detail)| json!({"name": name, "available": available, "detail": detail}));
         let settings = SETTINGS.iter().map(|s| json!({"name": s.name, "value": value_of(s.name), "default": s.default, "help": s.help}));
         return Ok(table::json(&json!({
             "version": version,
-            "protocol": survey.protocol,
+            "protocol": host_info.protocol,
             "nics": nics.collect::<Value>(),
             "transports": transports.collect::<Value>(),
             "key_file": key_file,
@@ -45,9 +45,9 @@ pub fn run(as_json: bool) -> Result<()> {
             "settings": settings.collect::<Value>(),
         }))?);
     }
-    table::line(format!("vipl {version}, protocol {}\n\nNICs", survey.protocol))?;
+    table::line(format!("vipl {version}, protocol {}\n\nNICs", host_info.protocol))?;
     table::rows(
-        survey
+        host_info
             .nics
             .iter()
             .map(|(name, nic)| [name.clone(), nic.name.clone(), nic.host.to_string()]),

@@ -7,16 +7,16 @@ use std::time::Instant;
 use super::Dial;
 use crate::connect::handshake::Heard;
 use crate::connect::line::Carrier;
+use crate::connect::manager::ConnectionManager;
 use crate::connect::message::{Foreign, Packet, Refusal, VERSION};
-use crate::connect::order::{Connection, Mode, Peer, Session};
-use crate::connect::switchboard::Switchboard;
+use crate::connect::request::{Connection, Mode, Peer, Session};
 use crate::os::socket::is_exhaustion;
 use crate::transport::shm::{Rings, Side};
 use crate::transport::verbs::Candidate;
 use crate::via::attributes::{Transport, ViAttributes};
 use crate::via::error::{Error, ErrorKind, Result, warn_once};
 
-impl Switchboard {
+impl ConnectionManager {
     pub(super) fn on_answer(
         &mut self,
         dial: &mut Dial,
@@ -29,13 +29,12 @@ impl Switchboard {
             Heard::Send(packet) => *packet,
             Heard::Taken => return Ok(None),
             Heard::Proposal(address) => {
-                let source = line.socket.local_ip().unwrap_or(self.station.host.ip());
+                let source = line.socket.local_ip().unwrap_or(self.config.host.ip());
                 let prepared = self.verbs.prepare(source, dial.order.vi.0);
                 let connected = prepared
                     .and_then(|mut candidate| candidate.connect(&address).map(|()| candidate));
-                dial.candidate = connected
-                    .inspect_err(|why| warn_once(&format!("verbs cannot be used, as {why}")))
-                    .ok();
+                dial.candidate =
+                    connected.inspect_err(|why| warn_once!("verbs cannot be used, as {why}")).ok();
                 caller.counter(dial.candidate.as_ref().map(Candidate::address))
             }
             Heard::Accepted(transport, attributes) => {

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use self::answers::on_line_error;
 use super::address::to_ipv6;
 use super::call::Call;
+use super::device::is_local;
 use super::handshake::{Caller, yields};
 use super::line::Line;
+use super::manager::ConnectionManager;
 use super::message::{Attributes, Origin, Preamble, Request};
-use super::order::{Connection, Id, Mode, Order, Outcome, claim_name};
 use super::port::HOLD;
-use super::station::is_local;
-use super::switchboard::Switchboard;
+use super::request::{ConnectParams, Connection, Id, Mode, Outcome, claim_name};
 use super::vigil::Vigil;
 use crate::os::park::earliest;
 use crate::os::socket::{Socket, is_exhaustion};
@@ -38,7 +38,7 @@ const MAX_UNGREETED: usize = 4;
 const LOOK_AGAIN: Duration = Duration::from_secs(5);
 
 pub(super) struct Dial {
-    order: Order,
+    order: ConnectParams,
     is_local: bool,
     by_network: bool,
     /// The rank, and then the session.
@@ -96,7 +96,7 @@ impl Dial {
     }
 
     /// Until when the other end may confirm its call. A resumption must stay easy to withdraw.
-    pub(super) fn patience(&self, least: Instant) -> Option<Instant> {
+    pub(super) fn timeout(&self, least: Instant) -> Option<Instant> {
         match self.order.mode {
             Mode::Peer => self.order.deadline.map(|deadline| deadline.max(least)),
             _ => Some(least),
@@ -143,9 +143,9 @@ impl Dial {
     }
 }
 
-impl Switchboard {
-    pub(super) fn start_dial(&mut self, id: Id, order: Order) {
-        let (now, settings) = (Instant::now(), &self.station.settings);
+impl ConnectionManager {
+    pub(super) fn start_dial(&mut self, id: Id, order: ConnectParams) {
+        let (now, settings) = (Instant::now(), &self.config.settings);
         let is_local = is_local(order.remote.host.ip());
         let holds = matches!(order.mode, Mode::Client) && !settings.strict;
         let mut dial = Dial {
@@ -251,12 +251,12 @@ impl Switchboard {
 
     /// Makes the claim if there should be one, and dials. False if there is only waiting to do.
     fn try_again(&mut self, id: Id, dial: &mut Dial, now: Instant) -> Result<bool> {
-        let (order, job) = (&dial.order, &self.station.settings.job);
+        let (order, job) = (&dial.order, &self.config.settings.job);
         let theirs = claim_name(order.remote.host.port(), &order.subject(job, false), None);
         if !dial.is_client() {
             let from = (matches!(order.mode, Mode::Peer) && !dial.is_local)
                 .then(|| order.remote.host.ip());
-            let ours = claim_name(self.station.host.port(), &order.subject(job, true), from);
+            let ours = claim_name(self.config.host.port(), &order.subject(job, true), from);
             // With equal addresses, the end that has the claim would only dial itself.
             let waits = ours == theirs || matches!(order.mode, Mode::Resume { dials: false, .. });
             if dial.claim.is_none() {
@@ -308,7 +308,7 @@ impl Switchboard {
     fn dial_network(&mut self, id: Id, dial: &mut Dial, now: Instant) -> Result<()> {
         self.network_transports()?;
         self.key().map_err(Error::logged)?;
-        let (own, mut to) = (self.station.host.ip(), dial.order.remote.host);
+        let (own, mut to) = (self.config.host.ip(), dial.order.remote.host);
         if to.ip().is_loopback() {
             to.set_ip(own);
         }
@@ -317,7 +317,7 @@ impl Switchboard {
                 .error(ErrorKind::NotReachable, "that is not a host's address")
                 .logged());
         }
-        let from = (self.station.is_named && own.is_ipv4() == to.is_ipv4()).then_some(own);
+        let from = (self.config.is_named && own.is_ipv4() == to.is_ipv4()).then_some(own);
         dial.host_is_up |= dial.ungreeted.iter().any(|line| line.socket.peer_ip().is_some());
         if dial.ungreeted.len() == MAX_UNGREETED {
             // The oldest stays, in case the host is only slow.
@@ -335,7 +335,7 @@ impl Switchboard {
     }
 
     fn request(&mut self, dial: &Dial, now: Instant) -> Request {
-        let allowed = self.station.settings.transports;
+        let allowed = self.config.settings.transports;
         Request {
             attributes: Attributes::new(&dial.order.attributes),
             transports: if dial.by_network {
@@ -347,7 +347,7 @@ impl Switchboard {
             hold_ms: (dial.hold_until.saturating_duration_since(now).as_millis() as u32).into(),
             rank: dial.rank().into(),
             session: dial.session(),
-            from: Origin::new(self.station.host, dial.order.local.as_bytes()),
+            from: Origin::new(self.config.host, dial.order.local.as_bytes()),
         }
     }
 
@@ -355,7 +355,7 @@ impl Switchboard {
         let (request, names_host) =
             (self.request(dial, now), matches!(dial.order.mode, Mode::Peer));
         let mut preamble = Preamble {
-            subject: dial.order.subject(&self.station.settings.job, false),
+            subject: dial.order.subject(&self.config.settings.job, false),
             nonce: os::random().map_err(|error| Error::system("get random bytes", &error))?,
             hold_ms: request.hold_ms,
             names_host: names_host.into(),
@@ -364,7 +364,7 @@ impl Switchboard {
         if names_host {
             let others = interfaces::list().unwrap_or_default().into_iter().map(|entry| entry.ip);
             let ips =
-                [self.station.host.ip()].into_iter().chain(others).filter(|ip| !ip.is_loopback());
+                [self.config.host.ip()].into_iter().chain(others).filter(|ip| !ip.is_loopback());
             preamble
                 .hosts
                 .iter_mut()

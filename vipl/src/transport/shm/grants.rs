@@ -15,7 +15,7 @@ use crate::os::sync::Lock;
 use crate::transport::Grant;
 use crate::via::region::{self, Backing, MemHandle};
 
-/// What both halves of a pipe work on. A straggler keeps it after the pipe has gone.
+/// What both halves of a pipe work on. An active copy keeps it after the pipe has gone.
 pub(super) struct Channel {
     pub(super) memory: Arc<Mapping>,
     pub(super) socket: Arc<Socket>,
@@ -84,9 +84,9 @@ impl Grants {
         channel.memory.word(channel.side.grant(slot_of(region))).store(0, SeqCst);
         let mark = channel.memory.word(channel.side.peer().mark()).load(SeqCst);
         if mark as MemHandle == region {
-            let mut stragglers = STRAGGLERS.get().lock();
-            stragglers.retain(Straggler::is_at_work);
-            stragglers.push(Straggler { channel: channel.clone(), mark });
+            let mut copies = ACTIVE_COPIES.get().lock();
+            copies.retain(ActiveCopy::is_at_work);
+            copies.push(ActiveCopy { channel: channel.clone(), mark });
         }
         if passed {
             let _ = channel.socket.send(&notice(region, 0));
@@ -108,14 +108,14 @@ fn notice(region: MemHandle, len: usize) -> [u8; FILE_NOTICE] {
 }
 
 /// A peer that was in the middle of a transfer when its grant was withdrawn.
-struct Straggler {
+struct ActiveCopy {
     channel: Arc<Channel>,
     mark: u64,
 }
 
-static STRAGGLERS: PerProcess<Lock<Vec<Straggler>>> = PerProcess::new();
+static ACTIVE_COPIES: PerProcess<Lock<Vec<ActiveCopy>>> = PerProcess::new();
 
-impl Straggler {
+impl ActiveCopy {
     fn is_at_work(&self) -> bool {
         let Channel { memory, socket, side } = &*self.channel;
         memory.word(side.peer().mark()).load(Acquire) == self.mark && !socket.has_hung_up()
@@ -124,14 +124,14 @@ impl Straggler {
 
 /// Waits until no peer still touches a region that `concerns` picks, through a withdrawn grant.
 /// A peer that is stopped in the middle of a transfer delays this until it runs again or dies.
-pub(crate) fn await_peers(concerns: impl Fn(MemHandle) -> bool) {
+pub(crate) fn await_active_copies(concerns: impl Fn(MemHandle) -> bool) {
     for tries in 0u64.. {
-        let mut stragglers = STRAGGLERS.get().lock();
-        stragglers.retain(Straggler::is_at_work);
-        if !stragglers.iter().any(|straggler| concerns(straggler.mark as MemHandle)) {
+        let mut copies = ACTIVE_COPIES.get().lock();
+        copies.retain(ActiveCopy::is_at_work);
+        if !copies.iter().any(|copy| concerns(copy.mark as MemHandle)) {
             return;
         }
-        drop(stragglers);
+        drop(copies);
         std::thread::sleep(Duration::from_micros(tries.min(200) * 10));
     }
 }

@@ -1,13 +1,13 @@
 //! Shared memory: rings in a sealed memory file, and a Unix socket that wakes the peer and whose
 //! hang-up is the news of its death.
 
+mod backoff;
 mod doorbell;
 mod grants;
 mod layout;
-mod lull;
-mod reach;
+mod non_temporal;
+mod remote;
 pub(crate) mod ring;
-mod steering;
 
 use std::io;
 use std::sync::Arc;
@@ -15,16 +15,16 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
+use self::backoff::PollBackoff;
 use self::doorbell::{CALLER, Doorbell, INPUT, ONE_SIDED, ROOM};
-pub(crate) use self::grants::await_peers;
+pub(crate) use self::grants::await_active_copies;
 use self::grants::{Channel, FILE_NOTICE, Grants};
 pub(crate) use self::layout::Side;
-use self::lull::Lull;
-use self::reach::Reach;
+use self::non_temporal::NonTemporalPolicy;
+use self::remote::RemoteAccess;
 pub(crate) use self::ring::Found;
 use self::ring::{Corrupt, Reader, SHORT, Writer};
-use self::steering::Steering;
-use super::{Direct, Failure, Grant, Motion, Pipe, Traits, Transfer, Wants};
+use super::{Direct, Failure, Grant, Interest, Opcode, Pipe, RecordFlags, Transfer};
 use crate::os::fork::Fd;
 use crate::os::futex;
 use crate::os::mapping::{Lines, Mapping, memory_file};
@@ -32,7 +32,7 @@ use crate::os::park::Deadline;
 use crate::os::poller::{QUIET, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
-use crate::via::effort::Effort;
+use crate::via::path::Path;
 use crate::via::region::MemHandle;
 
 /// A stream of longer records would leave too few of them in flight.
@@ -40,6 +40,10 @@ const RECORD_LIMIT: usize = 1080;
 
 /// While there is room, though, a record is quicker than bulk bytes up to here.
 pub(crate) const LONGEST_RECORD: usize = 4216;
+
+/// Names the memory layout. Two ends share memory only if theirs are equal.
+#[expect(dead_code, reason = "the handshake does not carry it yet")]
+pub(crate) const LAYOUT: u8 = 0;
 
 /// How much one side copies before the other can start on it.
 const CHUNK: usize = 64 << 10;
@@ -91,9 +95,9 @@ pub(crate) struct ShmPipe {
     channel: Arc<Channel>,
     watched: Watched<Arc<Socket>>,
     writer: Writer,
-    steering: Steering,
+    non_temporal: NonTemporalPolicy,
     reader: Reader,
-    lull: Lull,
+    backoff: PollBackoff,
     doorbell: Doorbell,
     landed: Lines,
     /// The reasons to wake the peer that have come up since the last flush.
@@ -103,7 +107,7 @@ pub(crate) struct ShmPipe {
     hung_up: bool,
     failure: Option<Failure>,
     grants: Grants,
-    reach: Reach,
+    remote: RemoteAccess,
     /// The bulk position when the pages were last given back.
     released_at: u64,
     /// The bulk position when last tended, and since when it has been that.
@@ -116,9 +120,9 @@ impl ShmPipe {
             Arc::new(Channel { memory: rings.0.clone(), socket: Arc::clone(&watched), side });
         Self {
             writer: Writer::new(&rings.0, side.rings()),
-            steering: Steering::default(),
+            non_temporal: NonTemporalPolicy::default(),
             reader: Reader::new(&rings.0, side.peer().rings()),
-            lull: Lull::new(),
+            backoff: PollBackoff::new(),
             doorbell: rings.doorbell(side),
             landed: Lines::new(&rings.0, side.landed(), 1),
             news: 0,
@@ -126,7 +130,7 @@ impl ShmPipe {
             hung_up: false,
             failure: None,
             grants: Grants::new(),
-            reach: Reach::new(&channel),
+            remote: RemoteAccess::new(&channel),
             released_at: 0,
             resting: None,
             channel,
@@ -135,11 +139,11 @@ impl ShmPipe {
     }
 
     #[inline(always)]
-    pub(crate) fn reserve_with(&mut self, len: usize, effort: Effort) -> Option<Span> {
+    pub(crate) fn reserve_with(&mut self, len: usize, path: Path) -> Option<Span> {
         if self.hung_up {
             return None;
         }
-        if effort == Effort::Brief {
+        if path == Path::Inline {
             return self.writer.reserve_here(len);
         }
         let room = self.writer.reserve(len);
@@ -148,22 +152,22 @@ impl ShmPipe {
 
     /// Like `peek`, but it may look away from a stream, and leaves wrapping and failures to that.
     #[inline(always)]
-    pub(crate) fn look(&mut self, effort: Effort) -> Found {
-        if self.lull.has_begun() {
-            if effort == Effort::Brief {
+    pub(crate) fn look(&mut self, path: Path) -> Found {
+        if self.backoff.has_begun() {
+            if path == Path::Inline {
                 return Found::Unknown;
-            } else if !self.lull.is_over(Instant::now()) {
+            } else if !self.backoff.is_over(Instant::now()) {
                 return Found::Nothing;
             }
         }
         self.report_room();
         match self.reader.look() {
             Found::Nothing if self.hung_up => Found::Unknown,
-            Found::Nothing if self.lull.is_stream() => {
-                if effort == Effort::Brief {
+            Found::Nothing if self.backoff.is_stream() => {
+                if path == Path::Inline {
                     return Found::Unknown;
                 }
-                self.lull.on_empty(Instant::now());
+                self.backoff.on_empty(Instant::now());
                 Found::Nothing
             }
             found => found,
@@ -174,8 +178,8 @@ impl ShmPipe {
     /// store to a line that the peer holds would delay an answer.
     #[inline(always)]
     pub(crate) fn pass(&mut self, record: Span) {
-        self.lull.on_record();
-        if self.lull.is_stream() {
+        self.backoff.on_record();
+        if self.backoff.is_stream() {
             self.reader.erase();
         }
         self.reader.pass(record.len);
@@ -265,14 +269,14 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     fn reserve(&mut self, len: usize) -> Option<Span> {
-        self.reserve_with(len, Effort::Full)
+        self.reserve_with(len, Path::General)
     }
 
     #[inline(always)]
-    fn commit(&mut self, len: usize, traits: Traits) {
+    fn commit(&mut self, len: usize, traits: RecordFlags) {
         self.writer.commit(len);
         if !traits.report {
-            self.lull.on_send();
+            self.backoff.on_send();
         }
         self.news |= if traits.one_sided { INPUT | ONE_SIDED } else { INPUT };
         if traits.bulk {
@@ -282,7 +286,8 @@ impl Pipe for ShmPipe {
 
     unsafe fn write_bulk(&mut self, from: &mut Cursor) {
         for _ in 0..CHUNKS_PER_CALL {
-            let bypasses_cache = self.steering.steer(self.writer.bulk_lap(), Instant::now);
+            let bypasses_cache =
+                self.non_temporal.is_non_temporal(self.writer.bulk_lap(), Instant::now);
             self.writer.bypasses_cache = bypasses_cache && from.remaining() >= CHUNK / 4;
             // SAFETY: as the caller promises.
             let wrote = unsafe { self.writer.write_bulk(from, CHUNK) };
@@ -345,7 +350,7 @@ impl Pipe for ShmPipe {
         self.failure
     }
 
-    fn arm(&mut self, wants: Wants) -> bool {
+    fn arm(&mut self, wants: Interest) -> bool {
         let reasons = if wants.room { INPUT | ROOM } else { INPUT };
         self.doorbell.arm(reasons | self.caller);
         true
@@ -358,7 +363,7 @@ impl Pipe for ShmPipe {
     fn on_event(&mut self) {
         let mut message = [0; FILE_NOTICE];
         match self.channel.socket.receive_with(&mut message) {
-            Ok((FILE_NOTICE, file)) => self.reach.on_notice(message, file),
+            Ok((FILE_NOTICE, file)) => self.remote.on_notice(message, file),
             Ok((1.., _)) => {}
             Err(error) if would_block(&error) => {}
             Ok((0, _)) | Err(_) => {
@@ -368,7 +373,7 @@ impl Pipe for ShmPipe {
         }
     }
 
-    fn tend(&mut self, now: Instant) -> Deadline {
+    fn handle_timeout(&mut self, now: Instant) -> Deadline {
         let position = self.writer.bulk_position();
         if position == self.released_at {
             return None;
@@ -396,10 +401,10 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     unsafe fn direct(&mut self, transfer: &Transfer<'_>) -> Direct {
-        self.lull.on_send();
-        let possible = transfer.motion != Motion::Send && !self.hung_up;
+        self.backoff.on_send();
+        let possible = transfer.opcode != Opcode::Send && !self.hung_up;
         // SAFETY: as the caller promises.
-        if possible && unsafe { self.reach.transfer(&self.channel, transfer) } {
+        if possible && unsafe { self.remote.transfer(&self.channel, transfer) } {
             Direct::Done
         } else {
             Direct::No
@@ -408,7 +413,7 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     fn landed(&mut self, requests: u64) {
-        // Pairs with the acquire in `Reach::transfer`.
+        // Pairs with the acquire in `RemoteAccess::transfer`.
         self.landed.word(0).store(requests, Release);
     }
 

@@ -31,7 +31,7 @@ impl Verbs {
 
     pub(crate) fn check(&mut self) -> Result<(), String> {
         if let Some(device) = interfaces::rdma_devices().first() {
-            warn_once(&format!("the RDMA device {device} is not used: {ABSENT}"));
+            warn_once!("the RDMA device {device} is not used: {ABSENT}");
         }
         survey().map(drop)
     }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::registry::{Registry, Use};
 use super::sys::{Domain, Path, QueuePair, Registration, Verb, Work};
 use crate::os::span::{Cursor, Span};
-use crate::transport::{Direct, Grant, Key, Motion, Transfer};
+use crate::transport::{Direct, Grant, Opcode, RemoteKey, Transfer};
 use crate::via::attributes::Access;
 use crate::via::region::MemHandle;
 
@@ -46,7 +46,7 @@ pub(super) struct DirectAccess {
     flights: VecDeque<Flight>,
     outcomes: VecDeque<bool>,
     /// The peer's keys. That of its next receive is under 0, which is no region's handle.
-    keys: FxHashMap<MemHandle, Key>,
+    keys: FxHashMap<MemHandle, RemoteKey>,
     asked_for: MemHandle,
     /// The buffer of our next receive, if it is pinned for one message.
     receive: Option<(MemHandle, Registration)>,
@@ -81,7 +81,7 @@ impl DirectAccess {
     /// # Safety
     /// As for `Pipe::direct`.
     pub(super) unsafe fn start(&mut self, transfer: &Transfer<'_>) -> Direct {
-        let is_send = transfer.motion == Motion::Send;
+        let is_send = transfer.opcode == Opcode::Send;
         let name = if is_send { 0 } else { transfer.region };
         // A failure that the link has not heard of yet must not be passed.
         if self.flights.len() == MAX_FLIGHTS || self.outcomes.contains(&false) {
@@ -98,7 +98,7 @@ impl DirectAccess {
         let granted = Span::new(key.address.get() as usize, key.len.get() as usize);
         let remote =
             if is_send { Span::new(granted.address, transfer.remote.len) } else { transfer.remote };
-        let needed = if transfer.motion == Motion::Read { Access::READ } else { Access::WRITE };
+        let needed = if transfer.opcode == Opcode::Read { Access::READ } else { Access::WRITE };
         if !Access::from_bits(key.access.get() as u8).allows(needed)
             || !granted.contains(remote)
             || remote.address.checked_add(remote.len).is_none()
@@ -130,7 +130,7 @@ impl DirectAccess {
         self.ours.as_ref().map_or(Direct::No, |lane| Direct::Ask(lane.name))
     }
 
-    pub(super) fn learn(&mut self, key: Key) {
+    pub(super) fn learn(&mut self, key: RemoteKey) {
         let Some(lane) = &mut self.ours else { return };
         if key.queue_pair != 0
             && !std::mem::replace(&mut lane.is_connected, true)
@@ -148,9 +148,9 @@ impl DirectAccess {
     /// As for `Pipe::direct`.
     unsafe fn post(&mut self, transfer: &Transfer<'_>, remote: Span, key: u32) -> Option<Direct> {
         let lane = self.ours.as_ref().filter(|lane| lane.is_connected)?;
-        let is_read = transfer.motion == Motion::Read;
+        let is_read = transfer.opcode == Opcode::Read;
         // The last word of a write goes as a request of its own, which the device keeps in order.
-        let (body, last) = if transfer.motion == Motion::Write {
+        let (body, last) = if transfer.opcode == Opcode::Write {
             remote.split_last_word()
         } else {
             (remote, Span::EMPTY)
@@ -230,7 +230,7 @@ impl DirectAccess {
     }
 
     /// `None` denies it, and the peer uses the pipe.
-    pub(super) fn answer(&mut self, name: u32, grant: Grant) -> Option<Key> {
+    pub(super) fn answer(&mut self, name: u32, grant: Grant) -> Option<RemoteKey> {
         let usage = Use::Target(grant.access);
         // A lasting key for a receive would open its whole region, whatever the enable bits say.
         let remote_key = if grant.for_receive {
@@ -245,7 +245,7 @@ impl DirectAccess {
             queue_pair.connect(&self.path, name % (1 << 24)).ok()?;
             self.theirs = Some(Lane { queue_pair, name, is_connected: true });
         }
-        Some(Key {
+        Some(RemoteKey {
             address: (grant.span.address as u64).into(),
             len: (grant.span.len as u64).into(),
             access: u32::from(grant.access.bits()).into(),

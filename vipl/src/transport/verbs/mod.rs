@@ -21,6 +21,7 @@ use super::VerbsAddress;
 use crate::os::poller::{Poller, Token, Watched};
 use crate::os::removal::Removal;
 use crate::os::sync::Lock;
+use crate::via::error::warn_once;
 
 fn usable_ports(named: Option<&(String, u8)>) -> Result<Vec<ports::Port>, String> {
     // Only where there is a device is it worth loading the library.
@@ -92,7 +93,7 @@ impl Verbs {
     pub(crate) fn check(&mut self) -> Result<(), String> {
         let usable = usable_ports(self.named.as_ref()).map(drop);
         if let (Err(why), false) = (&usable, crate::os::interfaces::rdma_devices().is_empty()) {
-            crate::via::error::warn_once(&format!("verbs cannot be used, as {why}"));
+            warn_once!("verbs cannot be used, as {why}");
         }
         usable
     }

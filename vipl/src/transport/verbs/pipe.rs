@@ -19,7 +19,9 @@ use crate::os::mapping::{Mapping, memory_file};
 use crate::os::poller::{Poller, QUIET, Token, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
-use crate::transport::{Direct, Failure, Grant, Key, Pipe, Traits, Transfer, VerbsAddress, Wants};
+use crate::transport::{
+    Direct, Failure, Grant, Interest, Pipe, RecordFlags, RemoteKey, Transfer, VerbsAddress,
+};
 use crate::via::region::MemHandle;
 
 const BUFFER: usize = 8 << 10;
@@ -312,7 +314,7 @@ impl Pipe for VerbsPipe {
         Some(self.room(PREFIX + len)?.skip(PREFIX).take(len))
     }
 
-    fn commit(&mut self, len: usize, _: Traits) {
+    fn commit(&mut self, len: usize, _: RecordFlags) {
         // SAFETY: `reserve` found the room.
         unsafe {
             self.open_buffer().skip(self.filled).copy_from(Span::of(&(len as u32).to_le_bytes()))
@@ -379,7 +381,7 @@ impl Pipe for VerbsPipe {
         self.trouble.filter(|_| self.is_exhausted)
     }
 
-    fn arm(&mut self, _: Wants) -> bool {
+    fn arm(&mut self, _: Interest) -> bool {
         if !std::mem::replace(&mut self.awaits_event, true) {
             self.end.domain.request_event();
         }
@@ -428,11 +430,11 @@ impl Pipe for VerbsPipe {
         })
     }
 
-    fn answer(&mut self, question: u32, grant: Option<Grant>) -> Key {
+    fn answer(&mut self, question: u32, grant: Option<Grant>) -> RemoteKey {
         grant.and_then(|grant| self.end.direct.answer(question, grant)).unwrap_or_default()
     }
 
-    fn learn(&mut self, key: Key) {
+    fn learn(&mut self, key: RemoteKey) {
         self.end.direct.learn(key);
     }
 

@@ -89,7 +89,7 @@ impl Registry {
         let registration = unsafe { self.domain.register(span, usage.rights()) };
         registration
             .inspect_err(|error| {
-                warn_once(&explain("data is copied, as the RDMA device cannot pin it", error))
+                warn_once!("{}", explain("data is copied, as the RDMA device cannot pin it", error))
             })
             .ok()
     }

@@ -7,7 +7,7 @@ use crate::via::error::{Error, Result};
 use crate::via::settings::{Settings, squeezed};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Station {
+pub(crate) struct DeviceConfig {
     pub(crate) settings: Settings,
     pub(crate) interface: String,
     pub(crate) host: SocketAddr,
@@ -17,7 +17,7 @@ pub(crate) struct Station {
     pub(crate) rdma_port: Option<(String, u8)>,
 }
 
-impl Station {
+impl DeviceConfig {
     pub(crate) fn open(name: &str) -> Result<Self> {
         let settings = Settings::from_environment()?;
         let all = interfaces::list()

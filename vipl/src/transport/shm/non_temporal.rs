@@ -9,7 +9,7 @@ const CYCLE: u64 = 64;
 const TRIAL: u64 = 3;
 
 #[derive(Default)]
-pub(super) struct Steering {
+pub(super) struct NonTemporalPolicy {
     /// The lap that is under way, and when it began.
     lap: Option<(u64, Instant)>,
     prefers_memory: bool,
@@ -17,13 +17,13 @@ pub(super) struct Steering {
     best: [Option<Duration>; 2],
 }
 
-impl Steering {
+impl NonTemporalPolicy {
     fn bypasses_cache(&self, lap: u64) -> bool {
         self.prefers_memory != (lap % CYCLE >= CYCLE - TRIAL)
     }
 
     /// Says whether this lap's bytes go straight to memory.
-    pub(super) fn steer(&mut self, lap: u64, now: impl FnOnce() -> Instant) -> bool {
+    pub(super) fn is_non_temporal(&mut self, lap: u64, now: impl FnOnce() -> Instant) -> bool {
         if self.lap.is_none_or(|(current, _)| current != lap) {
             let now = now();
             if let Some((last, began)) = self.lap.replace((lap, now)) {
@@ -53,13 +53,14 @@ mod tests {
 
     #[test]
     fn it_follows_the_quicker_way_and_keeps_the_cache_on_a_tie() {
-        let (mut steering, mut now, mut lap) = (Steering::default(), Instant::now(), 0);
+        let (mut non_temporal, mut now, mut lap) =
+            (NonTemporalPolicy::default(), Instant::now(), 0);
         for (micros, expected) in
             [([400, 120], 61), ([70, 120], 3), ([500, 120], 61), ([200, 190], 3)]
         {
             let mut cycle = || {
                 let to_memory = (0..CYCLE).filter(|_| {
-                    let bypasses = steering.steer(lap, || now);
+                    let bypasses = non_temporal.is_non_temporal(lap, || now);
                     (lap, now) =
                         (lap + 1, now + Duration::from_micros(micros[usize::from(bypasses)]));
                     bypasses

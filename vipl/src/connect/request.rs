@@ -1,4 +1,4 @@
-//! What the provider asks of the switchboard, and what it gets back.
+//! What the provider asks of the connection manager, and what it gets back.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use sha2::{Digest, Sha256};
 
 use super::address::{Address, Discriminator};
-use super::inbox::Inbox;
+use super::backlog::Backlog;
 use super::message::Subject;
 use crate::os::park::Deadline;
-use crate::transport::Pipe;
+use crate::transport::AnyPipe;
 use crate::via::attributes::{Transport, ViAttributes};
 use crate::via::error::Result;
 use crate::via::handle::Handle;
@@ -43,7 +43,7 @@ pub(crate) enum Mode {
 
 /// A VI's wish for a connection.
 #[derive(Clone, Debug)]
-pub(crate) struct Order {
+pub(crate) struct ConnectParams {
     pub(crate) vi: Handle,
     pub(crate) attributes: ViAttributes,
     pub(crate) mode: Mode,
@@ -52,7 +52,7 @@ pub(crate) struct Order {
     pub(crate) deadline: Deadline,
 }
 
-impl Order {
+impl ConnectParams {
     /// The subject of the claim that the other end makes, or with `own`, that this end does.
     pub(super) fn subject(&self, job: &str, own: bool) -> Subject {
         let (local, remote) = (self.local.as_bytes(), self.remote.discriminator());
@@ -87,10 +87,10 @@ pub(super) fn claim_name(port: u16, subject: &Subject, from: Option<IpAddr>) -> 
 }
 
 pub(crate) enum Command {
-    Listen(Arc<Inbox>),
-    /// The inbox has been closed.
-    Unlisten(Arc<Inbox>),
-    Dial(Id, Order),
+    Listen(Arc<Backlog>),
+    /// The backlog has been closed.
+    Unlisten(Arc<Backlog>),
+    Connect(Id, ConnectParams),
     /// The call's id becomes that of the attempt.
     Accept {
         call: Id,
@@ -105,7 +105,7 @@ pub(crate) enum Command {
 }
 
 pub(crate) struct Connection {
-    pub(crate) pipe: Box<dyn Pipe>,
+    pub(crate) pipe: AnyPipe,
     pub(crate) transport: Transport,
     pub(crate) peer: Peer,
 }

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use super::nic::NicInfo;
+use crate::connect::device::{DeviceConfig, device_names};
 use crate::connect::key::{Key, path_of};
 use crate::connect::message::VERSION;
-use crate::connect::station::{Station, device_names};
 use crate::os::mapping::memory_file;
 use crate::os::socket::Socket;
 use crate::transport::verbs;
@@ -16,7 +16,7 @@ use crate::via::error::Result;
 
 /// This host, as the library sees it.
 #[derive(Debug)]
-pub struct Survey {
+pub struct HostInfo {
     /// The version of the wire protocol.
     pub protocol: u16,
     /// Each name that can be opened, and what it stands for.
@@ -28,41 +28,41 @@ pub struct Survey {
 }
 
 /// Fails if a setting is not valid.
-pub fn survey() -> Result<Survey> {
-    let station = Station::open("nic0")?;
+pub fn host_info() -> Result<HostInfo> {
+    let config = DeviceConfig::open("nic0")?;
     let check = |transport| match transport {
-        _ if !station.settings.transports.has(transport) => {
+        _ if !config.settings.transports.has(transport) => {
             Err("VIPL_TRANSPORTS leaves it out; add it there, or unset that".into())
         }
-        Transport::Shm => memory_file(c"vipl-survey", 1)
+        Transport::Shm => memory_file(c"vipl-info", 1)
             .map(|_| "between this user's processes on this host".into())
             .map_err(|error| {
                 format!("memfd_create fails: {error}; allow it in the container's seccomp profile")
             }),
-        Transport::Tcp => check_network(&station),
+        Transport::Tcp => check_network(&config),
         Transport::Verbs => {
-            verbs::survey().and_then(|ports| check_network(&station).map(|_| ports.join(", ")))
+            verbs::survey().and_then(|ports| check_network(&config).map(|_| ports.join(", ")))
         }
     };
-    Ok(Survey {
+    Ok(HostInfo {
         protocol: VERSION,
         nics: device_names()
             .into_iter()
-            .filter_map(|name| Some((name.clone(), Station::open(&name).ok()?.describe())))
+            .filter_map(|name| Some((name.clone(), DeviceConfig::open(&name).ok()?.describe())))
             .collect(),
         transports: Transport::ALL
             .into_iter()
             .map(|transport| (transport, check(transport)))
             .collect(),
-        key_file: path_of(&station.settings).ok(),
+        key_file: path_of(&config.settings).ok(),
     })
 }
 
-fn check_network(station: &Station) -> Result<String, String> {
-    let path = path_of(&station.settings).map_err(|error| error.to_string())?;
+fn check_network(config: &DeviceConfig) -> Result<String, String> {
+    let path = path_of(&config.settings).map_err(|error| error.to_string())?;
     let has_key = path.symlink_metadata().is_ok();
     if has_key {
-        Key::read(&path, station.settings.key_file.is_some()).map_err(|error| error.to_string())?;
+        Key::read(&path, config.settings.key_file.is_some()).map_err(|error| error.to_string())?;
     } else if path
         .ancestors()
         .find(|folder| folder.exists())
@@ -73,8 +73,8 @@ fn check_network(station: &Station) -> Result<String, String> {
             path.display()
         ));
     }
-    let port = station.host.port();
-    match Socket::bind_tcp(SocketAddr::new(station.host.ip(), port)) {
+    let port = config.host.port();
+    match Socket::bind_tcp(SocketAddr::new(config.host.ip(), port)) {
         Ok(_) => Ok(format!(
             "port {port}{}",
             if has_key { "" } else { "; the key file is made on first need" }

@@ -7,22 +7,22 @@ use std::time::{Duration, Instant};
 
 const LENGTH: Duration = Duration::from_micros(2);
 
-/// A lull that gathers fewer records only delayed them: the stream is slow, or the peer was waiting
-/// for an answer that goes by another VI. Each such lull doubles what it takes to make a stream.
+/// A backoff that gathers fewer records only delayed them: the stream is slow, or the peer was waiting
+/// for an answer that goes by another VI. Each such backoff doubles what it takes to make a stream.
 const BATCH: u64 = 8;
 const SHORTEST_STREAM: u64 = 32;
 const LONGEST_PROOF: u64 = 4096;
 
-pub(super) struct Lull {
-    /// Records since we last sent or a lull failed, and how many make a stream.
+pub(super) struct PollBackoff {
+    /// Records since we last sent or a backoff failed, and how many make a stream.
     run: u64,
     proof: u64,
-    /// `run` at the start of the last lull, and the end of one that is under way.
+    /// `run` at the start of the last backoff, and the end of one that is under way.
     began_at: u64,
     until: Option<Instant>,
 }
 
-impl Lull {
+impl PollBackoff {
     pub(super) fn new() -> Self {
         Self { run: 0, proof: SHORTEST_STREAM, began_at: 0, until: None }
     }
@@ -69,35 +69,35 @@ impl Lull {
 mod tests {
     use super::*;
 
-    /// How many lulls there are, if the reader catches up after each burst.
-    fn lulls(bursts: u64, burst: u64, is_answered: bool) -> u64 {
-        let (mut lull, now, mut count) = (Lull::new(), Instant::now(), 0);
+    /// How many backoffs there are, if the reader catches up after each burst.
+    fn backoffs(bursts: u64, burst: u64, is_answered: bool) -> u64 {
+        let (mut backoff, now, mut count) = (PollBackoff::new(), Instant::now(), 0);
         for _ in 0..bursts {
-            (0..burst).for_each(|_| lull.on_record());
+            (0..burst).for_each(|_| backoff.on_record());
             if is_answered {
-                lull.on_send();
+                backoff.on_send();
             }
-            if lull.is_stream() {
-                lull.on_empty(now);
+            if backoff.is_stream() {
+                backoff.on_empty(now);
             }
-            count += u64::from(!lull.is_over(now));
-            assert!(lull.is_over(now + LENGTH));
+            count += u64::from(!backoff.is_over(now));
+            assert!(backoff.is_over(now + LENGTH));
         }
         count
     }
 
     #[test]
-    fn a_fast_stream_has_a_lull_whenever_the_reader_catches_up() {
-        assert_eq!(lulls(1000, SHORTEST_STREAM, false), 1000);
+    fn a_fast_stream_has_a_backoff_whenever_the_reader_catches_up() {
+        assert_eq!(backoffs(1000, SHORTEST_STREAM, false), 1000);
     }
 
     #[test]
     fn an_exchange_has_none() {
-        assert_eq!(lulls(1000, SHORTEST_STREAM, true), 0);
+        assert_eq!(backoffs(1000, SHORTEST_STREAM, true), 0);
     }
 
     #[test]
     fn an_exchange_through_another_vi_has_few() {
-        assert!((1..40).contains(&lulls(100_000, 1, false)));
+        assert!((1..40).contains(&backoffs(100_000, 1, false)));
     }
 }

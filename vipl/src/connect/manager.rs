@@ -11,12 +11,12 @@ use rustc_hash::FxHashMap;
 
 use super::call::Call;
 use super::claim::Claim;
+use super::device::DeviceConfig;
 use super::dial::Dial;
 use super::key::Key;
 use super::message::Refusal;
-use super::order::{Command, Id, Outcome, new_id};
 use super::port::{Port, Usher};
-use super::station::Station;
+use super::request::{Command, Id, Outcome, new_id};
 use crate::os::park::Deadline;
 use crate::os::poller::{Poller, Token};
 use crate::transport::verbs::Verbs;
@@ -26,8 +26,8 @@ use crate::via::error::{Error, ErrorKind, Result};
 /// How many connections may be open that have not proved who they are. The oldest makes way.
 const MAX_STRANGERS: usize = 128;
 
-pub(crate) struct Switchboard {
-    pub(super) station: Station,
+pub(crate) struct ConnectionManager {
+    pub(super) config: DeviceConfig,
     pub(super) poller: Arc<Poller>,
     pub(super) verbs: Verbs,
     verbs_token: Token,
@@ -48,18 +48,18 @@ pub(crate) struct Switchboard {
     pub(crate) troubled: Vec<Token>,
 }
 
-impl Switchboard {
-    pub(crate) fn new(station: Station, poller: Arc<Poller>) -> Self {
+impl ConnectionManager {
+    pub(crate) fn new(config: DeviceConfig, poller: Arc<Poller>) -> Self {
         let verbs_token = new_id();
         Self {
             verbs: Verbs::new(
                 &poller,
                 verbs_token,
-                station.rdma_port.clone(),
-                station.settings.zero_copy,
+                config.rdma_port.clone(),
+                config.settings.zero_copy,
             ),
             verbs_token,
-            station,
+            config,
             poller,
             key: None,
             port: None,
@@ -79,9 +79,9 @@ impl Switchboard {
 
     pub(crate) fn obey(&mut self, command: Command) {
         match command {
-            Command::Listen(inbox) => self.listen(inbox),
-            Command::Unlisten(inbox) => self.unlisten(&inbox),
-            Command::Dial(id, order) => self.start_dial(id, order),
+            Command::Listen(backlog) => self.listen(backlog),
+            Command::Unlisten(backlog) => self.unlisten(&backlog),
+            Command::Connect(id, order) => self.start_dial(id, order),
             Command::Accept { call, vi, attributes } => self.accept(call, call, vi, attributes),
             Command::Reject(call) => self.refuse(call, Refusal::Rejected),
             Command::Cancel(id) => {
@@ -141,13 +141,13 @@ impl Switchboard {
     }
 
     pub(super) fn key(&mut self) -> Result<Key> {
-        let key = self.key.take().map_or_else(|| Key::load(&self.station.settings), Ok)?;
+        let key = self.key.take().map_or_else(|| Key::load(&self.config.settings), Ok)?;
         Ok(self.key.insert(key).clone())
     }
 
     /// The transports that are allowed and can work over a network, or why there are none.
     pub(super) fn network_transports(&mut self) -> Result<Transports> {
-        let allowed = self.station.settings.transports;
+        let allowed = self.config.settings.transports;
         let tcp = allowed.shared_with(Transports(Transport::Tcp as u8));
         let unreachable = |why: String| Error::new(ErrorKind::NotReachable, why).logged();
         if !allowed.has_network() {

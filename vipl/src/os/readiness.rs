@@ -8,13 +8,13 @@ use super::poller::Flag;
 
 /// It lives under the lock of its queue, so a look at the queue and a change here are one step.
 #[derive(Debug, Default)]
-pub(crate) struct Signal {
+pub(crate) struct Readiness {
     pub(crate) sleepers: Sleepers,
     /// The event descriptor, once one has been asked for, and whether it is readable.
     event: Option<(Arc<Flag>, bool)>,
 }
 
-impl Signal {
+impl Readiness {
     /// The queue is not empty.
     #[inline]
     pub(crate) fn raise(&mut self, woken: &mut Wakeups) {

@@ -9,12 +9,12 @@ use crate::transport::AnyPipe;
 
 /// Bounds a wait for the peer: 1 s without progress, or 3 s in all.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
+pub(crate) struct DrainTimeout {
     began: Instant,
     progress: (u64, Instant),
 }
 
-impl Patience {
+impl DrainTimeout {
     pub(crate) fn new() -> Self {
         let now = Instant::now();
         Self { began: now, progress: (0, now) }
@@ -31,15 +31,15 @@ impl Patience {
     }
 }
 
-pub(crate) struct Farewell {
+pub(crate) struct Linger {
     pub(super) pipe: AnyPipe,
     /// The rest of the frame that was being written, and the memory that holds it.
     pub(super) rest: (Cursor, Vec<u8>),
     pub(super) last: Option<Header>,
-    pub(super) patience: Patience,
+    pub(super) timeout: DrainTimeout,
 }
 
-impl Farewell {
+impl Linger {
     /// Says whether the pipe can now be dropped. Call it every millisecond or so until then.
     pub(crate) fn advance(&mut self) -> bool {
         let rest = &mut self.rest.0;
@@ -52,7 +52,7 @@ impl Farewell {
         }
         self.pipe.flush();
         let pending = self.pipe.linger() + rest.remaining() + usize::from(self.last.is_some());
-        pending == 0 || self.pipe.failure().is_some() || self.patience.has_run_out(pending as u64)
+        pending == 0 || self.pipe.failure().is_some() || self.timeout.has_run_out(pending as u64)
     }
 
     pub(crate) fn on_event(&mut self) {

@@ -10,7 +10,7 @@ use crate::os::cross_memory;
 use crate::os::fork::Fd;
 use crate::os::mapping::{Mapping, prefetch_for_write};
 use crate::os::span::{Cursor, Span};
-use crate::transport::{Motion, Transfer};
+use crate::transport::{Opcode, Transfer};
 use crate::via::attributes::Access;
 use crate::via::region::MemHandle;
 
@@ -24,7 +24,7 @@ const STREAM_LENGTH: u32 = 8;
 /// Too short for a process to end, be reaped, and have its id come round to another.
 const STILL_ALIVE: Duration = Duration::from_micros(20);
 
-pub(super) struct Reach {
+pub(super) struct RemoteAccess {
     /// `None` if the kernel will not copy for us.
     pid: Option<i32>,
     /// By slot, so that a peer cannot make us keep more mappings than it has grants.
@@ -36,7 +36,7 @@ pub(super) struct Reach {
     local: Cursor,
 }
 
-impl Reach {
+impl RemoteAccess {
     pub(super) fn new(channel: &Channel) -> Self {
         let pid = channel.socket.credentials().ok().map(|peer| peer.pid);
         Self {
@@ -70,7 +70,7 @@ impl Reach {
             Some(Some((region, file))) if *region == transfer.region => Some(file.span()),
             _ => None,
         };
-        if let (Some(file), Motion::Write) = (file, transfer.motion) {
+        if let (Some(file), Opcode::Write) = (file, transfer.opcode) {
             // The line comes while the checks are made, so this address is still unchecked.
             let start = memory.word(side.peer().grant(slot_of(transfer.region)) + 8).load(Relaxed);
             let offset = transfer.remote.address.wrapping_sub(start as usize);
@@ -101,7 +101,7 @@ impl Reach {
     /// `remote` and the local spans are valid, and equally long.
     #[inline(always)]
     unsafe fn copy(&mut self, transfer: &Transfer<'_>, remote: Span) {
-        if let (Motion::Write, &[word]) = (transfer.motion, transfer.local)
+        if let (Opcode::Write, &[word]) = (transfer.opcode, transfer.local)
             && word.len == 8
             && remote.address.is_multiple_of(8)
         {
@@ -121,7 +121,7 @@ impl Reach {
         transfer.local.iter().for_each(|&span| self.local.push(span));
         // SAFETY: as the caller promises.
         unsafe {
-            if transfer.motion == Motion::Read {
+            if transfer.opcode == Opcode::Read {
                 self.local.scatter(remote);
             } else {
                 let (body, last) = remote.split_last_word();
@@ -150,7 +150,7 @@ impl Reach {
         if !self.is_alive(channel, now, STILL_ALIVE) {
             return false;
         }
-        let read = transfer.motion == Motion::Read;
+        let read = transfer.opcode == Opcode::Read;
         let parts = <[Span; 2]>::from(transfer.remote.split_last_word());
         let remote =
             if read || parts[0].len == 0 { std::slice::from_ref(&transfer.remote) } else { &parts };
@@ -186,7 +186,7 @@ fn granted(channel: &Channel, transfer: &Transfer<'_>) -> Option<Span> {
     let word = |index: usize| channel.memory.word(at + 8 * index).load(SeqCst);
     let name = word(0);
     let region = Span::new(word(1) as usize, word(2) as usize);
-    let needed = if transfer.motion == Motion::Read { Access::READ } else { Access::WRITE };
+    let needed = if transfer.opcode == Opcode::Read { Access::READ } else { Access::WRITE };
     let allowed = name as MemHandle == transfer.region
         && Access::from_bits((name >> 32) as u8).allows(needed);
     // The slot may have been reused between the loads.

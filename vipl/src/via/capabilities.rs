@@ -1,0 +1,12 @@
+//! What a release can do beyond protocol 1. A connection uses only what both of its ends have.
+
+bitflags::bitflags! {
+    /// A bit keeps its meaning for good. A protocol 1 peer has none.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Capabilities: u32 {}
+}
+
+impl Capabilities {
+    #[expect(dead_code, reason = "the handshake does not carry them yet")]
+    pub(crate) const OURS: Self = Self::all();
+}
