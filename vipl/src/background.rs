@@ -1,7 +1,6 @@
 //! Runs teardown that could block, for programs whose threads belong to an async executor.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -9,6 +8,7 @@ use crate::os::fork::PerProcess;
 use crate::os::park::{Sleepers, Wakeups, block_until, deadline_after};
 use crate::os::sync::Lock;
 use crate::os::thread::spawn;
+use crate::os::unwind::contain;
 
 /// Longer than a disconnect takes. There is a limit because a job may be waiting for the very
 /// handler that waits for it.
@@ -51,7 +51,7 @@ fn next_job() -> Option<Job> {
 
 fn work() {
     // A job drops the program's handlers, and a panic there must not strand the jobs behind it.
-    std::iter::from_fn(next_job).for_each(|job| drop(catch_unwind(AssertUnwindSafe(job))));
+    std::iter::from_fn(next_job).for_each(|job| _ = contain(job));
 }
 
 /// Waits for the jobs to end, so that what was dropped stands in nobody's way.

@@ -1,43 +1,32 @@
 //! A mutex that costs a thread which uses it alone no atomic operation. Those are most of the time
 //! that a short message takes.
 //!
-//! After a long run of locks, a thread is given the bias. It then enters by raising its own flag and
-//! checking that it still has the bias. Any other thread takes the mutex, withdraws the bias, and
-//! waits for that flag to fall. With a fence between the two steps on each side, at least one sees
-//! the other, and the rare side pays for both fences.
+//! After a long run of locks, a thread is given the bias. It then enters by noting the lock in its
+//! own `Caller` and checking that it still has the bias. Any other thread takes the mutex, withdraws
+//! the bias, and waits for that note to go. With a fence between the two steps on each side, at
+//! least one sees the other, and the rare side pays for both fences.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
 
-use crossbeam::utils::CachePadded;
-
+use crate::os::caller::Caller;
 use crate::os::fence::{self, STREAK};
 use crate::os::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::os::sync::{self, AtomicBool, AtomicPtr, Lock, back_off, thread_id};
-
-/// A lock keeps a `BiasOwner` for each thread that has had its bias. Further threads never get it.
-const MAX_OWNERS: usize = 16;
-
-/// A thread may look at one long after the bias has gone, so none is freed or passed on.
-struct BiasOwner {
-    thread: usize,
-    is_inside: AtomicBool,
-}
+use crate::os::sync::{self, AtomicPtr, AtomicU64, Lock, back_off};
 
 #[derive(Default)]
 struct History {
     /// Who took the mutex last, and how many times in a row.
-    thread: usize,
+    last: Option<&'static Caller>,
     streak: u32,
-    owners: Vec<&'static BiasOwner>,
     /// Its bias has been withdrawn, but it may still be inside.
-    leaving: Option<&'static BiasOwner>,
+    leaving: Option<&'static Caller>,
 }
 
 pub(crate) struct BiasedLock<T> {
     /// Changes only under the mutex.
-    bias: AtomicPtr<BiasOwner>,
+    bias: AtomicPtr<Caller>,
     mutex: Lock<History>,
     value: UnsafeCell<T>,
 }
@@ -51,8 +40,11 @@ pub(crate) struct Guard<'a, T> {
 }
 
 enum Entry<'a> {
-    Bias(&'static BiasOwner),
-    Mutex { _guard: sync::Guard<'a, History> },
+    /// The place in `Caller::entered` that names this lock.
+    Bias(&'static AtomicU64),
+    Mutex {
+        _guard: sync::Guard<'a, History>,
+    },
 }
 
 impl<T> BiasedLock<T> {
@@ -62,46 +54,73 @@ impl<T> BiasedLock<T> {
     }
 
     #[inline(always)]
-    fn bias_owner(&self) -> Option<&'static BiasOwner> {
-        // SAFETY: the pointer is null, or an owner that was leaked.
+    fn bias_owner(&self) -> Option<&'static Caller> {
+        // SAFETY: the pointer is null, or a `Caller`, which is never freed.
         unsafe { self.bias.load(Acquire).as_ref() }
+    }
+
+    #[inline(always)]
+    fn address(&self) -> u64 {
+        ptr::from_ref(self).addr() as u64
+    }
+
+    fn is_entered_by(&self, caller: &Caller) -> bool {
+        // Pairs with the releases in `note_entry` and `Guard::drop`.
+        caller.entered.iter().any(|lock| lock.load(Acquire) == self.address())
+    }
+
+    /// `None` if this thread is inside as many locks as it can note, or inside this one, as when a
+    /// signal handler has interrupted it.
+    #[inline(always)]
+    fn note_entry(&self, caller: &'static Caller) -> Option<Entry<'_>> {
+        let [first, second] = &caller.entered;
+        let (place, other) = if first.load(Relaxed) == 0 {
+            (first, second)
+        } else if second.load(Relaxed) == 0 {
+            (second, first)
+        } else {
+            return None;
+        };
+        (other.load(Relaxed) != self.address()).then(|| {
+            place.store(self.address(), Release);
+            Entry::Bias(place)
+        })
     }
 
     /// Locks, if this thread has the bias.
     #[inline(always)]
     pub(crate) fn enter(&self) -> Option<Guard<'_, T>> {
-        // A signal handler that finds its own thread inside must wait, as on any mutex.
-        let owner = self.bias_owner()?;
-        if owner.thread != thread_id() || owner.is_inside.load(Acquire) {
-            return None;
-        }
-        owner.is_inside.store(true, Relaxed);
+        let owner = self.bias_owner().filter(|owner| owner.is_current())?;
+        let guard = Guard { value: &self.value, entry: self.note_entry(owner)? };
         fence::light();
-        let guard = Guard { value: &self.value, entry: Entry::Bias(owner) };
         ptr::eq(self.bias.load(Relaxed), owner).then_some(guard)
     }
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
-        self.enter()
-            .unwrap_or_else(|| Guard { value: &self.value, entry: self.lock_mutex(thread_id()) })
+        self.enter().unwrap_or_else(|| Guard { value: &self.value, entry: self.lock_mutex() })
     }
 
     #[inline(never)]
-    fn lock_mutex(&self, thread: usize) -> Entry<'_> {
+    fn lock_mutex(&self) -> Entry<'_> {
         let mut history = self.mutex.lock();
         let mut tries = 0;
         while !self.is_vacant(&mut history) {
             back_off(&mut tries);
         }
-        let before = if history.thread == thread { history.streak } else { 0 };
-        (history.thread, history.streak) = (thread, (before + 1) % STREAK);
-        let Some(owner) = (history.streak == 0).then(|| history.owner()).flatten() else {
-            return Entry::Mutex { _guard: history };
+        let (caller, before) = match history.last {
+            Some(last) if last.is_current() => (last, history.streak),
+            _ => (Caller::current(), 0),
         };
-        owner.is_inside.store(true, Relaxed);
-        self.bias.store(ptr::from_ref(owner).cast_mut(), Release);
-        Entry::Bias(owner)
+        (history.last, history.streak) = (Some(caller), (before + 1) % STREAK);
+        if history.streak == 0
+            && fence::is_available()
+            && let Some(entry) = self.note_entry(caller)
+        {
+            self.bias.store(ptr::from_ref(caller).cast_mut(), Release);
+            return entry;
+        }
+        Entry::Mutex { _guard: history }
     }
 
     /// For a brief look now and then, at this lock and others, `crowd` in all. A thread that loses
@@ -109,7 +128,7 @@ impl<T> BiasedLock<T> {
     pub(crate) fn try_lock(&self, crowd: usize) -> Option<Guard<'_, T>> {
         let mut history = self.mutex.try_lock()?;
         if let Some(owner) = self.bias_owner() {
-            if owner.is_inside.load(Relaxed) {
+            if self.is_entered_by(owner) {
                 return None;
             }
             history.streak = STREAK - STREAK.div_ceil(1024 / crowd.clamp(1, 64) as u32);
@@ -126,32 +145,16 @@ impl<T> BiasedLock<T> {
             fence::heavy();
             history.leaving = Some(owner);
         }
-        // Pairs with the release in `Guard::drop`.
-        history.leaving.take_if(|owner| !owner.is_inside.load(Acquire));
+        history.leaving.take_if(|owner| !self.is_entered_by(owner));
         history.leaving.is_none()
-    }
-}
-
-impl History {
-    #[cold]
-    fn owner(&mut self) -> Option<&'static BiasOwner> {
-        let known = self.owners.iter().copied().find(|owner| owner.thread == self.thread);
-        known.or_else(|| {
-            (fence::is_available() && self.owners.len() < MAX_OWNERS).then(|| {
-                let owner = BiasOwner { thread: self.thread, is_inside: AtomicBool::new(false) };
-                let owner = &**Box::leak(Box::new(CachePadded::new(owner)));
-                self.owners.push(owner);
-                owner
-            })
-        })
     }
 }
 
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Entry::Bias(owner) = self.entry {
-            owner.is_inside.store(false, Release);
+        if let Entry::Bias(place) = self.entry {
+            place.store(0, Release);
         }
     }
 }

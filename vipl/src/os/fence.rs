@@ -38,6 +38,6 @@ pub(crate) fn heavy() {
     if !(run() || (register() && run())) {
         // A sandbox has shut the call off since. No processor holds a store back for this long.
         IS_REGISTERED.store(false, Relaxed);
-        std::thread::sleep(Duration::from_millis(20));
+        super::caller::sleep(Duration::from_millis(20));
     }
 }

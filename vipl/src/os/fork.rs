@@ -3,15 +3,19 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use super::caller::{self, uncancelled};
+
 /// How many forks lie between the process that loaded the library and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// Rises whenever all our file descriptors cease to be ours.
+static FD_EPOCH: AtomicU32 = AtomicU32::new(0);
 
 /// One bit for each file descriptor of ours, up to the kernel's default ceiling.
 static OWNED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
@@ -30,8 +34,13 @@ pub(crate) fn is_child() -> bool {
     generation() != 0
 }
 
+/// Handlers that the program installs later then run outside ours, and so may call the library.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = watch_forks;
+
 /// Installs the fork handlers. Threads that race here may do so twice, which is harmless.
-fn watch_forks() {
+extern "C" fn watch_forks() {
     static WATCHING: AtomicBool = AtomicBool::new(false);
     if !WATCHING.load(Acquire) {
         // SAFETY: the handlers are async-signal-safe, and the library is never unloaded.
@@ -55,25 +64,28 @@ extern "C" fn parent() {
 
 extern "C" fn child() {
     GENERATION.fetch_add(1, Relaxed);
+    FD_EPOCH.fetch_add(1, Relaxed);
     GATE.store(0, Relaxed);
+    caller::forget_other_threads();
     for (index, word) in OWNED[..OWNED_WORDS.swap(0, Relaxed)].iter().enumerate() {
         let bits = word.swap(0, Relaxed);
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-            // SAFETY: the descriptor is ours, and an `Fd` of an older generation never closes it.
-            unsafe { libc::close((index * 64 + bit) as RawFd) };
+            // SAFETY: the descriptor is ours, and an `Fd` of an older epoch never closes it.
+            uncancelled(|| unsafe { libc::close((index * 64 + bit) as RawFd) });
         }
     }
 }
 
 /// Runs `work` while no fork can happen, so that a child sees none of the descriptors that it has
 /// open for a moment, and a descriptor and its bit change together. It must not be nested.
+/// Nothing in it is a cancellation point.
 pub(crate) fn without_fork<T>(work: impl FnOnce() -> T) -> T {
     watch_forks();
     while GATE.fetch_add(1, AcqRel) >= FORKING {
         GATE.fetch_sub(1, AcqRel);
-        std::thread::sleep(Duration::from_micros(50));
+        caller::sleep(Duration::from_micros(50));
     }
-    let result = work();
+    let result = uncancelled(work);
     GATE.fetch_sub(1, AcqRel);
     result
 }
@@ -95,52 +107,120 @@ pub(crate) fn close_in_child(fd: RawFd, close: bool) {
     without_fork(|| mark(fd, close));
 }
 
-/// A file descriptor that a forked child does not keep.
+/// Runs a call with which another library opens descriptors, while 0 to 2 are not free.
+#[cfg(feature = "verbs")]
+pub(crate) fn above_standard_descriptors<T>(open: impl FnOnce() -> T) -> T {
+    use nix::fcntl::OFlag;
+    // To reads and writes, such a descriptor is as good as closed.
+    let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
+    let placeholder = || nix::fcntl::open("/", flags, nix::sys::stat::Mode::empty()).ok();
+    let _taken = [(); 3].map(|()| placeholder().filter(|fd| fd.as_raw_fd() < FIRST_FD));
+    open()
+}
+
+/// A program that has closed 0 to 2 may still print to them, or open its own there.
+const FIRST_FD: RawFd = 3;
+
+fn above_standard(fd: OwnedFd) -> io::Result<OwnedFd> {
+    if fd.as_raw_fd() >= FIRST_FD {
+        return Ok(fd);
+    }
+    // The copy gets the lowest number from 3 on, if the limit leaves one.
+    fd.try_clone().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))
+}
+
+/// The signal for asynchronous I/O, which we never turn on, serves to mark a file as ours.
+const F_SETSIG: i32 = 10;
+const F_GETSIG: i32 = 11;
+const MARK: i32 = 61;
+
+/// A file descriptor above 2, which closes on exec, and which a forked child does not keep.
 #[derive(Debug)]
 pub(crate) struct Fd {
-    fd: ManuallyDrop<OwnedFd>,
-    generation: u32,
+    fd: RawFd,
+    epoch: u32,
+    is_marked: bool,
 }
 
 impl Fd {
     pub(crate) fn open<E: Into<io::Error>>(
         open: impl FnOnce() -> Result<OwnedFd, E>,
     ) -> io::Result<Self> {
-        without_fork(|| open().map(Self::track).map_err(Into::into))
+        without_fork(|| Self::track(open().map_err(Into::into)?))
     }
 
     /// Runs a call that yields a value and may bring a descriptor with it.
     pub(crate) fn receive<T>(
         receive: impl FnOnce() -> io::Result<(T, Option<OwnedFd>)>,
     ) -> io::Result<(T, Option<Self>)> {
-        without_fork(|| receive().map(|(value, fd)| (value, fd.map(Self::track))))
+        without_fork(|| {
+            receive().map(|(value, fd)| (value, fd.and_then(|fd| Self::track(fd).ok())))
+        })
     }
 
-    fn track(fd: OwnedFd) -> Self {
-        mark(fd.as_raw_fd(), true);
-        Self { fd: ManuallyDrop::new(fd), generation: generation() }
+    fn track(fd: OwnedFd) -> io::Result<Self> {
+        let fd = above_standard(fd)?.into_raw_fd();
+        mark(fd, true);
+        // SAFETY: it touches no memory.
+        let is_marked = unsafe { libc::fcntl(fd, F_SETSIG, MARK) } == 0;
+        Ok(Self { fd, epoch: FD_EPOCH.load(Relaxed), is_marked })
+    }
+
+    /// For a descriptor that the program is given, and that its child's poll sets may name. Whatever
+    /// the program does to this one says nothing about the others.
+    pub(crate) fn lent(mut self) -> Self {
+        mark(self.fd, false);
+        self.is_marked = false;
+        self
+    }
+
+    pub(crate) fn is_ours(&self) -> bool {
+        self.epoch == FD_EPOCH.load(Relaxed)
+    }
+
+    /// Looks whether the program has closed it.
+    pub(crate) fn check(&self) {
+        // SAFETY: it touches no memory.
+        match self.is_marked.then(|| unsafe { libc::fcntl(self.as_raw_fd(), F_GETSIG) }) {
+            None | Some(MARK) => {}
+            Some(-1) if io::Error::last_os_error().raw_os_error() != Some(libc::EBADF) => {}
+            Some(_) => self.disown_all(),
+        }
+    }
+
+    /// The program has closed this descriptor, and so probably all. Their numbers may now be its
+    /// own files', so none is used or closed again.
+    pub(crate) fn disown_all(&self) {
+        if FD_EPOCH.compare_exchange(self.epoch, self.epoch + 1, Relaxed, Relaxed).is_ok() {
+            OWNED[..OWNED_WORDS.load(Relaxed)].iter().for_each(|word| word.store(0, Relaxed));
+        }
     }
 }
 
 impl AsFd for Fd {
+    #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        // SAFETY: it is open for as long as `self` lives, or is a number that never can be.
+        unsafe { BorrowedFd::borrow_raw(self.as_raw_fd()) }
     }
 }
 
 impl AsRawFd for Fd {
+    /// Every system call gives EBADF for one that is no longer ours.
+    #[inline]
     fn as_raw_fd(&self) -> RawFd {
-        self.fd.as_raw_fd()
+        if self.is_ours() { self.fd } else { RawFd::MAX }
     }
 }
 
 impl Drop for Fd {
     fn drop(&mut self) {
-        if self.generation == generation() {
+        self.check();
+        if self.is_ours() {
             without_fork(|| {
-                mark(self.fd.as_raw_fd(), false);
-                // SAFETY: this is the last use of the field.
-                unsafe { ManuallyDrop::drop(&mut self.fd) };
+                mark(self.fd, false);
+                // SAFETY: the descriptor is ours, and this is its last use.
+                unsafe { libc::close(self.fd) };
             });
         }
     }

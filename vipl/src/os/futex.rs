@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 
+use super::caller::Caller;
+
 /// Waiting on two words needs Linux 5.16, and a sandbox may forbid it.
 static IS_REFUSED: AtomicBool = AtomicBool::new(false);
 
@@ -22,22 +24,34 @@ pub(crate) fn wake_shared(word: &AtomicU64) {
 }
 
 /// Where one thread sleeps. The word is 1 from a wake to the end of the next sleep.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Parker(AtomicU32);
 
 impl Wake for Parker {
     fn wake(self: Arc<Self>) {
+        self.unpark();
+    }
+}
+
+impl Parker {
+    pub(crate) fn unpark(&self) {
         if self.0.swap(1, Release) == 0 {
             let wake = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
             // SAFETY: the kernel only uses the address.
             unsafe { libc::syscall(libc::SYS_futex, &self.0, wake, 1) };
         }
     }
-}
 
-impl Parker {
     /// Sleeps until woken, or for `limit`, or while `shared` has its value. It may end early.
     pub(crate) fn sleep(&self, shared: Option<(&AtomicU64, u32)>, limit: Option<Duration>) {
+        Caller::current().while_asleep(|is_in_signal_handler| {
+            // The peer may be waking the interrupted call, in place of the progress thread.
+            let most = is_in_signal_handler.then_some(Duration::from_millis(1));
+            self.wait(shared, limit.into_iter().chain(most).min());
+        });
+    }
+
+    fn wait(&self, shared: Option<(&AtomicU64, u32)>, limit: Option<Duration>) {
         let from = |start: Duration| {
             let time = start + limit?.min(Duration::from_secs(u32::MAX.into()));
             Some(libc::timespec {

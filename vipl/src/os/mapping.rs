@@ -8,20 +8,30 @@ use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{self, MapFlags, MmapAdvise, ProtFlags};
+use nix::sys::mman::{self, MRemapFlags, MapFlags, MmapAdvise, ProtFlags};
 
 use super::fork::{Fd, without_fork};
+use super::limits;
 use super::span::Span;
 use super::sync::AtomicU64;
 
 /// Makes a file of zeros whose size can never change, so that no access to it can raise SIGBUS.
 pub(crate) fn memory_file(name: &CStr, len: usize) -> io::Result<Fd> {
+    limits::check_file_size(len)?;
     let file =
         Fd::open(|| memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING))?;
     nix::unistd::ftruncate(&file, len.try_into().map_err(io::Error::other)?)?;
     let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
     fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
     Ok(file)
+}
+
+fn checked_len(file: &Fd, len: usize) -> io::Result<NonZeroUsize> {
+    let seals = SealFlag::from_bits_truncate(fcntl(file, FcntlArg::F_GET_SEALS)?);
+    let fits = nix::sys::stat::fstat(file)?.st_size as usize == len;
+    NonZeroUsize::new(len)
+        .filter(|_| fits && seals.contains(SealFlag::F_SEAL_SHRINK))
+        .ok_or_else(|| io::Error::other("the memory file is not sealed, or has the wrong size"))
 }
 
 /// A shared, writable mapping of a whole memory file.
@@ -31,26 +41,39 @@ pub(crate) struct Mapping(Span);
 impl Mapping {
     /// Maps `file`, which may come from a peer: it must be sealed, and `len` bytes long.
     pub(crate) fn new(file: &Fd, len: usize) -> io::Result<Self> {
-        let seals = SealFlag::from_bits_truncate(fcntl(file, FcntlArg::F_GET_SEALS)?);
-        let fits = nix::sys::stat::fstat(file)?.st_size as usize == len;
-        let Some(size) =
-            NonZeroUsize::new(len).filter(|_| fits && seals.contains(SealFlag::F_SEAL_SHRINK))
-        else {
-            return Err(io::Error::other("the memory file is not sealed, or has the wrong size"));
-        };
+        Self::first_bytes(file, checked_len(file, len)?)
+    }
+
+    fn first_bytes(file: &Fd, len: NonZeroUsize) -> io::Result<Self> {
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let start = unsafe { mman::mmap(None, size, access, MapFlags::MAP_SHARED, file, 0) }?;
-        Ok(Self(Span::new(start.as_ptr().expose_provenance(), len)))
+        let start = unsafe { mman::mmap(None, len, access, MapFlags::MAP_SHARED, file, 0) }
+            .map_err(|error| limits::mapping_error(error.into()))?;
+        Ok(Self(Span::new(start.as_ptr().expose_provenance(), len.get())))
     }
 
     /// Maps `file` for the library's own use, which a forked child has no share in.
+    ///
+    /// After `mlockall`, the kernel would fill and lock all of a new mapping. So one page is mapped
+    /// and unlocked, and then grown.
     pub(crate) fn not_inherited(file: &Fd, len: usize) -> io::Result<Self> {
+        checked_len(file, len)?;
         without_fork(|| {
-            let mapping = Self::new(file, len)?;
+            let mut mapping = Self::first_bytes(file, NonZeroUsize::MIN)?;
+            mapping.unlock();
+            let (page, anywhere) = (start_of(mapping.0), MRemapFlags::MREMAP_MAYMOVE);
+            // SAFETY: nothing has the mapping's address yet.
+            let start = unsafe { mman::mremap(page, 1, len, anywhere, None) }
+                .map_err(|error| limits::mapping_error(error.into()))?;
+            mapping.0 = Span::new(start.as_ptr().expose_provenance(), len);
             mapping.advise(mapping.0, MmapAdvise::MADV_DONTFORK)?;
             Ok(mapping)
         })
+    }
+
+    fn unlock(&self) {
+        // SAFETY: the range is the mapping, and its contents stay.
+        let _ = unsafe { mman::munlock(start_of(self.0), self.0.len) };
     }
 
     #[inline]
@@ -68,7 +91,12 @@ impl Mapping {
 
     /// Frees the whole pages of a range, in every process. They read as zeros afterwards.
     pub(crate) fn release(&self, offset: usize, len: usize) {
-        let _ = self.advise(self.0.skip(offset).take(len), MmapAdvise::MADV_REMOVE);
+        let remove = || self.advise(self.0.skip(offset).take(len), MmapAdvise::MADV_REMOVE);
+        if remove().is_err() {
+            // An `mlockall` since it was mapped has locked them.
+            self.unlock();
+            let _ = remove();
+        }
     }
 
     fn advise(&self, range: Span, advice: MmapAdvise) -> nix::Result<()> {

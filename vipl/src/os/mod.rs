@@ -1,11 +1,13 @@
 //! System calls and threads, wrapped so that the library stays a good guest in its process.
 
 pub(crate) mod biased;
+pub(crate) mod caller;
 pub(crate) mod cross_memory;
 pub(crate) mod fence;
 pub(crate) mod fork;
 pub(crate) mod futex;
 pub(crate) mod interfaces;
+pub(crate) mod limits;
 pub(crate) mod mapping;
 pub(crate) mod park;
 pub(crate) mod poller;
@@ -14,8 +16,11 @@ pub(crate) mod readiness;
 pub(crate) mod removal;
 pub(crate) mod socket;
 pub(crate) mod span;
+#[cfg(feature = "stderr-log")]
+pub(crate) mod stderr;
 pub(crate) mod sync;
 pub(crate) mod thread;
+pub(crate) mod unwind;
 
 use std::io;
 

@@ -5,6 +5,8 @@ use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use super::unwind::contain;
+
 /// When to give up. `None` is never.
 pub(crate) type Deadline = Option<Instant>;
 
@@ -80,7 +82,8 @@ impl Sleepers {
     }
 }
 
-/// Wakers that are called on drop. A waker is foreign code, so it never runs under a lock.
+/// Wakers that are called on drop. A waker is foreign code, so it never runs under a lock,
+/// and its panic keeps nobody else from being woken.
 #[derive(Debug, Default)]
 pub(crate) struct Wakeups(Vec<Waker>);
 
@@ -93,6 +96,8 @@ impl Wakeups {
 
 impl Drop for Wakeups {
     fn drop(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
+        for waker in self.0.drain(..) {
+            contain(|| waker.wake());
+        }
     }
 }

@@ -10,7 +10,9 @@ pub(crate) use nix::sys::epoll::EpollFlags as Interest;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
+use super::caller::uncancelled;
 use super::fork::Fd;
+use super::futex::Parker;
 use super::park::Deadline;
 
 /// Names what an event is about.
@@ -22,27 +24,32 @@ const INTERRUPT: Token = 0;
 pub(crate) const QUIET: Interest = Interest::EPOLLONESHOT;
 pub(crate) const READABLE: Interest = Interest::EPOLLIN;
 
-/// A descriptor that is readable from `raise` to `lower`.
+fn event_fd(count: u32) -> io::Result<Fd> {
+    let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
+    Fd::open(|| EventFd::from_value_and_flags(count, flags).map(OwnedFd::from))
+}
+
+/// A descriptor for the program, which is readable from `raise` to `lower`.
 #[derive(Debug)]
-pub(crate) struct Flag(EventFd);
+pub(crate) struct Flag(Fd);
 
 impl Flag {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?))
+        event_fd(0).map(Fd::lent).map(Self)
     }
 
     pub(crate) fn raise(&self) {
-        let _ = self.0.write(1);
+        let _ = uncancelled(|| nix::unistd::write(&self.0, &1u64.to_ne_bytes()));
     }
 
     pub(crate) fn lower(&self) {
-        let _ = self.0.read();
+        let _ = uncancelled(|| nix::unistd::read(&self.0, &mut [0; 8]));
     }
 }
 
 /// Whether the process could open the few descriptors that taking a connection needs.
 pub(crate) fn has_spare_descriptors() -> bool {
-    super::fork::without_fork(|| [(); 3].map(|()| Flag::new()).iter().all(Result::is_ok))
+    [0; 3].map(event_fd).iter().all(Result::is_ok)
 }
 
 impl AsFd for Flag {
@@ -51,37 +58,55 @@ impl AsFd for Flag {
     }
 }
 
+/// If the program closes its descriptors, it reports no more events, but still keeps time.
 #[derive(Debug)]
 pub(crate) struct Poller {
     epoll: Fd,
+    /// It is always readable, so it makes one edge each time that it is registered anew. Unlike a
+    /// write, that cannot reach a file of the program's that has taken its number.
     interrupt: Fd,
+    /// Where `wait` sleeps once the descriptors are gone.
+    parker: Parker,
 }
 
 impl Poller {
     pub(crate) fn new() -> io::Result<Arc<Self>> {
-        let poller = Self {
-            epoll: Fd::open(|| Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(|epoll| epoll.0))?,
-            interrupt: Fd::open(|| Flag::new().map(|flag| OwnedFd::from(flag.0)))?,
-        };
-        // Edge-triggered, so that it never has to be read.
-        poller.control(
-            libc::EPOLL_CTL_ADD,
-            &poller.interrupt,
-            INTERRUPT,
-            READABLE | Interest::EPOLLET,
-        )?;
+        let epoll = Fd::open(|| Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(|epoll| epoll.0))?;
+        let poller = Self { epoll, interrupt: event_fd(1)?, parker: Parker::default() };
+        poller.register_interrupt(libc::EPOLL_CTL_ADD)?;
         Ok(Arc::new(poller))
     }
 
-    /// Ends the current or next `wait`.
+    fn register_interrupt(&self, action: i32) -> io::Result<()> {
+        self.control(action, &self.interrupt, INTERRUPT, READABLE | Interest::EPOLLET)
+    }
+
+    /// Ends the current or next `wait`. If it then `is_closed`, a current one may never end.
     pub(crate) fn interrupt(&self) {
-        let _ = nix::unistd::write(&self.interrupt, &1u64.to_ne_bytes());
+        if self.register_interrupt(libc::EPOLL_CTL_MOD).is_err() {
+            self.epoll.disown_all();
+            self.parker.unpark();
+        }
+    }
+
+    /// Whether the program is known to have closed the descriptors.
+    pub(crate) fn is_closed(&self) -> bool {
+        !self.epoll.is_ours()
+    }
+
+    /// Finds out whether it has, without waking anybody.
+    #[expect(dead_code)]
+    pub(crate) fn check(&self) {
+        self.epoll.check();
     }
 
     /// Sleeps until something happens, and appends the tokens concerned.
     pub(crate) fn wait(&self, deadline: Deadline, tokens: &mut Vec<Token>) {
-        let timeout = deadline.map_or(EpollTimeout::NONE, |deadline| {
-            let left = deadline.saturating_duration_since(Instant::now());
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        if self.is_closed() {
+            return self.parker.sleep(None, left);
+        }
+        let timeout = left.map_or(EpollTimeout::NONE, |left| {
             EpollTimeout::try_from(left.as_nanos().div_ceil(1_000_000)).unwrap_or(EpollTimeout::MAX)
         });
         let mut events = [EpollEvent::empty(); 64];
@@ -89,6 +114,9 @@ impl Poller {
         let count = unsafe {
             libc::epoll_wait(raw(&self.epoll), events.as_mut_ptr().cast(), 64, timeout.into())
         };
+        if count < 0 && io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
+            self.epoll.disown_all();
+        }
         let ready = &events[..count.max(0) as usize];
         tokens.extend(ready.iter().map(EpollEvent::data).filter(|&token| token != INTERRUPT));
     }

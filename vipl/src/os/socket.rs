@@ -12,6 +12,7 @@ use nix::sys::socket::{
     SockaddrStorage, UnixAddr, getsockopt, setsockopt, sockopt,
 };
 
+use super::caller::uncancelled;
 use super::fork::Fd;
 use super::span::Span;
 
@@ -119,24 +120,19 @@ impl Socket {
     }
 
     pub(crate) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(sys::send(self.raw(), bytes, MsgFlags::MSG_NOSIGNAL)?)
+        Ok(uncancelled(|| sys::send(self.raw(), bytes, MsgFlags::MSG_NOSIGNAL))?)
     }
 
     pub(crate) fn receive(&self, bytes: &mut [u8]) -> io::Result<usize> {
-        Ok(sys::recv(self.raw(), bytes, MsgFlags::empty())?)
+        Ok(uncancelled(|| sys::recv(self.raw(), bytes, MsgFlags::empty()))?)
     }
 
     /// Sends a message with a copy of a descriptor.
     pub(crate) fn send_with(&self, bytes: &[u8], fd: &impl AsFd) -> io::Result<usize> {
         let fds = [fd.as_fd().as_raw_fd()];
         let rights = [ControlMessage::ScmRights(&fds)];
-        Ok(sys::sendmsg::<()>(
-            self.raw(),
-            &[IoSlice::new(bytes)],
-            &rights,
-            MsgFlags::MSG_NOSIGNAL,
-            None,
-        )?)
+        let (bytes, flags) = ([IoSlice::new(bytes)], MsgFlags::MSG_NOSIGNAL);
+        Ok(uncancelled(|| sys::sendmsg::<()>(self.raw(), &bytes, &rights, flags, None))?)
     }
 
     /// Receives a message, and its descriptor if it has one and this process has room for it.
@@ -152,7 +148,7 @@ impl Socket {
             // Room for exactly one: the kernel drops any others.
             message.msg_controllen = (size_of::<libc::cmsghdr>() + size_of::<RawFd>()) as _;
             // SAFETY: the message points to `bytes` and `rights`, with their true sizes.
-            let count = counted(unsafe {
+            let count = counted(|| unsafe {
                 libc::recvmsg(self.raw(), &mut message, libc::MSG_CMSG_CLOEXEC)
             })?;
             let brought = message.msg_controllen > size_of::<libc::cmsghdr>() as _
@@ -166,14 +162,14 @@ impl Socket {
     /// The kernel checks the addresses, so this cannot fault.
     pub(crate) fn send_spans(&self, spans: &[Span]) -> io::Result<usize> {
         // SAFETY: the kernel only reads the message and what it points to.
-        counted(unsafe { libc::sendmsg(self.raw(), &message_of(spans), libc::MSG_NOSIGNAL) })
+        counted(|| unsafe { libc::sendmsg(self.raw(), &message_of(spans), libc::MSG_NOSIGNAL) })
     }
 
     /// # Safety
     /// The spans may be written.
     pub(crate) unsafe fn receive_spans(&self, spans: &[Span]) -> io::Result<usize> {
         // SAFETY: as the caller promises.
-        counted(unsafe {
+        counted(|| unsafe {
             match spans {
                 // The kernel then has no list to copy in, which a poll would pay for each time.
                 [span] => libc::recv(self.raw(), span.pointer().cast(), span.len, 0),
@@ -185,12 +181,12 @@ impl Socket {
     /// Whether the peer has closed its end, or died.
     pub(crate) fn has_hung_up(&self) -> bool {
         let mut fds = [PollFd::new(self.as_fd(), PollFlags::from_bits_retain(libc::POLLRDHUP))];
-        poll(&mut fds, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
+        uncancelled(|| poll(&mut fds, PollTimeout::ZERO)).is_ok_and(|ready| ready > 0)
     }
 
     /// Sleeps until there is input, for at most `milliseconds`.
     pub(crate) fn await_input(&self, milliseconds: u16) -> bool {
-        poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], milliseconds)
+        uncancelled(|| poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], milliseconds))
             .is_ok_and(|ready| ready > 0)
     }
 
@@ -297,6 +293,6 @@ fn message_of(spans: &[Span]) -> libc::msghdr {
     message
 }
 
-fn counted(result: isize) -> io::Result<usize> {
-    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+fn counted(call: impl FnOnce() -> isize) -> io::Result<usize> {
+    uncancelled(|| usize::try_from(call()).map_err(|_| io::Error::last_os_error()))
 }

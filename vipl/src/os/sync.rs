@@ -1,8 +1,8 @@
 //! The mutex and the atomics. The loom models supply their own version of this module.
 
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
+pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
 
-use super::fork;
+use super::{caller, fork};
 
 pub(crate) type Guard<'a, T> = parking_lot::MutexGuard<'a, T>;
 
@@ -48,23 +48,6 @@ pub(crate) fn back_off(tries: &mut u32) {
     match tries {
         ..64 => std::hint::spin_loop(),
         64..128 => std::thread::yield_now(),
-        _ => std::thread::sleep(std::time::Duration::from_micros(50)),
-    }
-}
-
-/// A number that no other live thread has.
-#[inline(always)]
-pub(crate) fn thread_id() -> usize {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: the ABI keeps the thread's own pointer there. Reading it saves a call.
-    unsafe {
-        let id;
-        std::arch::asm!("mov {}, fs:0", out(reg) id, options(nostack, preserves_flags, readonly));
-        id
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    // SAFETY: it cannot fail.
-    unsafe {
-        libc::pthread_self() as usize
+        _ => caller::sleep(std::time::Duration::from_micros(50)),
     }
 }

@@ -40,18 +40,3 @@ pub(crate) fn request_short_slices() {
         unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0) };
     }
 }
-
-/// Runs a write to a descriptor that may be a broken pipe, without the signal reaching the program.
-#[cfg(feature = "stderr-log")]
-pub(crate) fn without_sigpipe<T>(write: impl FnOnce() -> nix::Result<T>) -> nix::Result<T> {
-    let pipe = SigSet::from(Signal::SIGPIPE);
-    let original = pipe.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let result = write();
-    if matches!(result, Err(nix::errno::Errno::EPIPE)) {
-        let now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: this only takes the pending signal, and writes nothing.
-        unsafe { libc::sigtimedwait(pipe.as_ref(), std::ptr::null_mut(), &now) };
-    }
-    let _ = original.thread_set_mask();
-    result
-}

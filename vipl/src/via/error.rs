@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::status::Fault;
 use crate::os::fork::PerProcess;
+use crate::os::limits;
 use crate::os::sync::Lock;
 
 /// The result of a call.
@@ -102,11 +103,7 @@ impl Error {
     /// The system refused something that was needed to do `what`.
     #[cold]
     pub(crate) fn system(what: &str, cause: &io::Error) -> Self {
-        let cure = match cause.raw_os_error() {
-            Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
-            Some(libc::EAGAIN) => "; raise the limit on threads (ulimit -u)",
-            _ => "",
-        };
+        let cure = limits::cure(cause).map(|cure| format!("; {cure}")).unwrap_or_default();
         Self::resource(format!("cannot {what}: {cause}{cure}")).with_source(cause).logged()
     }
 

@@ -2,6 +2,7 @@
 
 #[path = "../../../../vipl/src/os/biased.rs"]
 pub(crate) mod biased;
+pub(crate) mod caller;
 pub(crate) mod fence;
 pub(crate) mod mapping;
 pub(crate) mod span;

@@ -1,7 +1,7 @@
 //! The lock and the atomics.
 
 pub(crate) use loom::sync::MutexGuard as Guard;
-pub(crate) use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering, fence};
+pub(crate) use loom::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
 
 pub(crate) struct Lock<T>(loom::sync::Mutex<T>);
 
@@ -17,11 +17,6 @@ impl<T> Lock<T> {
     pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
         self.0.try_lock().ok()
     }
-}
-
-pub(crate) fn thread_id() -> usize {
-    loom::thread_local!(static PLACE: Box<u8> = Box::new(0));
-    PLACE.with(|place| (&raw const **place).addr())
 }
 
 pub(crate) fn back_off(_tries: &mut u32) {

@@ -15,7 +15,8 @@ use std::sync::{Arc, OnceLock};
 use rdma_sys::*;
 
 pub(super) use self::queue_pair::{Path, QueuePair, Verb, Work};
-use crate::os::fork::close_in_child;
+use crate::os::caller::uncancelled;
+use crate::os::fork::{above_standard_descriptors, close_in_child};
 use crate::os::span::Span;
 
 macro_rules! functions {
@@ -105,7 +106,7 @@ impl<T> Owned<T> {
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: each object holds what it was made from, so that is released after it.
-        if let Err(error) = checked(unsafe { (self.release)(self.raw()) }) {
+        if let Err(error) = checked(uncancelled(|| unsafe { (self.release)(self.raw()) })) {
             // The kernel still holds the object and its pages, until the context is closed.
             tracing::info!("the RDMA device refused to release an object: {error}");
         }
@@ -167,7 +168,9 @@ impl Context {
             let missing =
                 || io::Error::other("libibverbs has no driver for it; install ibverbs-providers");
             let context = device.ok_or_else(missing).and_then(|device| {
-                Owned::new((api().ibv_open_device)(device), api().ibv_close_device)
+                above_standard_descriptors(|| {
+                    Owned::new((api().ibv_open_device)(device), api().ibv_close_device)
+                })
             });
             (api().ibv_free_device_list)(list.as_ptr());
             context.map(|context| Self {
@@ -203,7 +206,10 @@ impl Context {
             // SAFETY: the event is written before it is read. Its type is read as a number, since a
             // newer library may know more of them.
             unsafe {
-                if (api().ibv_get_async_event)(self.context.raw(), event.as_mut_ptr()) != 0 {
+                if uncancelled(|| {
+                    (api().ibv_get_async_event)(self.context.raw(), event.as_mut_ptr())
+                }) != 0
+                {
                     return failed || !crate::os::socket::would_block(&io::Error::last_os_error());
                 }
                 let kind = (&raw const (*event.as_ptr()).event_type).cast::<u32>().read();
@@ -267,8 +273,9 @@ impl Domain {
         // SAFETY: each object is made from live ones, which the result keeps.
         unsafe {
             let pd = Owned::new((api().ibv_alloc_pd)(raw), api().ibv_dealloc_pd)?;
-            let channel =
-                Owned::new((api().ibv_create_comp_channel)(raw), api().ibv_destroy_comp_channel)?;
+            let channel = above_standard_descriptors(|| {
+                Owned::new((api().ibv_create_comp_channel)(raw), api().ibv_destroy_comp_channel)
+            })?;
             let cq = Owned::new(
                 (api().ibv_create_cq)(raw, entries as c_int, ptr::null_mut(), channel.raw(), 0),
                 api().ibv_destroy_cq,
@@ -293,12 +300,14 @@ impl Domain {
         // SAFETY: as the caller promises.
         unsafe {
             let mr = Owned::new(
-                (api().ibv_reg_mr)(
-                    self.pd.raw(),
-                    span.pointer().cast(),
-                    span.len,
-                    rights.bits() as c_int,
-                ),
+                uncancelled(|| {
+                    (api().ibv_reg_mr)(
+                        self.pd.raw(),
+                        span.pointer().cast(),
+                        span.len,
+                        rights.bits() as c_int,
+                    )
+                }),
                 api().ibv_dereg_mr,
             )?;
             Ok(Registration {
@@ -345,7 +354,7 @@ impl Domain {
     /// Has the next completion make the descriptor readable.
     pub(super) fn request_event(&self) {
         // SAFETY: the CQ is live.
-        unsafe { ibv_req_notify_cq(self.cq.raw(), 0) };
+        uncancelled(|| unsafe { ibv_req_notify_cq(self.cq.raw(), 0) });
     }
 
     /// Says whether there was an event. An error means that the device has failed.
@@ -353,7 +362,9 @@ impl Domain {
         let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is live, and each event is acknowledged at once.
         unsafe {
-            if (api().ibv_get_cq_event)(self.channel.raw(), &mut cq, &mut context) != 0 {
+            if uncancelled(|| (api().ibv_get_cq_event)(self.channel.raw(), &mut cq, &mut context))
+                != 0
+            {
                 return Some(io::Error::last_os_error())
                     .filter(|error| !crate::os::socket::would_block(error))
                     .map_or(Ok(false), Err);

@@ -1,0 +1,55 @@
+//! The process's limits, and which of them a failed system call has met.
+
+use std::io;
+
+/// The soft limit, if there is one.
+fn soft(resource: u32) -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the kernel writes one `rlimit`.
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    Some(limit.rlim_cur).filter(|&limit| limit != libc::RLIM_INFINITY)
+}
+
+/// Making a file longer than the limit raises SIGXFSZ, even if the file is only in memory.
+pub(super) fn check_file_size(len: usize) -> io::Result<()> {
+    match soft(libc::RLIMIT_FSIZE as _) {
+        Some(limit) if len as u64 > limit => Err(io::Error::from_raw_os_error(libc::EFBIG)),
+        _ => Ok(()),
+    }
+}
+
+/// The error of a failed `mmap`. Its EAGAIN means that the program has called `mlockall`.
+pub(super) fn mapping_error(error: io::Error) -> io::Error {
+    match error.raw_os_error() {
+        Some(libc::EAGAIN) => io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            "the program locks all its memory; raise the limit on that (ulimit -l)",
+        ),
+        _ => error,
+    }
+}
+
+/// What the user can do about an error.
+pub(crate) fn cure(error: &io::Error) -> Option<&'static str> {
+    let is_set = |resource| soft(resource).is_some();
+    Some(match error.raw_os_error()? {
+        libc::EMFILE => "raise the limit on open files (ulimit -n)",
+        libc::ENFILE => "raise the system's limit on open files (sysctl fs.file-max)",
+        libc::EFBIG => "raise the limit on the size of files (ulimit -f), which memory files obey",
+        libc::EAGAIN => "raise the limit on threads (ulimit -u, or the cgroup's pids.max)",
+        libc::ENOMEM => match (is_set(libc::RLIMIT_AS as _), is_set(libc::RLIMIT_DATA as _)) {
+            (true, true) => "raise the limits on address space and data (ulimit -v and -d)",
+            (true, false) => "raise the limit on address space (ulimit -v)",
+            (false, true) => "raise the limit on data (ulimit -d)",
+            (false, false) => {
+                "free some, or raise the limit on mappings (sysctl vm.max_map_count) \
+                 or, after mlockall, on locked memory (ulimit -l)"
+            }
+        },
+        libc::EBADF => {
+            "the program has closed the library's file descriptors; close the NIC and open it again"
+        }
+        libc::EPERM | libc::ENOSYS => "a sandbox may forbid the system call",
+        _ => return None,
+    })
+}
