@@ -7,11 +7,16 @@
 
 mod models;
 mod os;
+mod transport {
+    pub(crate) use crate::record;
+}
 
 #[path = "../../../vipl/src/transport/shm/doorbell.rs"]
 mod doorbell;
 #[path = "../../../vipl/src/via/handle.rs"]
 mod handle;
+#[path = "../../../vipl/src/transport/record.rs"]
+pub(crate) mod record;
 #[path = "../../../vipl/src/transport/shm/ring.rs"]
 mod ring;
 #[path = "../../../vipl/src/via/slots.rs"]

@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::link::endpoint::{Endpoint, admit};
+use crate::link::endpoint::{Endpoint, Leniency};
 use crate::link::linger::DrainTimeout;
-use crate::link::{End, Link};
+use crate::link::{End, Link, Read, admit};
 use crate::os::fork::Fd;
 use crate::os::poller::{Poller, Watched};
 use crate::os::socket::Socket;
 use crate::os::span::Span;
 use crate::provider::{DescriptorAddress, Handle, MemAttributes, MemHandle};
-use crate::transport::AnyPipe;
 use crate::transport::tcp::TcpPipe;
+use crate::transport::{AnyPipe, Flush};
 use crate::via::descriptor::{ControlSegment, Segment, control};
 use crate::via::path::Path;
 use crate::via::pins::{Pins, TRUSTED};
@@ -83,7 +83,7 @@ impl Arena {
         let at = self.descriptors.as_mut_ptr().wrapping_add(index).expose_provenance();
         let posted =
             admit(&mut endpoint.pins, DescriptorAddress(at), TRUSTED, queue, Path::General);
-        endpoint.queue(queue).push(posted.expect("it is trusted"));
+        endpoint.queue(queue).push(posted.expect("it is trusted").0);
         self.is_open[1 + index] =
             queue == WorkQueue::Recv || control & control::OP_MASK == control::OP_RDMA_READ;
         self.posted[queue as usize].push_back(index);
@@ -145,9 +145,10 @@ pub fn frames(input: &[u8]) -> usize {
         access: Access::READ_WRITE,
         flow_control: setup & 8 != 0,
     };
+    let lenient = Leniency::Lenient { rnr_timeout: Duration::from_millis(100) };
+    let leniency = if setup & 16 != 0 { Leniency::Strict } else { lenient };
     let pins = Pins::new(Handle(2), Arena::NIC, Handle::NULL);
-    let (mut arena, mut endpoint) =
-        (Arena::new(), Endpoint::new(attributes, setup & 16 != 0, pins));
+    let (mut arena, mut endpoint) = (Arena::new(), Endpoint::new(attributes, leniency, pins));
     let ends = std::os::unix::net::UnixStream::pair().expect("a socket pair");
     let [ours, theirs] = <[_; 2]>::from(ends).map(|end| {
         let end = Fd::open(|| end.set_nonblocking(true).map(|()| end.into()));
@@ -171,7 +172,7 @@ pub fn frames(input: &[u8]) -> usize {
             21..=25 => arena.post(&mut endpoint, WorkQueue::Recv, 0, 2 * len),
             26..=28 => {
                 arena.post(&mut endpoint, WorkQueue::Send, (fields[0] % 16).into(), len);
-                link.push(&mut endpoint, cut & 2 != 0);
+                link.push(&mut endpoint, if cut & 2 != 0 { Flush::Deferred } else { Flush::Now });
             }
             29 => {
                 now += Duration::from_millis(60);
@@ -192,12 +193,12 @@ pub fn frames(input: &[u8]) -> usize {
         let piece = if cut < 96 { unsent.len().min(cut.into()) } else { unsent.len() };
         unsent.drain(..theirs.send(&unsent[..piece]).unwrap_or(0));
         link.on_event();
-        link.progress(&mut endpoint, cut & 1 != 0);
+        link.progress(&mut endpoint, if cut & 1 != 0 { Read::Drain } else { Read::Batch });
         let _ = theirs.receive(&mut [0; 4096]);
         successes += arena.reap(&mut endpoint);
     }
-    let end = link.end().unwrap_or(End::Closed);
-    link.close(&mut endpoint, end, DrainTimeout::new()).advance();
+    link.stop(&mut endpoint, End::Disconnected);
+    link.close(&mut endpoint, DrainTimeout::new()).map(|mut linger| linger.advance());
     endpoint.flush(WorkQueue::Recv);
     successes += arena.reap(&mut endpoint);
     endpoint.pins.release_all();

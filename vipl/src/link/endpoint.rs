@@ -1,15 +1,14 @@
-//! The part of a VI that the data path works on, and the rules for its descriptors.
+//! The part of a VI that the data path works on: its two work queues. Only this file completes a
+//! descriptor.
 
-use crate::os::span::{Cursor, Span};
-use crate::transport::Grant;
-use crate::via::attributes::{Access, Reliability, ViAttributes, WorkQueue};
-use crate::via::descriptor::{DescriptorAddress, Pinned, control};
+use std::time::Duration;
+
+use crate::via::attributes::{Reliability, ViAttributes, WorkQueue};
+use crate::via::descriptor::{DescriptorAddress, Pinned};
 use crate::via::error::ErrorCode;
-use crate::via::limits::MAX_SEGMENTS;
-use crate::via::path::Path::{self, General};
+use crate::via::path::Path;
 use crate::via::pins::Pins;
 use crate::via::queue::{Posted, Queue};
-use crate::via::region::MemHandle;
 use crate::via::status::{Fault, Operation, Status};
 
 /// A shared receive queue, as a VI sees it.
@@ -18,7 +17,7 @@ pub(crate) trait ReceivePool: Send {
     fn take(&mut self) -> Option<Posted>;
 }
 
-/// An error for the NIC's error handler.
+/// An error that no descriptor can carry, for the NIC's error handler.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AsyncError {
     pub(crate) code: ErrorCode,
@@ -27,7 +26,7 @@ pub(crate) struct AsyncError {
 }
 
 /// What a VI has done since it was created.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Counters {
     /// Descriptors of the send queue that succeeded, and their bytes.
     pub(crate) sent: u64,
@@ -35,107 +34,36 @@ pub(crate) struct Counters {
     /// Descriptors of the receive queue that succeeded, and their bytes.
     pub(crate) received: u64,
     pub(crate) bytes_received: u64,
-    /// Descriptors that failed other than by a flush, and alarms.
+    /// Descriptors that failed other than by a flush, and asynchronous errors.
     pub(crate) errors: u64,
 }
 
-impl Counters {
-    #[inline]
-    pub(super) fn count_sent(&mut self, length: u32) {
-        self.sent += 1;
-        self.bytes_sent += u64::from(length);
-    }
-
-    #[inline]
-    pub(super) fn count_received(&mut self, length: u32) {
-        self.received += 1;
-        self.bytes_received += u64::from(length);
-    }
-}
-
-/// The buffers of a descriptor, with the region that each is in.
-#[derive(Debug, Default)]
-pub(super) struct Buffers {
-    pub(super) cursor: Cursor,
-    pub(super) regions: Vec<MemHandle>,
-}
-
-impl Buffers {
-    #[inline]
-    pub(super) fn clear(&mut self) {
-        self.cursor.clear();
-        self.regions.clear();
-    }
-
-    #[inline]
-    pub(super) fn push(&mut self, region: MemHandle, span: Span) {
-        if span.len != 0 {
-            self.cursor.push(span);
-            self.regions.push(region);
-        }
-    }
-}
-
-/// A descriptor of the send queue, copied and checked.
-pub(super) struct Work {
-    pub(super) operation: Operation,
-    pub(super) immediate: u32,
-    pub(super) flags_immediate: bool,
-    pub(super) fenced: bool,
-    pub(super) region: MemHandle,
-    /// For a send, only the length counts.
-    pub(super) remote: Span,
+/// The allowances for old programs that a VI makes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Leniency {
+    Strict,
+    /// Without flow control, a message waits this long for a receive.
+    Lenient {
+        rnr_timeout: Duration,
+    },
 }
 
 pub(crate) struct Endpoint {
     pub(crate) attributes: ViAttributes,
-    pub(crate) strict: bool,
+    pub(crate) leniency: Leniency,
     pub(crate) send: Queue,
     pub(crate) recv: Queue,
     pub(crate) pool: Option<Box<dyn ReceivePool>>,
     pub(crate) pins: Pins,
-    pub(crate) alarms: Vec<AsyncError>,
+    /// Raised, and not yet passed to the NIC.
+    pub(crate) errors: Vec<AsyncError>,
     pub(crate) counters: Counters,
 }
 
-/// Checks a descriptor that is being posted, and clears its status. `None` if it may not be touched.
-#[inline(always)]
-pub(crate) fn admit(
-    pins: &mut Pins,
-    address: DescriptorAddress,
-    region: u64,
-    queue: WorkQueue,
-    path: Path,
-) -> Option<Posted> {
-    let head = pins.descriptor(address, region, 0, path)?;
-    let segments = head.segment_count();
-    // With too many segments, none is read: the descriptor fails for its format.
-    if usize::from(segments) <= MAX_SEGMENTS + 1 {
-        pins.descriptor(address, region, segments, path)?;
-    }
-    let operation = match (queue, head.control() & control::OP_MASK) {
-        (WorkQueue::Recv, _) => Operation::Receive,
-        (_, control::OP_RDMA_WRITE) => Operation::RdmaWrite,
-        (_, control::OP_RDMA_READ) => Operation::RdmaRead,
-        _ => Operation::Send,
-    };
-    head.set_status(Status(0));
-    Some(Posted { address, region, segments, operation, status: Status(0) })
-}
-
 impl Endpoint {
-    pub(crate) fn new(attributes: ViAttributes, strict: bool, pins: Pins) -> Self {
-        let (send, recv) = Default::default();
-        Self {
-            attributes,
-            strict,
-            send,
-            recv,
-            pool: None,
-            pins,
-            alarms: Vec::new(),
-            counters: Counters::default(),
-        }
+    pub(crate) fn new(attributes: ViAttributes, leniency: Leniency, pins: Pins) -> Self {
+        let (send, recv, errors, counters) = Default::default();
+        Self { attributes, leniency, send, recv, pool: None, pins, errors, counters }
     }
 
     #[inline]
@@ -147,8 +75,19 @@ impl Endpoint {
     }
 
     #[inline]
+    pub(crate) fn is_strict(&self) -> bool {
+        matches!(self.leniency, Leniency::Strict)
+    }
+
+    #[inline]
     pub(super) fn is_reliable(&self) -> bool {
         self.attributes.reliability != Reliability::Unreliable
+    }
+
+    /// Whether a send completes only once the peer has acknowledged it.
+    #[inline]
+    pub(super) fn needs_ack(&self) -> bool {
+        self.attributes.reliability == Reliability::Reception
     }
 
     #[cold]
@@ -158,68 +97,7 @@ impl Endpoint {
         operation: Operation,
         descriptor: Option<DescriptorAddress>,
     ) {
-        self.alarms.push(AsyncError { code, operation, descriptor });
-    }
-
-    /// The descriptor and its control field, if it is well formed for its operation.
-    #[inline]
-    fn open(&mut self, posted: Posted) -> Result<(Pinned, u16), Fault> {
-        let (code, address_segments) = match posted.operation {
-            Operation::RdmaWrite => (control::OP_RDMA_WRITE, 1),
-            Operation::RdmaRead if self.is_reliable() => (control::OP_RDMA_READ, 1),
-            Operation::RdmaRead => return Err(Fault::Format),
-            _ => (control::OP_SENDRECV, 0),
-        };
-        if usize::from(posted.segments).wrapping_sub(address_segments) > MAX_SEGMENTS {
-            return Err(Fault::Format);
-        }
-        let descriptor = self
-            .pins
-            .descriptor(posted.address, posted.region, posted.segments, General)
-            .ok_or(Fault::Protection)?;
-        let control = descriptor.control();
-        if control & (control::OP_MASK | control::RESERVED) != code {
-            return Err(Fault::Format);
-        }
-        Ok((descriptor, control))
-    }
-
-    /// Checks a descriptor of the send queue, and lists its buffers.
-    #[inline]
-    pub(super) fn read_work(
-        &mut self,
-        posted: Posted,
-        buffers: &mut Buffers,
-    ) -> Result<Work, Fault> {
-        let (descriptor, control) = self.open(posted)?;
-        let is_rdma = posted.operation != Operation::Send;
-        let target = if is_rdma { descriptor.segment(0) } else { Default::default() };
-        let mut covered = true;
-        buffers.clear();
-        for index in u16::from(is_rdma)..posted.segments {
-            let segment = descriptor.segment(index);
-            let span = segment.span();
-            covered &= self.pins.covers(segment.region, span, General);
-            buffers.push(segment.region, span);
-        }
-        let length = buffers.cursor.remaining();
-        if length > self.attributes.max_transfer_size
-            || (self.strict && descriptor.length() as usize != length)
-        {
-            return Err(Fault::Length);
-        }
-        if !covered {
-            return Err(Fault::Protection);
-        }
-        Ok(Work {
-            operation: posted.operation,
-            immediate: descriptor.immediate(),
-            flags_immediate: control & control::IMMEDIATE != 0
-                && posted.operation != Operation::RdmaRead,
-            fenced: control & control::FENCE != 0,
-            region: target.region,
-            remote: Span::new(target.address as usize, length),
-        })
+        self.errors.push(AsyncError { code, operation, descriptor });
     }
 
     /// The receive that the next message will consume.
@@ -232,130 +110,104 @@ impl Endpoint {
         })
     }
 
-    /// Lists where a message goes. Only the bytes that it really fills must be registered.
-    #[inline]
-    pub(super) fn read_receive(
+    /// Completes the oldest unfinished descriptor of the send queue, which has succeeded.
+    #[inline(always)]
+    pub(super) fn complete_send(&mut self, descriptor: Pinned, operation: Operation, length: u32) {
+        self.counters.sent += 1;
+        self.counters.bytes_sent += u64::from(length);
+        // Programs expect a send's fields to be left alone, so this only corrects a wrong one.
+        if descriptor.length() != length {
+            descriptor.set_length(length);
+        }
+        self.complete(WorkQueue::Send, descriptor, Status::new(operation, None));
+    }
+
+    /// Completes the oldest unfinished receive.
+    #[inline(always)]
+    pub(super) fn complete_recv(
         &mut self,
-        posted: Posted,
-        mut length: usize,
-        buffers: &mut Buffers,
-    ) -> Result<(), Fault> {
-        let (descriptor, _) = self.open(posted)?;
-        let mut covered = true;
-        for index in 0..posted.segments {
-            let segment = descriptor.segment(index);
-            let span = segment.span().take(length);
-            covered &= self.pins.covers(segment.region, span, General);
-            buffers.push(segment.region, span);
-            length -= span.len;
+        descriptor: Pinned,
+        status: Status,
+        length: u32,
+        immediate: u32,
+    ) {
+        let length = if status.is_ok() { length } else { 0 };
+        self.counters.received += u64::from(status.is_ok());
+        self.counters.bytes_received += u64::from(length);
+        descriptor.set_length(length);
+        descriptor.set_immediate(immediate);
+        self.complete(WorkQueue::Recv, descriptor, status);
+    }
+
+    #[inline(always)]
+    fn complete(&mut self, queue: WorkQueue, descriptor: Pinned, status: Status) {
+        descriptor.set_status(status);
+        self.record(queue, descriptor.address(), status);
+    }
+
+    #[inline(always)]
+    fn record(&mut self, queue: WorkQueue, address: DescriptorAddress, status: Status) {
+        if !status.is_ok() {
+            self.count_fault(address, status);
         }
-        match (length, covered) {
-            (1.., _) => Err(Fault::Length),
-            (0, false) => Err(Fault::Protection),
-            (0, true) => Ok(()),
+        self.queue(queue).finish(status);
+    }
+
+    #[cold]
+    fn count_fault(&mut self, address: DescriptorAddress, status: Status) {
+        if let Some(fault) = status.fault().filter(|&fault| fault != Fault::Flushed) {
+            self.counters.errors += 1;
+            let vi = self.pins.vi();
+            tracing::info!("VI {vi}: the descriptor at {:#x} failed: {fault}", address.0);
         }
     }
 
-    /// What the peer may do to a region through this VI.
+    /// The oldest unfinished descriptor. If its own memory may no longer be touched, it has now
+    /// finished without a status: as flushed, or else with a protection fault.
     #[inline]
-    pub(super) fn grant(&mut self, region: MemHandle) -> Option<Grant> {
-        let pin = self.pins.get(region, General)?;
-        let access = pin.access.shared_with(self.attributes.access);
-        (access != Access::NONE).then_some(Grant {
-            region,
-            span: pin.span,
-            access,
-            for_receive: false,
-        })
-    }
-
-    /// Whether the peer may do that to `span`. For no bytes at all, only the VI must allow it.
-    #[inline]
-    pub(super) fn permits(&mut self, access: Access, region: MemHandle, span: Span) -> bool {
-        if span.len == 0 {
-            return self.attributes.access.allows(access);
+    fn reopen_head(&mut self, queue: WorkQueue, fault: Option<Fault>) -> Option<(Posted, Pinned)> {
+        let posted = *self.queue(queue).waiting(0).expect("a descriptor is waiting");
+        let descriptor = self.pins.descriptor(posted.address, posted.region, 0, Path::General);
+        if descriptor.is_none() {
+            // A program may well free its descriptors before it disconnects.
+            let fault = fault.filter(|&fault| fault == Fault::Flushed).unwrap_or_else(|| {
+                self.raise(ErrorCode::CompletionProtection, posted.operation, Some(posted.address));
+                Fault::Protection
+            });
+            self.record(queue, posted.address, Status::new(posted.operation, Some(fault)));
         }
-        self.grant(region)
-            .is_some_and(|grant| grant.access.allows(access) && grant.span.contains(span))
+        Some((posted, descriptor?))
     }
 
     /// Finishes the oldest unfinished descriptor of the send queue. False if it failed.
     #[inline]
     pub(super) fn finish_send(&mut self, outcome: Result<u32, Fault>) -> bool {
-        let posted = *self.send.waiting(0).expect("a ticket has a descriptor");
-        if let Ok(length) = outcome {
-            self.counters.count_sent(length);
-        }
-        self.finish(
-            WorkQueue::Send,
-            posted,
-            Status::new(posted.operation, outcome.err()),
-            |descriptor| {
-                // Programs expect a send's fields to be left alone, so this only corrects a wrong one.
-                if let Ok(length) = outcome
-                    && descriptor.length() != length
-                {
-                    descriptor.set_length(length);
-                }
-            },
-        )
+        let Ok(length) = outcome.map_err(|fault| self.fail(WorkQueue::Send, fault)) else {
+            return false;
+        };
+        self.reopen_head(WorkQueue::Send, None)
+            .map(|(posted, descriptor)| self.complete_send(descriptor, posted.operation, length))
+            .is_some()
     }
 
     /// Finishes the oldest unfinished receive. False if it failed.
     #[inline]
-    pub(super) fn finish_receive(&mut self, status: Status, length: u32, immediate: u32) -> bool {
-        let posted = *self.recv.waiting(0).expect("a message has a receive");
-        let length = if status.is_ok() { length } else { 0 };
-        if status.is_ok() {
-            self.counters.count_received(length);
-        }
-        self.finish(WorkQueue::Recv, posted, status, |descriptor| {
-            descriptor.set_length(length);
-            descriptor.set_immediate(immediate);
-        })
+    pub(super) fn finish_recv(&mut self, status: Status, length: u32, immediate: u32) -> bool {
+        self.reopen_head(WorkQueue::Recv, status.fault())
+            .map(|(_, descriptor)| self.complete_recv(descriptor, status, length, immediate))
+            .is_some_and(|()| status.is_ok())
     }
 
-    #[inline]
-    fn finish(
-        &mut self,
-        queue: WorkQueue,
-        posted: Posted,
-        mut status: Status,
-        fill: impl FnOnce(Pinned),
-    ) -> bool {
-        match self.pins.descriptor(posted.address, posted.region, 0, General) {
-            Some(descriptor) => {
-                fill(descriptor);
-                descriptor.set_status(status);
-            }
-            // A program may well free its descriptors before it disconnects.
-            None if status.fault() == Some(Fault::Flushed) => {}
-            None => {
-                self.raise(ErrorCode::CompletionProtection, posted.operation, Some(posted.address));
-                status = Status::new(posted.operation, Some(Fault::Protection));
-            }
+    fn fail(&mut self, queue: WorkQueue, fault: Fault) {
+        if let Some((posted, descriptor)) = self.reopen_head(queue, Some(fault)) {
+            self.complete(queue, descriptor, Status::new(posted.operation, Some(fault)));
         }
-        if let Some(fault) = status.fault().filter(|&fault| fault != Fault::Flushed) {
-            self.count_fault(posted.address, fault);
-        }
-        self.queue(queue).finish(status);
-        status.is_ok()
-    }
-
-    #[cold]
-    fn count_fault(&mut self, descriptor: DescriptorAddress, fault: Fault) {
-        self.counters.errors += 1;
-        tracing::info!(
-            "VI {}: the descriptor at {:#x} failed: {fault}",
-            self.pins.vi(),
-            descriptor.0
-        );
     }
 
     /// Finishes every unfinished descriptor of a queue as flushed.
     pub(crate) fn flush(&mut self, queue: WorkQueue) {
-        while let Some(&posted) = self.queue(queue).waiting(0) {
-            self.finish(queue, posted, Status::new(posted.operation, Some(Fault::Flushed)), |_| {});
+        while self.queue(queue).unfinished() != 0 {
+            self.fail(queue, Fault::Flushed);
         }
     }
 }

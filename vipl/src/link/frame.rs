@@ -6,22 +6,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::os::span::Span;
 use crate::transport::{Pipe, RecordFlags};
 
-/// How many bytes of requests may be on their way, or held at the peer. The last may overshoot.
-pub(super) const WINDOW: u32 = 2 << 20;
-
-/// How many RDMA reads may await their replies.
-pub(super) const MAX_READS: usize = 64;
-
 pub(super) const HEADER: usize = size_of::<Header>();
 
-/// What a request takes from the window: about what it costs to hold.
-#[inline]
-pub(super) fn cost_of(payload_len: usize) -> u32 {
-    128 + payload_len as u32
-}
+/// The peer has broken the protocol.
+pub(super) struct Malformed;
 
 /// Requests are numbered from 1, are paid for from the window, and take effect in order. The other
-/// kinds pass a request that is held for want of a receive.
+/// kinds pass a request that waits for a receive.
 pub(super) mod kind {
     pub(crate) const SEND: u8 = 1;
     pub(crate) const WRITE: u8 = 2;
@@ -61,16 +52,20 @@ impl Header {
         Self { kind, ..Self::default() }
     }
 
-    /// Writes a send's header as whole words, which spares the processor a stall.
+    /// It goes as whole words, which spares the processor a stall.
     ///
     /// # Safety
     /// `room` is writable, and holds a header.
-    #[inline]
-    pub(super) unsafe fn write_send(room: Span, flags: u8, length: u32, immediate: u32) {
-        let first = u64::from(kind::SEND) | u64::from(flags) << 8 | u64::from(length) << 32;
-        let words = [first.to_le(), u64::from(immediate).to_le(), 0];
+    #[inline(always)]
+    pub(super) unsafe fn write(&self, room: Span) {
+        let pair = |low: u32, high: U32| u64::from(low) | u64::from(high.get()) << 32;
+        let words = [
+            pair(u32::from(self.kind) | u32::from(self.flags) << 8, self.length),
+            pair(self.immediate.get(), self.region),
+            self.number.get(),
+        ];
         // SAFETY: as the caller promises.
-        unsafe { room.pointer().cast::<[u64; 3]>().write_unaligned(words) }
+        unsafe { room.pointer().cast::<[u64; 3]>().write_unaligned(words.map(u64::to_le)) }
     }
 
     /// Copies the header out of a record, and gives what follows it.
@@ -106,9 +101,10 @@ impl Header {
         }
     }
 
+    /// What a request takes from the window: about what it costs to hold.
     #[inline]
     pub(super) fn cost(&self) -> u32 {
-        cost_of(self.payload_len())
+        128 + self.payload_len() as u32
     }
 
     #[inline]
@@ -127,12 +123,15 @@ impl Header {
     pub(super) fn put(&self, pipe: &mut dyn Pipe, inline: usize, fill: impl FnOnce(Span)) -> bool {
         let Some(room) = pipe.reserve(HEADER + inline) else { return false };
         // SAFETY: the pipe has lent room for at least a header.
-        unsafe { room.pointer().cast::<Self>().write_unaligned(*self) };
+        unsafe { self.write(room) };
         fill(room.skip(HEADER));
         let one_sided =
             self.kind == kind::READ || (self.kind == kind::WRITE && !self.has(flag::IMMEDIATE));
-        let (bulk, report) = (inline < self.payload_len(), self.kind == kind::ACK);
-        pipe.commit(HEADER + inline, RecordFlags { bulk, one_sided, report });
+        let mut flags = RecordFlags::empty();
+        flags.set(RecordFlags::BULK, inline < self.payload_len());
+        flags.set(RecordFlags::ONE_SIDED, one_sided);
+        flags.set(RecordFlags::REPORT, self.kind == kind::ACK);
+        pipe.commit(HEADER + inline, flags);
         true
     }
 

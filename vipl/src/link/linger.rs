@@ -1,5 +1,5 @@
-//! The end of a link: its last frame, and the wait for it to arrive. This touches none of the
-//! program's memory.
+//! A closed link's last output, and the wait for it to arrive. This touches none of the program's
+//! memory.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +7,10 @@ use super::frame::Header;
 use crate::os::span::Cursor;
 use crate::transport::AnyPipe;
 
-/// Bounds a wait for the peer: 1 s without progress, or 3 s in all.
+/// A disconnect waits for its peer this long without progress, and this long in all.
+const WITHOUT_PROGRESS: Duration = Duration::from_secs(1);
+const IN_ALL: Duration = Duration::from_secs(3);
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct DrainTimeout {
     began: Instant,
@@ -21,13 +24,12 @@ impl DrainTimeout {
     }
 
     /// Any change in `mark` is progress.
-    pub(crate) fn has_run_out(&mut self, mark: u64) -> bool {
+    pub(crate) fn has_expired(&mut self, mark: u64) -> bool {
         let now = Instant::now();
         if mark != self.progress.0 {
             self.progress = (mark, now);
         }
-        now - self.progress.1 >= Duration::from_secs(1)
-            || now - self.began >= Duration::from_secs(3)
+        now - self.progress.1 >= WITHOUT_PROGRESS || now - self.began >= IN_ALL
     }
 }
 
@@ -52,7 +54,7 @@ impl Linger {
         }
         self.pipe.flush();
         let pending = self.pipe.linger() + rest.remaining() + usize::from(self.last.is_some());
-        pending == 0 || self.pipe.failure().is_some() || self.timeout.has_run_out(pending as u64)
+        pending == 0 || self.pipe.failure().is_some() || self.timeout.has_expired(pending as u64)
     }
 
     pub(crate) fn on_event(&mut self) {

@@ -1,338 +1,532 @@
 //! VIA's data path, written once for every transport: frames, matching, protection and
-//! acknowledgements. A link joins an endpoint to a pipe, and is used under its VI's lock.
+//! acknowledgements. A link joins a sender and a receiver to a pipe, and is used under its VI's lock.
 
-mod delivery;
+mod buffers;
+mod direct;
+mod end;
 pub(crate) mod endpoint;
+mod flow;
 mod frame;
-mod inbound;
+mod in_flight;
 pub(crate) mod linger;
-mod outbound;
 mod pause;
-mod shortcut;
-mod tickets;
+mod recv;
+mod rules;
+mod send;
+#[cfg(test)]
+mod tests;
+mod unexpected;
 
-use std::fmt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+pub(crate) use self::end::End;
 use self::endpoint::Endpoint;
-use self::frame::{Header, kind};
-use self::inbound::{Inbound, Malformed};
+use self::flow::Flow;
+use self::frame::{Malformed, kind};
 use self::linger::{DrainTimeout, Linger};
-use self::outbound::Outbound;
-use self::pause::Pause;
-pub(crate) use self::shortcut::Glance;
-use self::tickets::{Awaits, Tickets};
+use self::pause::{Absence, Pause};
+use self::recv::{Context, PeerEvent, Receiver};
+pub(crate) use self::recv::{Polled, Read};
+pub(crate) use self::rules::admit;
+use self::send::Sender;
 use crate::os::park::{Deadline, earliest};
-use crate::transport::shm::ShmPipe;
-use crate::transport::{AnyPipe, Failure, Gap, Interest};
-use crate::via::attributes::Reliability;
+use crate::transport::{AnyPipe, Failure, Flush, Interest, SelectiveWakeup};
+use crate::via::descriptor::Pinned;
+use crate::via::path::Path;
+use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
-use crate::via::status::{Operation, Status};
 
-/// Why a link is over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum End {
-    /// A disconnect, by either side.
-    Closed,
-    BrokenHere,
-    BrokenThere,
-    Lost(Failure),
+/// Which side found that the link is over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    Local,
+    Peer,
 }
 
-impl fmt::Display for End {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Closed => "the peer disconnected",
-            Self::BrokenHere => "a fault on this side ended it",
-            Self::BrokenThere => "a fault on the peer's side ended it",
-            Self::Lost(Failure::HungUp) => "the peer's process ended or closed it",
-            Self::Lost(Failure::Silent) => "the peer no longer answers",
-            Self::Lost(Failure::Malformed) => "the peer broke the protocol",
-            Self::Lost(Failure::Device) => "the RDMA device failed",
-        })
+enum State {
+    Open {
+        pipe: AnyPipe,
+        pause: Option<Pause>,
+    },
+    /// It has let its pipe go, and waits for another.
+    Paused(Absence),
+    /// It is over, but the peer is in the middle of a direct copy. So no descriptor is flushed yet.
+    Revoking {
+        pipe: AnyPipe,
+        end: End,
+        origin: Origin,
+    },
+    /// The peer is gone. Sends that completed there are still to be delivered here.
+    Draining(End),
+    /// It must be closed. With a pipe, the peer is still to be told.
+    Ended(End, Option<AnyPipe>),
+}
+
+impl State {
+    fn pipe(&mut self) -> Option<&mut AnyPipe> {
+        match self {
+            Self::Open { pipe, .. } | Self::Revoking { pipe, .. } => Some(pipe),
+            Self::Ended(_, pipe) => pipe.as_mut(),
+            Self::Paused(_) | Self::Draining(_) => None,
+        }
+    }
+
+    /// The caller puts the next state in its place.
+    fn take_pipe(&mut self) -> Option<AnyPipe> {
+        match std::mem::replace(self, Self::Paused(Absence::default())) {
+            Self::Open { pipe, .. } | Self::Revoking { pipe, .. } => Some(pipe),
+            Self::Ended(_, pipe) => pipe,
+            Self::Paused(_) | Self::Draining(_) => None,
+        }
     }
 }
 
 pub(crate) struct Link {
-    pipe: AnyPipe,
-    /// Nothing is in the way of the shortcut.
-    is_clear: bool,
-    /// Copies of what the pipe says of itself.
-    record_limit: usize,
-    batches: bool,
-    inbound: Inbound,
-    outbound: Outbound,
-    tickets: Tickets,
-    pause: Pause,
-    bulk_written: u64,
-    /// The peer may be writing straight into the next receive.
-    receive_granted: bool,
-    /// The peer has said or shown that it is gone. Held messages may still be delivered.
-    peer_ended: Option<End>,
-    end: Option<End>,
+    state: State,
+    /// Nothing is ahead of the next send or message. Each turn of the general path works it out.
+    is_idle: bool,
+    flow: Flow,
+    sender: Sender,
+    receiver: Receiver,
 }
 
+/// Moving data.
 impl Link {
     pub(crate) fn new(pipe: AnyPipe) -> Self {
-        let mut link = Self {
-            pipe: AnyPipe::Other(Box::new(Gap)),
-            is_clear: false,
-            record_limit: 0,
-            batches: false,
-            inbound: Inbound::default(),
-            outbound: Outbound::default(),
-            tickets: Tickets::default(),
-            pause: Pause::default(),
-            bulk_written: 0,
-            receive_granted: false,
-            peer_ended: None,
-            end: None,
-        };
-        link.set_pipe(pipe);
-        link
+        let (flow, sender, receiver) = Default::default();
+        Self { state: State::Open { pipe, pause: None }, is_idle: false, flow, sender, receiver }
     }
 
-    fn set_pipe(&mut self, pipe: AnyPipe) {
-        (self.record_limit, self.batches) = (pipe.record_limit(), pipe.batches());
-        (self.pipe, self.is_clear) = (pipe, false);
-        self.pipe.landed(self.inbound.landed);
-    }
-
-    /// Once this is set, the link must be closed.
-    #[inline]
-    pub(crate) fn end(&self) -> Option<End> {
-        self.end
-    }
-
-    #[inline]
-    pub(crate) fn batches(&self) -> bool {
-        self.batches
-    }
-
-    pub(crate) fn has_pipe(&self) -> bool {
-        self.record_limit != 0
-    }
-
-    /// How many RDMA operations the peer has sent through the pipe that consume no receive.
-    pub(crate) fn one_sided(&self) -> u32 {
-        self.inbound.one_sided
-    }
-
-    /// Whether a message is waiting for a receive.
-    #[inline]
-    pub(crate) fn is_stalled(&self) -> bool {
-        self.inbound.is_stalled()
-    }
-
-    /// Starts what has been posted. With `lazily`, it may stay in the pipe until the next progress.
-    #[inline]
-    pub(crate) fn push(&mut self, endpoint: &mut Endpoint, lazily: bool) {
-        if self.peer_ended.is_some() {
-            return self.check_end(endpoint);
-        }
-        self.transmit(endpoint);
-        if !lazily {
-            self.pipe.flush();
-            self.tickets.settle(endpoint, &mut *self.pipe);
-            self.check_end(endpoint);
-        }
-    }
-
-    /// Does a bounded amount of work in both directions, and says whether there was any. `drain` is
-    /// for callers that are about to stop polling.
+    /// See `Sender::post_inline`.
     #[inline(always)]
-    pub(crate) fn progress(&mut self, endpoint: &mut Endpoint, drain: bool) -> bool {
-        let landed = self.inbound.landed;
-        // What was sent lazily must not wait for a read.
-        self.pipe.flush();
-        let mut worked = self.receive(endpoint, drain).unwrap_or_else(|Malformed| {
-            self.end = Some(End::Lost(Failure::Malformed));
+    pub(crate) fn post_inline(
+        &mut self,
+        endpoint: &mut Endpoint,
+        admitted: (Posted, Pinned),
+        flush: Flush,
+        path: Path,
+    ) -> bool {
+        let (true, State::Open { pipe, .. }) = (self.is_idle, &mut self.state) else {
+            return false;
+        };
+        let Some(pipe) = pipe.inline() else { return false };
+        self.sender.post_inline(endpoint, &mut self.flow, pipe, admitted, flush, path)
+    }
+
+    /// Looks for one short message, for the oldest unfinished receive.
+    #[inline(always)]
+    pub(crate) fn poll_inline(&mut self, endpoint: &mut Endpoint, path: Path) -> Polled {
+        let (true, State::Open { pipe, .. }) = (self.is_idle, &mut self.state) else {
+            return Polled::Unknown;
+        };
+        let Some(pipe) = pipe.inline() else { return Polled::Unknown };
+        recv::poll_inline(endpoint, &mut self.flow, pipe, path)
+    }
+
+    /// Starts what has been queued.
+    #[inline]
+    pub(crate) fn push(&mut self, endpoint: &mut Endpoint, flush: Flush) {
+        match (&mut self.state, flush) {
+            (State::Open { pipe, pause: None }, Flush::Deferred) => {
+                self.sender.transmit(endpoint, &mut self.flow, pipe);
+            }
+            _ => _ = self.send(endpoint),
+        }
+        self.end_turn(endpoint);
+    }
+
+    /// Does a bounded amount of work in both directions, and says whether there was any.
+    #[inline(always)]
+    pub(crate) fn progress(&mut self, endpoint: &mut Endpoint, read: Read) -> bool {
+        let mut worked = self.receive(endpoint, read).unwrap_or_else(|Malformed| {
+            self.stop(endpoint, End::Lost(Failure::Malformed));
             true
         });
-        if self.inbound.landed != landed {
-            self.pipe.landed(self.inbound.landed);
+        if self.has_output(endpoint) {
+            worked |= self.send(endpoint);
         }
-        if self.peer_ended.is_none() && self.has_output(endpoint) {
-            worked |= self.advance_output(endpoint);
-        }
-        self.check_end(endpoint);
+        self.end_turn(endpoint);
         worked
     }
 
+    #[inline(always)]
+    fn receive(&mut self, endpoint: &mut Endpoint, read: Read) -> Result<bool, Malformed> {
+        let landed = self.flow.landed();
+        let mut link = Context { endpoint, flow: &mut self.flow, sender: &mut self.sender };
+        let (pipe, pause) = match &mut self.state {
+            State::Open { pipe, pause } => (pipe, pause),
+            State::Paused(_) | State::Draining(_) => {
+                return self.receiver.deliver_unexpected(&mut link, None);
+            }
+            State::Revoking { .. } | State::Ended(..) => return Ok(false),
+        };
+        // What was deferred must not wait for a read.
+        pipe.flush();
+        // The peer's pause may lie behind a request that waits.
+        let read = if pause.is_some() { Read::Drain } else { read };
+        let (worked, event) = self.receiver.poll(&mut link, pipe, read)?;
+        if let Some(pipe) = pipe.published_grants().filter(|_| self.flow.landed() != landed) {
+            pipe.set_landed(self.flow.landed());
+        }
+        match event {
+            None => {}
+            Some(PeerEvent::Paused(absence)) => pause.get_or_insert_default().on_heard(absence)?,
+            // After its pause, the peer closes the pipe as soon as it has read ours.
+            Some(PeerEvent::Ended(End::Lost(_)))
+                if pause.is_some_and(|pause| pause.is_mutual()) => {}
+            Some(PeerEvent::Ended(end)) => self.on_peer_ended(endpoint, end),
+        }
+        Ok(worked)
+    }
+
+    /// Writes, flushes and completes what it can, and says whether there was anything.
     #[inline(never)]
-    fn advance_output(&mut self, endpoint: &mut Endpoint) -> bool {
-        let written = self.transmit(endpoint);
-        self.pipe.flush();
-        let settled = self.tickets.settle(endpoint, &mut *self.pipe);
-        written | settled | (self.pause.has_begun() && self.try_to_part())
+    fn send(&mut self, endpoint: &mut Endpoint) -> bool {
+        let Self { state, flow, sender, .. } = self;
+        let (pipe, pause) = match state {
+            State::Open { pipe, pause } => (pipe, pause),
+            State::Paused(_) => {
+                return sender.in_flight.complete_ready(endpoint, flow.acknowledged(), None);
+            }
+            _ => return false,
+        };
+        let mut worked = match pause {
+            None => sender.transmit(endpoint, flow, pipe),
+            Some(pause) => sender.finish_frame(endpoint, pipe) | write_pause(sender, pipe, pause),
+        };
+        pipe.flush();
+        worked |= sender.in_flight.complete_ready(endpoint, flow.acknowledged(), pipe.batched());
+        worked | (pause.is_some_and(|pause| pause.is_mutual()) && self.let_pipe_go(endpoint))
     }
 
     /// Whether there is anything to write, or any descriptor of the send queue to finish.
     #[inline]
     pub(crate) fn has_output(&self, endpoint: &Endpoint) -> bool {
         endpoint.send.unfinished() != 0
-            || self.owes_peer()
-            || self.outbound.is_writing()
-            || self.pause.has_begun()
+            || self.flow.owes_peer()
+            || self.sender.is_writing()
+            || !matches!(self.state, State::Open { pause: None, .. })
     }
 
     #[inline]
-    fn check_end(&mut self, endpoint: &mut Endpoint) {
-        self.update_shortcut(endpoint);
-        if let Some(end) = self.peer_ended {
-            self.outlive_peer(endpoint, end);
-        } else if self.tickets.failed
-            || (self.inbound.refused.is_some() && self.outbound.replies.is_empty())
-        {
-            // A paused link waits for its next pipe, so that the peer hears of the fault.
-            if !self.pause.has_begun() {
-                self.end.get_or_insert(End::BrokenHere);
-            }
+    fn end_turn(&mut self, endpoint: &mut Endpoint) {
+        let has_fault = self.sender.in_flight.has_failed() || self.flow.has_refused();
+        self.is_idle = !has_fault && !self.has_output(endpoint) && self.receiver.is_idle();
+        match self.state {
+            State::Open { pause: None, .. } if has_fault => self.end_for_fault(endpoint),
+            // A pausing link waits for its next pipe, so that the peer hears of any fault.
+            State::Open { .. } | State::Paused(_) | State::Ended(..) => {}
+            State::Revoking { .. } | State::Draining(_) => self.advance_end(endpoint),
         }
     }
+}
 
-    /// Sends that completed at the peer must still be delivered, so the link lasts while any is held.
-    #[cold]
-    fn outlive_peer(&mut self, endpoint: &mut Endpoint, end: End) {
-        self.land_direct();
-        self.tickets.settle(endpoint, &mut *self.pipe);
-        self.set_pipe(AnyPipe::Other(Box::new(Gap)));
-        self.outbound = Outbound::default();
-        self.inbound
-            .arrival
-            .take_if(|arrival| arrival.verdict.is_none() || arrival.header.kind == kind::REPLY);
-        if self.inbound.stash.is_empty()
-            || endpoint.attributes.reliability == Reliability::Reception
-        {
-            self.end.get_or_insert(end);
-        } else {
-            self.tickets.abandon(endpoint, matches!(end, End::Lost(_)));
+fn write_pause(sender: &mut Sender, pipe: &mut AnyPipe, pause: &mut Pause) -> bool {
+    let is_due = !sender.is_writing() && sender.direct.is_idle();
+    let frame = pause.unsent_frame().filter(|_| is_due);
+    let is_sent = frame.is_some_and(|frame| sender.write_control(pipe, frame, &[]));
+    is_sent.then(|| pause.on_sent()).is_some()
+}
+
+/// What the provider needs in order to drive it.
+impl Link {
+    pub(crate) fn has_pipe(&self) -> bool {
+        matches!(self.state, State::Open { .. })
+    }
+
+    /// Whether each flush and each poll of its pipe is costly.
+    #[inline]
+    pub(crate) fn is_batched(&mut self) -> bool {
+        self.state.pipe().and_then(AnyPipe::batched).is_some()
+    }
+
+    pub(crate) fn selective_wakeup(&mut self) -> Option<&mut dyn SelectiveWakeup> {
+        self.state.pipe()?.selective_wakeup()
+    }
+
+    /// How many RDMA operations the peer has sent through the pipe that consume no receive.
+    pub(crate) fn one_sided(&self) -> u32 {
+        self.receiver.one_sided()
+    }
+
+    /// Whether a message is waiting for a receive.
+    #[inline]
+    pub(crate) fn awaits_receive(&self) -> bool {
+        self.receiver.unexpected.is_waiting()
+    }
+
+    /// What an armed pipe must report besides input, so that no work is left undone.
+    #[inline]
+    pub(crate) fn interest(&self) -> Interest {
+        match self.state {
+            State::Open { pause: Some(pause), .. } if pause.is_mutual() => {
+                self.sender.interest() | Interest::DEPARTURE
+            }
+            _ => self.sender.interest(),
         }
     }
 
     /// Asks for an event at the poller when there is work. If this says true, the caller must then
     /// make progress once more.
     pub(crate) fn arm(&mut self) -> bool {
-        let wants = self.wants();
-        self.pipe.arm(wants)
+        let interest = self.interest();
+        self.state.pipe().is_some_and(|pipe| pipe.arm(interest))
     }
 
-    #[inline]
-    fn wants(&self) -> Interest {
-        let departure = matches!(self.tickets.head_awaits(), Some(Awaits::Departure(_)))
-            || self.pause.is_mutual();
-        Interest { room: self.outbound.blocked, departure }
-    }
-
-    /// Whether a pipe that is armed only for input could leave work undone.
-    #[inline]
-    pub(crate) fn needs_more_than_input(&self) -> bool {
-        let Interest { room, departure } = self.wants();
-        room || departure
-    }
-
-    /// The pipe, if it is shared memory.
-    pub(crate) fn shm(&mut self) -> Option<&mut ShmPipe> {
-        if let AnyPipe::Shm(pipe) = &mut self.pipe { Some(pipe) } else { None }
-    }
-
-    pub(crate) fn disarm(&mut self) {
-        self.pipe.disarm();
+    /// Keeps the promise of `Flush::Deferred`.
+    pub(crate) fn flush(&mut self) {
+        self.state.pipe().into_iter().for_each(|pipe| pipe.flush());
     }
 
     pub(crate) fn on_event(&mut self) {
-        self.pipe.on_event();
+        self.state.pipe().into_iter().for_each(|pipe| pipe.on_event());
     }
 
     /// Does what depends on time, and says when that is next needed. Progress must follow.
     pub(crate) fn handle_timeout(&mut self, endpoint: &Endpoint, now: Instant) -> Deadline {
-        // The time that we are away does not count against a held message.
-        let is_away = self.pause.is_ours() && self.peer_ended.is_none();
-        let grace = if is_away { None } else { self.inbound.handle_timeout(endpoint, now) };
-        let deadline = earliest(grace, self.pipe.handle_timeout(now));
-        if self.pipe.failure().is_some() && self.end.is_none() && !self.pause.is_mutual() {
-            Some(now)
-        } else {
-            deadline
-        }
+        let (pipe, absence, is_mutual) = match &mut self.state {
+            State::Open { pipe, pause: Some(pause) } => {
+                (Some(pipe), pause.absence, pause.is_mutual())
+            }
+            State::Open { pipe, pause: None } => (Some(pipe), Absence::default(), false),
+            State::Paused(absence) => (None, *absence, true),
+            State::Draining(_) => (None, Absence::default(), false),
+            State::Revoking { .. } | State::Ended(..) => return Some(now),
+        };
+        // The time that we are away does not count against a message that waits.
+        let rnr =
+            (!absence.is_ours()).then(|| self.receiver.unexpected.handle_timeout(endpoint, now));
+        let own = pipe.and_then(|pipe| {
+            let deadline = pipe.handle_timeout(now);
+            if pipe.failure().is_some() && !is_mutual { Some(now) } else { deadline }
+        });
+        earliest(rnr.flatten(), own)
     }
 
     pub(crate) fn bulk_written(&self) -> u64 {
-        self.bulk_written
+        self.sender.bulk_written()
     }
 
     /// Whether nothing is left to do or to time, if that was so at that count of bulk bytes.
-    pub(crate) fn is_settled_since(&self, bulk_written: u64) -> bool {
-        self.is_clear && self.bulk_written == bulk_written
+    pub(crate) fn is_settled_since(&mut self, bulk_written: u64) -> bool {
+        self.is_idle && !self.is_batched() && self.bulk_written() == bulk_written
     }
 
     /// A number that changes while output gets anywhere.
     pub(crate) fn output_mark(&self, endpoint: &Endpoint) -> u64 {
-        self.bulk_written + self.outbound.requests + self.tickets.departed + endpoint.counters.sent
+        let departed = self.sender.in_flight.departed;
+        self.bulk_written() + self.flow.requests() + departed + endpoint.counters.sent
     }
 
     /// Whether the link needs its pin on a region to stay.
-    pub(crate) fn relies_on(&self, region: MemHandle) -> bool {
-        self.outbound.payload.regions.contains(&region)
-            || self.inbound.target.regions.contains(&region)
-            || self.pipe.relies_on(region)
+    pub(crate) fn relies_on(&mut self, region: MemHandle) -> bool {
+        self.sender.reads_from(region)
+            || self.receiver.writes_to(region)
+            || self
+                .state
+                .pipe()
+                .and_then(AnyPipe::direct)
+                .is_some_and(|pipe| pipe.relies_on(region))
     }
 
-    /// Releases the pin on one region or on all, and stops touching what is no longer allowed.
+    /// Stops touching one region or all, lets `release` give up the pins, and then carries on with
+    /// whatever is still allowed. See also `has_active_copy`.
     pub(crate) fn unpin(
         &mut self,
         endpoint: &mut Endpoint,
         region: Option<MemHandle>,
-        change: impl FnOnce(&mut Endpoint),
+        release: impl FnOnce(&mut Endpoint),
     ) {
-        if self.outbound.is_writing()
-            && region.is_none_or(|region| self.outbound.payload.regions.contains(&region))
-        {
-            self.outbound.spill();
+        if self.sender.is_writing() && region.is_none_or(|region| self.sender.reads_from(region)) {
+            self.sender.copy_payload();
         }
-        self.pipe.revoke(region);
-        change(endpoint);
-        self.recheck_arrival(endpoint);
+        if let Some(pipe) = self.state.pipe().and_then(AnyPipe::direct) {
+            pipe.revoke(region);
+        }
+        release(endpoint);
+        let mut link = Context { endpoint, flow: &mut self.flow, sender: &mut self.sender };
+        self.receiver.on_unpinned(&mut link);
     }
 
-    /// Ends the link. Its started descriptors finish, and the send queue is flushed.
+    /// Whether the peer is still copying under a grant that has been revoked.
+    pub(crate) fn has_active_copy(&mut self) -> bool {
+        self.state
+            .pipe()
+            .and_then(AnyPipe::published_grants)
+            .is_some_and(|pipe| pipe.has_active_copy())
+    }
+}
+
+/// Pausing.
+impl Link {
+    /// Starts to let the pipe go, for at most `absence`.
+    pub(crate) fn pause(&mut self, absence: Duration) {
+        self.is_idle = false;
+        match &mut self.state {
+            State::Open { pause, .. } => pause.get_or_insert_default().absence.ours = Some(absence),
+            State::Paused(paused) => paused.ours = Some(absence),
+            _ => {}
+        }
+    }
+
+    /// If it waits for another pipe: who is away, and for how long.
+    pub(crate) fn absence(&self) -> Option<Absence> {
+        if let State::Paused(absence) = self.state { Some(absence) } else { None }
+    }
+
+    /// Carries on over a new pipe.
+    pub(crate) fn resume(&mut self, mut pipe: AnyPipe) {
+        if self.absence().is_some() {
+            pipe.published_grants()
+                .into_iter()
+                .for_each(|pipe| pipe.set_landed(self.flow.landed()));
+            self.receiver.unexpected.restart_wait();
+            self.state = State::Open { pipe, pause: None };
+        }
+    }
+
+    /// Both sides have paused. Says whether there is more to do.
+    #[cold]
+    fn let_pipe_go(&mut self, endpoint: &mut Endpoint) -> bool {
+        let State::Open { pipe, pause: Some(pause) } = &mut self.state else { return false };
+        let is_on_its_way = pipe.batched().is_some_and(|pipe| pipe.departed() < pipe.written());
+        if is_on_its_way && pipe.failure().is_none() {
+            return false;
+        }
+        // A peer that gave up waiting for us may have disconnected after its pause.
+        if pipe.peek().is_none() {
+            self.state = State::Paused(pause.absence);
+            self.flow.answer = None;
+            self.sender.direct.on_pipe_gone();
+            self.sender.in_flight.on_all_departed();
+            self.send(endpoint);
+        }
+        true
+    }
+}
+
+/// Ending.
+impl Link {
+    #[inline]
+    pub(crate) fn is_ending(&self) -> bool {
+        !matches!(self.state, State::Open { .. } | State::Paused(_))
+    }
+
+    /// Once this is set, the link must be closed.
+    #[inline]
+    pub(crate) fn end(&self) -> Option<End> {
+        if let State::Ended(end, _) = self.state { Some(end) } else { None }
+    }
+
+    /// Why the peer is gone, while the link lasts only for messages that wait for receives.
+    #[inline]
+    pub(crate) fn peer_end(&self) -> Option<End> {
+        if let State::Draining(end) = self.state { Some(end) } else { None }
+    }
+
+    /// Whether it is over but for a direct copy of the peer's.
+    pub(crate) fn is_revoking(&self) -> bool {
+        matches!(self.state, State::Revoking { .. })
+    }
+
+    /// Ends it from this side. `end` is set as soon as the peer can touch no memory of ours.
+    #[cold]
+    pub(crate) fn stop(&mut self, endpoint: &mut Endpoint, end: End) {
+        match &mut self.state {
+            State::Open { .. } => return self.revoke(endpoint, end, Origin::Local),
+            State::Paused(_) | State::Draining(_) => self.state = State::Ended(end, None),
+            State::Revoking { .. } | State::Ended(..) => {}
+        }
+        self.advance_end(endpoint);
+    }
+
+    #[cold]
+    fn end_for_fault(&mut self, endpoint: &mut Endpoint) {
+        // Reads that came before a refused request still get their replies.
+        if self.sender.in_flight.has_failed() || self.flow.reads.is_empty() {
+            self.stop(endpoint, End::BrokenHere);
+        }
+    }
+
+    #[cold]
+    fn on_peer_ended(&mut self, endpoint: &mut Endpoint, end: End) {
+        let Self { state, flow, sender, .. } = self;
+        if let Some(pipe) = state.pipe() {
+            sender.direct.collect(pipe, &mut sender.in_flight);
+            sender.in_flight.complete_ready(endpoint, flow.acknowledged(), pipe.batched());
+        }
+        self.revoke(endpoint, end, Origin::Peer);
+    }
+
+    fn revoke(&mut self, endpoint: &mut Endpoint, end: End, origin: Origin) {
+        let mut pipe = self.state.take_pipe().expect("the link is open");
+        pipe.published_grants().into_iter().for_each(|pipe| pipe.revoke(None));
+        (self.state, self.is_idle) = (State::Revoking { pipe, end, origin }, false);
+        self.advance_end(endpoint);
+    }
+
+    #[cold]
+    fn advance_end(&mut self, endpoint: &mut Endpoint) {
+        if let State::Revoking { end, origin, .. } = self.state
+            && !self.has_active_copy()
+        {
+            let pipe = self.state.take_pipe().filter(|_| origin == Origin::Local);
+            self.state = pipe.map_or(State::Draining(end), |pipe| State::Ended(end, Some(pipe)));
+            if origin == Origin::Peer {
+                self.sender.take_payload();
+                self.receiver.cut_short(endpoint);
+            }
+        }
+        if let State::Draining(end) = self.state {
+            self.flow.reads.clear();
+            if self.receiver.unexpected.is_empty() || endpoint.needs_ack() {
+                self.state = State::Ended(end, None);
+            } else {
+                self.flush_sends(endpoint, end);
+            }
+        }
+    }
+
+    fn flush_sends(&mut self, endpoint: &mut Endpoint, end: End) {
+        if let End::Lost(_) = end {
+            self.sender.in_flight.on_loss(endpoint);
+        }
+        self.sender.in_flight.flush(endpoint);
+    }
+
+    /// Flushes the send queue of a link that has ended, and gives what is left to tell the peer.
     pub(crate) fn close(
         mut self,
         endpoint: &mut Endpoint,
-        end: End,
         timeout: DrainTimeout,
-    ) -> Linger {
-        let last = match (end, self.inbound.refused) {
-            (End::Closed | End::BrokenHere, Some((request, fault))) => Some(Header {
-                number: request.into(),
-                region: Status::new(Operation::Send, Some(fault)).0.into(),
-                ..Header::new(kind::BREAK)
-            }),
-            (End::BrokenHere, None) => Some(self.inbound.report(kind::BREAK)),
-            (End::Closed, None) => Some(self.inbound.report(kind::CLOSE)),
-            _ => None,
-        };
-        // A frame that a disconnect gave up on is never finished, so nothing can follow it.
-        let last = last
-            .filter(|_| self.has_pipe() && (end == End::BrokenHere || !self.outbound.is_writing()));
-        match last {
-            Some(_) => self.outbound.spill(),
-            None => self.outbound.payload.clear(),
-        }
-        self.pipe.revoke(None);
-        if self.peer_ended.is_some() {
-            self.cut_arrival(endpoint);
-        }
-        self.tickets.abandon(endpoint, matches!(end, End::Lost(_)));
-        let pipe =
-            if matches!(end, End::Lost(_)) { AnyPipe::Other(Box::new(Gap)) } else { self.pipe };
-        Linger { pipe, rest: (self.outbound.payload.cursor, self.outbound.spill), last, timeout }
+    ) -> Option<Linger> {
+        let end = self.end().expect("the link has ended");
+        let linger = self.linger(end, timeout);
+        self.flush_sends(endpoint, end);
+        linger
     }
 
-    /// Ends the link without touching any descriptor or buffer.
-    pub(crate) fn abandon(mut self, endpoint: &mut Endpoint) -> Linger {
-        (endpoint.send, endpoint.recv) = Default::default();
-        self.inbound.arrival = None;
-        self.close(endpoint, End::Closed, DrainTimeout::new())
+    /// Ends the link without touching any descriptor, and without waiting for the peer's direct
+    /// copy: see `transport::await_active_copies`.
+    pub(crate) fn abandon(mut self) -> Option<Linger> {
+        self.linger(End::Disconnected, DrainTimeout::new())
+    }
+
+    fn linger(&mut self, end: End, timeout: DrainTimeout) -> Option<Linger> {
+        let mut pipe = self.state.take_pipe()?;
+        pipe.direct().into_iter().for_each(|pipe| pipe.revoke(None));
+        let last = match end {
+            End::BrokenHere => Some(self.flow.last_frame(kind::BREAK)),
+            // A frame that a disconnect gave up on is never finished, so nothing can follow it.
+            End::Disconnected => {
+                (!self.sender.is_writing()).then(|| self.flow.last_frame(kind::CLOSE))
+            }
+            End::Closed | End::BrokenThere | End::Lost(_) => return None,
+        };
+        let rest = last.map(|_| {
+            self.sender.copy_payload();
+            self.sender.take_payload()
+        });
+        Some(Linger { pipe, rest: rest.unwrap_or_default(), last, timeout })
     }
 }

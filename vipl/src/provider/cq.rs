@@ -1,77 +1,42 @@
 //! A completion queue: its entries, and the VIs that are worth polling for more.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
-use super::nic::{Counted, Nic, Object, Owner, object, too_many};
-use super::worker::Worker;
+use super::handlers::Notify;
+use super::object::{Owner, object};
+use super::policy::cq_activity::VisitCost;
 use crate::os::readiness::Readiness;
 use crate::via::attributes::WorkQueue;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
-use crate::via::limits::{MAX_CQ_ENTRIES, MAX_CQS};
+use crate::via::limits::MAX_CQ_ENTRIES;
 
 /// A handler for `VipCQNotify`. It gets the NIC, the VI and the queue.
 pub type CqHandler = Box<dyn FnOnce(Handle, Handle, WorkQueue) + Send>;
 
-pub(super) struct Cq {
-    pub(super) owner: Owner,
-    /// Entries of destroyed VIs are skipped when they are met, so that a destroy need not search.
-    pub(super) entries: VecDeque<(Handle, WorkQueue)>,
+pub(crate) type Entry = (Handle, WorkQueue);
+
+/// A destroy need not search here: its VI is dropped when met, or before a list grows. Hence
+/// `is_live`, which says that of a VI.
+pub(crate) struct Cq {
+    pub(crate) owner: Owner,
+    entries: VecDeque<Entry>,
     /// How many entries there have ever been.
-    pub(super) total: u64,
+    total: u64,
     /// The VIs that a poll visits, each with `total` at its last visit. The others are armed.
-    pub(super) active: Vec<(Handle, u64)>,
-    pub(super) next_visit: usize,
-    pub(super) empty_polls: u32,
+    active: Vec<(Handle, u64)>,
+    next_visit: usize,
+    pub(crate) empty_polls: u32,
     /// How many of its VIs are connected.
-    pub(super) connected: usize,
-    pub(super) readiness: Readiness,
-    pub(super) handlers: VecDeque<CqHandler>,
-    pub(super) worker: Option<Arc<Worker>>,
+    pub(crate) connected: usize,
+    pub(crate) readiness: Readiness,
+    pub(crate) notify: Notify<CqHandler>,
 }
 
-object!(Cq, "completion queue");
+object!(child Cq, "completion queue");
 
-impl Cq {
-    #[inline]
-    pub(super) fn push(
-        &mut self,
-        vi: Handle,
-        queue: WorkQueue,
-        count: usize,
-        is_live: impl Fn(Handle) -> bool,
-    ) {
-        if self.entries.len() + count > self.entries.capacity() {
-            self.entries.retain(|&(vi, _)| is_live(vi));
-            self.entries.reserve(self.entries.len() + count);
-        }
-        self.entries.extend(std::iter::repeat_n((vi, queue), count));
-        self.total += count as u64;
-    }
-
-    pub(super) fn activate(&mut self, vi: Handle, is_live: impl Fn(Handle) -> bool) {
-        if self.active.len() == self.active.capacity() {
-            self.active.retain(|&(vi, _)| is_live(vi));
-            self.active.reserve(self.active.len() + 1);
-        }
-        self.active.push((vi, self.total));
-    }
-
-    pub(super) fn deactivate(&mut self, vi: Handle) {
-        // It was visited a moment ago, so it is usually just before the next one.
-        let near = self
-            .next_visit
-            .checked_sub(1)
-            .filter(|&index| self.active.get(index).is_some_and(|entry| entry.0 == vi));
-        if let Some(index) = near.or_else(|| self.active.iter().position(|entry| entry.0 == vi)) {
-            self.active.swap_remove(index);
-            self.next_visit = index;
-        }
-    }
-}
-
-fn reserve(entries: &mut VecDeque<(Handle, WorkQueue)>, size: usize) -> Result<()> {
+/// Makes room for that many entries, and loses none.
+pub(crate) fn reserve(entries: &mut VecDeque<Entry>, size: usize) -> Result<()> {
     match size {
         0 => Err(Error::parameter("a completion queue needs room for at least one entry")),
         1..=MAX_CQ_ENTRIES => {
@@ -87,32 +52,82 @@ fn reserve(entries: &mut VecDeque<(Handle, WorkQueue)>, size: usize) -> Result<(
     }
 }
 
-/// `VipCreateCQ`.
-pub fn create_cq(nic: Handle, size: usize) -> Result<Handle> {
-    let nic = Nic::find(nic)?;
-    let mut entries = VecDeque::new();
-    reserve(&mut entries, size)?;
-    let mut tables = nic.tables()?;
-    if tables.cqs.len() == MAX_CQS {
-        return Err(too_many("completion queues", MAX_CQS));
+impl Cq {
+    pub(crate) fn new(owner: Owner, entries: VecDeque<Entry>) -> Self {
+        let (total, active, next_visit, empty_polls, connected, readiness, notify) =
+            Default::default();
+        Self {
+            owner,
+            entries,
+            total,
+            active,
+            next_visit,
+            empty_polls,
+            connected,
+            readiness,
+            notify,
+        }
     }
-    let handle = Cq::register(&nic, tables.cqs.vacant_key(), |_, owner| Cq {
-        owner,
-        entries,
-        total: 0,
-        active: Vec::new(),
-        next_visit: 0,
-        empty_polls: 0,
-        connected: 0,
-        readiness: Readiness::default(),
-        handlers: VecDeque::new(),
-        worker: None,
-    })?;
-    tables.cqs.insert(Counted { handle, users: 0, ptag: None });
-    Ok(handle)
-}
 
-/// `VipResizeCQ`. No entry is lost, whatever the size.
-pub fn resize_cq(cq: Handle, size: usize) -> Result<()> {
-    reserve(&mut Cq::lock(cq)?.entries, size)
+    pub(crate) fn resize(&mut self, size: usize) -> Result<()> {
+        reserve(&mut self.entries, size)
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, entry: Entry, count: usize, is_live: impl Fn(Handle) -> bool) {
+        if self.entries.len() + count > self.entries.capacity() {
+            self.entries.retain(|&(vi, _)| is_live(vi));
+            self.entries.reserve(self.entries.len() + count);
+        }
+        self.entries.extend(std::iter::repeat_n(entry, count));
+        self.total += count as u64;
+    }
+
+    #[inline]
+    pub(crate) fn pop(&mut self, is_live: impl Fn(Handle) -> bool) -> Option<Entry> {
+        let entry = std::iter::from_fn(|| self.entries.pop_front()).find(|&(vi, _)| is_live(vi))?;
+        self.empty_polls = 0;
+        Some(entry)
+    }
+
+    /// Counts an entry that goes straight to the caller whose poll found it.
+    #[inline]
+    pub(crate) fn bypass(&mut self) {
+        (self.total, self.empty_polls) = (self.total + 1, 0);
+    }
+
+    #[inline]
+    pub(crate) fn active_len(&self) -> usize {
+        self.active.len()
+    }
+
+    /// The next VI to visit, and what that costs if it is fruitless.
+    #[inline]
+    pub(crate) fn next_visit(&mut self, arms: bool) -> Option<(Handle, VisitCost)> {
+        let len = self.active.len();
+        let index = if self.next_visit < len { self.next_visit } else { 0 };
+        let (vi, seen) = self.active.get_mut(index)?;
+        self.next_visit = index + 1;
+        Some((*vi, VisitCost::new(self.total - std::mem::replace(seen, self.total), len, arms)))
+    }
+
+    pub(crate) fn activate(&mut self, vi: Handle, is_live: impl Fn(Handle) -> bool) {
+        if self.active.len() == self.active.capacity() {
+            self.active.retain(|&(vi, _)| is_live(vi));
+            self.active.reserve(self.active.len() + 1);
+        }
+        self.active.push((vi, self.total));
+    }
+
+    pub(crate) fn deactivate(&mut self, vi: Handle) {
+        // It was visited a moment ago, so it is usually just before the next one.
+        let near = self
+            .next_visit
+            .checked_sub(1)
+            .filter(|&index| self.active.get(index).is_some_and(|entry| entry.0 == vi));
+        if let Some(index) = near.or_else(|| self.active.iter().position(|entry| entry.0 == vi)) {
+            self.active.swap_remove(index);
+            self.next_visit = index;
+        }
+    }
 }

@@ -10,7 +10,7 @@ use crate::os::poller::Poller;
 use crate::os::sync::Lock;
 use crate::via::handle::Handle;
 
-pub(super) enum Task {
+pub(crate) enum Task {
     /// Visit this VI at each tick.
     Watch(Handle),
     /// Serve this VI now.
@@ -20,22 +20,22 @@ pub(super) enum Task {
 }
 
 /// It outlives the thread, which stops while the process is suspended.
-pub(super) struct Mailbox {
+pub(crate) struct Mailbox {
     sender: Sender<Task>,
-    pub(super) receiver: Receiver<Task>,
-    pub(super) poller: Lock<Option<Arc<Poller>>>,
+    pub(crate) receiver: Receiver<Task>,
+    pub(crate) poller: Lock<Option<Arc<Poller>>>,
     /// The thread will look within a tick, with no need to be woken.
     ticking: AtomicBool,
 }
 
 impl Mailbox {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let (sender, receiver) = unbounded();
         Self { sender, receiver, poller: Lock::new(None), ticking: AtomicBool::new(false) }
     }
 
     #[inline(never)]
-    pub(super) fn send(&self, task: Task) {
+    pub(crate) fn send(&self, task: Task) {
         let can_wait = matches!(task, Task::Watch(_));
         let _ = self.sender.send(task);
         if !(can_wait && self.ticking.swap(true, SeqCst))
@@ -45,12 +45,12 @@ impl Mailbox {
         }
     }
 
-    pub(super) fn command(&self, command: Command) {
+    pub(crate) fn command(&self, command: Command) {
         self.send(Task::Connect(command));
     }
 
     /// The thread says how it is about to sleep. False if it must not, as there is mail.
-    pub(super) fn may_sleep(&self, ticking: bool) -> bool {
+    pub(crate) fn may_sleep(&self, ticking: bool) -> bool {
         self.ticking.swap(ticking, SeqCst);
         self.receiver.is_empty()
     }

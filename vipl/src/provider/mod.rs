@@ -1,62 +1,55 @@
 //! VIA's objects and rules, behind handles. The safe API and libvipl are both thin layers on this.
 //!
-//! Locks are taken in this order: the registry, a NIC's tables, a VI, then any one of a CQ, a shared
-//! receive queue, a NIC's alarms or an backlog, then a region. No handler or waker runs under any.
+//! A file imports only from those further down this list: `api`, `progress`, `wait`, `nic`, `vi`,
+//! the other objects, `object`, `context`, and then `device`, `handlers`, `policy` and `process`.
+//! docs/architecture.md has the order of the locks. No handler or waker runs under any.
 
-mod alarms;
-mod blocking;
-mod connection;
+mod api;
+mod context;
 mod cq;
-mod cq_poll;
-mod disconnect;
-mod host_info;
+mod device;
+mod handlers;
+mod listener;
 mod mailbox;
-mod memory;
-mod name_service;
 mod nic;
-mod open;
-mod pace;
+mod object;
+mod policy;
+mod process;
 mod progress;
 mod ptag;
 mod srq;
-mod stat;
-mod suspend;
-mod teardown;
 mod vi;
-mod vi_calls;
-mod waiting;
-mod work;
-mod worker;
+mod wait;
 
-pub use self::alarms::{ErrorHandler, ErrorReport, set_error_handler};
-pub use self::connection::{Attempt, accept, connect, connect_peer, peer_done, peer_wait};
-pub use self::cq::{CqHandler, create_cq, resize_cq};
-pub use self::cq_poll::{cq_done, cq_event, cq_notify, cq_poll, cq_wait};
-pub use self::disconnect::{begin_disconnect, disconnect, poll_disconnected};
-pub use self::host_info::{HostInfo, host_info};
-pub use self::memory::{
-    Memory, allocate, deregister, free, query_memory, register, set_memory_attributes,
-};
-pub use self::name_service::{known_hosts, name_of, names_init, names_shutdown, resolve};
-pub use self::nic::{NicInfo, query_nic};
-pub use self::open::open_nic;
-pub use self::ptag::{create_ptag, destroy_ptag};
-pub use self::srq::{LowWaterHandler, create_srq, srq_len, srq_notify, srq_post, srq_reclaim};
-pub use self::stat::{ProcessReport, ViReport, process_reports};
-pub use self::suspend::{DEFAULT_ABSENCE, resume, suspend};
-pub use self::teardown::{close_nic, destroy_cq, destroy_srq, destroy_vi};
-pub use self::vi::ViHandler;
-pub use self::vi_calls::{
-    ViInfo, ViQueues, create_vi, query_vi, set_user_data, set_vi_attributes, user_data,
-    vi_attributes,
-};
-pub use self::waiting::{
+pub use self::api::connect::{Attempt, accept, connect, connect_peer, peer_done, peer_wait};
+pub use self::api::cq::{cq_done, cq_event, cq_notify, cq_poll, cq_wait, create_cq, resize_cq};
+pub use self::api::disconnect::{begin_disconnect, disconnect, poll_disconnected};
+pub use self::api::host_info::{HostInfo, host_info};
+pub use self::api::listen::{
     RequestInfo, close_listener, connect_wait, forget_listener_waker, listen, listener_event,
     listener_poll, listener_wait, reject,
 };
-pub use self::work::{
-    Dequeued, done, done_inline, forget_waker, notify, poll, post, queue_event, wait,
+pub use self::api::memory::{
+    Memory, allocate, deregister, free, query_memory, register, set_memory_attributes,
 };
+pub use self::api::name_service::{known_hosts, name_of, names_init, names_shutdown, resolve};
+pub use self::api::nic::{open_nic, query_nic, set_error_handler};
+pub use self::api::ptag::{create_ptag, destroy_ptag};
+pub use self::api::srq::{create_srq, srq_len, srq_notify, srq_post, srq_reclaim};
+pub use self::api::suspend::{DEFAULT_ABSENCE, resume, suspend};
+pub use self::api::teardown::{close_nic, destroy_cq, destroy_srq, destroy_vi};
+pub use self::api::vi::{
+    ViQueues, create_vi, query_vi, set_user_data, set_vi_attributes, user_data, vi_attributes,
+};
+pub use self::api::work::{
+    done, done_inline, forget_waker, notify, poll, post, post_inline, queue_event, wait,
+};
+pub use self::cq::CqHandler;
+pub use self::device::NicInfo;
+pub use self::handlers::{ErrorHandler, ErrorReport};
+pub use self::progress::{ProcessReport, ViReport, process_reports};
+pub use self::srq::LowWaterHandler;
+pub use self::vi::{Dequeued, ViHandler, ViInfo};
 pub use crate::connect::address::{
     Discriminator, check_host_len, host_from_bytes, host_to_bytes, lasting_host_bytes,
 };
@@ -68,9 +61,9 @@ pub use crate::via::region::MemHandle;
 pub use crate::via::settings::SETTINGS;
 pub use crate::via::status::Status;
 
-pub(crate) use self::cq_poll::forget_cq_waker;
-pub(crate) use self::memory::register_stable;
-pub(crate) use self::name_service::resolver;
-pub(crate) use self::srq::srq_post_in;
-pub(crate) use self::vi_calls::vi_state;
-pub(crate) use self::work::post_in;
+pub(crate) use self::api::cq::forget_cq_waker;
+pub(crate) use self::api::memory::register_stable;
+pub(crate) use self::api::name_service::resolver;
+pub(crate) use self::api::srq::srq_post_in;
+pub(crate) use self::api::vi::vi_state;
+pub(crate) use self::api::work::post_in;

@@ -1,274 +1,233 @@
-//! A NIC handle, and the tables of all that was made through it.
+//! A NIC handle, and the slab tables that own all that was made through it.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::thread::JoinHandle;
 
 use slab::Slab;
 
-use super::alarms::ErrorQueue;
-use super::mailbox::Mailbox;
-use super::worker::HandlerThreads;
-use crate::connect::device::DeviceConfig;
+use super::context::Context;
+use super::cq::Cq;
+use super::device::Device;
+use super::listener::{Listener, Request};
+use super::object::{Child, Object, Owned, Owner, object};
+use super::ptag::Ptag;
+use super::srq::Srq;
+use super::vi::Vi;
 use crate::connect::names::Names;
+use crate::link::endpoint::Leniency;
 use crate::os::fork::PerProcess;
 use crate::os::mapping::Mapping;
 use crate::os::park::Sleepers;
 use crate::os::sync::{Guard, Lock};
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
-use crate::via::region::MemHandle;
-use crate::via::slots::{Locked, Slots};
-
-/// What the handles of one device share. It goes with the last close.
-pub(super) struct Device {
-    /// As it was opened, so that it can be looked up again at a resume.
-    pub(super) name: String,
-    pub(super) config: Lock<DeviceConfig>,
-    pub(super) mailbox: Mailbox,
-    pub(super) progress_thread: Lock<Option<JoinHandle<()>>>,
-}
+use crate::via::region::{self, MemHandle};
 
 pub(super) struct Nic {
-    pub(super) handle: Handle,
+    pub(super) context: Arc<Context>,
     /// Its place in the registry.
     pub(super) key: usize,
-    pub(super) device: Arc<Device>,
-    pub(super) strict: bool,
+    /// The NIC mutex.
     pub(super) tables: Lock<Tables>,
-    pub(super) alarms: Lock<ErrorQueue>,
-    pub(super) threads: HandlerThreads,
     pub(super) names: Lock<Option<Arc<Names>>>,
 }
+
+object!(Arc<Nic>, "NIC");
 
 #[derive(Default)]
 pub(super) struct Tables {
     pub(super) is_closed: bool,
     pub(super) vis: Slab<ViEntry>,
-    pub(super) cqs: Slab<Counted>,
-    pub(super) srqs: Slab<Counted>,
-    pub(super) ptags: Slab<Counted>,
+    pub(super) cqs: Slab<Counted<Cq>>,
+    pub(super) srqs: Slab<Counted<Srq>>,
+    pub(super) ptags: Slab<Counted<Ptag>>,
     pub(super) regions: Slab<RegionEntry>,
     pub(super) registered_bytes: u64,
-    pub(super) listeners: Slab<Handle>,
-    pub(super) requests: Slab<Handle>,
-    /// Disconnects that wait for counts to be dropped.
+    pub(super) listeners: Slab<Owned<Listener>>,
+    pub(super) requests: Slab<Owned<Request>>,
+    /// Disconnects that wait for references to be dropped.
     pub(super) releases: Sleepers,
 }
 
-pub(super) struct ViEntry {
-    pub(super) handle: Handle,
-    /// Keys in the other tables, on each of which this VI holds a count.
+/// The keys of the objects on which another holds a count.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Uses {
     pub(super) cqs: [Option<usize>; 2],
     pub(super) srq: Option<usize>,
     pub(super) ptag: Option<usize>,
-    /// The reference count, in three parts: a connection attempt, the callers that are blocked, and
-    /// those that a disconnect has woken and waits for.
-    pub(super) attempts: usize,
-    pub(super) blocked: usize,
-    pub(super) woken: usize,
+}
+
+impl Uses {
+    pub(super) fn ptag(ptag: Option<usize>) -> Self {
+        Self { ptag, ..Self::default() }
+    }
 }
 
 /// An object that cannot be destroyed while others use it.
-pub(super) struct Counted {
-    pub(super) handle: Handle,
+pub(super) struct Counted<T> {
+    pub(super) object: Owned<T>,
     pub(super) users: usize,
-    /// For a shared receive queue, the tag that it holds a count on.
-    pub(super) ptag: Option<usize>,
+    pub(super) uses: Uses,
 }
 
+impl<T> Counted<T> {
+    pub(super) fn new(object: Owned<T>, uses: Uses) -> Self {
+        Self { object, users: 0, uses }
+    }
+}
+
+pub(super) struct ViEntry {
+    /// `None` while a destroy joins its threads, before it gives back `uses`.
+    pub(super) vi: Option<Owned<Vi>>,
+    pub(super) uses: Uses,
+    pub(super) refs: RefCount,
+}
+
+/// A VI's reference count, by its holders.
+#[derive(Default)]
+pub(super) struct RefCount {
+    pub(super) attempts: usize,
+    pub(super) blocked: usize,
+    /// Blocked callers that a disconnect has woken, and waits for.
+    pub(super) woken: usize,
+}
+
+/// It owns a region of `via::region`'s table.
 pub(super) struct RegionEntry {
     pub(super) handle: MemHandle,
-    pub(super) ptag: Option<usize>,
+    pub(super) uses: Uses,
     /// The memory, if it is ours to free.
     pub(super) allocation: Option<Mapping>,
 }
 
-/// Where an object is in its NIC's tables.
-#[derive(Clone)]
-pub(super) struct Owner {
-    pub(super) nic: Arc<Nic>,
-    pub(super) key: usize,
+impl RegionEntry {
+    /// Nobody holds a pin any more.
+    pub(super) fn discard(self) {
+        region::remove(self.handle);
+        // A peer may be slow to drop its own mapping.
+        self.allocation.inspect(|mapping| mapping.release(0, mapping.span().len));
+    }
 }
 
-#[derive(Default)]
-pub(super) struct Process {
-    pub(super) registry: Lock<Registry>,
-    /// Held throughout an open, a suspend or a resume.
-    pub(super) transition: Lock<()>,
-    pub(super) is_suspended: AtomicBool,
-    /// Calls that are asleep.
-    pub(super) blocked: AtomicUsize,
-}
-
-#[derive(Default)]
-pub(super) struct Registry {
-    pub(super) nics: Slab<Arc<Nic>>,
-    /// Each with the number of its handles.
-    pub(super) devices: Vec<(Arc<Device>, usize)>,
-}
-
-pub(super) static PROCESS: PerProcess<Process> = PerProcess::new();
-pub(super) static NICS: PerProcess<Slots<Arc<Nic>>> = PerProcess::new();
-
-impl Process {
-    pub(super) fn nics(&self) -> Vec<Arc<Nic>> {
-        self.registry.lock().nics.iter().map(|(_, nic)| nic.clone()).collect()
+impl Tables {
+    pub(super) fn acquire(&mut self, uses: Uses) {
+        self.for_each_count(uses, |users| *users += 1);
     }
 
-    /// Takes `transition`, unless the process is suspended or about to be. A suspend holds that
-    /// lock while it waits for handlers, and the caller may be one.
-    pub(super) fn while_awake(&self) -> Result<Guard<'_, ()>> {
-        loop {
-            let guard = self.transition.try_lock();
-            self.check_awake()?;
-            match guard {
-                Some(guard) => return Ok(guard),
-                None => std::thread::sleep(std::time::Duration::from_micros(50)),
-            }
-        }
+    pub(super) fn release(&mut self, uses: Uses) {
+        self.for_each_count(uses, |users| *users -= 1);
     }
 
-    /// For calls that need a thread, a socket or a mapping.
-    pub(super) fn check_awake(&self) -> Result<()> {
-        if self.is_suspended.load(SeqCst) {
-            Err(Error::state("the process is suspended; resume it first"))
-        } else {
-            Ok(())
+    fn for_each_count(&mut self, uses: Uses, change: impl Fn(&mut usize)) {
+        uses.cqs.into_iter().flatten().for_each(|key| change(&mut self.cqs[key].users));
+        uses.srq.into_iter().for_each(|key| change(&mut self.srqs[key].users));
+        uses.ptag.into_iter().for_each(|key| change(&mut self.ptags[key].users));
+    }
+
+    pub(super) fn vis(&self) -> impl Iterator<Item = &Owned<Vi>> {
+        self.vis.iter().filter_map(|(_, entry)| entry.vi.as_ref())
+    }
+}
+
+pub(super) fn check_limit(count: usize, limit: usize, what: &str) -> Result<()> {
+    match count <= limit {
+        true => Ok(()),
+        false => {
+            Err(Error::resource(format!("the NIC has reached its limit of {limit} {what}"))
+                .logged())
         }
     }
 }
 
-#[cold]
-pub(super) fn stale(kind: &str) -> Error {
-    Error::parameter(format!("the handle is not that of a live {kind} in this process"))
+fn closed() -> Error {
+    Error::new(ErrorKind::InvalidParameter, "the NIC has been closed")
 }
-
-pub(super) fn too_many(what: &str, limit: usize) -> Error {
-    Error::resource(format!("the NIC has reached its limit of {limit} {what}")).logged()
-}
-
-/// An object that is found by handle, and belongs to a NIC.
-pub(super) trait Object: Sized + Send + 'static {
-    const KIND: &'static str;
-
-    fn table() -> &'static PerProcess<Slots<Self>>;
-
-    fn owner(&self) -> &Owner;
-
-    #[inline(always)]
-    fn slots() -> &'static Slots<Self> {
-        Self::table().get()
-    }
-
-    #[inline(always)]
-    fn lock(handle: Handle) -> Result<Locked<'static, Self>> {
-        Self::slots().lock(handle).ok_or_else(|| stale(Self::KIND))
-    }
-
-    /// Like `lock`, for a thread that has the lock's bias. It calls nothing.
-    #[inline(always)]
-    fn enter(handle: Handle) -> Option<Locked<'static, Self>> {
-        Self::table().started()?.enter(handle)
-    }
-
-    fn owner_of(handle: Handle) -> Result<Owner> {
-        Ok(Self::lock(handle)?.owner().clone())
-    }
-
-    /// The object's key in the tables of `nic`, whose mutex is held.
-    fn key_in(nic: &Nic, handle: Handle) -> Result<usize> {
-        let owner = Self::owner_of(handle)?;
-        match owner.nic.handle == nic.handle {
-            true => Ok(owner.key),
-            false => {
-                Err(Error::parameter(format!("the {} belongs to another NIC handle", Self::KIND)))
-            }
-        }
-    }
-
-    /// Gives a new object its handle. `key` is the vacant place that the caller then fills.
-    fn register(
-        nic: &Arc<Nic>,
-        key: usize,
-        make: impl FnOnce(Handle, Owner) -> Self,
-    ) -> Result<Handle> {
-        let owner = Owner { nic: nic.clone(), key };
-        Self::slots().insert(|handle| make(handle, owner)).ok_or_else(|| {
-            Error::resource(format!("the process has no room for another {}", Self::KIND))
-        })
-    }
-}
-
-/// Implements `Object` for a type with an `owner` field.
-macro_rules! object {
-    ($type:ty, $kind:literal) => {
-        impl $crate::provider::nic::Object for $type {
-            const KIND: &'static str = $kind;
-
-            #[inline]
-            fn table() -> &'static $crate::os::fork::PerProcess<$crate::via::slots::Slots<Self>> {
-                static SLOTS: $crate::os::fork::PerProcess<$crate::via::slots::Slots<$type>> =
-                    $crate::os::fork::PerProcess::new();
-                &SLOTS
-            }
-
-            fn owner(&self) -> &$crate::provider::nic::Owner {
-                &self.owner
-            }
-        }
-    };
-}
-pub(super) use object;
 
 impl Nic {
     pub(super) fn find(handle: Handle) -> Result<Arc<Self>> {
-        NICS.get().lock(handle).map(|nic| Arc::clone(&nic)).ok_or_else(|| stale("NIC"))
+        Ok(<Arc<Self>>::lock(handle)?.clone())
+    }
+
+    /// The NIC handle that an object was made through, and the object's key there. The key holds
+    /// only while the object's handle is live, which the caller checks under the NIC mutex.
+    pub(super) fn of<T: Child>(handle: Handle) -> Result<(Arc<Self>, usize)> {
+        let (nic, key) = T::lock(handle).map(|it| (it.owner().context.nic, it.owner().key))?;
+        Ok((Self::find(nic).map_err(|_| closed())?, key))
     }
 
     /// Takes the NIC mutex.
     pub(super) fn tables(&self) -> Result<Guard<'_, Tables>> {
-        Some(self.tables.lock())
-            .filter(|tables| !tables.is_closed)
-            .ok_or_else(|| Error::new(ErrorKind::InvalidParameter, "the NIC has been closed"))
+        Some(self.tables.lock()).filter(|tables| !tables.is_closed).ok_or_else(closed)
+    }
+
+    /// Makes an object, and gives it to a new entry of one of this NIC's tables.
+    pub(super) fn insert<T: Object, E>(
+        &self,
+        table: &mut Slab<E>,
+        make: impl FnOnce(Handle, Owner) -> T,
+        entry: impl FnOnce(Owned<T>) -> E,
+    ) -> Result<Handle> {
+        let owner = Owner { context: self.context.clone(), key: table.vacant_key() };
+        let object = Owned::new(|handle| make(handle, owner))?;
+        let handle = object.handle();
+        table.insert(entry(object));
+        Ok(handle)
+    }
+
+    /// An object's key in this NIC's tables, whose mutex is held.
+    pub(super) fn key_of<T: Child>(&self, handle: Handle) -> Result<usize> {
+        let object = T::lock(handle)?;
+        match object.owner().context.nic == self.context.nic {
+            true => Ok(object.owner().key),
+            false => {
+                Err(Error::parameter(format!("the {} belongs to another NIC handle", T::KIND)))
+            }
+        }
+    }
+
+    /// Likewise for the tag that a new object names.
+    pub(super) fn ptag_key(&self, ptag: Handle) -> Result<Option<usize>> {
+        let invalid = |text: String| Error::new(ErrorKind::InvalidPtag, text);
+        match (ptag.is_null(), self.context.leniency) {
+            (true, Leniency::Lenient { .. }) => Ok(None),
+            (true, Leniency::Strict) => {
+                Err(invalid("a null protection tag is not allowed with VIPL_STRICT".into())
+                    .logged())
+            }
+            _ => self.key_of::<Ptag>(ptag).map(Some).map_err(|error| invalid(error.to_string())),
+        }
     }
 
     pub(super) fn vis(&self) -> Vec<Handle> {
-        self.tables.lock().vis.iter().map(|(_, entry)| entry.handle).collect()
+        self.tables.lock().vis().map(Owned::handle).collect()
     }
 }
 
-/// Takes or drops a count on the entry at `key`, if there is a key.
-pub(super) fn count(table: &mut Slab<Counted>, key: Option<usize>, change: isize) {
-    if let Some(key) = key {
-        table[key].users = table[key]
-            .users
-            .checked_add_signed(change)
-            .expect("a count is dropped only by its holder");
+/// The process's table of NIC handles, and the devices that they share.
+#[derive(Default)]
+pub(super) struct Registry {
+    /// A close takes the `Owned` first, and the entry last.
+    pub(super) nics: Slab<(Option<Owned<Arc<Nic>>>, Arc<Nic>)>,
+}
+
+pub(super) static REGISTRY: PerProcess<Lock<Registry>> = PerProcess::new();
+
+impl Registry {
+    /// A device comes once for each of its handles.
+    pub(super) fn devices(&self) -> impl Iterator<Item = &Arc<Device>> {
+        self.nics.iter().map(|(_, (_, nic))| &nic.context.device)
+    }
+
+    pub(super) fn has(&self, device: &Arc<Device>) -> bool {
+        self.devices().any(|known| Arc::ptr_eq(known, device))
     }
 }
 
-/// What `VipQueryNic` reports besides the limits.
-#[derive(Clone, Debug)]
-pub struct NicInfo {
-    /// The RDMA device, if one was named, or else the interface.
-    pub name: String,
-    /// The host address.
-    pub host: SocketAddr,
+pub(super) fn all_nics() -> Vec<Arc<Nic>> {
+    REGISTRY.get().lock().nics.iter().map(|(_, (_, nic))| nic.clone()).collect()
 }
 
-/// `VipQueryNic`.
-pub fn query_nic(nic: Handle) -> Result<NicInfo> {
-    Ok(Nic::find(nic)?.device.config.lock().describe())
-}
-
-impl DeviceConfig {
-    pub(super) fn describe(&self) -> NicInfo {
-        let name = self
-            .rdma_port
-            .as_ref()
-            .map_or_else(|| self.interface.clone(), |(device, port)| format!("{device}:{port}"));
-        NicInfo { name, host: self.host }
-    }
+/// The VIs of every handle of a device.
+pub(super) fn vis_of(device: &Arc<Device>) -> Vec<Handle> {
+    let nics = all_nics().into_iter().filter(|nic| Arc::ptr_eq(&nic.context.device, device));
+    nics.flat_map(|nic| nic.vis()).collect()
 }

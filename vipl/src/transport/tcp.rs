@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Failure, Interest, Pipe, RecordFlags};
+use super::pipe::{Batched, Failure, Interest, Pipe, RecordFlags};
 use crate::os::park::Deadline;
 use crate::os::poller::{Interest as EpollFlags, QUIET, Watched};
 use crate::os::socket::{Socket, would_block};
@@ -188,22 +188,6 @@ impl Pipe for TcpPipe {
         }
     }
 
-    fn batches(&self) -> bool {
-        true
-    }
-
-    fn written(&self) -> u64 {
-        self.accepted + self.staged.len() as u64
-    }
-
-    /// What the kernel still holds unsent is lost if the process exits and any input comes.
-    fn departed(&mut self) -> u64 {
-        if self.departed != self.accepted {
-            self.departed = self.accepted.saturating_sub(self.socket.unsent() as u64);
-        }
-        self.departed
-    }
-
     fn peek(&mut self) -> Option<Span> {
         self.buffered_record().or_else(|| {
             // SAFETY: there is no bulk.
@@ -231,10 +215,11 @@ impl Pipe for TcpPipe {
     }
 
     fn arm(&mut self, wants: Interest) -> bool {
-        let needs_room = wants.room || !self.staged.is_empty();
-        self.set_writable_when_sent(wants.departure && !needs_room);
+        let departure = wants.contains(Interest::DEPARTURE);
+        let needs_room = wants.contains(Interest::ROOM) || !self.staged.is_empty();
+        self.set_writable_when_sent(departure && !needs_room);
         let mut interest = EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT;
-        interest.set(EpollFlags::EPOLLOUT, (needs_room || wants.departure) && !self.write_failed);
+        interest.set(EpollFlags::EPOLLOUT, (needs_room || departure) && !self.write_failed);
         if interest != self.interest {
             self.interest = interest;
             self.socket.watch(interest);
@@ -282,6 +267,20 @@ impl Pipe for TcpPipe {
             }
         }
         self.staged.len() + self.socket.unacknowledged()
+    }
+}
+
+impl Batched for TcpPipe {
+    fn written(&self) -> u64 {
+        self.accepted + self.staged.len() as u64
+    }
+
+    /// What the kernel still holds unsent is lost if the process exits and any input comes.
+    fn departed(&mut self) -> u64 {
+        if self.departed != self.accepted {
+            self.departed = self.accepted.saturating_sub(self.socket.unsent() as u64);
+        }
+        self.departed
     }
 }
 

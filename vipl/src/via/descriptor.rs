@@ -87,12 +87,6 @@ impl Pinned {
         self.address
     }
 
-    /// How many segments are pinned.
-    #[inline]
-    pub(crate) fn segments(self) -> u16 {
-        self.segments
-    }
-
     #[inline]
     fn field<T>(self, offset: usize) -> *mut T {
         std::ptr::with_exposed_provenance_mut(self.address.0 + offset)

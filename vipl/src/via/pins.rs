@@ -37,6 +37,23 @@ pub(crate) struct Pins {
     held: FxHashMap<MemHandle, (Pin, usize)>,
 }
 
+/// A pinned region, or `None` for descriptors that the safe API vouches for.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds(Option<Span>);
+
+impl Bounds {
+    /// The descriptor, if it may be touched. The result is good until a pin is released.
+    #[inline(always)]
+    pub(crate) fn descriptor(self, address: DescriptorAddress, segments: u16) -> Option<Pinned> {
+        let is_inside = |region: Span| {
+            region.contains(address.extent(segments)) && address.0.is_multiple_of(ALIGNMENT)
+        };
+        // SAFETY: the descriptor is aligned and lies in a pinned region, or the safe API keeps it
+        // alive. Callers use the result under the VI's lock, which a release needs too.
+        self.0.is_none_or(is_inside).then(|| unsafe { Pinned::new(address, segments) })
+    }
+}
+
 const UNUSED: Pin = Pin { span: Span::EMPTY, access: Access::NONE, handle: 0 };
 
 impl Pins {
@@ -78,7 +95,16 @@ impl Pins {
         span.len == 0 || self.get(handle, path).is_some_and(|pin| pin.span.contains(span))
     }
 
-    /// The descriptor, if it may be touched. The result is good until a pin is released.
+    /// Where descriptors that are posted with this region may lie.
+    #[inline(always)]
+    pub(crate) fn descriptor_bounds(&mut self, region: u64, path: Path) -> Option<Bounds> {
+        match region {
+            TRUSTED => Some(Bounds(None)),
+            _ => Some(Bounds(Some(self.get(region as MemHandle, path)?.span))),
+        }
+    }
+
+    /// See `Bounds::descriptor`.
     #[inline(always)]
     pub(crate) fn descriptor(
         &mut self,
@@ -87,16 +113,7 @@ impl Pins {
         segments: u16,
         path: Path,
     ) -> Option<Pinned> {
-        if region != TRUSTED {
-            let pin = self.get(region as MemHandle, path)?;
-            if !pin.span.contains(address.extent(segments)) || !address.0.is_multiple_of(ALIGNMENT)
-            {
-                return None;
-            }
-        }
-        // SAFETY: the descriptor is aligned and lies in a pinned region, or the safe API keeps it
-        // alive. Callers use the result under the VI's lock, which a release needs too.
-        Some(unsafe { Pinned::new(address, segments) })
+        self.descriptor_bounds(region, path)?.descriptor(address, segments)
     }
 
     fn find(&mut self, handle: MemHandle) -> Option<Pin> {

@@ -22,9 +22,9 @@ pub(crate) struct Queue {
     /// Its length is 0 or a power of two.
     ring: Box<[Posted]>,
     head: usize,
-    /// Those before this have finished, and those before `announced` had at `take_news`.
+    /// Those before this have finished, and those before `published` had at `take_completions`.
     finished: usize,
-    announced: usize,
+    published: usize,
     tail: usize,
 }
 
@@ -75,14 +75,6 @@ impl Queue {
         self.tail += 1;
     }
 
-    /// There must be room, and no descriptor may be unfinished.
-    #[inline(always)]
-    pub(crate) fn push_finished(&mut self, posted: Posted) {
-        debug_assert!(self.unfinished() == 0);
-        self.push_in_room(posted);
-        self.finished = self.tail;
-    }
-
     /// In two copies of a ring, each position still finds its descriptor.
     #[cold]
     fn grow(&mut self) {
@@ -105,6 +97,11 @@ impl Queue {
         self.finished += 1;
     }
 
+    /// Whether a descriptor that has succeeded is still to be dequeued.
+    pub(crate) fn holds_success(&self) -> bool {
+        (self.head..self.finished).any(|position| self.ring[self.place(position)].status.is_ok())
+    }
+
     /// Dequeues the head, if it has finished.
     #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<&Posted> {
@@ -113,17 +110,9 @@ impl Queue {
         Some(head)
     }
 
-    /// Dequeues the head, which has only just finished, and which nobody is to be told of.
-    #[inline(always)]
-    pub(crate) fn skip(&mut self) {
-        debug_assert!(!self.has_finished() && !self.is_empty());
-        self.head += 1;
-        (self.finished, self.announced) = (self.head, self.head);
-    }
-
     /// How many have finished since the last call.
     #[inline]
-    pub(crate) fn take_news(&mut self) -> usize {
-        self.finished - std::mem::replace(&mut self.announced, self.finished)
+    pub(crate) fn take_completions(&mut self) -> usize {
+        self.finished - std::mem::replace(&mut self.published, self.finished)
     }
 }

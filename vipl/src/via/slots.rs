@@ -106,10 +106,6 @@ impl<T> Slots<T> {
         self.indices.lock().remove(handle.index());
         object
     }
-
-    pub(crate) fn take(&self, handle: Handle) -> Option<Box<T>> {
-        self.lock(handle).map(|locked| self.remove(locked))
-    }
 }
 
 /// A live object, locked.

@@ -16,6 +16,10 @@ fn create(slots: &Slots<Object>) -> Handle {
     slots.insert(|handle| Object { handle, uses: 0 }).unwrap()
 }
 
+fn take(slots: &Slots<Object>, handle: Handle) -> Option<Box<Object>> {
+    slots.lock(handle).map(|locked| slots.remove(locked))
+}
+
 fn with_one_object() -> (Arc<Slots<Object>>, Handle) {
     let slots = Arc::new(Slots::default());
     let handle = create(&slots);
@@ -37,7 +41,7 @@ fn a_lookup_races_a_destroy_and_the_reuse_of_its_slot() {
         let (slots, old) = with_one_object();
         let shared = slots.clone();
         let user = thread::spawn(move || [(); 2].map(|()| use_object(&shared, old)));
-        let uses = slots.take(old).unwrap().uses;
+        let uses = take(&slots, old).unwrap().uses;
         let new = create(&slots);
         assert_eq!(new.index(), old.index());
         let [first, second] = user.join().unwrap();
@@ -53,7 +57,7 @@ fn one_of_two_destroys_wins_and_spares_the_next_object() {
         let (slots, old) = with_one_object();
         let shared = slots.clone();
         let replace = move |slots: &Slots<Object>| {
-            let has_won = slots.take(old).is_some();
+            let has_won = take(slots, old).is_some();
             assert!(!slots.is_live(old), "a destroy has returned, and the handle lives");
             (has_won, create(slots))
         };

@@ -9,7 +9,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::os::mapping::Mapping;
-use crate::ring::{Found, Layout, Reader, Writer};
+use crate::record::Found;
+use crate::ring::{Layout, Reader, Writer};
 
 const LAYOUT: Layout = Layout {
     lines_read: 0,

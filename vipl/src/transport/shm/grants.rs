@@ -4,23 +4,13 @@
 //! either it finds no grant, or we find it at work and wait, which we do under no lock.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::time::Duration;
+use std::sync::atomic::Ordering::{Release, SeqCst};
 
-use super::layout::{GRANT_SLOTS, Side};
-use crate::os::fork::PerProcess;
-use crate::os::mapping::Mapping;
-use crate::os::socket::Socket;
-use crate::os::sync::Lock;
-use crate::transport::Grant;
+use super::active_copy::ActiveCopy;
+use super::channel::Channel;
+use super::layout::GRANT_SLOTS;
+use crate::transport::direct::Grant;
 use crate::via::region::{self, Backing, MemHandle};
-
-/// What both halves of a pipe work on. An active copy keeps it after the pipe has gone.
-pub(super) struct Channel {
-    pub(super) memory: Arc<Mapping>,
-    pub(super) socket: Arc<Socket>,
-    pub(super) side: Side,
-}
 
 /// The size of the socket message about a memory file: a region's handle, then its length. With a
 /// descriptor it means "map this", and without one "unmap it".
@@ -35,11 +25,13 @@ pub(super) struct Grants {
     /// The region in each slot, and whether its file was passed.
     published: [(MemHandle, bool); GRANT_SLOTS],
     collisions: u32,
+    /// The peer makes one copy at a time, so only the last that was found can still be under way.
+    active_copy: Option<Arc<ActiveCopy>>,
 }
 
 impl Grants {
     pub(super) fn new() -> Self {
-        Self { published: [(0, false); GRANT_SLOTS], collisions: 0 }
+        Self { published: [(0, false); GRANT_SLOTS], collisions: 0, active_copy: None }
     }
 
     pub(super) fn has(&self, region: MemHandle) -> bool {
@@ -84,13 +76,16 @@ impl Grants {
         channel.memory.word(channel.side.grant(slot_of(region))).store(0, SeqCst);
         let mark = channel.memory.word(channel.side.peer().mark()).load(SeqCst);
         if mark as MemHandle == region {
-            let mut copies = ACTIVE_COPIES.get().lock();
-            copies.retain(ActiveCopy::is_at_work);
-            copies.push(ActiveCopy { channel: channel.clone(), mark });
+            self.active_copy = Some(ActiveCopy::track(channel, mark));
         }
         if passed {
             let _ = channel.socket.send(&notice(region, 0));
         }
+    }
+
+    pub(super) fn has_active_copy(&mut self) -> bool {
+        self.active_copy.take_if(|copy| !copy.holds_up());
+        self.active_copy.is_some()
     }
 
     pub(super) fn withdraw_all(&mut self, channel: &Arc<Channel>) {
@@ -105,33 +100,4 @@ fn notice(region: MemHandle, len: usize) -> [u8; FILE_NOTICE] {
     bytes[..4].copy_from_slice(&region.to_le_bytes());
     bytes[4..].copy_from_slice(&(len as u64).to_le_bytes());
     bytes
-}
-
-/// A peer that was in the middle of a transfer when its grant was withdrawn.
-struct ActiveCopy {
-    channel: Arc<Channel>,
-    mark: u64,
-}
-
-static ACTIVE_COPIES: PerProcess<Lock<Vec<ActiveCopy>>> = PerProcess::new();
-
-impl ActiveCopy {
-    fn is_at_work(&self) -> bool {
-        let Channel { memory, socket, side } = &*self.channel;
-        memory.word(side.peer().mark()).load(Acquire) == self.mark && !socket.has_hung_up()
-    }
-}
-
-/// Waits until no peer still touches a region that `concerns` picks, through a withdrawn grant.
-/// A peer that is stopped in the middle of a transfer delays this until it runs again or dies.
-pub(crate) fn await_active_copies(concerns: impl Fn(MemHandle) -> bool) {
-    for tries in 0u64.. {
-        let mut copies = ACTIVE_COPIES.get().lock();
-        copies.retain(ActiveCopy::is_at_work);
-        if !copies.iter().any(|copy| concerns(copy.mark as MemHandle)) {
-            return;
-        }
-        drop(copies);
-        std::thread::sleep(Duration::from_micros(tries.min(200) * 10));
-    }
 }

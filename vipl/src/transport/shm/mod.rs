@@ -1,7 +1,9 @@
 //! Shared memory: rings in a sealed memory file, and a Unix socket that wakes the peer and whose
-//! hang-up is the news of its death.
+//! hang-up is the pending of its death.
 
+mod active_copy;
 mod backoff;
+mod channel;
 mod doorbell;
 mod grants;
 mod layout;
@@ -11,20 +13,23 @@ pub(crate) mod ring;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
+pub(crate) use self::active_copy::{await_active_copies, await_peer};
 use self::backoff::PollBackoff;
+use self::channel::Channel;
 use self::doorbell::{CALLER, Doorbell, INPUT, ONE_SIDED, ROOM};
-pub(crate) use self::grants::await_active_copies;
-use self::grants::{Channel, FILE_NOTICE, Grants};
+use self::grants::{FILE_NOTICE, Grants};
 pub(crate) use self::layout::Side;
 use self::non_temporal::NonTemporalPolicy;
 use self::remote::RemoteAccess;
-pub(crate) use self::ring::Found;
 use self::ring::{Corrupt, Reader, SHORT, Writer};
-use super::{Direct, Failure, Grant, Interest, Opcode, Pipe, RecordFlags, Transfer};
+use super::direct::{Direct, DirectAccess, Grant, Opcode, PublishedGrants, Transfer};
+use super::pipe::{
+    Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags, SelectiveWakeup, WaitWord,
+};
+use super::record::Found;
 use crate::os::fork::Fd;
 use crate::os::futex;
 use crate::os::mapping::{Lines, Mapping, memory_file};
@@ -39,7 +44,7 @@ use crate::via::region::MemHandle;
 const RECORD_LIMIT: usize = 1080;
 
 /// While there is room, though, a record is quicker than bulk bytes up to here.
-pub(crate) const LONGEST_RECORD: usize = 4216;
+const LONGEST_RECORD: usize = 4216;
 
 /// Names the memory layout. Two ends share memory only if theirs are equal.
 #[expect(dead_code, reason = "the handshake does not carry it yet")]
@@ -78,19 +83,6 @@ impl Rings {
     }
 }
 
-/// The doorbell of a pipe, for a caller to sleep on without the VI's lock.
-pub(crate) struct Bell {
-    channel: Arc<Channel>,
-    value: u32,
-}
-
-impl Bell {
-    /// The word, and its value until it rings.
-    pub(crate) fn word(&self) -> (&AtomicU64, u32) {
-        (self.channel.memory.word(self.channel.side.doorbell()), self.value)
-    }
-}
-
 pub(crate) struct ShmPipe {
     channel: Arc<Channel>,
     watched: Watched<Arc<Socket>>,
@@ -101,8 +93,8 @@ pub(crate) struct ShmPipe {
     doorbell: Doorbell,
     landed: Lines,
     /// The reasons to wake the peer that have come up since the last flush.
-    news: u8,
-    /// `CALLER` while the bell is lent.
+    pending: u8,
+    /// `CALLER` while the wait word is lent.
     caller: u8,
     hung_up: bool,
     failure: Option<Failure>,
@@ -125,7 +117,7 @@ impl ShmPipe {
             backoff: PollBackoff::new(),
             doorbell: rings.doorbell(side),
             landed: Lines::new(&rings.0, side.landed(), 1),
-            news: 0,
+            pending: 0,
             caller: 0,
             hung_up: false,
             failure: None,
@@ -139,65 +131,9 @@ impl ShmPipe {
     }
 
     #[inline(always)]
-    pub(crate) fn reserve_with(&mut self, len: usize, path: Path) -> Option<Span> {
-        if self.hung_up {
-            return None;
-        }
-        if path == Path::Inline {
-            return self.writer.reserve_here(len);
-        }
-        let room = self.writer.reserve(len);
-        self.checked(room)
-    }
-
-    /// Like `peek`, but it may look away from a stream, and leaves wrapping and failures to that.
-    #[inline(always)]
-    pub(crate) fn look(&mut self, path: Path) -> Found {
-        if self.backoff.has_begun() {
-            if path == Path::Inline {
-                return Found::Unknown;
-            } else if !self.backoff.is_over(Instant::now()) {
-                return Found::Nothing;
-            }
-        }
-        self.report_room();
-        match self.reader.look() {
-            Found::Nothing if self.hung_up => Found::Unknown,
-            Found::Nothing if self.backoff.is_stream() => {
-                if path == Path::Inline {
-                    return Found::Unknown;
-                }
-                self.backoff.on_empty(Instant::now());
-                Found::Nothing
-            }
-            found => found,
-        }
-    }
-
-    /// Drops the record that `look` gave. Its room is reported at the next look or peek, since a
-    /// store to a line that the peer holds would delay an answer.
-    #[inline(always)]
-    pub(crate) fn pass(&mut self, record: Span) {
-        self.backoff.on_record();
-        if self.backoff.is_stream() {
-            self.reader.erase();
-        }
-        self.reader.pass(record.len);
-    }
-
-    #[inline(always)]
     fn report_room(&mut self) {
         if self.reader.report_if_due() {
             self.signal(ROOM);
-        }
-    }
-
-    /// Flushes a record that the peer may well answer, and uses the wait to get ready for another.
-    #[inline(always)]
-    pub(crate) fn flush_and_prepare(&mut self, len: usize) {
-        self.flush();
-        if len > SHORT {
-            self.prepare(len);
         }
     }
 
@@ -207,41 +143,20 @@ impl ShmPipe {
         self.checked(prepared);
     }
 
-    /// A hint that costs no fence. Only a flush is sure to wake a peer that is just falling asleep.
-    #[inline(always)]
-    pub(crate) fn peer_seems_asleep(&self) -> bool {
-        self.doorbell.is_armed(self.news)
-    }
-
     #[inline(always)]
     fn signal(&self, reasons: u8) {
         if let Some(bits) = self.doorbell.must_ring(reasons) {
-            self.ring_bell(bits);
+            self.wake_peer(bits);
         }
     }
 
     #[cold]
-    fn ring_bell(&self, bits: u8) {
+    fn wake_peer(&self, bits: u8) {
         if bits & CALLER != 0 {
             futex::wake_shared(self.doorbell.theirs());
         } else {
             // If the socket is full, the peer has been woken already.
             let _ = self.channel.socket.send(&[0]);
-        }
-    }
-
-    /// Lets one caller sleep where the peer wakes it directly. The pipe must be armed.
-    pub(crate) fn lend_bell(&mut self) -> Option<Bell> {
-        let is_free = self.caller == 0 && futex::can_sleep_on_shared_word();
-        let value = is_free.then(|| self.doorbell.add_caller()).flatten()?;
-        self.caller = CALLER;
-        Some(Bell { channel: self.channel.clone(), value })
-    }
-
-    /// It may have rung, so the pipe no longer counts as armed.
-    pub(crate) fn return_bell(&mut self, bell: &Bell) {
-        if Arc::ptr_eq(&bell.channel, &self.channel) {
-            self.caller = 0;
         }
     }
 
@@ -269,17 +184,22 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     fn reserve(&mut self, len: usize) -> Option<Span> {
-        self.reserve_with(len, Path::General)
+        if self.hung_up {
+            return None;
+        }
+        let room = self.writer.reserve(len);
+        self.checked(room)
     }
 
     #[inline(always)]
-    fn commit(&mut self, len: usize, traits: RecordFlags) {
+    fn commit(&mut self, len: usize, flags: RecordFlags) {
         self.writer.commit(len);
-        if !traits.report {
+        if !flags.contains(RecordFlags::REPORT) {
             self.backoff.on_send();
         }
-        self.news |= if traits.one_sided { INPUT | ONE_SIDED } else { INPUT };
-        if traits.bulk {
+        self.pending |=
+            if flags.contains(RecordFlags::ONE_SIDED) { INPUT | ONE_SIDED } else { INPUT };
+        if flags.contains(RecordFlags::BULK) {
             self.writer.start_bulk();
         }
     }
@@ -294,7 +214,7 @@ impl Pipe for ShmPipe {
             if !self.checked(wrote) {
                 return;
             }
-            self.news |= INPUT;
+            self.pending |= INPUT;
             if from.remaining() == 0 {
                 return;
             }
@@ -305,9 +225,9 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     fn flush(&mut self) {
-        if self.news != 0 {
-            self.signal(self.news);
-            self.news = 0;
+        if self.pending != 0 {
+            self.signal(self.pending);
+            self.pending = 0;
         }
     }
 
@@ -351,13 +271,9 @@ impl Pipe for ShmPipe {
     }
 
     fn arm(&mut self, wants: Interest) -> bool {
-        let reasons = if wants.room { INPUT | ROOM } else { INPUT };
+        let reasons = if wants.contains(Interest::ROOM) { INPUT | ROOM } else { INPUT };
         self.doorbell.arm(reasons | self.caller);
         true
-    }
-
-    fn disarm(&mut self) {
-        self.doorbell.arm(ONE_SIDED);
     }
 
     fn on_event(&mut self) {
@@ -398,9 +314,93 @@ impl Pipe for ShmPipe {
         self.found_nothing();
         0
     }
+}
+
+impl InlinePipe for ShmPipe {
+    #[inline(always)]
+    fn reserve_inline(&mut self, len: usize, path: Path) -> Option<Span> {
+        match path {
+            _ if len > LONGEST_RECORD || self.hung_up => None,
+            Path::Inline => self.writer.reserve_here(len),
+            Path::General => self.reserve(len),
+        }
+    }
 
     #[inline(always)]
-    unsafe fn direct(&mut self, transfer: &Transfer<'_>) -> Direct {
+    fn commit_inline(&mut self, len: usize) {
+        self.commit(len, RecordFlags::empty());
+    }
+
+    #[inline(always)]
+    fn flush_inline(&mut self, len: usize, flush: Flush) {
+        // That look costs no fence, and so misses a peer that is just falling asleep.
+        if flush == Flush::Now || self.doorbell.is_armed(self.pending) {
+            self.flush();
+        }
+        // The peer may well answer, and the wait can be used to get ready for another record.
+        if flush == Flush::Now && len > SHORT {
+            self.prepare(len);
+        }
+    }
+
+    #[inline(always)]
+    fn peek_inline(&mut self, path: Path) -> Found {
+        if self.backoff.has_begun() {
+            if path == Path::Inline {
+                return Found::Unknown;
+            } else if !self.backoff.is_over(Instant::now()) {
+                return Found::Nothing;
+            }
+        }
+        self.report_room();
+        match self.reader.look() {
+            Found::Nothing if self.hung_up => Found::Unknown,
+            Found::Nothing if self.backoff.is_stream() => {
+                if path == Path::Inline {
+                    return Found::Unknown;
+                }
+                self.backoff.on_empty(Instant::now());
+                Found::Nothing
+            }
+            found => found,
+        }
+    }
+
+    /// The room is reported at the next peek, since a store to a line that the peer holds would
+    /// delay an answer.
+    #[inline(always)]
+    fn consume_inline(&mut self, record: Span) {
+        self.backoff.on_record();
+        if self.backoff.is_stream() {
+            self.reader.erase();
+        }
+        self.reader.pass(record.len);
+    }
+}
+
+impl SelectiveWakeup for ShmPipe {
+    fn disarm(&mut self) {
+        self.doorbell.arm(ONE_SIDED);
+    }
+
+    fn lend_wait_word(&mut self) -> Option<WaitWord> {
+        let is_free = self.caller == 0 && futex::can_sleep_on_shared_word();
+        let value = is_free.then(|| self.doorbell.add_caller()).flatten()?;
+        self.caller = CALLER;
+        let Channel { memory, side, .. } = &*self.channel;
+        Some(WaitWord { memory: memory.clone(), offset: side.doorbell(), value })
+    }
+
+    fn return_wait_word(&mut self, word: &WaitWord) {
+        if Arc::ptr_eq(&word.memory, &self.channel.memory) {
+            self.caller = 0;
+        }
+    }
+}
+
+impl DirectAccess for ShmPipe {
+    #[inline(always)]
+    unsafe fn start(&mut self, transfer: &Transfer<'_>) -> Direct {
         self.backoff.on_send();
         let possible = transfer.opcode != Opcode::Send && !self.hung_up;
         // SAFETY: as the caller promises.
@@ -409,16 +409,6 @@ impl Pipe for ShmPipe {
         } else {
             Direct::No
         }
-    }
-
-    #[inline(always)]
-    fn landed(&mut self, requests: u64) {
-        // Pairs with the acquire in `RemoteAccess::transfer`.
-        self.landed.word(0).store(requests, Release);
-    }
-
-    fn offer(&mut self, grant: Grant) {
-        self.grants.publish(&self.channel, grant);
     }
 
     fn relies_on(&self, region: MemHandle) -> bool {
@@ -430,6 +420,22 @@ impl Pipe for ShmPipe {
             Some(region) => self.grants.withdraw(&self.channel, region),
             None => self.grants.withdraw_all(&self.channel),
         }
+    }
+}
+
+impl PublishedGrants for ShmPipe {
+    #[inline(always)]
+    fn set_landed(&mut self, requests: u64) {
+        // Pairs with the acquire in `RemoteAccess::transfer`.
+        self.landed.word(0).store(requests, Release);
+    }
+
+    fn publish(&mut self, grant: Grant) {
+        self.grants.publish(&self.channel, grant);
+    }
+
+    fn has_active_copy(&mut self) -> bool {
+        self.grants.has_active_copy()
     }
 }
 

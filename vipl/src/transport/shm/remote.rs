@@ -4,13 +4,14 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::grants::{Channel, FILE_NOTICE, slot_of};
+use super::channel::Channel;
+use super::grants::{FILE_NOTICE, slot_of};
 use super::layout::GRANT_SLOTS;
 use crate::os::cross_memory;
 use crate::os::fork::Fd;
 use crate::os::mapping::{Mapping, prefetch_for_write};
 use crate::os::span::{Cursor, Span};
-use crate::transport::{Opcode, Transfer};
+use crate::transport::direct::{Opcode, Transfer};
 use crate::via::attributes::Access;
 use crate::via::region::MemHandle;
 

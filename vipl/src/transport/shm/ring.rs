@@ -9,6 +9,7 @@ use std::sync::Arc;
 use crate::os::mapping::{LINE, Lines, Mapping, prefetch_for_write};
 use crate::os::span::{Cursor, Span};
 use crate::os::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::transport::record::Found;
 
 const WORD: usize = 8;
 
@@ -238,14 +239,6 @@ impl Writer {
     pub(crate) fn is_bulk_empty(&self) -> bool {
         self.shared.memory.word(self.shared.layout.bulk_read).load(Acquire) == self.bulk_position
     }
-}
-
-/// What is at the reader's position.
-pub(crate) enum Found {
-    Nothing,
-    Record(Span),
-    /// It takes a `peek` to tell.
-    Unknown,
 }
 
 pub(crate) struct Reader {

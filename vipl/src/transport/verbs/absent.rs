@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::os::interfaces;
 use crate::os::poller::{Poller, Token, Watched};
 use crate::os::socket::Socket;
-use crate::transport::{Pipe, VerbsAddress};
+use crate::transport::direct::{RdmaPipe, VerbsAddress};
 use crate::via::error::warn_once;
 
 const ABSENT: &str =
@@ -60,7 +60,7 @@ impl Candidate {
         match *self {}
     }
 
-    pub(crate) fn into_pipe(self, _: Watched<Arc<Socket>>) -> Box<dyn Pipe> {
+    pub(crate) fn into_pipe(self, _: Watched<Arc<Socket>>) -> Box<dyn RdmaPipe> {
         match self {}
     }
 }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::registry::{Registry, Use};
 use super::sys::{Domain, Path, QueuePair, Registration, Verb, Work};
 use crate::os::span::{Cursor, Span};
-use crate::transport::{Direct, Grant, Opcode, RemoteKey, Transfer};
+use crate::transport::direct::{Direct, Grant, Opcode, RemoteKey, Transfer};
 use crate::via::attributes::Access;
 use crate::via::region::MemHandle;
 
@@ -39,7 +39,7 @@ struct Flight {
     _pins: Vec<Registration>,
 }
 
-pub(super) struct DirectAccess {
+pub(super) struct Transfers {
     ours: Option<Lane>,
     theirs: Option<Lane>,
     lanes_made: u32,
@@ -55,7 +55,7 @@ pub(super) struct DirectAccess {
     path: Path,
 }
 
-impl DirectAccess {
+impl Transfers {
     pub(super) fn new(domain: Arc<Domain>, path: Path, zero_copy: bool) -> Self {
         let (flights, outcomes, keys) = Default::default();
         let registry = Registry::new(domain.clone(), zero_copy);

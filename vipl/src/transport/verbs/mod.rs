@@ -17,10 +17,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use self::pipe::Candidate;
 use self::sys::{Context, Path};
-use super::VerbsAddress;
 use crate::os::poller::{Poller, Token, Watched};
 use crate::os::removal::Removal;
 use crate::os::sync::Lock;
+use crate::transport::direct::VerbsAddress;
 use crate::via::error::warn_once;
 
 fn usable_ports(named: Option<&(String, u8)>) -> Result<Vec<ports::Port>, String> {

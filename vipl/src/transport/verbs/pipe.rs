@@ -10,18 +10,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::direct::{DirectAccess, LANE_DEPTH};
+use super::direct::{LANE_DEPTH, Transfers};
 use super::sys::{
     Completion, Domain, POLL_BATCH, Path, QueuePair, Registration, Rights, Verb, Work,
 };
 use super::{Device, explain};
 use crate::os::mapping::{Mapping, memory_file};
+use crate::os::park::Deadline;
 use crate::os::poller::{Poller, QUIET, Token, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
-use crate::transport::{
-    Direct, Failure, Grant, Interest, Pipe, RecordFlags, RemoteKey, Transfer, VerbsAddress,
+use crate::transport::direct::{
+    Direct, DirectAccess, Grant, KeyExchange, RdmaPipe, RemoteKey, Transfer, VerbsAddress,
 };
+use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RecordFlags};
 use crate::via::region::MemHandle;
 
 const BUFFER: usize = 8 << 10;
@@ -44,7 +46,7 @@ const PROBING: Duration = Duration::from_millis(1500);
 pub(crate) struct Candidate {
     // The queue pairs come first, so that the device is done before the memory goes.
     queue_pair: QueuePair,
-    direct: DirectAccess,
+    direct: Transfers,
     registration: Registration,
     buffers: Mapping,
     domain: Watched<Arc<Domain>>,
@@ -80,7 +82,7 @@ impl Candidate {
         let queue_pair = domain.queue_pair(path.port, [SEND_DEPTH, RECEIVES as usize], false)?;
         path.own.queue_pair = queue_pair.number.into();
         let (direct, domain) =
-            (DirectAccess::new(domain.clone(), path, zero_copy), Watched::new(domain, poller, vi)?);
+            (Transfers::new(domain.clone(), path, zero_copy), Watched::new(domain, poller, vi)?);
         device.vis.lock().insert(vi);
         let candidate = Self {
             queue_pair,
@@ -149,7 +151,7 @@ impl Candidate {
         }
     }
 
-    pub(crate) fn into_pipe(self, socket: Watched<Arc<Socket>>) -> Box<dyn Pipe> {
+    pub(crate) fn into_pipe(self, socket: Watched<Arc<Socket>>) -> Box<dyn RdmaPipe> {
         Box::new(VerbsPipe {
             end: self,
             socket,
@@ -338,19 +340,6 @@ impl Pipe for VerbsPipe {
         }
     }
 
-    fn batches(&self) -> bool {
-        true
-    }
-
-    fn written(&self) -> u64 {
-        self.posted + u64::from(self.filled != 0)
-    }
-
-    fn departed(&mut self) -> u64 {
-        self.collect();
-        self.completed
-    }
-
     fn peek(&mut self) -> Option<Span> {
         let (rest, mut prefix) = (self.input()?, [0; PREFIX]);
         // SAFETY: the device is done with the buffer.
@@ -418,24 +407,28 @@ impl Pipe for VerbsPipe {
         (self.written() - self.completed) as usize
     }
 
-    unsafe fn direct(&mut self, transfer: &Transfer<'_>) -> Direct {
+    fn handle_timeout(&mut self, _: Instant) -> Deadline {
+        None
+    }
+}
+
+impl RdmaPipe for VerbsPipe {}
+
+impl Batched for VerbsPipe {
+    fn written(&self) -> u64 {
+        self.posted + u64::from(self.filled != 0)
+    }
+
+    fn departed(&mut self) -> u64 {
+        self.collect();
+        self.completed
+    }
+}
+
+impl DirectAccess for VerbsPipe {
+    unsafe fn start(&mut self, transfer: &Transfer<'_>) -> Direct {
         // SAFETY: as the caller promises.
         unsafe { self.end.direct.start(transfer) }
-    }
-
-    fn direct_outcome(&mut self) -> Option<bool> {
-        self.end.direct.outcome().or_else(|| {
-            self.collect();
-            self.end.direct.outcome()
-        })
-    }
-
-    fn answer(&mut self, question: u32, grant: Option<Grant>) -> RemoteKey {
-        grant.and_then(|grant| self.end.direct.answer(question, grant)).unwrap_or_default()
-    }
-
-    fn learn(&mut self, key: RemoteKey) {
-        self.end.direct.learn(key);
     }
 
     fn relies_on(&self, region: MemHandle) -> bool {
@@ -453,6 +446,23 @@ impl Pipe for VerbsPipe {
             std::thread::yield_now();
         }
         self.end.direct.revoke(region);
+    }
+}
+
+impl KeyExchange for VerbsPipe {
+    fn outcome(&mut self) -> Option<bool> {
+        self.end.direct.outcome().or_else(|| {
+            self.collect();
+            self.end.direct.outcome()
+        })
+    }
+
+    fn answer(&mut self, question: u32, grant: Option<Grant>) -> RemoteKey {
+        grant.and_then(|grant| self.end.direct.answer(question, grant)).unwrap_or_default()
+    }
+
+    fn learn(&mut self, key: RemoteKey) {
+        self.end.direct.learn(key);
     }
 
     fn revoke_receive(&mut self) {

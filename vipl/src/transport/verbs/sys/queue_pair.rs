@@ -9,7 +9,7 @@ use rdma_sys::*;
 
 use super::{Domain, Owned, Rights, api, checked};
 use crate::os::span::Span;
-use crate::transport::VerbsAddress;
+use crate::transport::direct::VerbsAddress;
 
 /// The way from a local port to a peer's.
 #[derive(Clone, Copy)]

@@ -1,0 +1,277 @@
+//! The link's half of direct access: when the initiator tries it, and what the target allows.
+
+use rustc_hash::FxHashSet;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::buffers::Buffers;
+use super::endpoint::Endpoint;
+use super::flow::{Answer, Flow};
+use super::frame::{Header, Malformed, flag, kind};
+use super::in_flight::{CompletesOn, InFlightQueue};
+use super::rules;
+use crate::os::span::Span;
+use crate::transport::{AnyPipe, Direct, DirectAccess, Grant, Opcode, RemoteKey, Transfer};
+use crate::via::attributes::Access;
+use crate::via::region::{self, MemHandle};
+
+/// A shorter send is not worth asking the peer for its buffer.
+const DIRECT_SEND: usize = 64 << 10;
+
+/// Where the next descriptor stands with direct access.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Route {
+    #[default]
+    Untried,
+    Asking,
+    Asked,
+    /// A direct transfer failed or was put off. The pipe will get the peer's own verdict.
+    Pipe,
+    /// The payload is in place, and is still to be announced.
+    Placed,
+}
+
+/// What the sender does next with a descriptor.
+pub(super) enum Step {
+    /// Write the request to the pipe, with these further flags.
+    Request(u8),
+    /// Write this frame, and then call `on_asked`.
+    Ask(Header),
+    /// It has been done or started without the pipe.
+    Started(CompletesOn),
+    Wait,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Initiator {
+    route: Route,
+    /// Transfers that the device is making. Theirs are the newest entries in flight.
+    under_way: usize,
+}
+
+impl Initiator {
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.under_way == 0
+    }
+
+    #[inline]
+    pub(super) fn is_asking(&self) -> bool {
+        self.route == Route::Asking
+    }
+
+    /// The next descriptor has been started, one way or another.
+    #[inline]
+    pub(super) fn on_started(&mut self) {
+        self.route = Route::Untried;
+    }
+
+    pub(super) fn on_asked(&mut self) {
+        self.route = Route::Asking;
+    }
+
+    /// A question is about one pipe, and means nothing to the next.
+    pub(super) fn on_pipe_gone(&mut self) {
+        if self.route != Route::Placed {
+            self.route = Route::Untried;
+        }
+    }
+
+    /// Tries to move the payload of the next descriptor directly.
+    ///
+    /// # Safety
+    /// The local spans are pinned, and the pipe is told before a pin goes.
+    #[inline(always)]
+    pub(super) unsafe fn start(
+        &mut self,
+        pipe: &mut (impl DirectAccess + ?Sized),
+        flow: &Flow,
+        request: &Header,
+        local: &[Span],
+        local_regions: &[MemHandle],
+    ) -> Step {
+        let announce = request.needs_receive();
+        let transfer = Transfer {
+            opcode: match request.kind {
+                kind::WRITE => Opcode::Write,
+                kind::READ => Opcode::Read,
+                _ => Opcode::Send,
+            },
+            region: request.region.get(),
+            remote: request.remote(),
+            local,
+            local_regions,
+            announced: announce,
+            requests: flow.requests(),
+            acknowledged: flow.requests() == flow.acknowledged(),
+            asked: self.route == Route::Asked,
+        };
+        // SAFETY: as the caller promises.
+        match unsafe { pipe.start(&transfer) } {
+            Direct::No => {
+                self.route = Route::Pipe;
+                Step::Request(0)
+            }
+            Direct::NotYet => Step::Request(flag::ACKNOWLEDGE),
+            Direct::Done if announce => {
+                self.route = Route::Placed;
+                Step::Request(flag::PLACED)
+            }
+            Direct::Done => Step::Started(CompletesOn::Nothing),
+            Direct::Started => {
+                self.under_way += 1;
+                Step::Started(CompletesOn::Direct { announce })
+            }
+            Direct::Ask(question) if self.is_idle() => Step::Ask(Header {
+                kind: kind::ASK,
+                flags: request.kind,
+                immediate: question.into(),
+                ..*request
+            }),
+            Direct::Ask(_) | Direct::Busy => Step::Wait,
+        }
+    }
+
+    /// What to do with a request without a call of `start`. `None` if that is worth making.
+    #[inline(always)]
+    pub(super) fn rule_out(&self, request: &Header, in_flight: &InFlightQueue) -> Option<Step> {
+        let shortest = if request.kind == kind::SEND { DIRECT_SEND } else { 1 };
+        match self.route {
+            Route::Placed => Some(Step::Request(flag::PLACED)),
+            Route::Pipe => Some(Step::Request(0)),
+            _ if request.len() < shortest => Some(Step::Request(0)),
+            // Its announcement must not be overtaken.
+            _ if in_flight.newest() == Some(CompletesOn::Direct { announce: true }) => {
+                Some(Step::Wait)
+            }
+            _ => None,
+        }
+    }
+
+    /// Collects the transfers that have ended, and says whether there were any.
+    pub(super) fn collect(&mut self, pipe: &mut AnyPipe, in_flight: &mut InFlightQueue) -> bool {
+        let (before, started) = (self.under_way, &mut in_flight.started);
+        while self.under_way != 0
+            && let Some(succeeded) = pipe.key_exchange().and_then(|pipe| pipe.outcome())
+        {
+            let oldest = started.len() - self.under_way;
+            if succeeded
+                && started[oldest].completes_on == (CompletesOn::Direct { announce: false })
+            {
+                started[oldest].completes_on = CompletesOn::Nothing;
+                self.under_way -= 1;
+            } else {
+                // No longer in flight, the descriptor is started again, by the new route.
+                started.truncate(oldest);
+                self.under_way = 0;
+                self.route = if succeeded { Route::Placed } else { Route::Pipe };
+            }
+        }
+        self.under_way != before
+    }
+
+    /// The peer has answered our question.
+    ///
+    /// # Safety
+    /// `payload` is readable.
+    pub(super) unsafe fn on_key(
+        &mut self,
+        pipe: &mut AnyPipe,
+        payload: Span,
+    ) -> Result<(), Malformed> {
+        let (Route::Asking, Some(pipe)) = (self.route, pipe.key_exchange()) else {
+            return Err(Malformed);
+        };
+        self.route = match payload.len {
+            0 => Route::Pipe,
+            len if len == size_of::<RemoteKey>() => {
+                let mut key = RemoteKey::new_zeroed();
+                // SAFETY: as the caller promises.
+                unsafe { Span::of_mut(key.as_mut_bytes()).copy_from(payload) };
+                pipe.learn(key);
+                Route::Asked
+            }
+            _ => return Err(Malformed),
+        };
+        Ok(())
+    }
+}
+
+/// What the peer has been allowed to touch directly.
+#[derive(Debug, Default)]
+pub(super) struct Target {
+    /// The peer may be writing straight into the next receive.
+    has_granted_receive: bool,
+    /// A region stays here when its grant is revoked, as the frame that announces a write may
+    /// still be on its way.
+    granted: FxHashSet<MemHandle>,
+}
+
+impl Target {
+    #[inline]
+    pub(super) fn has_granted_receive(&self) -> bool {
+        self.has_granted_receive
+    }
+
+    /// Whether the peer can have placed the payload of a request that has been accepted.
+    pub(super) fn had_grant_for(&self, request: &Header) -> bool {
+        match request.kind {
+            kind::SEND => self.has_granted_receive,
+            _ => self.granted.contains(&request.region.get()),
+        }
+    }
+
+    fn grant(&mut self, endpoint: &mut Endpoint, region: MemHandle) -> Option<Grant> {
+        let grant = rules::grant(endpoint, region)?;
+        if self.granted.len() == self.granted.capacity() && !self.granted.contains(&region) {
+            self.granted.retain(|&region| region::with(region, |_| ()).is_some());
+            self.granted.reserve(self.granted.len() + 1);
+        }
+        self.granted.insert(region);
+        Some(grant)
+    }
+
+    /// The peer has used a region through the pipe, and may do so directly from now on.
+    pub(super) fn offer(&mut self, endpoint: &mut Endpoint, pipe: &mut AnyPipe, request: &Header) {
+        if let Some(pipe) = pipe.published_grants()
+            && let Some(grant) = self.grant(endpoint, request.region.get())
+        {
+            pipe.publish(grant);
+        }
+    }
+
+    /// Answers the peer's question, whose flags hold the kind of its request.
+    pub(super) fn answer(
+        &mut self,
+        endpoint: &mut Endpoint,
+        pipe: &mut AnyPipe,
+        ask: &Header,
+    ) -> Answer {
+        let Some(pipe) = pipe.key_exchange() else { return Answer::Key(RemoteKey::default()) };
+        let grant = match ask.flags {
+            kind::SEND => self.grant_receive(endpoint, ask.len()),
+            _ => self.grant(endpoint, ask.region.get()),
+        };
+        Answer::Key(pipe.answer(ask.immediate.get(), grant))
+    }
+
+    /// The next receive's buffer, if it takes a message of that length in one piece.
+    fn grant_receive(&mut self, endpoint: &mut Endpoint, length: usize) -> Option<Grant> {
+        let (receive, mut buffers) = (endpoint.next_receive()?, Buffers::default());
+        rules::list_recv(endpoint, receive, length, &mut buffers).ok()?;
+        let (&[span], &[region]) = (buffers.cursor.rest(), &buffers.regions[..]) else {
+            return None;
+        };
+        self.has_granted_receive = true;
+        Some(Grant { region, span, access: Access::WRITE, for_receive: true })
+    }
+
+    /// A message is about to complete the next receive.
+    #[inline]
+    pub(super) fn revoke_receive(&mut self, pipe: Option<&mut AnyPipe>) {
+        if std::mem::take(&mut self.has_granted_receive)
+            && let Some(pipe) = pipe.and_then(AnyPipe::key_exchange)
+        {
+            pipe.revoke_receive();
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Why a link is over.
+
+use std::fmt;
+
+use crate::transport::Failure;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum End {
+    /// This side disconnected.
+    Disconnected,
+    /// The peer did.
+    Closed,
+    BrokenHere,
+    BrokenThere,
+    Lost(Failure),
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Disconnected => "this side disconnected",
+            Self::Closed => "the peer disconnected",
+            Self::BrokenHere => "a fault on this side ended it",
+            Self::BrokenThere => "a fault on the peer's side ended it",
+            Self::Lost(Failure::HungUp) => "the peer's process ended or closed it",
+            Self::Lost(Failure::Silent) => "the peer no longer answers",
+            Self::Lost(Failure::Malformed) => "the peer broke the protocol",
+            Self::Lost(Failure::Device) => "the RDMA device failed",
+        })
+    }
+}

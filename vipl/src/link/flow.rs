@@ -1,0 +1,162 @@
+//! Flow control and acknowledgements: the counts that both routes keep, and what is owed to the
+//! peer. They outlive a pipe.
+
+use std::collections::VecDeque;
+
+use super::frame::{Header, Malformed, flag, kind};
+use crate::transport::RemoteKey;
+use crate::via::status::{Fault, Operation, Status};
+
+/// The cost of the requests that may be on their way, or waiting at the peer. The last may
+/// overshoot. It is part of the protocol, and bounds what a receiver must hold.
+pub(super) const WINDOW: u32 = 2 << 20;
+
+/// How many RDMA reads may await their replies. It is part of the protocol.
+pub(super) const MAX_READS: usize = 64;
+
+/// The answer to the peer's question about direct access.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Answer {
+    Key(RemoteKey),
+    UsePipe,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Flow {
+    /// How many requests we have written, and how many the peer says have taken effect.
+    requests: u64,
+    acknowledged: u64,
+    /// Their cost, and how much of it has been given back. Both wrap.
+    spent: u32,
+    returned: u32,
+
+    /// How many of the peer's requests have taken effect.
+    landed: u64,
+    /// Their cost, and how much of it we have reported. Both wrap.
+    consumed: u32,
+    reported: u32,
+    is_ack_due: bool,
+    /// The request that a reliable VI refused. None after it takes effect.
+    refused: Option<(u64, Fault)>,
+    /// The peer's reads that await their replies, with their numbers.
+    pub(super) reads: VecDeque<(u64, Header)>,
+    pub(super) answer: Option<Answer>,
+}
+
+/// Our requests.
+impl Flow {
+    #[inline]
+    pub(super) fn requests(&self) -> u64 {
+        self.requests
+    }
+
+    #[inline]
+    pub(super) fn acknowledged(&self) -> u64 {
+        self.acknowledged
+    }
+
+    #[inline]
+    pub(super) fn has_credit(&self) -> bool {
+        self.spent.wrapping_sub(self.returned) < WINDOW
+    }
+
+    #[inline(always)]
+    pub(super) fn on_request_sent(&mut self, request: &Header) {
+        self.requests += 1;
+        self.spent = self.spent.wrapping_add(request.cost());
+    }
+
+    /// The peer has shown that this request has taken effect, or has been refused.
+    pub(super) fn acknowledge(&mut self, request: u64) -> Result<(), Malformed> {
+        if request > self.requests {
+            return Err(Malformed);
+        }
+        self.acknowledged = self.acknowledged.max(request);
+        Ok(())
+    }
+
+    pub(super) fn on_report(&mut self, report: &Header) -> Result<(), Malformed> {
+        self.acknowledge(report.number.get())?;
+        self.returned = report.immediate.get();
+        Ok(())
+    }
+}
+
+/// The peer's requests.
+impl Flow {
+    #[inline]
+    pub(super) fn landed(&self) -> u64 {
+        self.landed
+    }
+
+    #[inline(always)]
+    pub(super) fn on_request_landed(&mut self, request: &Header) {
+        self.landed += 1;
+        self.consumed = self.consumed.wrapping_add(request.cost());
+        self.is_ack_due |= request.has(flag::ACKNOWLEDGE);
+    }
+
+    /// The request that is about to land is a read.
+    pub(super) fn owe_reply(&mut self, read: &Header) {
+        self.reads.push_back((self.landed + 1, *read));
+    }
+
+    pub(super) fn owe_answer(&mut self, answer: Answer) -> Result<(), Malformed> {
+        // The peer also needs to know how many of its requests have landed.
+        self.is_ack_due = true;
+        self.answer.replace(answer).map_or(Ok(()), |_| Err(Malformed))
+    }
+
+    /// Refuses the next request, which ends the connection.
+    pub(super) fn refuse_next(&mut self, fault: Fault) {
+        self.refused.get_or_insert((self.landed + 1, fault));
+    }
+
+    /// Refuses a read that had been accepted, and so all that came after it.
+    pub(super) fn refuse_read(&mut self, request: u64, fault: Fault) {
+        self.refused = Some((request, fault));
+        self.reads.clear();
+    }
+
+    #[inline]
+    pub(super) fn has_refused(&self) -> bool {
+        self.refused.is_some()
+    }
+
+    /// Whether enough of the window has been freed to tell the peer.
+    #[inline]
+    pub(super) fn owes_credit(&self) -> bool {
+        self.consumed.wrapping_sub(self.reported) >= WINDOW / 4
+    }
+
+    #[inline]
+    pub(super) fn owes_report(&self) -> bool {
+        self.is_ack_due || self.owes_credit()
+    }
+
+    #[inline]
+    pub(super) fn owes_peer(&self) -> bool {
+        self.owes_report() || self.answer.is_some() || !self.reads.is_empty()
+    }
+
+    /// A frame that tells the peer how far we are.
+    pub(super) fn report(&self, kind: u8) -> Header {
+        Header { number: self.landed.into(), immediate: self.consumed.into(), ..Header::new(kind) }
+    }
+
+    pub(super) fn on_report_sent(&mut self) {
+        (self.reported, self.is_ack_due) = (self.consumed, false);
+    }
+
+    /// The last frame of a connection: one of that kind, unless a request was refused.
+    pub(super) fn last_frame(&self, kind: u8) -> Header {
+        self.refused.map_or_else(
+            || self.report(kind),
+            |(request, fault)| Header {
+                number: request.into(),
+                region: Status::new(Operation::Send, Some(fault)).0.into(),
+                ..Header::new(kind::BREAK)
+            },
+        )
+    }
+}

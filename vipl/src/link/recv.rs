@@ -1,0 +1,512 @@
+//! The receive route: reads frames from the pipe, and gives them their effect.
+//!
+//! A short message for a plain receive is delivered by `ShortReceive`, the first branch of the
+//! route. Any other frame is matched by its header, and concluded once its last byte is in.
+
+use std::time::Duration;
+
+use super::buffers::Buffers;
+use super::direct::Target;
+use super::end::End;
+use super::endpoint::Endpoint;
+use super::flow::{Answer, Flow, MAX_READS};
+use super::frame::{Header, Malformed, flag, kind};
+use super::rules::{self, Match, Room};
+use super::send::Sender;
+use super::unexpected::Unexpected;
+use crate::os::span::Span;
+use crate::transport::{AnyPipe, Found, InlinePipe, PublishedGrants};
+use crate::via::descriptor::Pinned;
+use crate::via::path::Path;
+use crate::via::region::MemHandle;
+use crate::via::status::{Fault, Status};
+
+/// The most frames that one poll reads, less one, so that it returns to other work.
+const MAX_BATCH: u32 = 64;
+
+/// The payload of a refused frame is read in pieces of this size.
+const DISCARD_CHUNK: usize = 64 << 10;
+
+/// What an inline poll found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Polled {
+    Empty,
+    /// The oldest unfinished receive has finished.
+    Received,
+    /// Only the general path can tell.
+    Unknown,
+}
+
+/// How far a poll reads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Read {
+    /// The caller will poll again.
+    Batch,
+    /// The caller is about to stop polling, so no request may be left waiting in the pipe.
+    Drain,
+}
+
+/// What the peer has said or shown about the link itself.
+pub(super) enum PeerEvent {
+    Paused(Duration),
+    Ended(End),
+}
+
+/// The other parts of the link, which frames act on.
+pub(super) struct Context<'a> {
+    pub(super) endpoint: &'a mut Endpoint,
+    pub(super) flow: &'a mut Flow,
+    pub(super) sender: &'a mut Sender,
+}
+
+/// The next receive, if it has one buffer and nothing is wrong with it.
+struct ShortReceive {
+    descriptor: Pinned,
+    buffer: Span,
+    room: Room,
+}
+
+impl ShortReceive {
+    #[inline(always)]
+    fn next(endpoint: &mut Endpoint, path: Path) -> Option<Self> {
+        let posted = *endpoint.recv.waiting(0).filter(|posted| posted.segments == 1)?;
+        let descriptor = rules::reopen(endpoint, posted, path).ok()?;
+        let (mut buffer, limit) = (Span::EMPTY, endpoint.attributes.max_transfer_size);
+        let list = |_, span| buffer = span;
+        let room = rules::check_recv(endpoint, posted, descriptor, limit, path, list).ok()?;
+        Some(Self { descriptor, buffer, room })
+    }
+
+    /// Completes it, if the frame is a send whose payload is in its record, and fits.
+    ///
+    /// # Safety
+    /// `payload` is readable.
+    #[inline(always)]
+    unsafe fn deliver(
+        self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        header: &Header,
+        payload: Span,
+    ) -> bool {
+        let is_short = header.kind == kind::SEND
+            && !header.has(flag::PLACED)
+            && header.len() == payload.len
+            && self.room.takes(payload.len).is_ok();
+        if is_short {
+            flow.on_request_landed(header);
+            // SAFETY: the buffer is pinned, and the caller vouches for the payload.
+            unsafe { self.buffer.copy_from(payload) };
+            let (length, immediate) = (header.length.get(), header.immediate.get());
+            let status = rules::recv_status(header, None);
+            endpoint.complete_recv(self.descriptor, status, length, immediate);
+        }
+        is_short
+    }
+}
+
+/// Looks for one short message. Nothing may be ahead of it, and it must leave nothing to be sent.
+#[inline(always)]
+pub(super) fn poll_inline(
+    endpoint: &mut Endpoint,
+    flow: &mut Flow,
+    pipe: &mut (impl InlinePipe + PublishedGrants),
+    path: Path,
+) -> Polled {
+    // First, so that this is done while the record's cache line is on its way.
+    let Some(receive) = ShortReceive::next(endpoint, path) else { return Polled::Unknown };
+    let record = match pipe.peek_inline(path) {
+        Found::Record(record) => record,
+        Found::Nothing => return Polled::Empty,
+        Found::Unknown => return Polled::Unknown,
+    };
+    // SAFETY: the pipe lends the record until it is consumed.
+    let is_delivered = unsafe {
+        let Some((header, payload)) = Header::parse(record) else { return Polled::Unknown };
+        !header.has(flag::ACKNOWLEDGE)
+            && !flow.owes_credit()
+            && receive.deliver(endpoint, flow, &header, payload)
+    };
+    if !is_delivered {
+        return Polled::Unknown;
+    }
+    pipe.set_landed(flow.landed());
+    pipe.consume_inline(record);
+    Polled::Received
+}
+
+/// Where a frame's payload goes.
+#[derive(Debug)]
+enum Destination {
+    /// To `Receiver::target` if it is accepted, and else nowhere.
+    Matched(Match),
+    Unexpected(Vec<u8>),
+}
+
+/// A frame whose bulk bytes are still arriving.
+#[derive(Debug)]
+struct PartialFrame {
+    header: Header,
+    remaining: usize,
+    destination: Destination,
+}
+
+/// What became of a look at the pipe.
+enum Taken {
+    Nothing,
+    Record,
+    Event(PeerEvent),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Receiver {
+    pub(super) unexpected: Unexpected,
+    direct: Target,
+    partial: Option<PartialFrame>,
+    /// Where the rest of the current frame's payload goes.
+    target: Buffers,
+    /// The last word of an RDMA write waits here for the rest.
+    last_word: Box<[u8; 8]>,
+    discarded: Vec<u8>,
+    /// How many frames the next poll may read, less one.
+    batch: u32,
+    /// How many requests have taken effect that consume no receive. It wraps.
+    one_sided: u32,
+}
+
+impl Receiver {
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.partial.is_none() && self.unexpected.is_idle() && !self.direct.has_granted_receive()
+    }
+
+    pub(super) fn one_sided(&self) -> u32 {
+        self.one_sided
+    }
+
+    pub(super) fn writes_to(&self, region: MemHandle) -> bool {
+        self.target.regions.contains(&region)
+    }
+
+    /// Reads what has arrived, up to any event, and says whether anything had.
+    #[inline(always)]
+    pub(super) fn poll(
+        &mut self,
+        link: &mut Context<'_>,
+        pipe: &mut AnyPipe,
+        read: Read,
+    ) -> Result<(bool, Option<PeerEvent>), Malformed> {
+        let mut worked =
+            !self.unexpected.is_empty() && self.deliver_unexpected(link, Some(pipe))?;
+        // In a ping-pong, looking for a second frame would only delay the first. In a stream, the
+        // last poll found something too.
+        for _ in 0..=if read == Read::Drain { MAX_BATCH } else { self.batch } {
+            let taken = match self.partial {
+                None => self.read_record(link, pipe, read)?,
+                Some(_) => Taken::Record,
+            };
+            let has_read = match taken {
+                Taken::Nothing => break,
+                Taken::Event(event) => return Ok((true, Some(event))),
+                Taken::Record => self.partial.is_none() || self.read_bulk(link, pipe)?,
+            };
+            worked |= has_read;
+            if self.partial.is_some() {
+                let failure = pipe.failure().filter(|_| !has_read);
+                if let Some(failure) = failure {
+                    return Ok((true, Some(PeerEvent::Ended(End::Lost(failure)))));
+                }
+                break;
+            }
+        }
+        self.batch = if worked { (self.batch * 2 + 1).min(MAX_BATCH) } else { 0 };
+        Ok((worked, None))
+    }
+
+    /// Whether to read on past a request that waits for a receive.
+    fn must_pass(&mut self, link: &Context<'_>, read: Read) -> bool {
+        self.unexpected.is_overdue()
+            || read == Read::Drain
+            || link.sender.awaits_peer(link.endpoint, link.flow)
+    }
+
+    #[inline(always)]
+    fn read_record(
+        &mut self,
+        link: &mut Context<'_>,
+        pipe: &mut AnyPipe,
+        read: Read,
+    ) -> Result<Taken, Malformed> {
+        if !self.unexpected.is_empty() && !self.must_pass(link, read) {
+            return Ok(Taken::Nothing);
+        }
+        let Some(record) = pipe.peek() else {
+            let lost = |failure| Taken::Event(PeerEvent::Ended(End::Lost(failure)));
+            return Ok(pipe.failure().map_or(Taken::Nothing, lost));
+        };
+        // SAFETY: the pipe lends the record until it is consumed.
+        let (header, inline) = unsafe { Header::parse(record) }.ok_or(Malformed)?;
+        if self.unexpected.is_empty()
+            && !link.flow.has_refused()
+            && !self.direct.has_granted_receive()
+            && let Some(receive) = ShortReceive::next(link.endpoint, Path::General)
+            // SAFETY: likewise.
+            && unsafe { receive.deliver(link.endpoint, link.flow, &header, inline) }
+        {
+            self.unexpected.on_receive_found();
+            pipe.consume(false);
+            return Ok(Taken::Record);
+        }
+        self.take_record(link, pipe, header, inline, read)
+    }
+
+    #[inline(never)]
+    fn take_record(
+        &mut self,
+        link: &mut Context<'_>,
+        pipe: &mut AnyPipe,
+        header: Header,
+        inline: Span,
+        read: Read,
+    ) -> Result<Taken, Malformed> {
+        let is_bulk = inline.len != header.payload_len();
+        let longest = link.endpoint.attributes.max_transfer_size;
+        if (is_bulk && inline.len != 0) || (header.kind != kind::KEY && header.len() > longest) {
+            return Err(Malformed);
+        }
+        let is_behind = !self.unexpected.is_empty();
+        let destination = match header.kind {
+            kind::SEND..=kind::READ if is_behind || self.must_wait(link, &header) => {
+                if !is_behind && !self.must_pass(link, read) {
+                    return Ok(Taken::Nothing);
+                }
+                let mut payload = self.unexpected.reserve(&header)?;
+                self.target.set_private(Span::of_mut(&mut payload));
+                Destination::Unexpected(payload)
+            }
+            kind::SEND..=kind::READ | kind::REPLY => {
+                Destination::Matched(self.match_frame(link, &header)?)
+            }
+            _ if is_bulk => return Err(Malformed),
+            _ => {
+                let event = self.on_control(link, pipe, &header, inline)?;
+                pipe.consume(false);
+                return Ok(event.map_or(Taken::Record, Taken::Event));
+            }
+        };
+        // SAFETY: the target is pinned or our own, and the record is still lent.
+        unsafe { self.target.cursor.scatter(inline) };
+        pipe.consume(is_bulk);
+        match is_bulk {
+            true => {
+                let remaining = header.payload_len();
+                self.partial = Some(PartialFrame { header, remaining, destination });
+            }
+            false => self.on_complete(link, pipe, header, destination)?,
+        }
+        Ok(Taken::Record)
+    }
+
+    #[inline]
+    fn must_wait(&mut self, link: &mut Context<'_>, request: &Header) -> bool {
+        !link.flow.has_refused() && self.unexpected.must_wait(link.endpoint, request)
+    }
+
+    /// Matches a request or a reply, and lists where its payload goes. The list is empty unless it
+    /// is accepted.
+    #[inline]
+    fn match_frame(&mut self, link: &mut Context<'_>, header: &Header) -> Result<Match, Malformed> {
+        self.target.clear();
+        let matched = match header.kind {
+            kind::REPLY => link.sender.match_reply(link.endpoint, header, &mut self.target)?,
+            _ if link.flow.has_refused() => Match::Ignored,
+            _ => rules::match_request(link.endpoint, header, &mut self.target),
+        };
+        match (matched, header.kind) {
+            (Match::Accepted, kind::SEND | kind::WRITE) if header.has(flag::PLACED) => {
+                if !self.direct.had_grant_for(header) {
+                    return Err(Malformed);
+                }
+            }
+            (Match::Accepted, kind::WRITE) => {
+                let (body, last) = header.remote().split_last_word();
+                self.target.cursor.push(body);
+                self.target.cursor.push(Span::of_mut(&mut self.last_word[..last.len]));
+                self.target.regions.push(header.region.get());
+            }
+            (Match::Accepted, _) => {}
+            _ => self.target.clear(),
+        }
+        Ok(matched)
+    }
+
+    /// Says whether any bytes had come.
+    #[inline(never)]
+    fn read_bulk(&mut self, link: &mut Context<'_>, pipe: &mut AnyPipe) -> Result<bool, Malformed> {
+        let Some(partial) = &mut self.partial else { return Ok(false) };
+        if self.target.cursor.remaining() == 0 {
+            self.discarded.resize(partial.remaining.min(DISCARD_CHUNK), 0);
+            self.target.set_private(Span::of_mut(&mut self.discarded));
+        }
+        let before = self.target.cursor.remaining();
+        // SAFETY: the target is pinned or our own. `on_unpinned` keeps it so.
+        unsafe { pipe.read_bulk(&mut self.target.cursor) };
+        let count = before - self.target.cursor.remaining();
+        partial.remaining -= count;
+        if let Some(frame) = self.partial.take_if(|partial| partial.remaining == 0) {
+            self.discarded = Vec::new();
+            self.on_complete(link, pipe, frame.header, frame.destination)?;
+        }
+        Ok(count != 0)
+    }
+
+    /// The last byte of a frame is in.
+    #[inline]
+    fn on_complete(
+        &mut self,
+        link: &mut Context<'_>,
+        pipe: &mut AnyPipe,
+        header: Header,
+        destination: Destination,
+    ) -> Result<(), Malformed> {
+        match destination {
+            Destination::Matched(Match::Ignored) => Ok(()),
+            Destination::Matched(matched) if header.kind == kind::REPLY => {
+                link.sender.on_reply(link.flow, matched)
+            }
+            Destination::Matched(matched) => self.conclude(link, Some(pipe), &header, matched),
+            Destination::Unexpected(payload) => {
+                self.unexpected.push(header, payload);
+                // The requests before it may have left while it was arriving.
+                self.deliver_unexpected(link, Some(pipe)).map(drop)
+            }
+        }
+    }
+
+    /// Gives a request its effect.
+    #[inline]
+    fn conclude(
+        &mut self,
+        link: &mut Context<'_>,
+        mut pipe: Option<&mut AnyPipe>,
+        request: &Header,
+        matched: Match,
+    ) -> Result<(), Malformed> {
+        let Context { endpoint, flow, .. } = link;
+        match (request.kind, matched) {
+            (_, Match::Ignored) => return Ok(()),
+            (kind::SEND, _) => self.direct.revoke_receive(pipe),
+            (kind::READ, _) if !endpoint.is_reliable() || flow.reads.len() == MAX_READS => {
+                return Err(Malformed);
+            }
+            (kind::WRITE, _) if request.has(flag::PLACED) => {}
+            (_, Match::Accepted) => {
+                // The peer may go directly as soon as it sees an effect of this request.
+                pipe.iter_mut().for_each(|pipe| self.direct.offer(endpoint, pipe, request));
+                match request.kind {
+                    kind::READ => flow.owe_reply(request),
+                    // SAFETY: the range is pinned, and was found writable for the peer.
+                    _ => unsafe { request.remote().split_last_word().1.publish(*self.last_word) },
+                }
+            }
+            _ => {}
+        }
+        match rules::conclude(endpoint, request, matched) {
+            Some(fault) if endpoint.is_reliable() => flow.refuse_next(fault),
+            _ => {
+                flow.on_request_landed(request);
+                self.one_sided = self.one_sided.wrapping_add((!request.needs_receive()).into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives effect to the queued requests that need wait no longer. Says whether there were any.
+    #[cold]
+    pub(super) fn deliver_unexpected(
+        &mut self,
+        link: &mut Context<'_>,
+        mut pipe: Option<&mut AnyPipe>,
+    ) -> Result<bool, Malformed> {
+        // A frame may be half-way into the target.
+        let interrupted = std::mem::take(&mut self.target);
+        let mut worked = Ok(false);
+        while worked.is_ok()
+            && let Some(request) = self.unexpected.front()
+            && !self.must_wait(link, &request)
+        {
+            let payload = self.unexpected.pop();
+            worked = self.match_frame(link, &request).and_then(|matched| {
+                // SAFETY: the target is pinned.
+                unsafe { self.target.cursor.scatter(Span::of(&payload)) };
+                self.conclude(link, pipe.as_deref_mut(), &request, matched).map(|()| true)
+            });
+        }
+        self.target = interrupted;
+        worked
+    }
+
+    fn on_control(
+        &mut self,
+        link: &mut Context<'_>,
+        pipe: &mut AnyPipe,
+        header: &Header,
+        payload: Span,
+    ) -> Result<Option<PeerEvent>, Malformed> {
+        let (Context { endpoint, flow, sender }, number) = (link, header.number.get());
+        match header.kind {
+            kind::ACK => flow.on_report(header)?,
+            kind::CLOSE => {
+                return flow.on_report(header).map(|()| Some(PeerEvent::Ended(End::Closed)));
+            }
+            kind::BREAK => {
+                flow.acknowledge(number)?;
+                match Status(header.region.get()).fault() {
+                    None => {}
+                    Some(fault @ (Fault::RdmaProtection | Fault::RemoteDescriptor)) => {
+                        sender.in_flight.on_refusal(number, fault)
+                    }
+                    Some(_) => return Err(Malformed),
+                }
+                return Ok(Some(PeerEvent::Ended(End::BrokenThere)));
+            }
+            kind::PAUSE => return Ok(Some(PeerEvent::Paused(Duration::from_millis(number)))),
+            // Direct access must not pass a request that waits, nor wait for it: the pipe would not.
+            kind::ASK if !self.unexpected.is_empty() || flow.has_refused() => {
+                flow.owe_answer(Answer::UsePipe)?
+            }
+            kind::ASK => flow.owe_answer(self.direct.answer(endpoint, pipe, header))?,
+            // SAFETY: the record is still lent.
+            kind::KEY => unsafe { sender.direct.on_key(pipe, payload) }?,
+            _ => return Err(Malformed),
+        }
+        Ok(None)
+    }
+
+    /// Pins have been taken away, perhaps in the middle of a frame, which is then matched again.
+    pub(super) fn on_unpinned(&mut self, link: &mut Context<'_>) {
+        let is_accepted = |frame: &mut PartialFrame| {
+            matches!(frame.destination, Destination::Matched(Match::Accepted))
+        };
+        let Some(frame) = self.partial.take_if(is_accepted) else { return };
+        let matched = self.match_frame(link, &frame.header).unwrap_or(Match::Ignored);
+        match matched {
+            Match::Accepted => self.target.cursor.advance(frame.header.len() - frame.remaining),
+            _ => self.target.clear(),
+        }
+        self.partial = Some(PartialFrame { destination: Destination::Matched(matched), ..frame });
+    }
+
+    /// The rest of the current frame will never come.
+    pub(super) fn cut_short(&mut self, endpoint: &mut Endpoint) {
+        self.target.clear();
+        if let Some(PartialFrame {
+            header,
+            destination: Destination::Matched(Match::Accepted),
+            ..
+        }) = self.partial.take()
+        {
+            rules::cut_short(endpoint, &header);
+        }
+    }
+}

@@ -1,0 +1,387 @@
+//! The send route: turns descriptors, and what is owed to the peer, into frames.
+//!
+//! A descriptor that is being posted first tries `post_inline`. Otherwise it is queued, and
+//! `transmit` starts it when its turn comes. Both apply `rules::check_send`.
+
+use zerocopy::IntoBytes;
+
+use super::buffers::Buffers;
+use super::direct::{Initiator, Step};
+use super::endpoint::Endpoint;
+use super::flow::{Answer, Flow, MAX_READS};
+use super::frame::{HEADER, Header, Malformed, flag, kind};
+use super::in_flight::{CompletesOn, InFlight, InFlightQueue};
+use super::rules::{self, Match};
+use crate::os::span::{Cursor, Span};
+use crate::transport::{AnyPipe, DirectAccess, Flush, InlinePipe, Interest};
+use crate::via::attributes::Access;
+use crate::via::descriptor::Pinned;
+use crate::via::path::Path;
+use crate::via::queue::Posted;
+use crate::via::region::MemHandle;
+use crate::via::status::{Fault, Operation};
+
+/// The bulk bytes that one call writes, at most, before it returns to other work.
+const BULK_PER_CALL: u64 = 2 << 20;
+
+#[derive(Debug, Default)]
+pub(super) struct Sender {
+    pub(super) in_flight: InFlightQueue,
+    pub(super) direct: Initiator,
+    /// The payload of the frame being written. No other frame can start while any remains.
+    payload: Buffers,
+    /// Holds the payload once its regions may no longer be read.
+    copy: Vec<u8>,
+    /// The buffers of the frame that is about to be written.
+    staging: Buffers,
+    /// Our reads that await their replies.
+    reads: usize,
+    /// A descriptor of a reliable VI is bad, so none after it starts.
+    is_halted: bool,
+    /// The last attempt to write found the pipe full.
+    is_blocked: bool,
+    bulk_written: u64,
+}
+
+impl Sender {
+    /// Does a short send or a direct RDMA write that is being posted, and queues it as finished.
+    /// Nothing may be ahead of it. If this says false, it has not been queued: a fault, like all
+    /// else that is unusual, is left to `transmit`.
+    #[inline(always)]
+    pub(super) fn post_inline(
+        &mut self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        pipe: &mut (impl InlinePipe + DirectAccess),
+        (posted, descriptor): (Posted, Pinned),
+        flush: Flush,
+        path: Path,
+    ) -> bool {
+        match (posted.operation, posted.segments) {
+            _ if !endpoint.send.has_room() => return false,
+            (Operation::Send, 1) if !endpoint.needs_ack() && flow.has_credit() => {}
+            (Operation::RdmaWrite, 2) => {
+                return self.write_inline(endpoint, flow, pipe, posted, descriptor);
+            }
+            _ => return false,
+        }
+        let mut data = Span::EMPTY;
+        let checked = rules::check_send(endpoint, posted, descriptor, path, |_, span| data = span);
+        let (Ok(work), len) = (checked, HEADER + data.len) else { return false };
+        let Some(room) = pipe.reserve_inline(len, path) else { return false };
+        // SAFETY: the buffer is pinned, and the pipe has lent the room.
+        unsafe {
+            work.request.write(room);
+            Span::new(room.address + HEADER, data.len).copy_from(data);
+        }
+        pipe.commit_inline(len);
+        flow.on_request_sent(&work.request);
+        endpoint.send.push_in_room(posted);
+        endpoint.complete_send(descriptor, Operation::Send, data.len as u32);
+        pipe.flush_inline(len, flush);
+        true
+    }
+
+    #[inline(never)]
+    fn write_inline(
+        &mut self,
+        endpoint: &mut Endpoint,
+        flow: &Flow,
+        pipe: &mut impl DirectAccess,
+        posted: Posted,
+        descriptor: Pinned,
+    ) -> bool {
+        let posted = Posted { operation: Operation::RdmaWrite, segments: 2, ..posted };
+        let (mut region, mut data) = (0, Span::EMPTY);
+        let list = |handle, span| (region, data) = (handle, span);
+        let Ok(work) = rules::check_send(endpoint, posted, descriptor, Path::General, list) else {
+            return false;
+        };
+        let request = &work.request;
+        if request.needs_receive() || self.direct.rule_out(request, &self.in_flight).is_some() {
+            return false;
+        }
+        // SAFETY: the buffer is pinned, and such a pipe is done with it on return.
+        let step = unsafe { self.direct.start(pipe, flow, request, &[data], &[region]) };
+        let is_done = matches!(step, Step::Started(_));
+        if is_done {
+            endpoint.send.push_in_room(posted);
+            endpoint.complete_send(descriptor, Operation::RdmaWrite, data.len as u32);
+        }
+        is_done
+    }
+
+    /// Writes what can be written, without flushing. Says whether anything was.
+    #[inline(never)]
+    pub(super) fn transmit(
+        &mut self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        pipe: &mut AnyPipe,
+    ) -> bool {
+        let limit = self.bulk_written + BULK_PER_CALL;
+        let mut worked = self.finish_frame(endpoint, pipe);
+        while !self.is_writing() && self.bulk_written < limit {
+            // What is owed and our own work take turns, so that neither starves the other.
+            let answered = flow.owes_peer() && self.answer_peer(endpoint, flow, pipe);
+            self.write_payload(endpoint, pipe);
+            let started = !self.is_writing() && self.start_next(endpoint, flow, pipe);
+            self.write_payload(endpoint, pipe);
+            if !answered && !started {
+                return worked;
+            }
+            worked = true;
+        }
+        // Stopping early counts as blocked, so that a pipe with room is reported at once.
+        self.is_blocked = true;
+        worked
+    }
+
+    /// Carries on with what has been started, and starts nothing. Says whether that got anywhere.
+    #[inline]
+    pub(super) fn finish_frame(&mut self, endpoint: &Endpoint, pipe: &mut AnyPipe) -> bool {
+        let collected = !self.direct.is_idle() && self.direct.collect(pipe, &mut self.in_flight);
+        let wrote = self.write_payload(endpoint, pipe);
+        self.is_blocked = self.is_writing();
+        collected | wrote
+    }
+
+    #[inline]
+    fn write_payload(&mut self, endpoint: &Endpoint, pipe: &mut AnyPipe) -> bool {
+        let before @ 1.. = self.payload.cursor.remaining() else { return false };
+        // SAFETY: the payload is pinned, or is our own copy.
+        unsafe { pipe.write_bulk(&mut self.payload.cursor) };
+        let written = before - self.payload.cursor.remaining();
+        self.bulk_written += written as u64;
+        if written == before {
+            self.copy = Vec::new();
+            let newest = self.in_flight.started.back_mut();
+            if let Some(entry) = newest.filter(|entry| entry.completes_on == CompletesOn::Payload) {
+                entry.completes_on = once_written(endpoint, pipe);
+            }
+        }
+        written != 0
+    }
+
+    /// Writes one frame that is owed to the peer.
+    fn answer_peer(
+        &mut self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        pipe: &mut AnyPipe,
+    ) -> bool {
+        if flow.owes_report() {
+            let written = self.write_control(pipe, flow.report(kind::ACK), &[]);
+            return written.then(|| flow.on_report_sent()).is_some();
+        }
+        if let Some(answer) = &flow.answer {
+            let key = match answer {
+                Answer::Key(key) => key.as_bytes(),
+                Answer::UsePipe => &[],
+            };
+            let header = Header { length: (key.len() as u32).into(), ..Header::new(kind::KEY) };
+            return self.write_control(pipe, header, key) && flow.answer.take().is_some();
+        }
+        let (request, read) = flow.reads[0];
+        // The region may have gone since the request was accepted.
+        if !rules::permits(endpoint, Access::READ, &read) {
+            let refusal = rules::conclude(endpoint, &read, Match::Forbidden);
+            refusal.inspect(|&fault| flow.refuse_read(request, fault));
+            return true;
+        }
+        self.staging.clear();
+        self.staging.push(read.region.get(), read.remote());
+        self.write_frame(pipe, Header { length: read.length, ..Header::new(kind::REPLY) })
+            && flow.reads.pop_front().is_some()
+    }
+
+    /// Writes a frame that is no request, and has a short payload or none.
+    pub(super) fn write_control(
+        &mut self,
+        pipe: &mut AnyPipe,
+        header: Header,
+        bytes: &[u8],
+    ) -> bool {
+        let written = header.put_with(&mut **pipe, bytes);
+        self.is_blocked |= !written;
+        written
+    }
+
+    /// Writes a frame whose payload, if it has one, is in `staging`.
+    #[inline]
+    fn write_frame(&mut self, pipe: &mut AnyPipe, header: Header) -> bool {
+        let fits = HEADER + header.payload_len() <= pipe.record_limit();
+        let written =
+            header.put(&mut **pipe, if fits { header.payload_len() } else { 0 }, |room| {
+                // SAFETY: the buffers are pinned, and the pipe has lent the room.
+                unsafe { self.staging.cursor.gather(room) };
+            });
+        if written && !fits {
+            std::mem::swap(&mut self.payload, &mut self.staging);
+        }
+        self.is_blocked |= !written;
+        written
+    }
+
+    /// Starts the next descriptor, if nothing holds it back.
+    #[inline]
+    fn start_next(&mut self, endpoint: &mut Endpoint, flow: &mut Flow, pipe: &mut AnyPipe) -> bool {
+        let Some(posted) = self.in_flight.next(endpoint) else { return false };
+        if self.is_halted || self.in_flight.has_failed() || self.direct.is_asking() {
+            return false;
+        }
+        let work = match rules::list_send(endpoint, posted, &mut self.staging) {
+            Ok(work) => work,
+            Err(_) if !self.direct.is_idle() => return false,
+            Err(fault) => {
+                self.is_halted = endpoint.is_reliable();
+                return self.started(CompletesOn::Nothing, None, Err(fault));
+            }
+        };
+        if work.is_fenced && (self.reads != 0 || !self.direct.is_idle()) {
+            return false;
+        }
+        let (request, Buffers { cursor, regions }) = (work.request, &self.staging);
+        let step = self.direct.rule_out(&request, &self.in_flight).unwrap_or_else(|| {
+            pipe.direct().map_or(Step::Request(0), |pipe| {
+                // SAFETY: the buffers are pinned, and `Link::unpin` tells the pipe before a pin goes.
+                unsafe { self.direct.start(pipe, flow, &request, cursor.rest(), regions) }
+            })
+        });
+        match step {
+            Step::Request(flags) => {
+                let flags = request.flags | flags;
+                self.write_request(endpoint, flow, pipe, Header { flags, ..request })
+            }
+            Step::Ask(ask) => self.write_frame(pipe, ask).then(|| self.direct.on_asked()).is_some(),
+            Step::Started(completes_on) => {
+                self.started(completes_on, None, Ok(request.length.get()))
+            }
+            Step::Wait => false,
+        }
+    }
+
+    #[inline]
+    fn write_request(
+        &mut self,
+        endpoint: &Endpoint,
+        flow: &mut Flow,
+        pipe: &mut AnyPipe,
+        mut request: Header,
+    ) -> bool {
+        let is_read = request.kind == kind::READ;
+        if !self.direct.is_idle() || !flow.has_credit() || (is_read && self.reads == MAX_READS) {
+            return false;
+        }
+        if endpoint.needs_ack() {
+            request.flags |= flag::ACKNOWLEDGE;
+        }
+        if !self.write_frame(pipe, request) {
+            return false;
+        }
+        flow.on_request_sent(&request);
+        self.reads += usize::from(is_read);
+        let completes_on = match (is_read, self.is_writing()) {
+            (true, _) => CompletesOn::Reply,
+            (_, true) => CompletesOn::Payload,
+            _ => once_written(endpoint, pipe),
+        };
+        self.started(completes_on, Some(flow.requests()), Ok(request.length.get()))
+    }
+
+    #[inline]
+    fn started(
+        &mut self,
+        completes_on: CompletesOn,
+        request: Option<u64>,
+        outcome: Result<u32, Fault>,
+    ) -> bool {
+        self.in_flight.started.push_back(InFlight { completes_on, request, outcome });
+        self.direct.on_started();
+        true
+    }
+
+    /// Lists the buffers of the read that a reply answers.
+    pub(super) fn match_reply(
+        &mut self,
+        endpoint: &mut Endpoint,
+        reply: &Header,
+        into: &mut Buffers,
+    ) -> Result<Match, Malformed> {
+        let (index, read) = self.in_flight.oldest_read().ok_or(Malformed)?;
+        if read.outcome != Ok(reply.length.get()) {
+            return Err(Malformed);
+        }
+        let posted = *endpoint.send.waiting(index).expect("what is in flight has a descriptor");
+        Ok(match rules::list_send(endpoint, posted, into) {
+            Ok(work) if work.request.len() == reply.len() => Match::Accepted,
+            Ok(_) => Match::BadDescriptor(Fault::Length),
+            Err(fault) => Match::BadDescriptor(fault),
+        })
+    }
+
+    /// The last byte of a reply is in.
+    pub(super) fn on_reply(&mut self, flow: &mut Flow, matched: Match) -> Result<(), Malformed> {
+        let (_, read) = self.in_flight.oldest_read().ok_or(Malformed)?;
+        read.completes_on = CompletesOn::Nothing;
+        if let Match::BadDescriptor(fault) = matched {
+            read.outcome = Err(fault);
+        }
+        self.reads -= 1;
+        read.request.map_or(Ok(()), |request| flow.acknowledge(request))
+    }
+
+    #[inline]
+    pub(super) fn is_writing(&self) -> bool {
+        self.payload.cursor.remaining() != 0
+    }
+
+    /// Whether it cannot go on until some frame of the peer's has been read.
+    pub(super) fn awaits_peer(&self, endpoint: &Endpoint, flow: &Flow) -> bool {
+        self.direct.is_asking()
+            || matches!(self.in_flight.oldest(), Some(CompletesOn::Ack | CompletesOn::Reply))
+            || (!flow.has_credit() && self.in_flight.next(endpoint).is_some())
+    }
+
+    /// What it waits for from the pipe.
+    #[inline]
+    pub(super) fn interest(&self) -> Interest {
+        let mut interest = Interest::empty();
+        interest.set(Interest::ROOM, self.is_blocked);
+        let oldest = self.in_flight.oldest();
+        interest.set(Interest::DEPARTURE, matches!(oldest, Some(CompletesOn::Departure(_))));
+        interest
+    }
+
+    pub(super) fn bulk_written(&self) -> u64 {
+        self.bulk_written
+    }
+
+    pub(super) fn reads_from(&self, region: MemHandle) -> bool {
+        self.payload.regions.contains(&region)
+    }
+
+    /// Takes a private copy of the rest of the payload, so that the frame can still be finished.
+    pub(super) fn copy_payload(&mut self) {
+        let mut copy = vec![0; self.payload.cursor.remaining()];
+        // SAFETY: the payload's regions are still pinned.
+        unsafe { self.payload.cursor.gather(Span::of_mut(&mut copy)) };
+        self.payload.set_private(Span::of(&copy));
+        self.copy = copy;
+    }
+
+    /// Gives up the frame that is being written: the rest of it, and our copy if there is one.
+    pub(super) fn take_payload(&mut self) -> (Cursor, Vec<u8>) {
+        (std::mem::take(&mut self.payload).cursor, std::mem::take(&mut self.copy))
+    }
+}
+
+/// What a send or a write waits for once all of it is in the pipe.
+#[inline]
+fn once_written(endpoint: &Endpoint, pipe: &mut AnyPipe) -> CompletesOn {
+    match pipe.batched() {
+        _ if endpoint.needs_ack() => CompletesOn::Ack,
+        Some(pipe) => CompletesOn::Departure(pipe.written()),
+        None => CompletesOn::Nothing,
+    }
+}

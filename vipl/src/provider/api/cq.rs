@@ -1,0 +1,147 @@
+//! The calls on a completion queue. A poll visits only the VIs that have had traffic lately. The
+//! quiet ones are armed, and the progress thread makes them active again.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use super::work::event_fd;
+use crate::link::Polled;
+use crate::os::park::{block_until, deadline_after};
+use crate::provider::cq::{Cq, CqHandler, Entry, reserve};
+use crate::provider::handlers::Job;
+use crate::provider::nic::{Counted, Nic, Uses, check_limit};
+use crate::provider::object::Object;
+use crate::provider::policy::spin::ends_turn;
+use crate::provider::process::Blocked;
+use crate::provider::vi::{Vi, with_vi};
+use crate::provider::wait::{spin, timed_out, yield_if_due};
+use crate::via::attributes::WorkQueue;
+use crate::via::error::Result;
+use crate::via::handle::Handle;
+use crate::via::limits::MAX_CQS;
+
+/// `VipCreateCQ`.
+pub fn create_cq(nic: Handle, size: usize) -> Result<Handle> {
+    let (nic, mut entries) = (Nic::find(nic)?, VecDeque::new());
+    reserve(&mut entries, size)?;
+    let cqs = &mut nic.tables()?.cqs;
+    check_limit(cqs.len() + 1, MAX_CQS, "completion queues")?;
+    nic.insert(cqs, |_, owner| Cq::new(owner, entries), |cq| Counted::new(cq, Uses::default()))
+}
+
+/// `VipResizeCQ`. No entry is lost, whatever the size.
+pub fn resize_cq(cq: Handle, size: usize) -> Result<()> {
+    Cq::lock(cq)?.resize(size)
+}
+
+/// Visits each active VI at most once, until `take` finds an entry. With a waker or an event
+/// descriptor the VIs are armed, and an empty queue is sure to be reported when it fills. It also
+/// says how many polls in a row have been in vain.
+#[inline]
+fn sweep(
+    handle: Handle,
+    waker: Option<&Waker>,
+    mut take: impl FnMut(&mut Cq) -> Option<Entry>,
+) -> Result<(Option<Entry>, u32)> {
+    let mut cq = Cq::lock(handle)?;
+    let arms = waker.is_some() || cq.readiness.has_event();
+    let mut visits = cq.active_len();
+    loop {
+        if let Some(entry) = take(&mut cq) {
+            return Ok((Some(entry), 0));
+        }
+        let Some((vi, cost)) = (visits != 0).then(|| cq.next_visit(arms)).flatten() else { break };
+        visits -= 1;
+        if !arms && !ends_turn(cq.empty_polls.wrapping_add(1)) {
+            // This is against the lock order, but entering never waits.
+            match Vi::enter(vi).map_or(Polled::Unknown, |mut vi| vi.visit_inline(handle, cost)) {
+                Polled::Received => {
+                    cq.bypass();
+                    return Ok((Some((vi, WorkQueue::Recv)), 0));
+                }
+                Polled::Empty => continue,
+                Polled::Unknown => {}
+            }
+        }
+        drop(cq);
+        let visited = with_vi(vi, |vi| vi.visit(handle, cost, arms));
+        cq = Cq::lock(handle)?;
+        if visited.is_err() {
+            cq.deactivate(vi);
+        }
+    }
+    cq.readiness.lower();
+    waker.inspect(|waker| cq.readiness.sleepers.add(waker));
+    cq.empty_polls = cq.empty_polls.wrapping_add(1);
+    Ok((None, cq.empty_polls))
+}
+
+#[inline]
+fn pop(cq: &mut Cq) -> Option<Entry> {
+    cq.pop(Vi::is_live)
+}
+
+/// `VipCQDone`.
+#[inline]
+pub fn cq_done(cq: Handle) -> Result<Option<(Handle, WorkQueue)>> {
+    let (entry, empty_polls) = sweep(cq, None, pop)?;
+    yield_if_due(empty_polls);
+    Ok(entry)
+}
+
+/// Takes an entry, or has `waker` called when there may be one.
+pub fn cq_poll(cq: Handle, waker: &Waker) -> Poll<Result<(Handle, WorkQueue)>> {
+    sweep(cq, Some(waker), pop)
+        .map(|(entry, _)| entry)
+        .transpose()
+        .map_or(Poll::Pending, Poll::Ready)
+}
+
+pub(crate) fn forget_cq_waker(cq: Handle, waker: &Waker) {
+    Cq::find(cq).into_iter().for_each(|mut cq| cq.readiness.sleepers.remove(waker));
+}
+
+/// `VipCQWait`.
+pub fn cq_wait(cq: Handle, timeout: Option<Duration>) -> Result<(Handle, WorkQueue)> {
+    if let Some(result) = spin(timeout, || sweep(cq, None, pop).map(|(entry, _)| entry).transpose())
+    {
+        return result;
+    }
+    let (_blocked, mut used) = (Blocked::new(), None);
+    let result =
+        block_until(deadline_after(timeout), |waker| cq_poll(cq, used.insert(waker.clone())));
+    used.inspect(|waker| forget_cq_waker(cq, waker));
+    result.unwrap_or_else(|| Err(timed_out("a completion")))
+}
+
+/// `VipCQNotify`.
+pub fn cq_notify(handle: Handle, handler: CqHandler) -> Result<()> {
+    let cq = &mut *Cq::lock(handle)?;
+    cq.notify.start(&cq.owner.context.threads, "vipl-notify-cq", move |waker| {
+        next_call(handle, waker)
+    })?;
+    cq.notify.push(handler);
+    Ok(())
+}
+
+fn next_call(handle: Handle, waker: &Waker) -> Poll<Option<Job>> {
+    // Only this thread takes handlers, so one that is there now is still there with its entry.
+    if Cq::find(handle).is_some_and(|cq| !cq.notify.is_pending()) {
+        return Poll::Pending;
+    }
+    let mut job = None;
+    let swept = sweep(handle, Some(waker), |cq| {
+        let (vi, queue) = pop(cq)?;
+        let (nic, handler) = (cq.owner.context.nic, cq.notify.handlers.pop_front()?);
+        job = Some(Box::new(move || handler(nic, vi, queue)) as Job);
+        Some((vi, queue))
+    });
+    if swept.is_ok() && job.is_none() { Poll::Pending } else { Poll::Ready(job) }
+}
+
+/// `VipxCQEventFd`.
+pub fn cq_event(cq: Handle) -> Result<RawFd> {
+    event_fd(&mut Cq::lock(cq)?.readiness)
+}

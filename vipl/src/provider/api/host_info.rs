@@ -1,0 +1,89 @@
+//! What `vipl info` finds out. It changes nothing: no key is made, and no port stays open.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use crate::connect::device::{DeviceConfig, device_names};
+use crate::connect::key::{Key, path_of};
+use crate::connect::message::VERSION;
+use crate::os::mapping::memory_file;
+use crate::os::socket::Socket;
+use crate::provider::device::NicInfo;
+use crate::transport::verbs;
+use crate::via::attributes::Transport;
+use crate::via::error::Result;
+
+/// This host, as the library sees it.
+#[derive(Debug)]
+pub struct HostInfo {
+    /// The version of the wire protocol.
+    pub protocol: u16,
+    /// Each name that can be opened, and what it stands for.
+    pub nics: Vec<(String, NicInfo)>,
+    /// For each transport: what it would use, or why it cannot be used and how to mend that.
+    pub transports: Vec<(Transport, Result<String, String>)>,
+    /// The key file, if there is a place for one.
+    pub key_file: Option<PathBuf>,
+}
+
+/// Fails if a setting is not valid.
+pub fn host_info() -> Result<HostInfo> {
+    let config = DeviceConfig::open("nic0")?;
+    let check = |transport| match transport {
+        _ if !config.settings.transports.has(transport) => {
+            Err("VIPL_TRANSPORTS leaves it out; add it there, or unset that".into())
+        }
+        Transport::Shm => memory_file(c"vipl-info", 1)
+            .map(|_| "between this user's processes on this host".into())
+            .map_err(|error| {
+                format!("memfd_create fails: {error}; allow it in the container's seccomp profile")
+            }),
+        Transport::Tcp => check_network(&config),
+        Transport::Verbs => {
+            verbs::survey().and_then(|ports| check_network(&config).map(|_| ports.join(", ")))
+        }
+    };
+    Ok(HostInfo {
+        protocol: VERSION,
+        nics: device_names()
+            .into_iter()
+            .filter_map(|name| Some((name.clone(), NicInfo::of(&DeviceConfig::open(&name).ok()?))))
+            .collect(),
+        transports: Transport::ALL
+            .into_iter()
+            .map(|transport| (transport, check(transport)))
+            .collect(),
+        key_file: path_of(&config.settings).ok(),
+    })
+}
+
+fn check_network(config: &DeviceConfig) -> Result<String, String> {
+    let path = path_of(&config.settings).map_err(|error| error.to_string())?;
+    let has_key = path.symlink_metadata().is_ok();
+    if has_key {
+        Key::read(&path, config.settings.key_file.is_some()).map_err(|error| error.to_string())?;
+    } else if path
+        .ancestors()
+        .find(|folder| folder.exists())
+        .is_some_and(|folder| nix::unistd::access(folder, nix::unistd::AccessFlags::W_OK).is_err())
+    {
+        return Err(format!(
+            "the key file {} cannot be made; set VIPL_KEY_FILE to a file that every host can read",
+            path.display()
+        ));
+    }
+    let port = config.host.port();
+    match Socket::bind_tcp(SocketAddr::new(config.host.ip(), port)) {
+        Ok(_) => Ok(format!(
+            "port {port}{}",
+            if has_key { "" } else { "; the key file is made on first need" }
+        )),
+        Err(error) if error.kind() == ErrorKind::AddrInUse => Err(format!(
+            "port {port} is held by another user or program; set VIPL_PORT to a free port, the same on every host"
+        )),
+        Err(error) => {
+            Err(format!("port {port} cannot be opened: {error}; check VIPL_PORT and VIPL_DEVICE"))
+        }
+    }
+}

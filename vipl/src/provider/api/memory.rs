@@ -1,0 +1,201 @@
+//! Memory regions. Registering only takes note of a range, and never touches it.
+
+use std::sync::Arc;
+
+use crate::os::mapping::{Mapping, memory_file};
+use crate::os::span::Span;
+use crate::provider::nic::{Nic, RegionEntry, Tables, Uses, check_limit};
+use crate::provider::object::Object;
+use crate::provider::process::check_awake;
+use crate::provider::srq::Srq;
+use crate::provider::vi::with_vi;
+use crate::transport::await_active_copies;
+use crate::via::attributes::MemAttributes;
+use crate::via::error::{Error, Result};
+use crate::via::handle::Handle;
+use crate::via::limits::{MAX_REGION_BYTES, MAX_REGIONS, MAX_REGISTERED_BYTES};
+use crate::via::region::{self, Backing, MemHandle, Region};
+
+/// A region, as calls name it.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// The NIC handle that it was registered with.
+    pub nic: Handle,
+    /// Its first byte.
+    pub address: usize,
+    /// Its handle.
+    pub handle: MemHandle,
+}
+
+/// `VipRegisterMem`.
+///
+/// # Safety
+/// Whenever a descriptor or a peer's RDMA names bytes of the range, they may be read or written.
+pub unsafe fn register(
+    nic: Handle,
+    address: usize,
+    len: usize,
+    attributes: MemAttributes,
+) -> Result<Memory> {
+    add(nic, Span::new(address, len), attributes, Backing::Unknown, None)
+}
+
+/// Registers memory whose pages stay until it is deregistered.
+///
+/// # Safety
+/// As for `register`.
+pub(crate) unsafe fn register_stable(
+    nic: Handle,
+    span: Span,
+    attributes: MemAttributes,
+) -> Result<Memory> {
+    add(nic, span, attributes, Backing::Stable, None)
+}
+
+/// `VipxAllocMem`: zeroed, registered memory in a file of its own, which a peer on this host maps.
+pub fn allocate(nic: Handle, len: usize, attributes: MemAttributes) -> Result<Memory> {
+    Nic::find(nic)?;
+    check_len(len)?;
+    check_awake()?;
+    let made =
+        memory_file(c"vipl-memory", len).and_then(|file| Ok((Mapping::new(&file, len)?, file)));
+    let (mapping, file) = made.map_err(|error| Error::system("allocate shared memory", &error))?;
+    add(nic, mapping.span(), attributes, Backing::File(Arc::new(file)), Some(mapping))
+}
+
+fn check_len(len: usize) -> Result<()> {
+    match len as u64 {
+        0 => Err(Error::parameter("a region cannot be empty")),
+        1..=MAX_REGION_BYTES => Ok(()),
+        _ => Err(Error::resource(format!(
+            "a region has at most {MAX_REGION_BYTES} bytes, not {len}"
+        ))
+        .logged()),
+    }
+}
+
+fn add(
+    nic: Handle,
+    span: Span,
+    attributes: MemAttributes,
+    backing: Backing,
+    allocation: Option<Mapping>,
+) -> Result<Memory> {
+    let nic = Nic::find(nic)?;
+    if span.address == 0 || span.address.checked_add(span.len).is_none() {
+        return Err(Error::parameter("the range starts at null, or wraps around"));
+    }
+    check_len(span.len)?;
+    let mut tables = nic.tables()?;
+    let uses = Uses::ptag(nic.ptag_key(attributes.ptag)?);
+    check_limit(tables.regions.len() + 1, MAX_REGIONS, "memory regions")?;
+    let bytes = tables.registered_bytes + span.len as u64;
+    check_limit(bytes as usize, MAX_REGISTERED_BYTES as usize, "registered bytes")?;
+    let key = tables.regions.vacant_key();
+    let region = Region {
+        nic: nic.context.nic,
+        key,
+        span,
+        attributes,
+        backing,
+        retired: false,
+        pinned_by: Default::default(),
+    };
+    let handle = region::insert(region)
+        .ok_or_else(|| Error::resource("the process has no room for another region"))?;
+    tables.regions.insert(RegionEntry { handle, uses, allocation });
+    tables.registered_bytes = bytes;
+    tables.acquire(uses);
+    Ok(Memory { nic: nic.context.nic, address: span.address, handle })
+}
+
+impl Memory {
+    /// Runs `work` under the NIC mutex and the region's lock. `address` may be any byte of the
+    /// region, unless `exact`.
+    fn with<T>(
+        self,
+        exact: bool,
+        work: impl FnOnce(&Nic, &mut Tables, &mut Region) -> Result<T>,
+    ) -> Result<T> {
+        let nic = Nic::find(self.nic)?;
+        let mut tables = nic.tables()?;
+        let found = region::with(self.handle, |region| {
+            let is_named = region
+                .span
+                .take(if exact { 1 } else { usize::MAX })
+                .contains(Span::new(self.address, 1));
+            (is_named && region.nic == self.nic && !region.retired)
+                .then(|| work(&nic, &mut tables, region))
+        });
+        found.flatten().unwrap_or_else(|| {
+            Err(Error::parameter("no region of this NIC handle has that address and memory handle"))
+        })
+    }
+}
+
+/// Takes every pin on a region away. When this returns, no copy that began earlier is still running.
+fn unpin(handle: MemHandle) {
+    let holders = region::with(handle, |region| {
+        region.pinned_by.iter().map(|(_, &holder)| holder).collect::<Vec<_>>()
+    });
+    for holder in holders.unwrap_or_default() {
+        if with_vi(holder, |vi| vi.unpin(Some(handle), |_| {})).is_err()
+            && let Ok(mut srq) = Srq::lock(holder)
+        {
+            srq.pins.release(handle);
+        }
+    }
+    await_active_copies(|copy| copy.region == handle);
+}
+
+fn remove(memory: Memory, is_allocation: bool) -> Result<()> {
+    let entry = memory.with(true, |_, tables, region| {
+        if tables.regions[region.key].allocation.is_some() != is_allocation {
+            return Err(Error::parameter("memory from VipxAllocMem goes to VipxFreeMem, and other memory to VipDeregisterMem").logged());
+        }
+        region.retired = true;
+        let entry = tables.regions.remove(region.key);
+        tables.registered_bytes -= region.span.len as u64;
+        tables.release(entry.uses);
+        Ok(entry)
+    })?;
+    unpin(entry.handle);
+    tracing::trace!(target: "vipl::teardown", region = entry.handle, "deregistered");
+    entry.discard();
+    Ok(())
+}
+
+/// `VipDeregisterMem`.
+pub fn deregister(memory: Memory) -> Result<()> {
+    remove(memory, false)
+}
+
+/// `VipxFreeMem`.
+///
+/// # Safety
+/// Nothing uses the memory afterwards.
+pub unsafe fn free(memory: Memory) -> Result<()> {
+    remove(memory, true)
+}
+
+/// `VipQueryMem`.
+pub fn query_memory(memory: Memory) -> Result<MemAttributes> {
+    memory.with(false, |_, _, region| Ok(region.attributes))
+}
+
+/// `VipSetMemAttributes`.
+///
+/// # Safety
+/// As for `register`, with the new rights.
+pub unsafe fn set_memory_attributes(memory: Memory, attributes: MemAttributes) -> Result<()> {
+    memory.with(false, |nic, tables, region| {
+        let uses = Uses::ptag(nic.ptag_key(attributes.ptag)?);
+        let old = std::mem::replace(&mut tables.regions[region.key].uses, uses);
+        tables.acquire(uses);
+        tables.release(old);
+        region.attributes = attributes;
+        Ok(())
+    })?;
+    unpin(memory.handle);
+    Ok(())
+}

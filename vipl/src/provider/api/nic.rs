@@ -1,0 +1,79 @@
+//! Opening a NIC, and its error handler.
+
+use std::sync::Arc;
+
+use crate::connect::device::DeviceConfig;
+use crate::link::endpoint::Leniency;
+use crate::os::sync::Lock;
+use crate::provider::context::Context;
+use crate::provider::device::{Device, NicInfo};
+use crate::provider::handlers::ErrorHandler;
+use crate::provider::mailbox::Mailbox;
+use crate::provider::nic::{Nic, REGISTRY};
+use crate::provider::object::Owned;
+use crate::provider::process::{PROCESS, check_awake};
+use crate::provider::progress;
+use crate::via::error::Result;
+use crate::via::handle::Handle;
+
+/// `VipOpenNic`. Each call gives an independent handle.
+pub fn open_nic(name: &str) -> Result<Handle> {
+    let config = DeviceConfig::open(name)?;
+    let leniency = match config.settings.strict {
+        true => Leniency::Strict,
+        false => Leniency::Lenient { rnr_timeout: std::time::Duration::from_millis(100) },
+    };
+    let _transition = PROCESS.get().while_awake()?;
+    // Before the progress thread starts, as this is quick only while there is one thread.
+    crate::os::fence::register();
+    let mut registry = REGISTRY.get().lock();
+    let known = registry.devices().find(|device| *device.config.lock() == config).cloned();
+    let device = known.map_or_else(|| start_device(name, config), Ok)?;
+    let key = registry.nics.vacant_key();
+    let made = Owned::new(|nic| {
+        let (errors, threads, tables, names) = Default::default();
+        let context = Arc::new(Context { nic, device: device.clone(), leniency, errors, threads });
+        Arc::new(Nic { context, key, tables, names })
+    });
+    match made {
+        Ok(owned) => {
+            let (handle, nic) = (owned.handle(), Arc::clone(&owned.lock()));
+            registry.nics.insert((Some(owned), nic));
+            Ok(handle)
+        }
+        Err(error) => {
+            let is_unused = !registry.has(&device);
+            drop(registry);
+            is_unused.then(|| progress::stop(&device));
+            Err(error)
+        }
+    }
+}
+
+fn start_device(name: &str, config: DeviceConfig) -> Result<Arc<Device>> {
+    let device = Arc::new(Device {
+        name: name.into(),
+        config: Lock::new(config),
+        mailbox: Mailbox::new(),
+        progress_thread: Lock::new(None),
+    });
+    progress::start(&device).map(|()| device)
+}
+
+/// `VipQueryNic`.
+pub fn query_nic(nic: Handle) -> Result<NicInfo> {
+    Ok(NicInfo::of(&Nic::find(nic)?.context.device.config.lock()))
+}
+
+/// `VipErrorCallback`. Without a handler, errors are only logged.
+pub fn set_error_handler(nic: Handle, handler: Option<ErrorHandler>) -> Result<()> {
+    let nic = Nic::find(nic)?;
+    let (tables, Context { errors, threads, .. }) = (nic.tables()?, &*nic.context);
+    if handler.is_some() {
+        check_awake().and_then(|()| errors.start(threads))?;
+    }
+    let old = errors.replace_handler(handler);
+    drop(tables);
+    drop(old);
+    Ok(())
+}

@@ -1,0 +1,208 @@
+//! Suspending the whole process for a checkpoint, and resuming it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use crate::connect::device::DeviceConfig;
+use crate::connect::request::Command;
+use crate::os::park::{Deadline, deadline_after};
+use crate::provider::device::Device;
+use crate::provider::handlers::is_in_handler;
+use crate::provider::listener::Listener;
+use crate::provider::mailbox::Task;
+use crate::provider::nic::{Nic, REGISTRY, all_nics, vis_of};
+use crate::provider::process::{PROCESS, check_awake};
+use crate::provider::progress;
+use crate::provider::vi::{Vi, with_vi};
+use crate::transport::await_active_copies;
+use crate::via::error::{Error, ErrorKind, Result};
+
+/// How long peers wait for a suspended process, unless it says otherwise.
+pub const DEFAULT_ABSENCE: Duration = Duration::from_secs(600);
+
+/// Why a NIC cannot let go of its threads and descriptors now.
+fn obstacle(nic: &Nic) -> Option<&'static str> {
+    const NOTIFY: &str = "a Notify is pending";
+    const EVENT: &str = "an event descriptor has been handed out";
+    let tables = nic.tables.lock();
+    let either = |notify: bool, event: bool| notify.then_some(NOTIFY).or(event.then_some(EVENT));
+    let vis = tables.vis().filter_map(|vi| {
+        let vi = vi.lock();
+        let mut queues = vi.completions.queues.iter();
+        let queue = queues.find_map(|it| either(it.notify.is_pending(), it.readiness.has_event()));
+        queue.or(vi.connection.attempt().map(|_| "a connection attempt is under way"))
+    });
+    let cqs = tables.cqs.iter().filter_map(|(_, entry)| {
+        let cq = entry.object.lock();
+        either(cq.notify.is_pending(), cq.readiness.has_event())
+    });
+    let srqs = tables
+        .srqs
+        .iter()
+        .filter_map(|(_, entry)| either(entry.object.lock().has_handlers(), false));
+    let listeners = tables.listeners.iter().filter_map(|(_, listener)| {
+        either(false, listener.lock().backlog.with(|contents| contents.readiness.has_event()))
+    });
+    let memory = tables.regions.iter().filter_map(|(_, entry)| {
+        entry.allocation.as_ref().map(|_| "memory from VipxAllocMem exists")
+    });
+    let requests =
+        tables.requests.iter().map(|_| "a connection request has not been accepted or rejected");
+    vis.chain(cqs).chain(srqs).chain(listeners).chain(memory).chain(requests).next()
+}
+
+fn check_suspendable(nics: &[Arc<Nic>]) -> Result<()> {
+    let blocked = PROCESS.get().has_blocked_calls().then_some("a call is blocked");
+    let handler = is_in_handler().then_some("the caller is a handler");
+    match handler.or(blocked).or_else(|| nics.iter().find_map(|nic| obstacle(nic))) {
+        Some(why) => Err(Error::resource(format!("cannot suspend while {why}")).logged()),
+        None => Ok(()),
+    }
+}
+
+/// `VipxSuspend`. `absence` is how long each peer then waits for this process to come back.
+pub fn suspend(timeout: Option<Duration>, absence: Duration) -> Result<()> {
+    let (process, deadline) = (PROCESS.get(), deadline_after(timeout));
+    if absence < Duration::from_millis(1) {
+        return Err(Error::parameter(
+            "peers must wait at least a millisecond for a suspended process",
+        ));
+    }
+    // Checked before the flag is set too, so that a refusal disturbs no other thread.
+    check_awake()?;
+    check_suspendable(&all_nics())?;
+    let _transition = process.while_awake()?;
+    process.is_suspended.store(true, SeqCst);
+    let nics = all_nics();
+    if let Err(error) = check_suspendable(&nics).and_then(|()| pause_all(&nics, absence, deadline))
+    {
+        process.is_suspended.store(false, SeqCst);
+        nics.iter().for_each(|nic| serve_all(nic));
+        return Err(error);
+    }
+    await_active_copies(|_| true);
+    nics.iter().for_each(|nic| join_handler_threads(nic));
+    devices().iter().for_each(|device| progress::stop(device));
+    // Those callers have been hung up on, and will connect again.
+    nics.iter().for_each(|nic| {
+        for_each_listener(nic, |listener| {
+            listener.backlog.with(|contents| contents.requests.clear())
+        })
+    });
+    Ok(())
+}
+
+fn pause_all(nics: &[Arc<Nic>], absence: Duration, deadline: Deadline) -> Result<()> {
+    // A handler may be waiting for traffic, so it must end before the traffic does.
+    await_handlers(nics, deadline)?;
+    let mut unsettled: Vec<_> = nics.iter().flat_map(|nic| nic.vis()).collect();
+    await_none(deadline, "peers did not settle", || {
+        unsettled.retain(|&vi| with_vi(vi, |vi| !vi.pause(absence)).unwrap_or(false));
+        Ok(unsettled.len())
+    })?;
+    await_handlers(nics, deadline)
+}
+
+fn await_handlers(nics: &[Arc<Nic>], deadline: Deadline) -> Result<()> {
+    await_none(deadline, "handlers did not return", || {
+        let running =
+            nics.iter().flat_map(|nic| nic.context.threads.all()).filter(|thread| thread.is_busy());
+        match running.count() {
+            0 => Ok(0),
+            count => check_suspendable(nics).map(|()| count),
+        }
+    })
+}
+
+fn await_none(
+    deadline: Deadline,
+    what: &str,
+    mut count: impl FnMut() -> Result<usize>,
+) -> Result<()> {
+    while let left @ 1.. = count()? {
+        if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            let message = format!("cannot suspend: {left} {what} in time; traffic carries on");
+            return Err(Error::new(ErrorKind::Timeout, message).logged());
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    Ok(())
+}
+
+fn serve_all(nic: &Nic) {
+    nic.vis().into_iter().for_each(|vi| nic.context.device.mailbox.send(Task::Serve(vi)));
+}
+
+/// Each is started again when it is next needed.
+fn join_handler_threads(nic: &Nic) {
+    nic.context.threads.cancel_and_join(nic.context.threads.all());
+    nic.context.errors.take_thread();
+    let tables = nic.tables.lock();
+    for vi in tables.vis() {
+        vi.lock().completions.queues.iter_mut().for_each(|queue| queue.notify.thread = None);
+    }
+    tables.cqs.iter().for_each(|(_, entry)| entry.object.lock().notify.thread = None);
+    tables.srqs.iter().for_each(|(_, entry)| entry.object.lock().notify.thread = None);
+}
+
+fn devices() -> Vec<Arc<Device>> {
+    let mut devices: Vec<_> = REGISTRY.get().lock().devices().cloned().collect();
+    devices.sort_by_key(Arc::as_ptr);
+    devices.dedup_by_key(|device| Arc::as_ptr(device));
+    devices
+}
+
+fn for_each_listener(nic: &Nic, work: impl Fn(&Listener)) {
+    nic.tables.lock().listeners.iter().for_each(|(_, listener)| work(&listener.lock()));
+}
+
+/// `VipxResume`. It reads the settings again, and returns while the VIs reconnect. If it fails, the
+/// process stays suspended.
+pub fn resume() -> Result<()> {
+    let process = PROCESS.get();
+    // No handler runs in a suspended process, and a suspend that holds the lock may be waiting for it.
+    let transition = (!is_in_handler()).then(|| process.transition.lock());
+    if transition.is_none() || check_awake().is_ok() {
+        return Err(Error::state("the process is not suspended"));
+    }
+    let (nics, devices) = (all_nics(), devices());
+    if let Err(error) = restart(&nics, &devices) {
+        devices.iter().for_each(|device| progress::stop(device));
+        for nic in &nics {
+            nic.context.threads.cancel_and_join(nic.context.errors.take_thread());
+        }
+        return Err(error);
+    }
+    process.is_suspended.store(false, SeqCst);
+    for nic in &nics {
+        for_each_listener(nic, |listener| {
+            nic.context.device.mailbox.command(Command::Listen(listener.backlog.clone()))
+        });
+        serve_all(nic);
+    }
+    Ok(())
+}
+
+fn restart(nics: &[Arc<Nic>], devices: &[Arc<Device>]) -> Result<()> {
+    let configs = devices
+        .iter()
+        .map(|device| DeviceConfig::open(&device.name))
+        .collect::<Result<Vec<_>>>()?;
+    for (device, config) in devices.iter().zip(configs) {
+        // The old thread's lists and timers went with it, and mail for it is out of date.
+        device.mailbox.receiver.try_iter().for_each(drop);
+        vis_of(device).into_iter().for_each(|vi| _ = with_vi(vi, Vi::on_new_thread));
+        *device.config.lock() = config;
+        // Under the registry's lock, so that a device whose last handle was just closed stays stopped.
+        let registry = REGISTRY.get().lock();
+        if registry.has(device) {
+            progress::start(device)?;
+        }
+    }
+    nics.iter().try_for_each(|nic| {
+        let Ok(_tables) = nic.tables() else { return Ok(()) };
+        let errors = &nic.context.errors;
+        if errors.has_handler() { errors.start(&nic.context.threads) } else { Ok(()) }
+    })
+}

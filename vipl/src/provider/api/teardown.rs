@@ -1,0 +1,194 @@
+//! Destroying objects, and closing a NIC. Each decides under the NIC mutex, and joins without it,
+//! since a handler that is running may be about to take it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::{debug, debug_span};
+
+use crate::connect::request::Command;
+use crate::link::linger::Linger;
+use crate::os::park::Wakeups;
+use crate::provider::cq::Cq;
+use crate::provider::nic::{Nic, REGISTRY, RefCount, Tables};
+use crate::provider::object::{Object, Owned, stale};
+use crate::provider::progress;
+use crate::provider::srq::Srq;
+use crate::provider::vi::Vi;
+use crate::transport::await_active_copies;
+use crate::via::attributes::ViState;
+use crate::via::error::{Error, Result};
+use crate::via::handle::Handle;
+use crate::via::slots::Locked;
+
+const TARGET: &str = "vipl::teardown";
+
+/// How often a close looks whether its last frames have arrived.
+const LINGER_LOOK: Duration = Duration::from_micros(200);
+
+/// Steps 2 to 4 of `VipDestroyVi`.
+fn check_destroyable(refs: &RefCount, vi: &Vi) -> Result<()> {
+    let (callers, send, recv) =
+        (refs.blocked + refs.woken, vi.endpoint.send.len(), vi.endpoint.recv.len());
+    let state = vi.connection.state();
+    Err(if refs.attempts != 0 {
+        Error::resource(
+            "the VI is referenced: a connection attempt is under way; disconnect it first",
+        )
+    } else if callers != 0 {
+        Error::resource(format!(
+            "the VI is referenced: {callers} callers are blocked on it; disconnect it first"
+        ))
+    } else if state != ViState::Idle || vi.connection.is_disconnecting() {
+        Error::state(format!("the VI is not idle: its state is {:?}; disconnect it first", state))
+    } else if send != 0 {
+        Error::state(format!(
+            "the VI's send queue still holds {send} descriptors; dequeue them first"
+        ))
+    } else if recv != 0 {
+        Error::state(format!(
+            "the VI's receive queue still holds {recv} descriptors; disconnect, and dequeue them first"
+        ))
+    } else {
+        return Ok(());
+    })
+}
+
+/// `VipDestroyVi`. The steps are those of docs/architecture.md.
+pub fn destroy_vi(handle: Handle) -> Result<()> {
+    let _span = debug_span!(target: TARGET, "destroy", vi = %handle).entered();
+    let (nic, key) = Nic::of::<Vi>(handle)?;
+    let mut vi = {
+        let mut tables = nic.tables()?;
+        let (mut vi, entry) = (Vi::lock(handle)?, &mut tables.vis[key]);
+        check_destroyable(&entry.refs, &vi)
+            .inspect_err(|why| debug!(target: TARGET, %why, "refused"))?;
+        vi.endpoint.pins.release_all();
+        entry.vi.take().expect("its handle is live").retire(vi)
+    };
+    wake_all(&mut vi);
+    let threads = vi.completions.queues.iter_mut().filter_map(|queue| queue.notify.thread.take());
+    debug!(target: TARGET, "the handle is dead; joining its handlers");
+    nic.context.threads.cancel_and_join(threads);
+    nic.context.errors.cancel(handle);
+    // If a handler has closed the NIC meanwhile, the counts have gone with it.
+    if let Ok(mut tables) = nic.tables() {
+        let entry = tables.vis.remove(key);
+        tables.release(entry.uses);
+    }
+    debug!(target: TARGET, "destroyed");
+    Ok(())
+}
+
+/// Its waiters then find the handle dead. No lock is held.
+fn wake_all(vi: &mut Vi) {
+    vi.completions.wake_all();
+    drop(std::mem::take(&mut vi.completions.woken));
+}
+
+/// `VipDestroyCQ`. Those who wait on it are woken, and find the handle dead.
+pub fn destroy_cq(handle: Handle) -> Result<()> {
+    let (nic, key) = Nic::of::<Cq>(handle)?;
+    let mut cq = {
+        let mut tables = nic.tables()?;
+        let cq = Cq::lock(handle)?;
+        if let users @ 1.. = tables.cqs[key].users {
+            return Err(Error::resource(format!(
+                "the completion queue still serves {users} work queues; destroy their VIs first"
+            )));
+        }
+        tables.cqs.remove(key).object.retire(cq)
+    };
+    cq.readiness.nudge(&mut Wakeups::default());
+    nic.context.threads.cancel_and_join(cq.notify.thread.take());
+    debug!(target: TARGET, cq = %handle, "destroyed");
+    Ok(())
+}
+
+/// `VipxDestroySrq`.
+pub fn destroy_srq(handle: Handle) -> Result<()> {
+    let (nic, key) = Nic::of::<Srq>(handle)?;
+    let mut srq = {
+        let mut tables = nic.tables()?;
+        let mut srq = Srq::lock(handle)?;
+        if let users @ 1.. = tables.srqs[key].users {
+            return Err(Error::resource(format!(
+                "the shared receive queue still serves {users} VIs; destroy them first"
+            )));
+        }
+        if let left @ 1.. = srq.descriptors.len() {
+            return Err(Error::state(format!(
+                "the shared receive queue still holds {left} descriptors; reclaim them first"
+            )));
+        }
+        let entry = tables.srqs.remove(key);
+        tables.release(entry.uses);
+        srq.pins.release_all();
+        entry.object.retire(srq)
+    };
+    nic.context.threads.cancel_and_join(srq.notify.thread.take());
+    debug!(target: TARGET, srq = %handle, "destroyed");
+    Ok(())
+}
+
+/// `VipCloseNic`. It touches no descriptor or buffer, as they may have been freed.
+pub fn close_nic(handle: Handle) -> Result<()> {
+    let _span = debug_span!(target: TARGET, "close", nic = %handle).entered();
+    let nic = retire_nic(handle)?;
+    let (context, closed) = (&nic.context, Tables { is_closed: true, ..Default::default() });
+    let mut tables = std::mem::replace(&mut *nic.tables.lock(), closed);
+    debug!(target: TARGET, vis = tables.vis.len(), regions = tables.regions.len(), "closing");
+    tables.releases.release(&mut Wakeups::default());
+    context.threads.all().iter().for_each(|thread| thread.cancel());
+
+    tables.listeners.drain().for_each(|listener| listener.into_inner().close());
+    for pending in tables.requests.drain().filter_map(|request| request.into_inner().pending) {
+        context.device.mailbox.command(Command::Cancel(pending.call));
+    }
+    let mut lingering = Vec::new();
+    let vis = tables.vis.drain().filter_map(|entry| entry.vi);
+    let vis: Vec<_> = vis.map(|vi| abandon_vi(vi, &mut lingering)).collect();
+    let srqs: Vec<_> = tables.srqs.drain().map(|entry| entry.object.into_inner()).collect();
+    let mut cqs: Vec<_> = tables.cqs.drain().map(|entry| entry.object.into_inner()).collect();
+    cqs.iter_mut().for_each(|cq| cq.readiness.nudge(&mut Wakeups::default()));
+
+    context.threads.cancel_and_join(context.threads.all());
+    // Handlers that never ran may own objects of the program's, so they go under no lock.
+    drop((vis, cqs, srqs, context.errors.replace_handler(None)));
+    await_active_copies(|copy| copy.nic == handle);
+    tables.regions.drain().for_each(|region| region.discard());
+    tables.ptags.drain().for_each(|entry| drop(entry.object.into_inner()));
+    while !lingering.is_empty() {
+        std::thread::sleep(LINGER_LOOK);
+        lingering.retain_mut(|linger| !linger.advance());
+    }
+    leave_device(&nic);
+    debug!(target: TARGET, "closed");
+    Ok(())
+}
+
+/// Kills the handle. The NIC stays in the registry until its close has ended.
+fn retire_nic(handle: Handle) -> Result<Arc<Nic>> {
+    let mut registry = REGISTRY.get().lock();
+    let nic: Locked<'_, Arc<Nic>> = Object::lock(handle)?;
+    let owned = registry.nics[nic.key].0.take().ok_or_else(|| stale("NIC"))?;
+    Ok(*owned.retire(nic))
+}
+
+fn abandon_vi(owned: Owned<Vi>, lingering: &mut Vec<Linger>) -> Box<Vi> {
+    let mut locked = owned.lock();
+    lingering.extend(locked.abandon());
+    let mut vi = owned.retire(locked);
+    wake_all(&mut vi);
+    vi
+}
+
+fn leave_device(nic: &Nic) {
+    let mut registry = REGISTRY.get().lock();
+    registry.nics.remove(nic.key);
+    let was_last = !registry.has(&nic.context.device);
+    drop(registry);
+    if was_last {
+        progress::stop(&nic.context.device);
+    }
+}

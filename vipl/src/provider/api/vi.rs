@@ -1,0 +1,123 @@
+//! Creating a VI, and its attributes.
+
+use crate::link::endpoint::Endpoint;
+use crate::provider::cq::Cq;
+use crate::provider::nic::{Nic, RefCount, Uses, ViEntry, check_limit};
+use crate::provider::object::Object;
+use crate::provider::srq::{Srq, SrqBinding};
+use crate::provider::vi::{Vi, ViInfo, with_vi};
+use crate::transport::await_peer;
+use crate::via::attributes::{Access, ViAttributes, ViState};
+use crate::via::error::{Error, ErrorKind, Result};
+use crate::via::handle::Handle;
+use crate::via::limits::MAX_VIS;
+use crate::via::pins::Pins;
+
+/// What a VI's work queues are bound to, for life. Each may be null.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ViQueues {
+    /// The CQ of the send queue.
+    pub send_cq: Handle,
+    /// The CQ of the receive queue.
+    pub recv_cq: Handle,
+    /// The shared receive queue that it draws from.
+    pub srq: Handle,
+}
+
+/// Reads `VIP_VI_ATTRIBUTES`.
+pub fn vi_attributes(
+    level: u16,
+    max_transfer_size: usize,
+    qos: usize,
+    access: Access,
+) -> Result<ViAttributes> {
+    ViAttributes::from_vipl(level, max_transfer_size, qos, access)
+}
+
+/// `VipCreateVi`.
+pub fn create_vi(
+    nic: Handle,
+    attributes: ViAttributes,
+    ptag: Handle,
+    queues: ViQueues,
+) -> Result<Handle> {
+    let nic = Nic::find(nic)?;
+    let mut tables = nic.tables()?;
+    let cq_key = |cq: Handle| (!cq.is_null()).then(|| nic.key_of::<Cq>(cq)).transpose();
+    let cqs = [cq_key(queues.send_cq)?, cq_key(queues.recv_cq)?];
+    let srq = (!queues.srq.is_null()).then(|| nic.key_of::<Srq>(queues.srq)).transpose()?;
+    attributes.validate()?;
+    let uses = Uses { cqs, srq, ptag: nic.ptag_key(ptag)? };
+    if srq.is_some_and(|srq| tables.srqs[srq].uses.ptag != uses.ptag) {
+        return Err(other_tag_than_srq());
+    }
+    check_limit(tables.vis.len() + 1, MAX_VIS, "VIs")?;
+    let make = |vi, owner| {
+        let pins = Pins::new(vi, nic.context.nic, ptag);
+        let mut endpoint = Endpoint::new(attributes, nic.context.leniency, pins);
+        endpoint.pool = srq.map(|_| Box::new(SrqBinding { srq: queues.srq, vi }) as _);
+        Vi::new(vi, owner, endpoint, [queues.send_cq, queues.recv_cq])
+    };
+    let entry = |vi| ViEntry { vi: Some(vi), uses, refs: RefCount::default() };
+    let handle = nic.insert(&mut tables.vis, make, entry)?;
+    tables.acquire(uses);
+    Ok(handle)
+}
+
+fn other_tag_than_srq() -> Error {
+    Error::new(
+        ErrorKind::InvalidPtag,
+        "a VI must have the protection tag of its shared receive queue",
+    )
+}
+
+/// `VipQueryVi`.
+pub fn query_vi(vi: Handle) -> Result<ViInfo> {
+    with_vi(vi, |vi| vi.info())
+}
+
+/// A part of `query_vi` that allocates nothing.
+pub(crate) fn vi_state(vi: Handle) -> Result<ViState> {
+    with_vi(vi, |vi| vi.connection.state())
+}
+
+/// `VipSetViAttributes`. Unless the VI is idle, only the tag and the RDMA access may change.
+pub fn set_vi_attributes(handle: Handle, attributes: ViAttributes, ptag: Handle) -> Result<()> {
+    let (nic, key) = Nic::of::<Vi>(handle)?;
+    let mut tables = nic.tables()?;
+    let mut vi = Vi::lock(handle)?;
+    attributes.validate()?;
+    let old = tables.vis[key].uses;
+    let uses = Uses { ptag: nic.ptag_key(ptag)?, ..old };
+    if uses.srq.is_some() && uses.ptag != old.ptag {
+        return Err(other_tag_than_srq());
+    }
+    if vi.connection.state() != ViState::Idle
+        && (ViAttributes { access: attributes.access, ..vi.endpoint.attributes }) != attributes
+    {
+        return Err(Error::state(
+            "only the tag and the RDMA enable bits can change while the VI is not idle",
+        ));
+    }
+    tables.vis[key].uses = uses;
+    tables.acquire(uses);
+    tables.release(old);
+    drop(tables);
+    vi.unpin(None, |endpoint| {
+        endpoint.attributes = attributes;
+        endpoint.pins.set_ptag(ptag);
+    });
+    drop(vi);
+    await_peer(|| Vi::find(handle).is_some_and(|mut vi| vi.has_active_copy()));
+    Ok(())
+}
+
+/// `VipSetUserData`.
+pub fn set_user_data(vi: Handle, data: usize) -> Result<()> {
+    with_vi(vi, |vi| vi.user_data = data)
+}
+
+/// `VipGetUserData`.
+pub fn user_data(vi: Handle) -> Result<usize> {
+    with_vi(vi, |vi| vi.user_data)
+}

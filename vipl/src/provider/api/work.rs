@@ -1,0 +1,161 @@
+//! Posting descriptors and taking them back. Nothing here takes the NIC mutex until it must sleep.
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use crate::os::park::deadline_after;
+use crate::os::readiness::Readiness;
+use crate::provider::handlers::Job;
+use crate::provider::object::Object;
+use crate::provider::process::check_awake;
+use crate::provider::vi::{Dequeued, Vi, ViHandler, with_vi};
+use crate::provider::wait::{block_on_vi, spin, timed_out, yield_if_due};
+use crate::via::attributes::WorkQueue;
+use crate::via::descriptor::DescriptorAddress;
+use crate::via::error::{Error, Result};
+use crate::via::handle::Handle;
+use crate::via::path::Path;
+use crate::via::region::MemHandle;
+
+/// The commonest cases of `post`, in code to be inlined. False if it takes that to post.
+///
+/// # Safety
+/// As for `post`.
+#[inline(always)]
+pub unsafe fn post_inline(
+    vi: Handle,
+    queue: WorkQueue,
+    descriptor: DescriptorAddress,
+    region: MemHandle,
+) -> bool {
+    Vi::enter(vi).is_some_and(|mut vi| vi.post_inline(queue, descriptor, region.into()))
+}
+
+/// `VipPostSend` and `VipPostRecv`.
+///
+/// # Safety
+/// If the descriptor lies in `region`, it may be read and written until it is dequeued.
+#[inline(always)]
+pub unsafe fn post(
+    vi: Handle,
+    queue: WorkQueue,
+    descriptor: DescriptorAddress,
+    region: MemHandle,
+) -> Result<()> {
+    // SAFETY: as the caller promises.
+    unsafe { post_in(vi, queue, descriptor, region.into()) }
+}
+
+/// Like `post`. With `TRUSTED` for a region, every refusal is an error, and changes nothing.
+///
+/// # Safety
+/// As for `post`. A trusted descriptor is whole and aligned.
+#[inline(always)]
+pub(crate) unsafe fn post_in(
+    vi: Handle,
+    queue: WorkQueue,
+    descriptor: DescriptorAddress,
+    region: u64,
+) -> Result<()> {
+    if let Some(mut vi) = Vi::enter(vi)
+        && vi.post_inline(queue, descriptor, region)
+    {
+        return Ok(());
+    }
+    post_general(vi, descriptor, region, queue)
+}
+
+#[cold]
+#[inline(never)]
+fn post_general(
+    vi: Handle,
+    descriptor: DescriptorAddress,
+    region: u64,
+    queue: WorkQueue,
+) -> Result<()> {
+    with_vi(vi, |vi| vi.post(queue, descriptor, region))?
+}
+
+/// The commonest cases of `done`, in code to be inlined. `None` if it takes that to tell.
+#[inline(always)]
+pub fn done_inline(vi: Handle, queue: WorkQueue) -> Option<Dequeued> {
+    Vi::enter(vi)?.done_inline(queue, Path::Inline)
+}
+
+/// `VipSendDone` and `VipRecvDone`.
+pub fn done(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
+    let (found, empty_polls) = with_vi(vi, |vi| vi.done(queue))?;
+    yield_if_due(empty_polls);
+    Ok(found)
+}
+
+/// `VipSendWait` and `VipRecvWait`. The result is never `NotDone`.
+pub fn wait(vi: Handle, queue: WorkQueue, timeout: Option<Duration>) -> Result<Dequeued> {
+    let look =
+        || match with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.done_while_waiting(queue))) {
+            Ok(Ok(Dequeued::NotDone)) => None,
+            Ok(result) => Some(result),
+            Err(error) => Some(Err(error)),
+        };
+    spin(timeout, look).unwrap_or_else(|| {
+        block_on_vi(vi, deadline_after(timeout), |vi, waker| vi.poll_queue(queue, waker))?
+            .ok_or_else(|| timed_out("a descriptor"))
+    })
+}
+
+/// Like `wait`, but has `waker` called rather than sleeping.
+pub fn poll(vi: Handle, queue: WorkQueue, waker: &Waker) -> Poll<Result<Dequeued>> {
+    with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.poll_queue(queue, waker)))??.map(Ok)
+}
+
+/// Takes back a waker that is no longer waiting.
+pub fn forget_waker(vi: Handle, waker: &Waker) {
+    let _ = with_vi(vi, |vi| vi.completions.forget_sleeper(waker));
+}
+
+/// `VipSendNotify` and `VipRecvNotify`.
+pub fn notify(handle: Handle, queue: WorkQueue, handler: ViHandler) -> Result<()> {
+    // A refused handler is dropped after this lock, as it may own this very VI.
+    let vi = &mut *Vi::lock(handle)?;
+    vi.check_unbound(queue)?;
+    let name = if queue == WorkQueue::Send { "vipl-notify-send" } else { "vipl-notify-recv" };
+    let notify = &mut vi.completions.of(queue).notify;
+    notify.start(&vi.owner.context.threads, name, move |waker| next_call(handle, queue, waker))?;
+    notify.push(handler);
+    Ok(())
+}
+
+fn next_call(handle: Handle, queue: WorkQueue, waker: &Waker) -> Poll<Option<Job>> {
+    let next = with_vi(handle, |vi| {
+        if !vi.completions.of(queue).notify.is_pending() {
+            return Poll::Pending;
+        }
+        let Poll::Ready(Dequeued::Done(descriptor, status)) = vi.poll_queue(queue, waker) else {
+            // An empty queue may yet be posted to.
+            vi.completions.of(queue).readiness.sleepers.add(waker);
+            return Poll::Pending;
+        };
+        let (nic, handler) =
+            (vi.owner.context.nic, vi.completions.of(queue).notify.handlers.pop_front());
+        Poll::Ready(
+            handler.map(|handler| Box::new(move || handler(nic, descriptor, status)) as Job),
+        )
+    });
+    next.unwrap_or(Poll::Ready(None))
+}
+
+/// `VipxSendEventFd` and `VipxRecvEventFd`.
+pub fn queue_event(vi: Handle, queue: WorkQueue) -> Result<RawFd> {
+    with_vi(vi, |vi| {
+        vi.check_unbound(queue)?;
+        event_fd(&mut vi.completions.of(queue).readiness)
+    })?
+}
+
+pub(super) fn event_fd(readiness: &mut Readiness) -> Result<RawFd> {
+    check_awake()?;
+    let flag =
+        readiness.event().map_err(|error| Error::system("make an event descriptor", &error))?;
+    Ok(flag.as_fd().as_raw_fd())
+}

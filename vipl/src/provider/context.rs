@@ -1,0 +1,16 @@
+//! What an object needs of its NIC handle. The tables are not among it.
+
+use std::sync::Arc;
+
+use super::device::Device;
+use super::handlers::{ErrorQueue, HandlerThreads};
+use crate::link::endpoint::Leniency;
+use crate::via::handle::Handle;
+
+pub(crate) struct Context {
+    pub(crate) nic: Handle,
+    pub(crate) device: Arc<Device>,
+    pub(crate) leniency: Leniency,
+    pub(crate) errors: Arc<ErrorQueue>,
+    pub(crate) threads: HandlerThreads,
+}

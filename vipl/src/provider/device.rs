@@ -1,0 +1,35 @@
+//! What the NIC handles of one device share. It goes with the last close.
+
+use std::net::SocketAddr;
+use std::thread::JoinHandle;
+
+use super::mailbox::Mailbox;
+use crate::connect::device::DeviceConfig;
+use crate::os::sync::Lock;
+
+pub(crate) struct Device {
+    /// As it was opened, so that it can be looked up again at a resume.
+    pub(crate) name: String,
+    pub(crate) config: Lock<DeviceConfig>,
+    pub(crate) mailbox: Mailbox,
+    pub(crate) progress_thread: Lock<Option<JoinHandle<()>>>,
+}
+
+/// What `VipQueryNic` reports besides the limits.
+#[derive(Clone, Debug)]
+pub struct NicInfo {
+    /// The RDMA device, if one was named, or else the interface.
+    pub name: String,
+    /// The host address.
+    pub host: SocketAddr,
+}
+
+impl NicInfo {
+    pub(crate) fn of(config: &DeviceConfig) -> Self {
+        let name = config
+            .rdma_port
+            .as_ref()
+            .map_or_else(|| config.interface.clone(), |(device, port)| format!("{device}:{port}"));
+        Self { name, host: config.host }
+    }
+}

@@ -1,0 +1,46 @@
+//! The one-shot handlers of a queue, and the queue's notify thread.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use super::threads::{HandlerThread, HandlerThreads, Job};
+use crate::provider::process::check_awake;
+use crate::via::error::Result;
+
+pub(crate) struct Notify<H> {
+    pub(crate) handlers: VecDeque<H>,
+    pub(crate) thread: Option<Arc<HandlerThread>>,
+}
+
+impl<H> Default for Notify<H> {
+    fn default() -> Self {
+        Self { handlers: VecDeque::new(), thread: None }
+    }
+}
+
+impl<H> Notify<H> {
+    /// Starts the thread, unless it runs already.
+    pub(crate) fn start(
+        &mut self,
+        threads: &HandlerThreads,
+        name: &str,
+        next: impl FnMut(&Waker) -> Poll<Option<Job>> + Send + 'static,
+    ) -> Result<()> {
+        check_awake()?;
+        if self.thread.is_none() {
+            self.thread = Some(threads.start(name, next)?);
+        }
+        Ok(())
+    }
+
+    /// While it has no handler, the thread waits for this and not for its queue.
+    pub(crate) fn push(&mut self, handler: H) {
+        self.handlers.push_back(handler);
+        self.thread.iter().for_each(|thread| thread.wake());
+    }
+
+    pub(crate) fn is_pending(&self) -> bool {
+        !self.handlers.is_empty()
+    }
+}

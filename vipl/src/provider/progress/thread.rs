@@ -1,0 +1,159 @@
+//! The progress thread of a device. It works for callers that are not polling, keeps time, and runs
+//! the connection manager. It never spins, and with every VI armed it sleeps with no timer.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::outcome::deliver;
+use super::stat::StatPort;
+use crate::connect::manager::ConnectionManager;
+use crate::os::park::{Deadline, earliest};
+use crate::os::poller::Poller;
+use crate::os::thread::{cpu_time, request_short_slices, spawn};
+use crate::provider::device::Device;
+use crate::provider::mailbox::Task;
+use crate::provider::object::Object;
+use crate::provider::policy::tick::{TICK, TickPeriod};
+use crate::provider::vi::{Backlogged, Vi, with_locked, with_vi};
+use crate::via::error::{Error, Result};
+use crate::via::handle::Handle;
+
+pub(crate) fn start(device: &Arc<Device>) -> Result<()> {
+    let poller = Poller::new().map_err(|error| Error::system("make an epoll instance", &error))?;
+    let progress = Progress {
+        device: device.clone(),
+        manager: ConnectionManager::new(device.config.lock().clone(), poller.clone()),
+        stat: StatPort::open(&poller)
+            .map_err(|error| Error::system("open the socket for `vipl stat`", &error))?,
+        poller: poller.clone(),
+        watched: Vec::new(),
+        unfinished: Vec::new(),
+        timers: BTreeSet::new(),
+    };
+    // Mail that comes before the thread's first look needs no wake-up.
+    *device.mailbox.poller.lock() = Some(poller);
+    let thread = spawn("vipl-progress", move || progress.run())
+        .inspect_err(|_| *device.mailbox.poller.lock() = None);
+    *device.progress_thread.lock() =
+        Some(thread.map_err(|error| Error::system("start the progress thread", &error))?);
+    Ok(())
+}
+
+pub(crate) fn stop(device: &Device) {
+    if let Some(thread) = device.progress_thread.lock().take() {
+        device.mailbox.send(Task::Stop);
+        let _ = thread.join();
+        *device.mailbox.poller.lock() = None;
+    }
+}
+
+struct Progress {
+    device: Arc<Device>,
+    poller: Arc<Poller>,
+    manager: ConnectionManager,
+    stat: StatPort,
+    watched: Vec<Handle>,
+    unfinished: Vec<Handle>,
+    timers: BTreeSet<(Instant, Handle)>,
+}
+
+impl Progress {
+    fn run(mut self) {
+        request_short_slices();
+        let (mut tokens, mut next_tick): (_, Deadline) = (Vec::new(), None);
+        let mut period = TickPeriod::default();
+        while self.read_mail() {
+            let now = Instant::now();
+            if next_tick.take_if(|at| now >= *at).is_some() {
+                period.on_tick(cpu_time);
+                self.tick(now);
+            }
+            for vi in std::mem::take(&mut self.unfinished) {
+                self.visit(vi, now, Vi::on_work);
+            }
+            while let Some(&(at, vi)) = self.timers.first().filter(|(at, _)| *at <= now) {
+                self.timers.remove(&(at, vi));
+                self.visit(vi, now, |vi| {
+                    vi.timer = None;
+                    Backlogged::No
+                });
+            }
+            let mut wake = earliest(self.manager.run_timers(now), self.stat.handle_timeout(now));
+            self.unfinished.extend(self.manager.troubled.drain(..).map(Handle));
+            self.manager.outcomes.drain(..).for_each(deliver);
+
+            if !self.watched.is_empty() {
+                next_tick.get_or_insert(now + period.get());
+            }
+            wake = earliest(earliest(wake, next_tick), self.timers.first().map(|&(at, _)| at));
+            if !self.device.mailbox.may_sleep(next_tick.is_some()) || !self.unfinished.is_empty() {
+                wake = Some(now);
+            }
+            self.poller.wait(wake, &mut tokens);
+            for token in tokens.drain(..) {
+                if Handle::is_one(token) {
+                    self.visit(Handle(token), Instant::now(), Vi::on_event);
+                } else if token == self.stat.token {
+                    self.stat.answer(&self.device, &self.manager);
+                } else {
+                    self.manager.advance(token);
+                    // The VI must have its pipe before the pipe's first event is read.
+                    self.manager.outcomes.drain(..).for_each(deliver);
+                }
+            }
+        }
+    }
+
+    /// False when it is time to stop.
+    fn read_mail(&mut self) -> bool {
+        // Only what is there now, so that a flood of mail cannot starve the rest.
+        for _ in 0..self.device.mailbox.receiver.len() {
+            match self.device.mailbox.receiver.try_recv() {
+                Ok(Task::Watch(vi)) => self.watched.push(vi),
+                Ok(Task::Serve(vi)) => self.unfinished.push(vi),
+                Ok(Task::Connect(command)) => self.manager.obey(command),
+                Ok(Task::Stop) => return false,
+                Err(_) => break,
+            }
+        }
+        true
+    }
+
+    fn tick(&mut self, now: Instant) {
+        let crowd = self.watched.len();
+        for handle in std::mem::take(&mut self.watched) {
+            // A VI that is locked has a caller in it, who must not be made to wait for us.
+            let stays = match Vi::try_lock(handle, crowd) {
+                None => Vi::is_live(handle),
+                Some(locked) => with_locked(locked, |vi| {
+                    self.visit_locked(vi, now, Vi::on_tick);
+                    vi.is_watched()
+                }),
+            };
+            if stays {
+                self.watched.push(handle);
+            }
+        }
+    }
+
+    fn visit(&mut self, handle: Handle, now: Instant, work: impl FnOnce(&mut Vi) -> Backlogged) {
+        let _ = with_vi(handle, |vi| self.visit_locked(vi, now, work));
+    }
+
+    fn visit_locked(
+        &mut self,
+        vi: &mut Vi,
+        now: Instant,
+        work: impl FnOnce(&mut Vi) -> Backlogged,
+    ) {
+        if work(vi) == Backlogged::Yes {
+            self.unfinished.push(vi.handle);
+        }
+        let next = vi.handle_timeout(now).map(|at| at.max(now + TICK));
+        if let Some(at) = next.filter(|&at| vi.timer.is_none_or(|timer| at < timer)) {
+            vi.timer.replace(at).map(|old| self.timers.remove(&(old, vi.handle)));
+            self.timers.insert((at, vi.handle));
+        }
+    }
+}

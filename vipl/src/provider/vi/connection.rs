@@ -1,0 +1,311 @@
+//! The states of a VI's connection, and the steps between them.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use tracing::{Span, debug, debug_span};
+
+use crate::connect::address::Address;
+use crate::connect::request::{self, Command, ConnectParams, Id, Mode, Peer, new_id};
+use crate::link::endpoint::Endpoint;
+use crate::link::linger::{DrainTimeout, Linger};
+use crate::link::{End, Link};
+use crate::os::park::deadline_after;
+use crate::provider::mailbox::Mailbox;
+use crate::transport::Failure;
+use crate::via::attributes::{Transport, ViAttributes, ViState};
+use crate::via::error::{Error, Result, warn_once};
+use crate::via::handle::Handle;
+
+/// The `tracing` target of a connection's life.
+pub(super) const TARGET: &str = "vipl::connection";
+
+/// How a connection attempt ended: with the peer's attributes, or why not.
+pub(crate) type ConnectResult = Arc<OnceLock<Result<ViAttributes>>>;
+
+pub(crate) struct PendingAttempt {
+    pub(crate) id: Id,
+    pub(super) result: ConnectResult,
+}
+
+/// The other end, as it is known until the VI is idle again.
+pub(crate) struct Remote {
+    pub(crate) transport: Transport,
+    pub(crate) peer: Peer,
+    pub(super) span: Span,
+}
+
+/// The search for a new pipe, after a pause.
+#[derive(Clone, Copy)]
+enum Reconnect {
+    Searching(Id),
+    /// We are suspending again. A failure now loses nothing.
+    Withdrawn(Id),
+}
+
+impl Reconnect {
+    fn id(self) -> Id {
+        let (Self::Searching(id) | Self::Withdrawn(id)) = self;
+        id
+    }
+}
+
+pub(crate) struct Established {
+    pub(super) link: Link,
+    remote: Remote,
+    reconnect: Option<Reconnect>,
+}
+
+/// What is left of a connection that is ending.
+pub(crate) enum Remains {
+    /// There was none.
+    Nothing,
+    /// It still has sends to push out, or the peer's last messages to deliver.
+    Link(Established),
+    Lingering(Remote, Linger),
+    Closed(Remote),
+}
+
+pub(crate) enum Connection {
+    Idle,
+    Connecting(PendingAttempt),
+    /// A bad descriptor has put the VI in Error, and the attempt goes on to its end.
+    FailedWhileConnecting(PendingAttempt),
+    Connected(Established),
+    /// The VI keeps its old state until the disconnect has ended.
+    Disconnecting {
+        reported: ViState,
+        remains: Remains,
+        timeout: DrainTimeout,
+    },
+    /// Until `flush_at`, the receives stay posted.
+    Error {
+        remains: Remains,
+        flush_at: Option<Instant>,
+    },
+}
+
+impl Established {
+    /// If the link waits for a pipe, starts to look for the peer.
+    pub(super) fn reconnect(&mut self, vi: Handle, attributes: ViAttributes, mailbox: &Mailbox) {
+        let (Some(absence), None) = (self.link.absence(), self.reconnect) else { return };
+        let peer = &self.remote.peer;
+        let params = ConnectParams {
+            vi,
+            attributes,
+            mode: Mode::Resume { session: peer.session, dials: absence.is_ours() },
+            local: peer.address.discriminator.clone(),
+            remote: Address { host: peer.route, ..peer.address.clone() },
+            deadline: deadline_after(Some(absence.longest())),
+        };
+        debug!(target: TARGET, parent: &self.remote.span, absence = ?absence.longest(), "paused");
+        let id = self.reconnect.insert(Reconnect::Searching(new_id())).id();
+        mailbox.command(Command::Connect(id, params));
+    }
+
+    pub(super) fn withdraw_reconnect(&mut self, mailbox: &Mailbox) {
+        if let Some(Reconnect::Searching(id)) = self.reconnect {
+            self.reconnect = Some(Reconnect::Withdrawn(id));
+            mailbox.command(Command::Withdraw(id));
+        }
+    }
+
+    pub(super) fn is_reconnecting(&self, id: Id) -> bool {
+        self.reconnect.is_some_and(|reconnect| reconnect.id() == id)
+    }
+
+    pub(super) fn on_reconnected(
+        &mut self,
+        endpoint: &mut Endpoint,
+        result: Result<request::Connection>,
+    ) {
+        match (result, self.reconnect.take()) {
+            (Ok(new), _) => {
+                debug!(target: TARGET, parent: &self.remote.span, transport = %new.transport, "resumed");
+                self.remote.transport = new.transport;
+                self.remote.peer = Peer { address: self.remote.peer.address.clone(), ..new.peer };
+                self.link.resume(new.pipe);
+            }
+            (Err(error), Some(Reconnect::Searching(_))) => {
+                warn_once!(target: TARGET, "a suspended connection did not come back: {error}");
+                self.link.stop(endpoint, End::Lost(Failure::Silent));
+            }
+            (Err(_), _) => {}
+        }
+    }
+
+    /// Whether it has a pipe, or is looking for one.
+    pub(super) fn can_send(&self) -> bool {
+        self.link.has_pipe() || self.reconnect.is_some()
+    }
+
+    fn cancel_reconnect(&mut self, mailbox: &Mailbox) {
+        self.reconnect.take().inspect(|reconnect| mailbox.command(Command::Cancel(reconnect.id())));
+    }
+}
+
+impl Remains {
+    /// Closes a link that has ended, and says whether there was one.
+    pub(super) fn close_link(
+        &mut self,
+        endpoint: &mut Endpoint,
+        mailbox: &Mailbox,
+        timeout: DrainTimeout,
+    ) -> bool {
+        let mut open = match std::mem::replace(self, Self::Nothing) {
+            Self::Link(open) if open.link.end().is_some() => open,
+            other => {
+                *self = other;
+                return false;
+            }
+        };
+        open.cancel_reconnect(mailbox);
+        *self = match open.link.close(endpoint, timeout) {
+            Some(linger) => Self::Lingering(open.remote, linger),
+            None => Self::Closed(open.remote),
+        };
+        self.advance_linger();
+        true
+    }
+
+    pub(super) fn advance_linger(&mut self) {
+        if let Self::Lingering(_, linger) = self
+            && linger.advance()
+            && let Self::Lingering(remote, _) = std::mem::replace(self, Self::Nothing)
+        {
+            debug!(target: TARGET, parent: &remote.span, "the pipe is closed");
+            *self = Self::Closed(remote);
+        }
+    }
+}
+
+impl Connection {
+    pub(crate) fn state(&self) -> ViState {
+        match self {
+            Self::Idle => ViState::Idle,
+            Self::Connecting(_) => ViState::ConnectPending,
+            Self::Connected(_) => ViState::Connected,
+            Self::Disconnecting { reported, .. } => *reported,
+            Self::FailedWhileConnecting(_) | Self::Error { .. } => ViState::Error,
+        }
+    }
+
+    pub(crate) fn attempt(&self) -> Option<&PendingAttempt> {
+        match self {
+            Self::Connecting(attempt) | Self::FailedWhileConnecting(attempt) => Some(attempt),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_disconnecting(&self) -> bool {
+        matches!(self, Self::Disconnecting { .. })
+    }
+
+    #[inline]
+    pub(super) fn remains(&mut self) -> Option<&mut Remains> {
+        match self {
+            Self::Disconnecting { remains, .. } | Self::Error { remains, .. } => Some(remains),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn established(&mut self) -> Option<&mut Established> {
+        match self {
+            Self::Connected(open)
+            | Self::Disconnecting { remains: Remains::Link(open), .. }
+            | Self::Error { remains: Remains::Link(open), .. } => Some(open),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn link(&mut self) -> Option<&mut Link> {
+        self.established().map(|open| &mut open.link)
+    }
+
+    pub(super) fn linger(&mut self) -> Option<&mut Linger> {
+        if let Remains::Lingering(_, linger) = self.remains()? { Some(linger) } else { None }
+    }
+
+    pub(crate) fn remote(&self) -> Option<&Remote> {
+        match self {
+            Self::Connected(open) => Some(&open.remote),
+            Self::Disconnecting { remains, .. } | Self::Error { remains, .. } => match remains {
+                Remains::Link(Established { remote, .. })
+                | Remains::Lingering(remote, _)
+                | Remains::Closed(remote) => Some(remote),
+                Remains::Nothing => None,
+            },
+            _ => None,
+        }
+    }
+
+    fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::Idle)
+    }
+
+    /// There is no attempt.
+    fn take_remains(&mut self) -> Remains {
+        match self.take() {
+            Self::Connected(open) => Remains::Link(open),
+            Self::Disconnecting { remains, .. } | Self::Error { remains, .. } => remains,
+            _ => Remains::Nothing,
+        }
+    }
+
+    /// If the VI no longer wants the connection that has been made, the peer sees a hang-up.
+    pub(super) fn end_attempt(&mut self, vi: Handle, result: Result<request::Connection>) {
+        let (attempt, result) = match self.take() {
+            Self::Connecting(attempt) => (attempt, result),
+            Self::FailedWhileConnecting(attempt) => {
+                *self = Self::Error { remains: Remains::Nothing, flush_at: None };
+                let why = "a bad descriptor was posted while the VI was connecting";
+                (attempt, result.and_then(|_| Err(Error::state(why))))
+            }
+            other => return *self = other,
+        };
+        let result = result.map(|request::Connection { pipe, transport, peer }| {
+            let span = debug_span!(target: TARGET, "connection", %vi, peer = %peer.address);
+            debug!(target: TARGET, parent: &span, %transport, "connected");
+            let (attributes, remote) = (peer.attributes, Remote { transport, peer, span });
+            *self = Self::Connected(Established { link: Link::new(pipe), remote, reconnect: None });
+            attributes
+        });
+        let _ = attempt.result.set(result);
+    }
+
+    /// Enters the Error state, unless our own disconnect is about to make the VI idle.
+    pub(super) fn fail(&mut self) {
+        *self = match self.take() {
+            Self::Connecting(attempt) => Self::FailedWhileConnecting(attempt),
+            Self::Idle => Self::Error { remains: Remains::Nothing, flush_at: None },
+            Self::Connected(open) => Self::Error { remains: Remains::Link(open), flush_at: None },
+            Self::Error { remains, .. } => Self::Error { remains, flush_at: None },
+            other @ (Self::FailedWhileConnecting(_) | Self::Disconnecting { .. }) => other,
+        };
+    }
+
+    /// Any attempt has been ended.
+    pub(super) fn begin_disconnect(&mut self) {
+        if !self.is_disconnecting() {
+            self.remote().inspect(|it| debug!(target: TARGET, parent: &it.span, "disconnecting"));
+            let (reported, remains) = (self.state(), self.take_remains());
+            *self = Self::Disconnecting { reported, remains, timeout: DrainTimeout::new() };
+        }
+    }
+
+    /// Ends it without touching any descriptor, and gives what is left to tell the peer.
+    pub(super) fn abandon(&mut self, mailbox: &Mailbox) -> Option<Linger> {
+        self.attempt().inspect(|attempt| mailbox.command(Command::Cancel(attempt.id)));
+        match self.take_remains() {
+            Remains::Link(mut open) => {
+                debug!(target: TARGET, parent: &open.remote.span, "closed with its NIC");
+                open.cancel_reconnect(mailbox);
+                open.link.abandon()
+            }
+            Remains::Lingering(_, linger) => Some(linger),
+            Remains::Nothing | Remains::Closed(_) => None,
+        }
+    }
+}

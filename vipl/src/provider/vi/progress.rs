@@ -1,0 +1,401 @@
+//! Moves a VI's data, for its callers and for the progress thread, as `policy::arming` decides.
+
+use std::time::{Duration, Instant};
+
+use super::completions::QueueBinding;
+use super::connection::Connection;
+use super::state::Vi;
+use crate::link::endpoint::Endpoint;
+use crate::link::{Polled, Read};
+use crate::os::park::{Deadline, earliest};
+use crate::provider::cq::Cq;
+use crate::provider::mailbox::Task;
+use crate::provider::object::Object;
+use crate::provider::policy::arming::{Action, ROUNDS};
+use crate::provider::policy::cq_activity::{CqActivity, VisitCost};
+use crate::provider::process::check_awake;
+use crate::transport::{Flush, WaitWord};
+use crate::via::attributes::WorkQueue;
+use crate::via::error::Error;
+use crate::via::handle::Handle;
+use crate::via::path::Path;
+use crate::via::region::MemHandle;
+
+/// A VI with more pins than this gives up those that it does not need.
+const MAX_PINS: usize = 4096;
+
+#[derive(PartialEq, Eq)]
+enum Served {
+    Idle,
+    Worked,
+    Unfinished,
+}
+
+/// Whether the progress thread has more to do for a VI at once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Backlogged {
+    No,
+    Yes,
+}
+
+/// For callers.
+impl Vi {
+    /// A poll for one short message, by a caller that has been polling.
+    #[inline(always)]
+    pub(super) fn poll_inline(&mut self, path: Path) -> Polled {
+        match &mut self.connection {
+            Connection::Connected(open) if self.arming.allows_inline_poll() => {
+                open.link.poll_inline(&mut self.endpoint, path)
+            }
+            _ => Polled::Unknown,
+        }
+    }
+
+    /// A caller's turn of work.
+    #[inline(never)]
+    pub(super) fn poll(&mut self) {
+        let Some(link) = self.connection.link() else { return };
+        let worked = link.progress(&mut self.endpoint, Read::Batch);
+        // A message that was read and now waits will cause no event, but has its time to be kept.
+        let needs_visit = worked || link.awaits_receive();
+        self.batching.on_poll();
+        let action = self.arming.on_poll(worked);
+        self.obey(action);
+        if needs_visit { self.after_caller() } else { self.publish() }
+    }
+
+    #[inline]
+    fn obey(&mut self, action: Action) {
+        if action == Action::DisarmAndWatch {
+            self.disarm();
+        }
+        if action != Action::None {
+            self.watch();
+        }
+    }
+
+    /// Any other pipe stays armed until its next event.
+    fn disarm(&mut self) {
+        if let Some(pipe) = self.connection.link().and_then(|link| link.selective_wakeup()) {
+            pipe.disarm();
+        }
+    }
+
+    /// A receive has turned up for a message that was waiting.
+    pub(crate) fn deliver_waiting(&mut self) {
+        self.poll();
+        // An armed pipe does not report again what was already in it.
+        if self.arming.is_armed() {
+            self.rearm();
+        }
+    }
+
+    /// Starts the send that has just been queued.
+    #[inline(never)]
+    pub(super) fn push(&mut self) {
+        let Some(link) = self.connection.link() else { return };
+        let flush = match link.is_batched() {
+            true => self.batching.on_send(self.endpoint.send.len() > 1),
+            false => Flush::Now,
+        };
+        let bulk = link.bulk_written();
+        link.push(&mut self.endpoint, flush);
+        // A needless tick costs the progress thread the credit with which it preempts a spinner.
+        let is_settled = link.is_settled_since(bulk) && self.endpoint.pins.len() <= MAX_PINS;
+        let cq = self.completions.of(WorkQueue::Send).cq;
+        if !cq.is_null() && *self.completions.activity(cq) == CqActivity::Quiet {
+            self.publish_to_cq(WorkQueue::Send, 0);
+        }
+        if is_settled { self.publish() } else { self.after_caller() }
+    }
+
+    #[inline(always)]
+    fn after_caller(&mut self) {
+        self.publish();
+        self.watch();
+        // An armed pipe must also report what the new work waits for.
+        if self.arming.is_armed()
+            && !self.batching.has_deferred()
+            && self.connection.link().is_some_and(|link| !link.interest().is_empty())
+        {
+            self.rearm();
+        }
+    }
+
+    /// For a caller that is about to stop polling.
+    pub(crate) fn arm(&mut self) {
+        self.arming.on_polling_stopped();
+        self.rearm();
+    }
+
+    fn rearm(&mut self) {
+        self.batching.on_arm();
+        let served = self.serve();
+        if served != Served::Idle {
+            self.watch();
+        }
+        if served == Served::Unfinished {
+            self.owner.context.device.mailbox.send(Task::Serve(self.handle));
+        }
+    }
+
+    /// Works until nothing is left and the pipe is armed.
+    fn serve(&mut self) -> Served {
+        let (mut served, mut has_armed) = (Served::Idle, false);
+        for _ in 0..ROUNDS {
+            let Some(link) = self.connection.link() else {
+                self.arming.on_armed();
+                return served;
+            };
+            let worked = link.progress(&mut self.endpoint, Read::Drain);
+            // Where a look costs less than arming, the pipe is armed only after a fruitless one.
+            let looks_again = worked && !link.is_batched();
+            let is_settled = !looks_again && ((has_armed && !worked) || !link.arm());
+            has_armed = !looks_again;
+            if worked || link.awaits_receive() {
+                served = Served::Worked;
+            }
+            self.publish();
+            if is_settled {
+                self.arming.on_armed();
+                return served;
+            }
+        }
+        Served::Unfinished
+    }
+
+    /// For a caller that has armed, and is about to sleep. If it gets the word, it stands in for the
+    /// progress thread until it gives that back.
+    pub(crate) fn lend_wait_word(&mut self) -> Option<WaitWord> {
+        let pipe = self.connection.link()?.selective_wakeup();
+        pipe.filter(|_| self.arming.is_armed())?.lend_wait_word()
+    }
+
+    pub(crate) fn return_wait_word(&mut self, word: &WaitWord) {
+        let Some(link) = self.connection.link() else { return };
+        link.selective_wakeup().into_iter().for_each(|pipe| pipe.return_wait_word(word));
+        if !self.completions.queues.iter().all(QueueBinding::is_quiet) {
+            return self.arm();
+        }
+        let action = self.arming.on_caller_woken();
+        self.obey(action);
+        self.poll();
+    }
+
+    /// A CQ's look for one short message. Its entry goes straight to the caller.
+    #[inline(always)]
+    pub(crate) fn visit_inline(&mut self, cq: Handle, cost: VisitCost) -> Polled {
+        let if_fruitless = self.completions.activity(cq).after(cost);
+        if self.completions.of(WorkQueue::Recv).cq != cq || if_fruitless == CqActivity::Quiet {
+            return Polled::Unknown;
+        }
+        let polled = self.poll_inline(Path::General);
+        match polled {
+            Polled::Received => {
+                self.endpoint.recv.take_completions();
+                *self.completions.activity(cq) = CqActivity::BUSY;
+            }
+            Polled::Empty => *self.completions.activity(cq) = if_fruitless,
+            Polled::Unknown => {}
+        }
+        polled
+    }
+
+    /// A CQ's turn of work, which is `arm` or `poll`.
+    #[inline(never)]
+    pub(crate) fn visit(&mut self, cq: Handle, cost: VisitCost, arms: bool) {
+        if arms {
+            self.arm()
+        } else {
+            self.poll()
+        }
+        let before = *self.completions.activity(cq);
+        let after = self.connection.link().map_or(CqActivity::Quiet, |link| {
+            before.after(if link.is_batched() { cost.batched() } else { cost })
+        });
+        *self.completions.activity(cq) = after;
+        if after == CqActivity::Quiet && before != after {
+            Cq::find(cq).into_iter().for_each(|mut cq| cq.deactivate(self.handle));
+            self.arm();
+        }
+    }
+
+    /// Starts a disconnect, once any attempt has been cancelled. The progress thread carries it on.
+    pub(crate) fn begin_disconnect(&mut self) {
+        self.cancel_attempt(Error::state("the VI was disconnected while it was connecting"));
+        self.connection.begin_disconnect();
+    }
+
+    pub(crate) fn drive_disconnect(&mut self) {
+        self.arm();
+        self.advance_disconnect();
+        if self.connection.is_disconnecting() {
+            self.watch();
+        }
+    }
+
+    /// Takes a step towards having no pipe, and says whether it has none.
+    pub(crate) fn pause(&mut self, absence: Duration) -> bool {
+        if let Some(open) = self.connection.established() {
+            open.withdraw_reconnect(&self.owner.context.device.mailbox);
+            open.link.pause(absence);
+        }
+        self.arm();
+        !self.connection.is_disconnecting()
+            && self.connection.linger().is_none()
+            && self
+                .connection
+                .established()
+                .is_none_or(|open| !open.can_send() && !open.link.is_revoking())
+    }
+
+    pub(crate) fn has_active_copy(&mut self) -> bool {
+        self.connection.link().is_some_and(|link| link.has_active_copy())
+    }
+
+    /// Gives up the pin on one region or on all, and applies `change` before anything is pinned again.
+    pub(crate) fn unpin(&mut self, region: Option<MemHandle>, change: impl FnOnce(&mut Endpoint)) {
+        let release = |endpoint: &mut Endpoint| {
+            match region {
+                Some(region) => endpoint.pins.release(region),
+                None => endpoint.pins.release_all(),
+            }
+            change(endpoint);
+        };
+        let Some(link) = self.connection.link() else { return release(&mut self.endpoint) };
+        link.unpin(&mut self.endpoint, region, release);
+        // The pipe may have collected events while it waited for the device.
+        if link.has_output(&self.endpoint) {
+            self.watch();
+        }
+    }
+}
+
+/// For the progress thread.
+impl Vi {
+    /// The thread's lists and timers have gone with it.
+    pub(crate) fn on_new_thread(&mut self) {
+        (self.arming, self.batching, self.timer) = Default::default();
+    }
+
+    pub(crate) fn is_watched(&self) -> bool {
+        self.arming.is_watched()
+    }
+
+    /// An attempt has ended, and the VI may have a new pipe.
+    pub(crate) fn after_outcome(&mut self) {
+        self.arm();
+        self.publish();
+        self.reconnect();
+    }
+
+    fn progress_in_background(&mut self) -> Backlogged {
+        let one_sided = |vi: &mut Self| {
+            let link = vi.connection.link()?;
+            link.selective_wakeup().is_none().then(|| link.one_sided())
+        };
+        let before = one_sided(self);
+        self.arming.on_polling_stopped();
+        let served = self.serve();
+        if one_sided(self) != before {
+            self.arming.on_one_sided_work();
+        }
+        if served == Served::Unfinished { Backlogged::Yes } else { Backlogged::No }
+    }
+
+    /// The poller has reported the pipe.
+    pub(crate) fn on_event(&mut self) -> Backlogged {
+        self.connection.link().into_iter().for_each(|link| link.on_event());
+        self.connection.linger().into_iter().for_each(|linger| linger.on_event());
+        self.on_work()
+    }
+
+    /// The pipe has work.
+    pub(crate) fn on_work(&mut self) -> Backlogged {
+        let Some(link) = self.connection.link().filter(|_| self.arming.is_busy()) else {
+            return self.progress_in_background();
+        };
+        // If the callers had missed it, they may have stopped polling.
+        if link.progress(&mut self.endpoint, Read::Batch) {
+            self.disarm();
+        }
+        self.publish();
+        self.watch();
+        Backlogged::No
+    }
+
+    pub(crate) fn on_tick(&mut self) -> Backlogged {
+        if !self.arming.on_tick()
+            && let Some(link) = self.connection.link()
+        {
+            // Inline polls do not flush, and a deferred send may just have missed the peer's arming.
+            if !link.is_batched() {
+                link.flush();
+            }
+            self.disarm();
+            return Backlogged::No;
+        }
+        self.batching.on_unpolled_tick();
+        let backlogged = self.progress_in_background();
+        self.arming.on_tick_served();
+        backlogged
+    }
+
+    /// Does what depends on time, and says when that is next needed.
+    pub(crate) fn handle_timeout(&mut self, now: Instant) -> Deadline {
+        let link = self.connection.link().and_then(|link| link.handle_timeout(&self.endpoint, now));
+        if link.is_some_and(|at| at <= now) {
+            self.arm();
+        }
+        self.connection.remains().into_iter().for_each(|remains| remains.advance_linger());
+        self.advance_disconnect();
+        self.reconnect();
+        self.prune_pins();
+        self.publish();
+        let next = earliest(link, earliest(self.flush_if_due(now), self.report_loss_if_due(now)));
+        self.publish();
+        let is_ending = self.connection.is_disconnecting() || self.connection.linger().is_some();
+        if is_ending { Some(now) } else { next }
+    }
+
+    fn flush_if_due(&mut self, now: Instant) -> Deadline {
+        let Connection::Error { flush_at, .. } = &mut self.connection else { return None };
+        if flush_at.take_if(|at| now >= *at).is_none() {
+            return *flush_at;
+        }
+        self.flush_if_failed();
+        None
+    }
+
+    fn report_loss_if_due(&mut self, now: Instant) -> Deadline {
+        let mut report = self.loss_report.take()?;
+        let next = report.next_look(now, self.has_messages());
+        match next {
+            Some(_) => self.loss_report = Some(report),
+            None => self.report_loss(),
+        }
+        next
+    }
+
+    fn reconnect(&mut self) {
+        if let Some(open) = self.connection.established().filter(|open| !open.can_send())
+            && check_awake().is_ok()
+        {
+            open.reconnect(
+                self.handle,
+                self.endpoint.attributes,
+                &self.owner.context.device.mailbox,
+            );
+        }
+    }
+
+    fn prune_pins(&mut self) {
+        if self.endpoint.pins.len() > MAX_PINS {
+            for region in self.endpoint.pins.handles() {
+                if !self.connection.link().is_some_and(|link| link.relies_on(region)) {
+                    self.endpoint.pins.release(region);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! Posting descriptors on a VI, and taking them back.
+
+use std::task::{Poll, Waker};
+
+use super::connection::Connection;
+use super::state::Vi;
+use crate::link::{Polled, admit};
+use crate::provider::policy::batching::SENDS_PER_POLL;
+use crate::provider::policy::spin::ends_turn;
+use crate::transport::Flush;
+use crate::via::attributes::WorkQueue;
+use crate::via::descriptor::{DescriptorAddress, Pinned};
+use crate::via::error::{Error, ErrorCode, Result};
+use crate::via::limits::MAX_QUEUE_DEPTH;
+use crate::via::path::Path;
+use crate::via::pins::TRUSTED;
+use crate::via::queue::Posted;
+use crate::via::status::{Operation, Status};
+
+// A queue's room doubles, so one that has room is below its limit.
+const _: () = assert!(MAX_QUEUE_DEPTH.is_power_of_two());
+
+/// What a look at the head of a work queue found.
+#[derive(Clone, Copy, Debug)]
+pub enum Dequeued {
+    /// The head has not finished.
+    NotDone,
+    /// Nothing is posted, so nothing will finish.
+    Empty,
+    /// The head had finished, well or not, and has left the queue.
+    Done(DescriptorAddress, Status),
+}
+
+/// Posting.
+impl Vi {
+    /// The first branch of `post`, for when it leaves nobody to be told. It makes no call. False if
+    /// the descriptor was not queued.
+    #[inline(always)]
+    pub(crate) fn post_inline(
+        &mut self,
+        queue: WorkQueue,
+        address: DescriptorAddress,
+        region: u64,
+    ) -> bool {
+        let is_plain = match queue {
+            WorkQueue::Send => self.completions.of(queue).is_quiet() && !self.is_due_to_poll(),
+            WorkQueue::Recv => self.endpoint.pool.is_none(),
+        };
+        // With earlier sends still to dequeue it is a stream, and an unarmed VI is soon served.
+        let is_stream = !self.endpoint.send.is_empty() && !self.arming.is_armed();
+        let flush = if is_stream { Flush::Deferred } else { Flush::Now };
+        let is_posted = is_plain
+            && admit(&mut self.endpoint.pins, address, region, queue, Path::Inline)
+                .is_some_and(|admitted| self.try_post(queue, admitted, flush, Path::Inline));
+        if is_posted && queue == WorkQueue::Send {
+            self.endpoint.send.take_completions();
+        }
+        is_posted
+    }
+
+    #[inline(always)]
+    fn is_due_to_poll(&self) -> bool {
+        self.endpoint.counters.sent.is_multiple_of(SENDS_PER_POLL)
+    }
+
+    /// Queues a receive that nothing waits for, or does a send at once.
+    #[inline(always)]
+    fn try_post(
+        &mut self,
+        queue: WorkQueue,
+        admitted: (Posted, Pinned),
+        flush: Flush,
+        path: Path,
+    ) -> bool {
+        let Connection::Connected(open) = &mut self.connection else { return false };
+        if queue == WorkQueue::Send {
+            return open.link.post_inline(&mut self.endpoint, admitted, flush, path);
+        }
+        let can_queue = !open.link.awaits_receive() && self.endpoint.recv.has_room();
+        can_queue.then(|| self.endpoint.recv.push_in_room(admitted.0)).is_some()
+    }
+
+    pub(crate) fn post(
+        &mut self,
+        queue: WorkQueue,
+        address: DescriptorAddress,
+        region: u64,
+    ) -> Result<()> {
+        if queue == WorkQueue::Recv && self.endpoint.pool.is_some() {
+            return Err(Error::state(
+                "this VI takes its receives from a shared receive queue; post them there",
+            ));
+        }
+        if self.endpoint.queue(queue).len() == MAX_QUEUE_DEPTH {
+            return self.refuse(queue, address, region, ErrorCode::ViOverrun);
+        }
+        let Some(admitted) = admit(&mut self.endpoint.pins, address, region, queue, Path::General)
+        else {
+            return self.refuse(queue, address, region, ErrorCode::PostDescriptor);
+        };
+        let polls = queue == WorkQueue::Send && self.is_due_to_poll();
+        if self.try_post(queue, admitted, Flush::Now, Path::General) {
+            self.publish_queue(queue);
+            if polls {
+                self.poll();
+            }
+            return Ok(());
+        }
+        self.endpoint.queue(queue).push(admitted.0);
+        match (queue, self.connection.link()) {
+            (WorkQueue::Send, Some(_)) => self.push(),
+            (WorkQueue::Recv, Some(link)) if link.awaits_receive() => self.deliver_waiting(),
+            (WorkQueue::Recv, Some(_)) => {}
+            (_, None) => self.post_unconnected(),
+        }
+        Ok(())
+    }
+
+    /// A send fails at once. A receive waits for the coming connection, unless the last one failed.
+    #[cold]
+    fn post_unconnected(&mut self) {
+        self.endpoint.flush(WorkQueue::Send);
+        self.flush_if_failed();
+        self.publish();
+    }
+
+    #[cold]
+    fn refuse(
+        &mut self,
+        queue: WorkQueue,
+        address: DescriptorAddress,
+        region: u64,
+        code: ErrorCode,
+    ) -> Result<()> {
+        if region == TRUSTED {
+            return Err(Error::resource(format!(
+                "the queue already holds {MAX_QUEUE_DEPTH} descriptors"
+            )));
+        }
+        let operation = if queue == WorkQueue::Send { Operation::Send } else { Operation::Receive };
+        self.endpoint.raise(code, operation, Some(address));
+        self.fail();
+        Ok(())
+    }
+}
+
+/// Dequeuing.
+impl Vi {
+    #[inline(always)]
+    fn take_head(&mut self, queue: WorkQueue) -> Option<Dequeued> {
+        let &Posted { address, status, .. } = self.endpoint.queue(queue).pop()?;
+        self.empty_polls = 0;
+        Some(Dequeued::Done(address, status))
+    }
+
+    /// The first branch of `done`. `None` if it takes a general poll to tell.
+    #[inline(always)]
+    pub(crate) fn done_inline(&mut self, queue: WorkQueue, path: Path) -> Option<Dequeued> {
+        if !self.endpoint.queue(queue).has_finished() {
+            let empty_polls = self.empty_polls.wrapping_add(1);
+            if queue == WorkQueue::Send
+                || !self.completions.of(queue).is_quiet()
+                || ends_turn(empty_polls)
+            {
+                return None;
+            }
+            match self.poll_inline(path) {
+                Polled::Received => _ = self.endpoint.recv.take_completions(),
+                Polled::Empty => {
+                    self.empty_polls = empty_polls;
+                    return Some(Dequeued::NotDone);
+                }
+                Polled::Unknown => return None,
+            }
+        }
+        self.take_head(queue)
+    }
+
+    /// `look` does the work, if the head has not finished yet.
+    #[inline(always)]
+    fn dequeue(&mut self, queue: WorkQueue, look: impl FnOnce(&mut Self)) -> Dequeued {
+        if !self.endpoint.queue(queue).has_finished() {
+            look(self);
+        }
+        if let Some(found) = self.take_head(queue) {
+            return found;
+        }
+        self.completions.of(queue).readiness.lower();
+        let may_draw = queue == WorkQueue::Recv
+            && self.endpoint.pool.is_some()
+            && self.connection.link().is_some();
+        if self.endpoint.queue(queue).is_empty() && !may_draw {
+            Dequeued::Empty
+        } else {
+            Dequeued::NotDone
+        }
+    }
+
+    #[inline(always)]
+    fn done_general(&mut self, queue: WorkQueue) -> Dequeued {
+        self.dequeue(queue, |vi| {
+            if vi.completions.of(queue).readiness.has_event() { vi.arm() } else { vi.poll() }
+        })
+    }
+
+    /// Also says how many polls in a row have been in vain, if it is worth yielding for.
+    #[inline(always)]
+    pub(crate) fn done(&mut self, queue: WorkQueue) -> (Dequeued, u32) {
+        if let Some(found) = self.done_inline(queue, Path::General) {
+            return (found, 0);
+        }
+        let found = self.done_general(queue);
+        self.empty_polls = self.empty_polls.wrapping_add(matches!(found, Dequeued::NotDone).into());
+        (found, self.empty_polls)
+    }
+
+    /// One look of a caller that spins before it sleeps.
+    #[inline]
+    pub(crate) fn done_while_waiting(&mut self, queue: WorkQueue) -> Dequeued {
+        if !self.endpoint.queue(queue).has_finished() {
+            self.arming.on_wait();
+        }
+        self.done_inline(queue, Path::General).unwrap_or_else(|| self.done_general(queue))
+    }
+
+    /// Dequeues, or arms and has `waker` called when there may be something.
+    pub(crate) fn poll_queue(&mut self, queue: WorkQueue, waker: &Waker) -> Poll<Dequeued> {
+        match self.dequeue(queue, Self::arm) {
+            Dequeued::NotDone => {
+                self.completions.of(queue).readiness.sleepers.add(waker);
+                Poll::Pending
+            }
+            found => Poll::Ready(found),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_unbound(&mut self, queue: WorkQueue) -> Result<()> {
+        match self.completions.of(queue).cq.is_null() {
+            true => Ok(()),
+            false => {
+                Err(Error::resource("this work queue is bound to a completion queue; wait on that"))
+            }
+        }
+    }
+}

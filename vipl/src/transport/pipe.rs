@@ -1,0 +1,152 @@
+//! The seam between a link and a transport. Every transport is a [`Pipe`], and each further trait is
+//! a capability that only some have. No method blocks, and none has a default.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Instant;
+
+use super::record::Found;
+use crate::os::mapping::Mapping;
+use crate::os::park::Deadline;
+use crate::os::span::{Cursor, Span};
+use crate::via::path::Path;
+
+/// Why a pipe will bring nothing more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Failure {
+    HungUp,
+    Silent,
+    Malformed,
+    Device,
+}
+
+bitflags::bitflags! {
+    /// What a pipe must know of a record, besides its bytes.
+    #[derive(Clone, Copy)]
+    pub(crate) struct RecordFlags: u8 {
+        /// Bulk bytes follow it.
+        const BULK = 1;
+        /// The peer's program may be waiting for it without calling the library.
+        const ONE_SIDED = 2;
+        /// It only reports on input, so the peer's program is not waiting for it.
+        const REPORT = 4;
+    }
+
+    /// What an armed pipe reports, besides input.
+    #[derive(Clone, Copy)]
+    pub(crate) struct Interest: u8 {
+        const ROOM = 1;
+        /// [`Batched::departed`] has caught up.
+        const DEPARTURE = 2;
+    }
+}
+
+/// An ordered, lossless stream of short records, each of which bulk bytes may follow.
+pub(crate) trait Pipe: Send {
+    /// The longest record.
+    fn record_limit(&self) -> usize;
+
+    /// Room for the next record, writable until the next call.
+    fn reserve(&mut self, len: usize) -> Option<Span>;
+
+    fn commit(&mut self, len: usize, flags: RecordFlags);
+
+    /// Takes as many of the bulk bytes of the last record as there is room for.
+    ///
+    /// # Safety
+    /// The rest of `from` is readable.
+    unsafe fn write_bulk(&mut self, from: &mut Cursor);
+
+    /// Sends what has been written on its way.
+    fn flush(&mut self);
+
+    /// The next record, readable until the next call. The peer may be able to change its bytes.
+    fn peek(&mut self) -> Option<Span>;
+
+    /// Drops the record that `peek` gave.
+    fn consume(&mut self, bulk_follows: bool);
+
+    /// Gives as many of the bulk bytes of the last record as have arrived.
+    ///
+    /// # Safety
+    /// The rest of `into` is writable.
+    unsafe fn read_bulk(&mut self, into: &mut Cursor);
+
+    /// A failure is kept, and shows once the input before it has been read.
+    fn failure(&self) -> Option<Failure>;
+
+    /// Asks for one event at the poller. True if what came before the call will cause none.
+    fn arm(&mut self, interest: Interest) -> bool;
+
+    /// The poller has reported this pipe.
+    fn on_event(&mut self);
+
+    /// Does what depends on time, and says when that is next needed.
+    fn handle_timeout(&mut self, now: Instant) -> Deadline;
+
+    /// Discards input, and says how much output could still be lost by closing now.
+    fn linger(&mut self) -> usize;
+}
+
+/// A pipe whose flush is costly enough to be worth saving up for, and whose output takes time to
+/// leave.
+pub(crate) trait Batched {
+    /// A position after all that has been written.
+    fn written(&self) -> u64;
+
+    /// The position up to which output would arrive even if this process ended now.
+    fn departed(&mut self) -> u64;
+}
+
+/// When a record that has been committed must wake its reader.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flush {
+    Now,
+    /// The caller promises a later [`Pipe::flush`].
+    Deferred,
+}
+
+/// A pipe whose records are written and read with plain stores and loads, so that a short message
+/// can take the inline path.
+pub(crate) trait InlinePipe: Pipe {
+    /// Like `reserve`, but it may give room for a record beyond the limit, while there is plenty.
+    fn reserve_inline(&mut self, len: usize, path: Path) -> Option<Span>;
+
+    /// Commits a record that stands alone.
+    fn commit_inline(&mut self, len: usize);
+
+    /// Follows `commit_inline`, once the caller has done what the reader need not wait for.
+    fn flush_inline(&mut self, len: usize, flush: Flush);
+
+    /// Like `peek`, but it leaves to that whatever is unusual, failures included.
+    fn peek_inline(&mut self, path: Path) -> Found;
+
+    /// Drops the record that `peek_inline` gave.
+    fn consume_inline(&mut self, record: Span);
+}
+
+/// A pipe whose peer can see what it is armed for.
+pub(crate) trait SelectiveWakeup {
+    /// Asks for events only for one-sided records.
+    fn disarm(&mut self);
+
+    /// Lets one caller sleep where the peer wakes it directly. The pipe must be armed.
+    fn lend_wait_word(&mut self) -> Option<WaitWord>;
+
+    /// The peer may have used up the wake-up, so the pipe no longer counts as armed.
+    fn return_wait_word(&mut self, word: &WaitWord);
+}
+
+/// A futex word on which a caller sleeps without the VI's lock.
+pub(crate) struct WaitWord {
+    pub(super) memory: Arc<Mapping>,
+    pub(super) offset: usize,
+    pub(super) value: u32,
+}
+
+impl WaitWord {
+    /// The word, and its value until there is work.
+    pub(crate) fn futex(&self) -> (&AtomicU64, u32) {
+        (self.memory.word(self.offset), self.value)
+    }
+}
