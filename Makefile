@@ -27,7 +27,7 @@ endif
 comma := ,
 RPATH := $(if $(filter /usr/lib% /lib%,$(LIBDIR)),, -Wl$(comma)-rpath$(comma)$${libdir})
 
-.PHONY: all build install uninstall stage deb test test-hosts test-guest test-nic test-package tsan asan soak fuzz bench clean
+.PHONY: all build install uninstall stage deb test test-hosts test-guest test-nic test-package test-release test-toolchains tsan asan soak fuzz bench clean
 
 all: build $(OUT)/libvipl.a
 
@@ -102,6 +102,12 @@ test-nic:
 
 test-package: stage
 	$(CARGO_TEST) --test package -- $(CASES)
+
+test-release: stage
+	$(CARGO_TEST) --test release -- $(CASES)
+
+test-toolchains:
+	tests/toolchains
 
 tsan asan:
 	tests/sanitize $@ $(SECONDS)

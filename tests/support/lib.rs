@@ -15,6 +15,7 @@ mod process;
 mod runner;
 #[allow(missing_docs, reason = "most names in a rig say all that there is to say")]
 pub mod safe;
+pub mod script;
 mod settings;
 mod wait;
 
