@@ -1,4 +1,4 @@
-/* The library works where a container refuses process_vm_writev, or has no /dev/shm. */
+/* The library works where a container refuses copies between processes, or has no /dev/shm. */
 #include "../support/c/cases.h"
 #include "../support/c/sandbox.h"
 
@@ -8,17 +8,27 @@
 
 enum { TARGET_BYTES = 256, LAPS = 20 };
 
-static atomic_int copies, refusals;
+static atomic_int refusals;
+static bool is_lying;
 
-/* Stands in for libc's, to show that the library did try the call that the test refuses. */
-ssize_t process_vm_writev(pid_t pid, const struct iovec *local, unsigned long local_count,
-                          const struct iovec *remote, unsigned long remote_count,
-                          unsigned long flags)
+/* As a sandbox may: it refuses the call, or does nothing and says that all went well. */
+static void on_trapped_copy(int signal, siginfo_t *info, void *context)
 {
-    ssize_t result =
-        syscall(SYS_process_vm_writev, pid, local, local_count, remote, remote_count, flags);
-    ++*(result < 0 ? &refusals : &copies);
-    return result;
+    (void)signal, (void)info, (void)context;
+#ifdef __x86_64__
+    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs, total = 0;
+    for (int i = 0; i < registers[REG_RDX]; i++)
+        total += ((struct iovec *)registers[REG_RSI])[i].iov_len;
+    registers[REG_RAX] = is_lying ? total : -EPERM;
+#endif
+    refusals++;
+}
+
+static void trap_copies(int write_call, int read_call)
+{
+    struct sigaction action = {.sa_sigaction = on_trapped_copy, .sa_flags = SA_SIGINFO};
+    CHECK_EQ(sigaction(SIGSYS, &action, NULL), 0);
+    filter_calls(write_call, read_call, SECCOMP_RET_TRAP);
 }
 
 static VIP_VI_HANDLE create_readable_vi(Endpoint *e)
@@ -101,7 +111,7 @@ static void carry_on_past_the_refusal(Initiator *own)
 
 CASE(rdma_works_where_refused_from_the_start)
 {
-    refuse_cross_memory_calls(ENOSYS);
+    trap_copies(SYS_pwritev, SYS_preadv);
     Initiator own = reach_a_target();
     carry_on_past_the_refusal(&own);
 }
@@ -109,9 +119,25 @@ CASE(rdma_works_where_refused_from_the_start)
 CASE(rdma_works_where_refused_later_on)
 {
     Initiator own = reach_a_target();
-    AWAIT((write_only(&own), copies || refusals || !tries_the_kernel()));
-    printf("%d direct copies before the filter\n", copies);
-    refuse_cross_memory_calls(EPERM);
+    for (int i = 0; i < LAPS; i++)
+        write_only(&own);
+    trap_copies(SYS_pwritev, SYS_preadv);
+    carry_on_past_the_refusal(&own);
+}
+
+CASE(rdma_works_where_a_sandbox_only_pretends_to_read)
+{
+    is_lying = true;
+    trap_copies(SYS_preadv, SYS_preadv);
+    Initiator own = reach_a_target();
+    carry_on_past_the_refusal(&own);
+}
+
+CASE(rdma_works_where_a_sandbox_only_pretends_to_write)
+{
+    is_lying = true;
+    trap_copies(SYS_pwritev, SYS_pwritev);
+    Initiator own = reach_a_target();
     carry_on_past_the_refusal(&own);
 }
 

@@ -13,6 +13,8 @@ mod transport {
 
 #[path = "../../../vipl/src/transport/shm/doorbell.rs"]
 mod doorbell;
+#[path = "../../../vipl/src/transport/shm/grant_table.rs"]
+mod grant_table;
 #[path = "../../../vipl/src/via/handle.rs"]
 mod handle;
 #[path = "../../../vipl/src/transport/record.rs"]

@@ -8,19 +8,25 @@
 #include <linux/seccomp.h>
 #include <sys/syscall.h>
 
-/* Makes the kernel refuse copies between processes with that errno, on every thread. */
-static inline void refuse_cross_memory_calls(int error)
+/* Gives two system calls that seccomp action, on every thread. */
+static inline void filter_calls(int one, int other, unsigned action)
 {
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 2, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 1, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, one, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, other, 1, 0),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
+        BPF_STMT(BPF_RET | BPF_K, action),
     };
     struct sock_fprog filter = {COUNT(rules), rules};
     CHECK_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
     CHECK_EQ(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter), 0);
+}
+
+/* Makes the kernel refuse the calls by which the library copies between processes. */
+static inline void refuse_cross_memory_calls(int error)
+{
+    filter_calls(SYS_pwritev, SYS_preadv, SECCOMP_RET_ERRNO | error);
 }
 
 #endif

@@ -13,7 +13,7 @@ use super::frame::{HEADER, Header, Malformed, flag, kind};
 use super::in_flight::{CompletesOn, InFlight, InFlightQueue};
 use super::rules::{self, Match};
 use crate::os::span::{Cursor, Span};
-use crate::transport::{AnyPipe, DirectAccess, Flush, InlinePipe, Interest};
+use crate::transport::{AnyPipe, Flush, InlinePipe, Interest, PublishedGrants};
 use crate::via::attributes::Access;
 use crate::via::descriptor::Pinned;
 use crate::via::path::Path;
@@ -52,7 +52,7 @@ impl Sender {
         &mut self,
         endpoint: &mut Endpoint,
         flow: &mut Flow,
-        pipe: &mut (impl InlinePipe + DirectAccess),
+        pipe: &mut (impl InlinePipe + PublishedGrants),
         (posted, descriptor): (Posted, Pinned),
         flush: Flush,
         path: Path,
@@ -61,7 +61,7 @@ impl Sender {
             _ if !endpoint.send.has_room() => return false,
             (Operation::Send, 1) if !endpoint.needs_ack() && flow.has_credit() => {}
             (Operation::RdmaWrite, 2) => {
-                return self.write_inline(endpoint, flow, pipe, posted, descriptor);
+                return self.write_inline(endpoint, flow, pipe, (posted, descriptor), path);
             }
             _ => return false,
         }
@@ -87,18 +87,21 @@ impl Sender {
         &mut self,
         endpoint: &mut Endpoint,
         flow: &Flow,
-        pipe: &mut impl DirectAccess,
-        posted: Posted,
-        descriptor: Pinned,
+        pipe: &mut impl PublishedGrants,
+        (posted, descriptor): (Posted, Pinned),
+        path: Path,
     ) -> bool {
         let posted = Posted { operation: Operation::RdmaWrite, segments: 2, ..posted };
         let (mut region, mut data) = (0, Span::EMPTY);
         let list = |handle, span| (region, data) = (handle, span);
-        let Ok(work) = rules::check_send(endpoint, posted, descriptor, Path::General, list) else {
+        let Ok(work) = rules::check_send(endpoint, posted, descriptor, path, list) else {
             return false;
         };
         let request = &work.request;
-        if request.needs_receive() || self.direct.rule_out(request, &self.in_flight).is_some() {
+        if request.needs_receive()
+            || (path == Path::Inline && !pipe.is_mapped(request.region.get()))
+            || self.direct.rule_out(request, &self.in_flight).is_some()
+        {
             return false;
         }
         // SAFETY: the buffer is pinned, and such a pipe is done with it on return.

@@ -29,6 +29,9 @@ pub(crate) trait PublishedGrants: DirectAccess {
     /// The peer's requests up to this number have taken effect.
     fn set_landed(&mut self, requests: u64);
 
+    /// Whether a transfer to that region of the peer's would need no system call.
+    fn is_mapped(&self, region: MemHandle) -> bool;
+
     /// The peer has used a region through the pipe, and may do so directly from now on.
     fn publish(&mut self, grant: Grant);
 

@@ -22,7 +22,7 @@ pub(crate) enum Failure {
 
 bitflags::bitflags! {
     /// What a pipe must know of a record, besides its bytes.
-    #[derive(Clone, Copy)]
+    #[derive(Clone, Copy, Default)]
     pub(crate) struct RecordFlags: u8 {
         /// Bulk bytes follow it.
         const BULK = 1;

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::attributes::{Transport, Transports};
 use super::error::{Error, Result, warn_once};
@@ -70,6 +71,12 @@ pub const SETTINGS: &[Setting] = &[
         parse: |settings, value| switch(value).map(|on| settings.zero_copy = on),
     },
     Setting {
+        name: "VIPL_RNR_TIMEOUT",
+        default: "100ms",
+        help: "how long a message waits for a receive to be posted, without flow control",
+        parse: |settings, value| duration(value).map(|time| settings.rnr_timeout = time),
+    },
+    Setting {
         name: "VIPL_STRICT",
         default: "0",
         help: "apply the standard without the allowances for old programs",
@@ -92,6 +99,7 @@ pub(crate) struct Settings {
     pub(crate) key_file: Option<PathBuf>,
     pub(crate) job: String,
     pub(crate) zero_copy: bool,
+    pub(crate) rnr_timeout: Duration,
     pub(crate) strict: bool,
 }
 
@@ -104,6 +112,7 @@ impl Settings {
             key_file: None,
             job: String::new(),
             zero_copy: false,
+            rnr_timeout: Duration::from_millis(100),
             strict: false,
         };
         for (name, value) in env::vars_os() {
@@ -149,6 +158,18 @@ fn switch(value: &str) -> Result<bool, &'static str> {
         "0" | "n" | "no" | "off" | "false" => Ok(false),
         _ => Err("1 or 0"),
     }
+}
+
+fn duration(value: &str) -> Result<Duration, &'static str> {
+    let value = squeezed(value);
+    let (number, per_second) = match (value.strip_suffix("ms"), value.strip_suffix('s')) {
+        (None, Some(seconds)) => (seconds, 1.0),
+        (milliseconds, _) => (milliseconds.unwrap_or(&value), 1000.0),
+    };
+    let seconds = number.parse::<f64>().ok().map(|number| number / per_second);
+    seconds
+        .and_then(|it| Duration::try_from_secs_f64(it).ok())
+        .ok_or("a time, such as 250, 250ms or 2s")
 }
 
 fn transports(value: &str) -> Result<Transports, &'static str> {

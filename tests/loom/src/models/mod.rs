@@ -1,6 +1,7 @@
 //! The models, and the two ends of a small ring that they share.
 
 mod bias;
+mod grants;
 mod handles;
 mod rings;
 mod sleep;

@@ -8,7 +8,6 @@ use super::span::Span;
 use super::sync::{AtomicU64, Ordering::Relaxed};
 
 pub(crate) struct Mapping {
-    /// The first word of each cache line.
     atomics: Vec<AtomicU64>,
     plain: Vec<Cell<u64>>,
 }
@@ -19,7 +18,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     pub(crate) fn new(len: usize) -> Arc<Self> {
         Arc::new(Self {
-            atomics: (0..len / 64).map(|_| AtomicU64::new(0)).collect(),
+            atomics: (0..len / 8).map(|_| AtomicU64::new(0)).collect(),
             plain: (0..len / 8).map(|_| Cell::new(0)).collect(),
         })
     }
@@ -29,8 +28,7 @@ impl Mapping {
     }
 
     pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
-        assert_eq!(offset % 64, 0);
-        &self.atomics[offset / 64]
+        &self.atomics[offset / 8]
     }
 
     /// Payload that starts a line is also what `word` finds there later.

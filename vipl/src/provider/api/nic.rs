@@ -21,7 +21,7 @@ pub fn open_nic(name: &str) -> Result<Handle> {
     let config = DeviceConfig::open(name)?;
     let leniency = match config.settings.strict {
         true => Leniency::Strict,
-        false => Leniency::Lenient { rnr_timeout: std::time::Duration::from_millis(100) },
+        false => Leniency::Lenient { rnr_timeout: config.settings.rnr_timeout },
     };
     let _transition = PROCESS.get().while_awake()?;
     // Before the progress thread starts, as this is quick only while there is one thread.

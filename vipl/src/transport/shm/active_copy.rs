@@ -5,11 +5,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::channel::Channel;
+use super::grant_table::{GrantTable, Mark};
+use crate::os::caller::sleep;
 use crate::os::fork::PerProcess;
+use crate::os::socket::Socket;
 use crate::os::sync::Lock;
 use crate::via::handle::Handle;
 use crate::via::region::{self, MemHandle};
@@ -24,8 +26,10 @@ pub(crate) struct ActiveCopy {
     pub(crate) region: MemHandle,
     /// The NIC handle of that region.
     pub(crate) nic: Handle,
-    channel: Arc<Channel>,
-    mark: u64,
+    table: GrantTable,
+    mark: Mark,
+    /// Its hang-up shows that the peer has died, and so has stopped copying.
+    socket: Arc<Socket>,
     since: Instant,
     has_warned: AtomicBool,
 }
@@ -34,11 +38,12 @@ static COPIES: PerProcess<Lock<Vec<Arc<ActiveCopy>>>> = PerProcess::new();
 
 impl ActiveCopy {
     /// The region is still in its table, as the caller holds a pin on it.
-    pub(super) fn track(channel: &Arc<Channel>, mark: u64) -> Arc<Self> {
+    pub(super) fn track(table: GrantTable, mark: Mark, socket: &Arc<Socket>) -> Arc<Self> {
         let copy = Arc::new(Self {
-            region: mark as MemHandle,
-            nic: region::with(mark as MemHandle, |region| region.nic).unwrap_or_default(),
-            channel: channel.clone(),
+            region: mark.region(),
+            nic: region::with(mark.region(), |region| region.nic).unwrap_or_default(),
+            table,
+            socket: socket.clone(),
             mark,
             since: Instant::now(),
             has_warned: AtomicBool::new(false),
@@ -50,9 +55,7 @@ impl ActiveCopy {
     }
 
     fn is_under_way(&self) -> bool {
-        let Channel { memory, socket, side } = &*self.channel;
-        // Pairs with the release in `Mark::clear`.
-        memory.word(side.peer().mark()).load(Acquire) == self.mark && !socket.has_hung_up()
+        self.table.is_copying(self.mark) && !self.socket.has_hung_up()
     }
 
     /// Like `is_under_way`, for a caller that is held up by it.
@@ -60,7 +63,7 @@ impl ActiveCopy {
         let is_under_way = self.is_under_way();
         if is_under_way && self.since.elapsed() > WARN_AFTER && !self.has_warned.swap(true, Relaxed)
         {
-            let peer = match self.channel.socket.credentials().map_or(0, |peer| peer.pid) {
+            let peer = match self.socket.credentials().map_or(0, |peer| peer.pid) {
                 0 => "a process in another PID namespace".into(),
                 pid => format!("process {pid}"),
             };
@@ -75,10 +78,10 @@ impl ActiveCopy {
 
 /// Sleeps while `is_copying`. No lock may be held.
 pub(crate) fn await_peer(mut is_copying: impl FnMut() -> bool) {
-    let mut sleep = Duration::ZERO;
+    let mut time = Duration::ZERO;
     while is_copying() {
-        std::thread::sleep(sleep);
-        sleep = (sleep + Duration::from_micros(10)).min(LONGEST_SLEEP);
+        sleep(time);
+        time = (time + Duration::from_micros(10)).min(LONGEST_SLEEP);
     }
 }
 

@@ -1,7 +1,9 @@
-//! What both halves of direct access work on. An active copy keeps it after its pipe has gone.
+//! The memory and the socket of one connection.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::grant_table::GrantTable;
 use super::layout::Side;
 use crate::os::mapping::Mapping;
 use crate::os::socket::Socket;
@@ -10,4 +12,26 @@ pub(super) struct Channel {
     pub(super) memory: Arc<Mapping>,
     pub(super) socket: Arc<Socket>,
     pub(super) side: Side,
+}
+
+impl Channel {
+    pub(super) fn new(memory: Arc<Mapping>, socket: Arc<Socket>, side: Side) -> Self {
+        // The peer looks only once it has had a record of ours, which orders this.
+        memory.word(side.mapped_at()).store(memory.span().address as u64, Relaxed);
+        Self { memory, socket, side }
+    }
+
+    /// Where the peer has mapped the file. A peer of the first release does not say.
+    pub(super) fn peer_mapping(&self) -> Option<usize> {
+        Some(self.memory.word(self.side.peer().mapped_at()).load(Relaxed) as usize)
+            .filter(|&at| at != 0)
+    }
+
+    pub(super) fn grants_of(&self, target: Side) -> GrantTable {
+        GrantTable {
+            memory: self.memory.clone(),
+            grants: target.grants(),
+            mark: target.peer().mark(),
+        }
+    }
 }

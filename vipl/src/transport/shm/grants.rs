@@ -1,14 +1,10 @@
 //! The target's half of direct access: it publishes which regions the peer may touch.
-//!
-//! The peer sets its mark and then reads the grant. We clear the grant and then read the mark. So
-//! either it finds no grant, or we find it at work and wait, which we do under no lock.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use super::active_copy::ActiveCopy;
 use super::channel::Channel;
-use super::layout::GRANT_SLOTS;
+use super::grant_table::{GRANT_SLOTS, GrantTable, slot_of};
 use crate::transport::direct::Grant;
 use crate::via::region::{self, Backing, MemHandle};
 
@@ -16,12 +12,11 @@ use crate::via::region::{self, Backing, MemHandle};
 /// descriptor it means "map this", and without one "unmap it".
 pub(super) const FILE_NOTICE: usize = 12;
 
-#[inline]
-pub(super) fn slot_of(region: MemHandle) -> usize {
-    region as usize % GRANT_SLOTS
-}
+/// Two busy regions with one slot must not evict each other at every transfer, but once in so many.
+const COLLISIONS_PER_EVICTION: u32 = 16;
 
 pub(super) struct Grants {
+    table: GrantTable,
     /// The region in each slot, and whether its file was passed.
     published: [(MemHandle, bool); GRANT_SLOTS],
     collisions: u32,
@@ -30,26 +25,28 @@ pub(super) struct Grants {
 }
 
 impl Grants {
-    pub(super) fn new() -> Self {
-        Self { published: [(0, false); GRANT_SLOTS], collisions: 0, active_copy: None }
+    pub(super) fn new(channel: &Channel) -> Self {
+        let table = channel.grants_of(channel.side);
+        Self { table, published: [(0, false); GRANT_SLOTS], collisions: 0, active_copy: None }
     }
 
     pub(super) fn has(&self, region: MemHandle) -> bool {
         self.published[slot_of(region)].0 == region
     }
 
-    pub(super) fn publish(&mut self, channel: &Arc<Channel>, grant: Grant) {
+    pub(super) fn publish(&mut self, channel: &Channel, grant: Grant) {
         let slot = slot_of(grant.region);
         match self.published[slot].0 {
-            0 => {}
             same if same == grant.region => return,
+            // The first release copies to a process id, and so perhaps into a program that we exec.
+            _ if channel.peer_mapping().is_none() => return,
+            0 => {}
             other => {
-                // Two busy regions must not evict each other at every transfer.
                 self.collisions = self.collisions.wrapping_add(1);
-                if !self.collisions.is_multiple_of(16) {
+                if !self.collisions.is_multiple_of(COLLISIONS_PER_EVICTION) {
                     return;
                 }
-                self.withdraw(channel, other);
+                self.revoke(channel, other);
             }
         }
         let passed = match region::with(grant.region, |region| region.backing.clone()) {
@@ -58,40 +55,32 @@ impl Grants {
             }
             _ => false,
         };
-        let at = channel.side.grant(slot);
-        channel.memory.word(at + 8).store(grant.span.address as u64, Release);
-        channel.memory.word(at + 16).store(grant.span.len as u64, Release);
-        channel
-            .memory
-            .word(at)
-            .store(u64::from(grant.access.bits()) << 32 | u64::from(grant.region), Release);
+        self.table.publish(grant.region, grant.access.bits(), grant.span);
         self.published[slot] = (grant.region, passed);
     }
 
-    pub(super) fn withdraw(&mut self, channel: &Arc<Channel>, region: MemHandle) {
+    pub(super) fn revoke(&mut self, channel: &Channel, region: MemHandle) {
         if region == 0 || !self.has(region) {
             return;
         }
         let (_, passed) = std::mem::take(&mut self.published[slot_of(region)]);
-        channel.memory.word(channel.side.grant(slot_of(region))).store(0, SeqCst);
-        let mark = channel.memory.word(channel.side.peer().mark()).load(SeqCst);
-        if mark as MemHandle == region {
-            self.active_copy = Some(ActiveCopy::track(channel, mark));
+        if let Some(mark) = self.table.revoke(region) {
+            self.active_copy = Some(ActiveCopy::track(self.table.clone(), mark, &channel.socket));
         }
         if passed {
             let _ = channel.socket.send(&notice(region, 0));
         }
     }
 
+    pub(super) fn revoke_all(&mut self, channel: &Channel) {
+        for (region, _) in self.published {
+            self.revoke(channel, region);
+        }
+    }
+
     pub(super) fn has_active_copy(&mut self) -> bool {
         self.active_copy.take_if(|copy| !copy.holds_up());
         self.active_copy.is_some()
-    }
-
-    pub(super) fn withdraw_all(&mut self, channel: &Arc<Channel>) {
-        for (region, _) in self.published {
-            self.withdraw(channel, region);
-        }
     }
 }
 

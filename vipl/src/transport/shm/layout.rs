@@ -1,5 +1,6 @@
 //! What lies where in a connection's memory file. Side 0 accepted, and side 1 requested.
 
+use super::grant_table::{GRANT_SIZE, GRANT_SLOTS};
 use super::ring::Layout;
 
 /// Processors fetch cache lines in pairs, so words that change independently are this far apart.
@@ -7,8 +8,6 @@ const APART: usize = 128;
 const WORDS_PER_SIDE: usize = 8;
 
 const GRANTS: usize = 4096;
-pub(super) const GRANT_SLOTS: usize = 64;
-const GRANT_SIZE: usize = 32;
 
 const RECORDS: usize = 8192;
 const RECORDS_LEN: usize = 16 << 10;
@@ -73,9 +72,18 @@ impl Side {
         self.word(5)
     }
 
-    /// One of the grants that this side publishes: three words.
-    #[inline]
-    pub(super) fn grant(self, slot: usize) -> usize {
-        GRANTS + (self as usize * GRANT_SLOTS + slot) * GRANT_SIZE
+    /// Where this side has mapped the file. A peer of the first release leaves it 0.
+    pub(super) fn mapped_at(self) -> usize {
+        self.word(6)
+    }
+
+    /// Where this side tests that a kernel copy reaches the peer.
+    pub(super) fn probe(self) -> usize {
+        self.word(7)
+    }
+
+    /// The first of the grants that this side publishes.
+    pub(super) fn grants(self) -> usize {
+        GRANTS + self as usize * GRANT_SLOTS * GRANT_SIZE
     }
 }

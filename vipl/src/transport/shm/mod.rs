@@ -5,7 +5,9 @@ mod active_copy;
 mod backoff;
 mod channel;
 mod doorbell;
+mod grant_table;
 mod grants;
+mod kernel_copy;
 mod layout;
 mod non_temporal;
 mod remote;
@@ -84,7 +86,7 @@ impl Rings {
 }
 
 pub(crate) struct ShmPipe {
-    channel: Arc<Channel>,
+    channel: Channel,
     watched: Watched<Arc<Socket>>,
     writer: Writer,
     non_temporal: NonTemporalPolicy,
@@ -108,8 +110,7 @@ pub(crate) struct ShmPipe {
 
 impl ShmPipe {
     pub(crate) fn new(rings: Rings, watched: Watched<Arc<Socket>>, side: Side) -> Self {
-        let channel =
-            Arc::new(Channel { memory: rings.0.clone(), socket: Arc::clone(&watched), side });
+        let channel = Channel::new(rings.0.clone(), Arc::clone(&watched), side);
         Self {
             writer: Writer::new(&rings.0, side.rings()),
             non_temporal: NonTemporalPolicy::default(),
@@ -121,7 +122,7 @@ impl ShmPipe {
             caller: 0,
             hung_up: false,
             failure: None,
-            grants: Grants::new(),
+            grants: Grants::new(&channel),
             remote: RemoteAccess::new(&channel),
             released_at: 0,
             resting: None,
@@ -387,7 +388,7 @@ impl SelectiveWakeup for ShmPipe {
         let is_free = self.caller == 0 && futex::can_sleep_on_shared_word();
         let value = is_free.then(|| self.doorbell.add_caller()).flatten()?;
         self.caller = CALLER;
-        let Channel { memory, side, .. } = &*self.channel;
+        let Channel { memory, side, .. } = &self.channel;
         Some(WaitWord { memory: memory.clone(), offset: side.doorbell(), value })
     }
 
@@ -417,8 +418,8 @@ impl DirectAccess for ShmPipe {
 
     fn revoke(&mut self, region: Option<MemHandle>) {
         match region {
-            Some(region) => self.grants.withdraw(&self.channel, region),
-            None => self.grants.withdraw_all(&self.channel),
+            Some(region) => self.grants.revoke(&self.channel, region),
+            None => self.grants.revoke_all(&self.channel),
         }
     }
 }
@@ -428,6 +429,11 @@ impl PublishedGrants for ShmPipe {
     fn set_landed(&mut self, requests: u64) {
         // Pairs with the acquire in `RemoteAccess::transfer`.
         self.landed.word(0).store(requests, Release);
+    }
+
+    #[inline(always)]
+    fn is_mapped(&self, region: MemHandle) -> bool {
+        self.remote.file(region).is_some()
     }
 
     fn publish(&mut self, grant: Grant) {

@@ -1,0 +1,123 @@
+//! Direct copies to and from memory that is not in a file which we could map.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::channel::Channel;
+use crate::os::cross_memory::{AddressSpace, KEEPS_ORDER};
+use crate::os::random;
+use crate::os::span::{Cursor, Span};
+use crate::transport::direct::{Opcode, Transfer};
+
+/// Above this the ring is quicker than the kernel's copy, even if the peer must first be woken.
+const LIMIT: usize = 64 << 10;
+
+/// Copies this close together are a stream, which the ring carries far faster.
+const STREAM_GAP: Duration = Duration::from_nanos(700);
+const STREAM_LENGTH: u32 = 8;
+
+#[derive(Default)]
+enum Access {
+    #[default]
+    Untried,
+    Open(Arc<AddressSpace>),
+    Refused,
+}
+
+#[derive(Default)]
+pub(super) struct KernelCopy {
+    access: Access,
+    last: Option<Instant>,
+    streak: u32,
+    local: Cursor,
+}
+
+impl KernelCopy {
+    /// Says whether the transfer was made.
+    ///
+    /// # Safety
+    /// The local spans are valid.
+    #[inline(never)]
+    pub(super) unsafe fn transfer(&mut self, channel: &Channel, transfer: &Transfer<'_>) -> bool {
+        if !KEEPS_ORDER || transfer.announced || transfer.remote.len > LIMIT {
+            return false;
+        }
+        let in_stream = self.last.is_some_and(|last| last.elapsed() < STREAM_GAP);
+        self.streak = if in_stream { self.streak + 1 } else { 0 };
+        if let Access::Untried = self.access {
+            self.access = open(channel).map_or_else(|error| refused(&error), Access::Open);
+        }
+        let (Access::Open(space), ..STREAM_LENGTH) = (&self.access, self.streak) else {
+            return false;
+        };
+        // SAFETY: as the caller promises.
+        let copied = unsafe {
+            match transfer.opcode {
+                Opcode::Read => space.read(transfer.remote.address, transfer.local),
+                _ => write(space, transfer, &mut self.local),
+            }
+        };
+        self.last = Some(Instant::now());
+        match copied {
+            Ok(count) => return count == transfer.remote.len,
+            // Those are about this transfer's addresses.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EFAULT | libc::EIO)) => {}
+            Err(error) => self.access = refused(&error),
+        }
+        false
+    }
+}
+
+fn refused(error: &io::Error) -> Access {
+    tracing::info!("RDMA on this host goes through the ring, as a direct copy is refused: {error}");
+    Access::Refused
+}
+
+/// The last word goes in a span of its own, so that it lands last.
+///
+/// # Safety
+/// The local spans are readable.
+unsafe fn write(
+    space: &AddressSpace,
+    transfer: &Transfer<'_>,
+    list: &mut Cursor,
+) -> io::Result<usize> {
+    let (body, last) = transfer.remote.split_last_word();
+    let (mut word, mut left, mut gathered) = ([0; 8], body.len, 0);
+    let word = Span::of_mut(&mut word).take(last.len);
+    list.clear();
+    for &span in transfer.local {
+        let part = span.take(left);
+        list.push(part);
+        left -= part.len;
+        // SAFETY: as the caller promises.
+        gathered += unsafe { word.skip(gathered).copy_from(span.skip(part.len)) };
+    }
+    list.push(word);
+    space.write(body.address, list.rest())
+}
+
+/// Opens the peer's address space, and proves both directions on the file that we share.
+fn open(channel: &Channel) -> io::Result<Arc<AddressSpace>> {
+    let mapping = channel
+        .peer_mapping()
+        .ok_or_else(|| io::Error::other("the peer is of the first release"))?;
+    let pid = channel.socket.credentials()?.pid;
+    if pid <= 0 {
+        return Err(io::Error::other("the peer is in another PID namespace"));
+    }
+    let (ours, theirs) =
+        (channel.memory.word(channel.side.probe()), mapping.wrapping_add(channel.side.probe()));
+    AddressSpace::open(pid, |space| {
+        let (nonce, mut found) = (u64::from_ne_bytes(random()?), [0; 8]);
+        ours.store(nonce, Relaxed);
+        // SAFETY: the buffer is ours.
+        unsafe { space.read(theirs, &[Span::of_mut(&mut found)]) }?;
+        // Nothing is written to an address space that may be somebody else's.
+        Ok(u64::from_ne_bytes(found) == nonce
+            && space.write(theirs, &[Span::of(&(!nonce).to_ne_bytes())])? == 8
+            && ours.load(Relaxed) == !nonce)
+    })
+}
