@@ -10,7 +10,7 @@ use serde_json::Value;
 use vipl::{Address, Nic, Vi};
 use vipl_tests::{PATIENCE, eventually, port, suite, transport};
 
-use crate::program::{assert_has, listener, run, start, vipl};
+use crate::program::{assert_has, listener, provide_key, run, start, vipl};
 
 suite! {
     "shm" => [
@@ -34,6 +34,7 @@ fn check_figures(figures: &Value) {
 }
 
 fn ping_needs_no_arguments() {
+    provide_key();
     let ended = run(&mut vipl("ping")).with(0);
     assert_has(&ended.out, &format!("transport  {}\ndata       intact\n", transport()));
     ["minimum", "99th percentile", "GB/s"].iter().for_each(|part| assert_has(&ended.out, part));

@@ -1,6 +1,7 @@
 //! Runs the command, with its output in files that can be read while it runs.
 
 use std::fs::File;
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
 
@@ -8,7 +9,7 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::NamedTempFile;
-use vipl_tests::{command, eventually, home, prefix};
+use vipl_tests::{command, eventually, home, prefix, set};
 
 /// The command with `arguments`, which are split at spaces.
 pub fn vipl(arguments: &str) -> Command {
@@ -16,6 +17,13 @@ pub fn vipl(arguments: &str) -> Command {
     // A group of its own, as a shell gives it, so that Ctrl-C can be sent to all of it.
     command.args(arguments.split_whitespace()).env_remove("VIPL_LOG").process_group(0);
     command
+}
+
+/// For cases that expect an empty log, since making a key is worth a line.
+pub fn provide_key() {
+    let (mut file, path) = NamedTempFile::new_in(home()).unwrap().keep().unwrap();
+    file.write_all(b"a key for this case alone").unwrap();
+    set("VIPL_KEY_FILE", path);
 }
 
 #[track_caller]

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use vipl::Nic;
 use vipl_tests::{PATIENCE, eventually, suite};
 
-use crate::program::{Ended, listener, run, start, vipl};
+use crate::program::{Ended, listener, provide_key, run, start, vipl};
 
 suite! {
     "shm" => [
@@ -33,6 +33,7 @@ fn has_ended(pid: u32) -> bool {
 }
 
 fn ctrl_c_stops_both_ends_and_keeps_the_figures() {
+    provide_key();
     for operation in ["send", "write", "read"] {
         let perf = start(&mut vipl(&format!("perf --op {operation} --time 600 --json")));
         let peer = perf.await_traffic().expect("a peer process");

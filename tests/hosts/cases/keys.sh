@@ -85,10 +85,11 @@ case_other_user_on_one_host() {
     port=VIPL_PORT=$(default_port)
     add_user 61002
     user=61002 user_file copy.key 600 "$secret"
-    user=61002 run client h2 "$port" VIPL_KEY_FILE=copy.key \
-        actor connect-gives h2 s 20000 VIP_NO_MATCH
+    user=61002 run client h2 "$port" actor connect-gives h2 s 20000 VIP_NO_MATCH
+    [[ ! -e home61002/.config ]] || fail "work on one host made a key"
     user=61002 run client h2 "$port" VIPL_TRANSPORTS=tcp actor connect-gives h2 s 20000 VIP_REJECT
-    ! has_said server request || fail "the request got through"
-    user=61002 run client h2 "$port" VIPL_TRANSPORTS=tcp VIPL_KEY_FILE=copy.key \
-        actor connect h2 s transport tcp trade
+    ! has_said server request ||    user=61002 run client h2 "$port" actor connect-gives h2 s 20000 VIP_NO_MATCH
+    said client 'another user, and has another key.*home61002/.config/vipl/key'
+ fail "the request got through"
+    user=61002 run client h2 "$port" VIPL_KEY_FILE=copy.key actor connect h2 s transport tcp trade
 }

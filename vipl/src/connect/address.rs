@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use rustc_hash::FxHashMap;
 
 use crate::os::fork::PerProcess;
+use crate::os::socket::canonical;
 use crate::os::sync::Lock;
 use crate::via::error::{Error, Result};
 use crate::via::limits::MAX_DISCRIMINATOR_LEN;
@@ -63,8 +64,10 @@ impl Address {
     /// [`Nic::resolve`](crate::Nic::resolve) and [`Nic::host`](crate::Nic::host) give it. The
     /// discriminator is any 64 bytes or fewer.
     pub fn new(host: SocketAddr, discriminator: impl AsRef<[u8]>) -> Result<Self> {
-        let host = SocketAddr::new(host.ip().to_canonical(), host.port());
-        Ok(Self { host, discriminator: Discriminator::new(discriminator.as_ref())? })
+        Ok(Self {
+            host: canonical(host),
+            discriminator: Discriminator::new(discriminator.as_ref())?,
+        })
     }
 
     /// The host.
@@ -92,10 +95,30 @@ pub(crate) fn to_ipv6(ip: IpAddr) -> Ipv6Addr {
     }
 }
 
+/// Gives a link-local address this zone, unless it has one.
+pub(crate) fn with_zone(mut host: SocketAddr, zone: u32) -> SocketAddr {
+    if let SocketAddr::V6(host) = &mut host
+        && host.ip().is_unicast_link_local()
+        && host.scope_id() == 0
+    {
+        host.set_scope_id(zone);
+    }
+    host
+}
+
+/// VIPL's form has no room for the zone of a link-local address, and a zone means nothing on the
+/// other hosts to which programs send it. So the process remembers the last zone of each.
+static ZONES: PerProcess<Lock<FxHashMap<IpAddr, u32>>> = PerProcess::new();
+
 /// VIPL's form of a host address: the IP address and then the port, both big-endian. It is as long
 /// as the address of `nic`, since programs size their buffers by that. An IPv6 host has no 6-byte
 /// form, and reads as 0.0.0.0.
 pub fn host_to_bytes(host: SocketAddr, nic: SocketAddr) -> Vec<u8> {
+    if let SocketAddr::V6(zoned) = host
+        && zoned.scope_id() != 0
+    {
+        ZONES.get().lock().insert(host.ip(), zoned.scope_id());
+    }
     let mut bytes = match host.ip() {
         ip if nic.is_ipv6() => to_ipv6(ip).octets().to_vec(),
         IpAddr::V4(ip) => ip.octets().to_vec(),
@@ -130,5 +153,6 @@ pub fn host_from_bytes(bytes: &[u8]) -> Result<SocketAddr> {
         |_| IpAddr::from(*ip.first_chunk::<16>().expect("the length is checked")),
         IpAddr::from,
     );
-    Ok(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes(*port)))
+    let zone = ZONES.get().lock().get(&ip).copied().unwrap_or_default();
+    Ok(with_zone(SocketAddr::new(ip.to_canonical(), u16::from_be_bytes(*port)), zone))
 }

@@ -11,10 +11,10 @@ use crate::os::sync::Lock;
 use crate::via::attributes::ViAttributes;
 use crate::via::error::Error;
 
-/// A request that awaits a verdict.
+/// A request that has not been accepted or rejected.
 #[derive(Clone, Debug)]
 pub(crate) struct ConnectRequest {
-    pub(crate) call: Id,
+    pub(crate) id: Id,
     pub(crate) from: Address,
     pub(crate) attributes: ViAttributes,
 }
@@ -49,6 +49,41 @@ impl Backlog {
 
     pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Contents) -> T) -> T {
         work(&mut self.contents.lock())
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.with(|contents| contents.room != 0)
+    }
+
+    /// Says whether there was room.
+    pub(super) fn push(&self, request: ConnectRequest) -> bool {
+        self.update(|contents| {
+            let Some(room) = contents.room.checked_sub(1) else { return false };
+            contents.room = room;
+            contents.requests.push_back(request);
+            true
+        })
+    }
+
+    /// The request is over. A single wait has been promised it, and a listener can do without it.
+    pub(super) fn withdraw(&self, id: Id) {
+        self.with(|contents| contents.requests.retain(|it| it.id != id || contents.room == 0));
+    }
+
+    /// Fails the current or next wait.
+    pub(super) fn report(&self, error: &Error) {
+        self.update(|contents| {
+            contents.failure = Some(error.clone());
+            contents.failure_may_be_over = !contents.readiness.has_audience();
+        });
+    }
+
+    pub(super) fn on_attached(&self, failure: Option<Error>) {
+        self.update(|contents| {
+            contents.is_attached = true;
+            contents.failure_may_be_over = false;
+            contents.failure = contents.failure.take().or(failure);
+        });
     }
 
     /// Like `with`, and then wakes whoever waits if there is something to see.

@@ -1,9 +1,15 @@
 //! What a device name stands for: an interface, its address, and the settings in force.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::cell::LazyCell;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 
+use super::key;
+use super::launcher::LauncherJob;
 use crate::os::interfaces::{self, Interface};
-use crate::via::error::{Error, Result};
+use crate::os::routes::{self, DefaultRoute};
+use crate::os::socket::is_exhaustion;
+use crate::via::error::{Error, Result, warn_once};
 use crate::via::settings::{Settings, squeezed};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,13 +21,26 @@ pub(crate) struct DeviceConfig {
     pub(crate) is_named: bool,
     /// The RDMA device and port, if the user chose one.
     pub(crate) rdma_port: Option<(String, u8)>,
+    /// For link-local addresses that come without one, or 0.
+    pub(crate) zone: u32,
+    /// A warning for when the address is first offered to other hosts, if it is only a guess.
+    pub(crate) doubt: Option<String>,
+    pub(super) launcher: Option<LauncherJob>,
 }
 
 impl DeviceConfig {
     pub(crate) fn open(name: &str) -> Result<Self> {
-        let settings = Settings::from_environment()?;
-        let all = interfaces::list()
-            .map_err(|error| Error::system("list the network interfaces", &error))?;
+        Self::with_settings(name, Settings::from_environment()?)
+    }
+
+    pub(crate) fn with_settings(name: &str, mut settings: Settings) -> Result<Self> {
+        let launcher = LauncherJob::of_this_process();
+        if settings.job == "@launcher" {
+            let none = "VIPL_JOB=@launcher is not valid here: this process was not started by Slurm, PBS, Open MPI or MPICH";
+            settings.job = launcher.as_ref().ok_or_else(|| Error::parameter(none).logged())?.name();
+        }
+        key::note_folder(&settings);
+        let all = unless_forbidden(interfaces::list(), "list the network interfaces")?;
         let plain = squeezed(name.rsplit(['/', '\\']).next().unwrap_or(name));
         let chosen = match plain.as_str() {
             "nic0" | "vinic" | "vinic0" | "clanvi0" | "vi1" => settings.device.clone(),
@@ -32,9 +51,10 @@ impl DeviceConfig {
                 .or_else(|| all.iter().any(|entry| entry.name == "eth0").then(|| "eth0".into())),
             other => Some(other.strip_prefix("via_").unwrap_or(other).to_owned()),
         };
-        let (interface, rdma_port) = match &chosen {
-            None => (default_interface(&all), None),
-            Some(chosen) => named_interface(&all, chosen).ok_or_else(|| {
+        let host = Host::new(&all)?;
+        let (Choice { interface, doubt }, rdma_port) = match &chosen {
+            None => (host.default_choice(), None),
+            Some(chosen) => host.named_choice(chosen).ok_or_else(|| {
                 if settings.device.as_ref() == Some(chosen) {
                     Error::parameter(format!("VIPL_DEVICE={chosen:?} names no interface or RDMA device that is up and has an address")).logged()
                 } else {
@@ -42,93 +62,259 @@ impl DeviceConfig {
                 }
             })?,
         };
-        let host = SocketAddr::new(interface.ip, settings.port);
         Ok(Self {
+            host: interface.with_port(settings.port),
+            zone: host.zone_for(&interface),
             settings,
             interface: interface.name,
-            host,
             is_named: chosen.is_some(),
             rdma_port,
+            doubt,
+            launcher,
         })
     }
+}
 
-    /// Where to listen, best first.
-    pub(crate) fn listening_addresses(&self) -> Vec<IpAddr> {
-        if self.is_named {
-            vec![self.host.ip()]
-        } else {
-            vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()]
+/// A sandbox may hide the network from us, and still allow work on one host.
+fn unless_forbidden<T: Default>(result: io::Result<T>, what: &str) -> Result<T> {
+    result.or_else(|error| {
+        if is_exhaustion(&error) {
+            return Err(Error::system(what, &error));
         }
-    }
+        warn_once!("cannot {what}: {error}; allow netlink sockets, or other hosts may not reach this process");
+        Ok(T::default())
+    })
 }
 
 /// The names that open a NIC of their own: each interface, and each port of an RDMA device.
 pub(crate) fn device_names() -> Vec<String> {
     let all = interfaces::list().unwrap_or_default();
     let mut names = vec!["nic0".to_owned()];
-    for entry in &all {
+    // Most interfaces with only a link-local address are ports of a bridge.
+    for entry in all.iter().filter(|entry| !entry.is_link_local()) {
         if !names.contains(&entry.name) {
             names.push(entry.name.clone());
         }
     }
+    let Ok(host) = Host::new(&all) else { return names };
     for device in interfaces::rdma_devices() {
         let ports =
             [device.clone()].into_iter().chain((2..=4).map(|port| format!("{device}:{port}")));
-        names.extend(ports.filter(|name| named_interface(&all, &squeezed(name)).is_some()));
+        names.extend(ports.filter(|name| host.named_choice(&squeezed(name)).is_some()));
     }
     names
 }
 
-/// Whether an address is one of this host's.
-pub(crate) fn is_local(ip: IpAddr) -> bool {
-    ip.is_loopback() || interfaces::list().is_ok_and(|all| all.iter().any(|entry| entry.ip == ip))
+struct Choice {
+    interface: Interface,
+    doubt: Option<String>,
 }
 
-fn default_interface(all: &[Interface]) -> Interface {
-    let outward = || all.iter().filter(|entry| !entry.ip.is_loopback());
-    // With one candidate, asking the resolver could only cost time.
-    let by_name = outward()
-        .any(|entry| Some(&entry.name) != outward().next().map(|first| &first.name))
-        .then(host_name_addresses);
-    let named = |addresses: &[IpAddr]| {
-        outward().find(|entry| addresses.contains(&entry.ip)).map(|entry| entry.name.clone())
-    };
-    let name = by_name.as_deref().and_then(named).or_else(interfaces::default_route);
-    let name = name.or_else(|| {
-        outward().next().filter(|_| by_name.is_none()).and_then(|_| named(&host_name_addresses()))
-    });
-    let loopback = || Interface { name: "lo".into(), ip: Ipv4Addr::LOCALHOST.into() };
-    outward().find(|entry| Some(&entry.name) == name.as_ref()).cloned().unwrap_or_else(loopback)
-}
-
-fn host_name_addresses() -> Vec<IpAddr> {
-    dns_lookup::lookup_host(&interfaces::host_name()).map(Iterator::collect).unwrap_or_default()
-}
-
-/// `name` is an interface, an address, or an RDMA device with an optional `:port`.
-fn named_interface(all: &[Interface], name: &str) -> Option<(Interface, Option<(String, u8)>)> {
-    let find = |name: &str| {
-        all.iter()
-            .find(|entry| entry.name.eq_ignore_ascii_case(name) || name.parse() == Ok(entry.ip))
-            .cloned()
-    };
-    if let Some(interface) = find(name) {
-        return Some((interface, None));
+impl From<Interface> for Choice {
+    fn from(interface: Interface) -> Self {
+        Self { interface, doubt: None }
     }
-    if name == "lo" {
-        // Shared memory works even while it is down, as in a new network namespace.
-        return Some((Interface { name: name.into(), ip: Ipv4Addr::LOCALHOST.into() }, None));
+}
+
+/// What there is to choose an address by.
+struct Host<'a, Resolve = fn() -> Vec<IpAddr>> {
+    all: &'a [Interface],
+    route: Option<DefaultRoute>,
+    /// The resolver may take seconds, so it is asked only if there is a choice.
+    named: LazyCell<Vec<IpAddr>, Resolve>,
+}
+
+impl<'a> Host<'a> {
+    fn new(all: &'a [Interface]) -> Result<Self> {
+        let resolve = || {
+            dns_lookup::lookup_host(&interfaces::host_name())
+                .map(Iterator::collect)
+                .unwrap_or_default()
+        };
+        let route = match all.is_empty() {
+            true => None,
+            false => unless_forbidden(routes::default_route(), "read the routes")?,
+        };
+        Ok(Self { all, route, named: LazyCell::new(resolve) })
     }
-    let (device, port) = name.split_once(':').unwrap_or((name, "1"));
-    let port = port.parse().ok().filter(|&port| port != 0)?;
-    let device =
-        interfaces::rdma_devices().into_iter().find(|known| known.eq_ignore_ascii_case(device))?;
-    let interface =
-        match interfaces::interface_of_rdma_port(&device, port).and_then(|name| find(&name)) {
-            Some(interface) => interface,
+}
+
+impl<Resolve: FnOnce() -> Vec<IpAddr>> Host<'_, Resolve> {
+    fn outward(&self) -> impl Iterator<Item = &Interface> + Clone {
+        self.all.iter().filter(|entry| !entry.ip.is_loopback() && !entry.is_link_local())
+    }
+
+    /// The interface of the host's name, else that of the default route, else any real one.
+    fn default_choice(&self) -> Choice {
+        let routed =
+            self.outward().find(|entry| self.route.is_some_and(|it| it.interface == entry.index));
+        // A container bridge has the same address on every host.
+        let real =
+            self.outward().filter(|entry| !entry.is_container_bridge() || Some(*entry) == routed);
+        let mut names: Vec<_> = real.clone().map(Interface::device).collect();
+        names.sort_unstable();
+        names.dedup();
+        let is_named = |entry: &&Interface| self.named.contains(&entry.ip);
+        let sure = match names.len() {
+            0 => self.outward().find(is_named),
+            1 => real.clone().next(),
+            _ => real.clone().find(is_named).or(routed),
+        };
+        if let Some(choice) = sure.and_then(|entry| self.address_on(entry.device())) {
+            return choice;
+        }
+        let cure = "map the host's name to the right address, or set VIPL_DEVICE";
+        let guess = real.min_by_key(|entry| !entry.is_running);
+        if let Some(Choice { interface, .. }) =
+            guess.and_then(|entry| self.address_on(entry.device()))
+        {
+            let doubt = format!(
+                "the NIC's address {} on {} is a guess, as neither the host's name nor a default route picks among {}; {cure}",
+                interface.ip,
+                interface.name,
+                names.join(", ")
+            );
+            return Choice { interface, doubt: Some(doubt) };
+        }
+        // Taking a link-local address would make the host address longer than old programs allow.
+        let doubt = self.all.iter().find(|entry| entry.is_link_local() && entry.is_running && !entry.is_container_bridge()).map(|entry| {
+            format!(
+                "the NIC's address is loopback, which other hosts cannot use; to use the link-local address of {0}, set VIPL_DEVICE={0}",
+                entry.name
+            )
+        });
+        Choice { interface: Interface::loopback(), doubt }
+    }
+
+    /// Among an interface's addresses of the best kind: the one of the host's name, else the one
+    /// from which the default route sends.
+    fn address_on(&self, name: &str) -> Option<Choice> {
+        let on = self.all.iter().filter(|it| {
+            [it.name.as_str(), it.device()].iter().any(|it| it.eq_ignore_ascii_case(name))
+        });
+        let kind = |entry: &Interface| (entry.is_link_local(), entry.ip.is_ipv6());
+        let first = on.clone().min_by_key(|entry| kind(entry))?;
+        let best: Vec<_> = on.filter(|entry| kind(entry) == kind(first)).collect();
+        if best.len() == 1 || first.ip.is_loopback() {
+            return Some(first.clone().into());
+        }
+        let route = self.route.filter(|route| route.interface == first.index);
+        let find =
+            |is_it: &dyn Fn(&Interface) -> bool| best.iter().copied().find(|entry| is_it(entry));
+        let sure = find(&|entry| self.named.contains(&entry.ip))
+            .or_else(|| find(&|entry| route.is_some_and(|it| it.source == Some(entry.ip))))
+            .or_else(|| {
+                find(&|entry| route.and_then(|it| it.gateway).is_some_and(|it| entry.is_beside(it)))
+            });
+        // Several addresses on one network are as good as each other.
+        let is_guess = sure.is_none() && !best.iter().all(|entry| first.is_beside(entry.ip));
+        let doubt = is_guess.then(|| {
+            format!(
+                "the NIC's address {} is a guess, as {} has others; map the host's name to the right one, or name that in VIPL_DEVICE",
+                first.ip, first.name
+            )
+        });
+        Some(Choice { interface: sure.unwrap_or(first).clone(), doubt })
+    }
+
+    /// `name` is an interface, an address, or an RDMA device with an optional `:port`.
+    fn named_choice(&self, name: &str) -> Option<(Choice, Option<(String, u8)>)> {
+        let (ip, zone) = name.split_once('%').map_or((name, None), |(ip, zone)| (ip, Some(zone)));
+        let has_address = |entry: &&Interface| {
+            ip.parse() == Ok(entry.ip)
+                && zone.is_none_or(|zone| entry.name.eq_ignore_ascii_case(zone))
+        };
+        let by_address = || self.all.iter().find(has_address).cloned().map(Choice::from);
+        // Shared memory works even while `lo` is down, as in a new network namespace.
+        let loopback = || (name == "lo").then(|| Interface::loopback().into());
+        if let Some(choice) = self.address_on(name).or_else(by_address).or_else(loopback) {
+            return Some((choice, None));
+        }
+        let (device, port) = name.split_once(':').unwrap_or((name, "1"));
+        let port = port.parse().ok().filter(|&port| port != 0)?;
+        let device = interfaces::rdma_devices()
+            .into_iter()
+            .find(|known| known.eq_ignore_ascii_case(device))?;
+        let own = interfaces::interface_of_rdma_port(&device, port)
+            .and_then(|name| self.address_on(&name));
+        let choice = match own.filter(|choice| !choice.interface.is_link_local()) {
+            Some(choice) => choice,
             // InfiniBand needs no IP address of its own: any interface can carry the set-up.
-            None if interfaces::is_infiniband_port(&device, port) => default_interface(all),
+            None if interfaces::is_infiniband_port(&device, port) => self.default_choice(),
             None => return None,
         };
-    Some((interface, Some((device, port))))
+        Some((choice, Some((device, port))))
+    }
+
+    /// That of the NIC's interface, or else of the only link that there is.
+    fn zone_for(&self, own: &Interface) -> u32 {
+        let links = self.all.iter().filter(|entry| entry.is_link_local()).map(|entry| entry.index);
+        let only = links.clone().next().filter(|&first| links.clone().all(|index| index == first));
+        links.clone().find(|&index| index == own.index).or(only).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The address that is chosen, with a `?` if there is a warning. `interfaces` has words such as
+    /// `eth0=10.0.0.1`, each on a /24, and the default route leads to `gateway`.
+    fn chosen(interfaces: &str, host_name: &str, gateway: &str, device: Option<&str>) -> String {
+        let pairs = interfaces.split(' ').map(|word| word.split_once('=').unwrap());
+        let all: Vec<_> = pairs
+            .map(|(name, ip)| Interface {
+                name: name.into(),
+                index: name.split(':').next().unwrap().bytes().map(u32::from).sum(),
+                ip: ip.parse().unwrap(),
+                prefix: 24,
+                is_running: true,
+            })
+            .collect();
+        let route = gateway.parse().ok().map(|gateway| DefaultRoute {
+            interface: all.iter().find(|entry| entry.is_beside(gateway)).unwrap().index,
+            gateway: Some(gateway),
+            source: None,
+        });
+        let named = LazyCell::new(|| host_name.split(' ').map(|ip| ip.parse().unwrap()).collect());
+        let host = Host { all: &all, route, named };
+        let choice =
+            device.map_or_else(|| host.default_choice(), |it| host.named_choice(it).unwrap().0);
+        format!("{}{}", choice.interface.ip, if choice.doubt.is_some() { "?" } else { "" })
+    }
+
+    #[test]
+    fn the_default_nic_takes_the_address_that_peers_can_reach() {
+        const TWO_NETWORKS: &str = "eth0=10.0.0.2 eth1=10.1.0.2";
+        const TWO_ADDRESSES: &str = "eth0=10.9.0.2 eth0:1=10.0.0.2";
+        const DOCKER: &str = "docker0=172.17.0.1 eth0=10.0.0.2";
+        for (interfaces, host_name, gateway, address) in [
+            (TWO_NETWORKS, "10.1.0.2", "10.0.0.254", "10.1.0.2"),
+            (TWO_NETWORKS, "127.0.1.1", "10.1.0.254", "10.1.0.2"),
+            (TWO_NETWORKS, "127.0.1.1", "", "10.0.0.2?"),
+            (TWO_ADDRESSES, "10.0.0.2", "", "10.0.0.2"),
+            (TWO_ADDRESSES, "127.0.1.1", "10.0.0.254", "10.0.0.2"),
+            (TWO_ADDRESSES, "127.0.1.1", "", "10.9.0.2?"),
+            (DOCKER, "172.17.0.1 10.0.0.2", "", "10.0.0.2"),
+            (DOCKER, "127.0.1.1", "", "10.0.0.2"),
+            ("docker0=172.17.0.1", "127.0.1.1", "", "127.0.0.1"),
+            ("eth0=fe80::2", "127.0.1.1", "", "127.0.0.1?"),
+            ("eth0=10.0.0.2 eth0=fd00::2", "the resolver is not asked", "", "10.0.0.2"),
+        ] {
+            assert_eq!(chosen(interfaces, host_name, gateway, None), address, "{interfaces}");
+        }
+    }
+
+    #[test]
+    fn a_named_interface_takes_the_address_of_the_host_name() {
+        const ALL: &str = "eth0=10.9.0.2 eth0=10.0.0.2 eth0=fe80::2 eth1=fe80::3";
+        for (device, address) in [
+            ("eth0", "10.0.0.2"),
+            ("10.9.0.2", "10.9.0.2"),
+            ("eth1", "fe80::3"),
+            ("fe80::2%eth0", "fe80::2"),
+        ] {
+            assert_eq!(chosen(ALL, "10.0.0.2", "", Some(device)), address);
+        }
+    }
 }

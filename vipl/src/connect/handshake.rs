@@ -1,7 +1,9 @@
 //! The handshake, as two state machines without I/O or clocks. See docs/protocol.md.
 //!
-//! The caller is connected once it confirms an accept, and the callee once it has the confirmation.
+//! The client is connected once it confirms an accept, and the server once it has the confirmation.
 //! Either may give up before that just by hanging up, so neither is left connected alone.
+
+use std::time::Duration;
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
@@ -9,7 +11,9 @@ use zerocopy::IntoBytes;
 
 use super::address::Address;
 use super::key::Key;
-use super::message::{Attributes, Foreign, Nonce, Packet, Preamble, Refusal, Request, kind};
+use super::message::{
+    Accept, Attributes, Extension, Foreign, Nonce, Packet, Preamble, Refusal, Request, kind,
+};
 use crate::transport::VerbsAddress;
 use crate::via::attributes::{Transport, Transports, ViAttributes};
 
@@ -17,20 +21,23 @@ use crate::via::attributes::{Transport, Transports, ViAttributes};
 /// place in the exchange, so it is of no use in a replay or a reflection. On one host the kernel
 /// vouches for the peer, and nothing is signed.
 #[derive(Default)]
-struct Seal {
+struct Authenticator {
     base: Option<Hmac<Sha256>>,
     sent: u8,
     received: u8,
 }
 
-const FROM_CALLER: u8 = b'>';
-const FROM_CALLEE: u8 = b'<';
+const FROM_CLIENT: u8 = b'>';
+const FROM_SERVER: u8 = b'<';
 
-impl Seal {
+impl Authenticator {
     fn new(key: &Key, preamble: &Packet, challenge: &Packet) -> Self {
-        let base =
-            key.0.clone().chain_update(preamble.as_bytes()).chain_update(challenge.as_bytes());
+        let base = key.mac().chain_update(preamble.as_bytes()).chain_update(challenge.as_bytes());
         Self { base: Some(base), ..Self::default() }
+    }
+
+    fn is_local(&self) -> bool {
+        self.base.is_none()
     }
 
     fn mac(&self, from: u8, number: u8, packet: &Packet) -> Option<Hmac<Sha256>> {
@@ -52,232 +59,284 @@ impl Seal {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stage {
-    Greeting,
-    Challenge,
-    Request,
-    /// The request is with the callee, and no waiter has it yet.
-    Requested,
-    Taken,
-    Proposed,
-    Countered,
-    Accepted,
-    Over,
-}
-
-/// What the caller's driver is to do.
+/// What the client's driver is to do.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Heard {
+pub(crate) enum ClientEvent {
     Send(Box<Packet>),
+    /// The server's shared memory is laid out differently from ours.
+    OtherLayout,
+    /// The waiter is serving requests that came earlier.
+    Queued,
     Taken,
     /// Answer with `counter`.
     Proposal(VerbsAddress),
     /// Answer with `confirm`, or hang up.
-    Accepted(Transport, ViAttributes),
+    Accepted(Transport, ViAttributes, Extension),
     Refused(Refusal, Option<ViAttributes>),
     Foreign(Foreign),
 }
 
-pub(crate) struct Caller {
-    stage: Stage,
+pub(crate) struct ClientHandshake {
     request: Request,
-    /// For a network connection.
-    admission: Option<(Key, Packet)>,
-    seal: Seal,
+    stage: ClientStage,
 }
 
-impl Caller {
-    pub(crate) fn new(request: Request, admission: Option<(Key, Preamble)>) -> Self {
-        let admission =
-            admission.map(|(key, preamble)| (key, Packet::new(kind::PREAMBLE, 0, &preamble)));
-        Self { stage: Stage::Greeting, request, admission, seal: Seal::default() }
+enum ClientStage {
+    AwaitingLocalGreeting,
+    AwaitingGreeting(Box<(Key, Packet)>),
+    /// The preamble has been sent.
+    AwaitingChallenge(Box<(Key, Packet)>),
+    Requested(Authenticator, Progress),
+    Over,
+}
+
+/// How far a request has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Progress {
+    /// No waiter has it yet.
+    Held,
+    Taken,
+    Proposed,
+    Countered,
+    Accepted,
+}
+
+impl ClientHandshake {
+    pub(crate) fn local(request: Request) -> Self {
+        Self { request, stage: ClientStage::AwaitingLocalGreeting }
     }
 
-    /// Whether the callee may be acting on our request.
+    pub(crate) fn remote(request: Request, key: Key, preamble: &Preamble) -> Self {
+        let preamble = Packet::new(kind::PREAMBLE, 0, preamble);
+        Self { request, stage: ClientStage::AwaitingGreeting(Box::new((key, preamble))) }
+    }
+
+    /// Whether the server may be acting on our request.
     pub(crate) fn has_requested(&self) -> bool {
-        !matches!(self.stage, Stage::Greeting | Stage::Challenge | Stage::Over)
+        matches!(self.stage, ClientStage::Requested(..))
     }
 
     /// Whether a waiter has the request.
     pub(crate) fn is_taken(&self) -> bool {
-        self.has_requested() && self.stage != Stage::Requested
+        matches!(self.stage, ClientStage::Requested(_, progress) if progress != Progress::Held)
     }
 
-    pub(crate) fn receive(&mut self, packet: &Packet) -> Heard {
-        let (stage, heard) =
-            self.step(packet).unwrap_or((Stage::Over, Heard::Foreign(Foreign::Junk)));
-        self.stage = stage;
-        heard
+    /// Two peers each ask the other. Whether to take the other's request, and give up this one.
+    pub(crate) fn yields_to(&self, tiebreaker: u64) -> bool {
+        !self.has_requested() || tiebreaker > self.request.tiebreaker.get()
     }
 
-    fn step(&mut self, packet: &Packet) -> Option<(Stage, Heard)> {
+    pub(crate) fn receive(&mut self, packet: &Packet) -> ClientEvent {
+        let stage = std::mem::replace(&mut self.stage, ClientStage::Over);
+        self.step(stage, packet).unwrap_or(ClientEvent::Foreign(Foreign::Junk))
+    }
+
+    /// Unless it sets another stage, the handshake is over.
+    fn step(&mut self, stage: ClientStage, packet: &Packet) -> Option<ClientEvent> {
         if let Err(foreign) = packet.check() {
-            return Some((Stage::Over, Heard::Foreign(foreign)));
+            return Some(ClientEvent::Foreign(foreign));
         }
-        // A refusal cannot always be signed, and a forged one does no more than a forged reset.
-        if packet.kind == kind::REFUSAL {
-            return Some((
-                Stage::Over,
-                Heard::Refused(
-                    Refusal::from_code(packet.code)?,
-                    packet.body::<Attributes>().decode(),
-                ),
-            ));
-        }
-        if self.has_requested() && !self.seal.verify(FROM_CALLEE, packet) {
-            return Some((Stage::Over, Heard::Refused(Refusal::WrongKey, None)));
-        }
-        Some(match (self.stage, packet.kind, &self.admission) {
-            (Stage::Greeting, kind::GREETING, Some((_, preamble))) => {
-                (Stage::Challenge, Heard::Send(Box::new(*preamble)))
+        Some(match (stage, packet.kind) {
+            // A refusal cannot always be signed, and a forged one does no more than a forged reset.
+            (_, kind::REFUSAL) => {
+                let attributes = packet.body::<Attributes>().decode();
+                ClientEvent::Refused(Refusal::from_code(packet.code)?, attributes)
             }
-            (Stage::Greeting, kind::GREETING, None) => self.send_request(),
-            (Stage::Challenge, kind::CHALLENGE, Some((key, preamble))) => {
-                self.seal = Seal::new(key, preamble, packet);
-                self.send_request()
+            (ClientStage::AwaitingLocalGreeting, kind::GREETING) => {
+                match packet.body::<Extension>().shm_layout == self.request.extension.shm_layout {
+                    true => self.send_request(Authenticator::default()),
+                    false => ClientEvent::OtherLayout,
+                }
             }
-            (Stage::Requested, kind::TAKEN, _) => (Stage::Taken, Heard::Taken),
-            (Stage::Taken, kind::PROPOSAL, Some(_)) => {
-                (Stage::Proposed, Heard::Proposal(packet.body()))
+            (ClientStage::AwaitingGreeting(secrets), kind::GREETING) => {
+                let preamble = Box::new(secrets.1);
+                self.stage = ClientStage::AwaitingChallenge(secrets);
+                ClientEvent::Send(preamble)
             }
-            (Stage::Taken | Stage::Countered, kind::ACCEPT, admission) => {
-                let transport =
-                    Transport::ALL.into_iter().find(|&transport| transport as u8 == packet.code)?;
-                let fits = match transport {
-                    Transport::Shm => admission.is_none(),
-                    Transport::Tcp => admission.is_some(),
-                    Transport::Verbs => self.stage == Stage::Countered,
-                };
-                let peer = packet.body::<Attributes>().decode()?;
-                let agreed = self.request.attributes.decode()?.matches(&peer).is_ok();
-                (fits && agreed && Transports(self.request.transports).has(transport))
-                    .then_some(())?;
-                (Stage::Accepted, Heard::Accepted(transport, peer))
+            (ClientStage::AwaitingChallenge(secrets), kind::CHALLENGE) => {
+                self.send_request(Authenticator::new(&secrets.0, &secrets.1, packet))
+            }
+            // It may come any number of times, and only asks for patience, so it is not signed.
+            (stage @ ClientStage::Requested(_, Progress::Held), kind::QUEUED) => {
+                self.stage = stage;
+                ClientEvent::Queued
+            }
+            (ClientStage::Requested(mut authenticator, progress), _) => {
+                if !authenticator.verify(FROM_SERVER, packet) {
+                    return Some(ClientEvent::Refused(Refusal::WrongKey, None));
+                }
+                let (progress, event) = self.answer(progress, authenticator.is_local(), packet)?;
+                self.stage = ClientStage::Requested(authenticator, progress);
+                event
             }
             _ => return None,
         })
     }
 
-    fn send_request(&mut self) -> (Stage, Heard) {
-        let packet = self.seal.sign(FROM_CALLER, Packet::new(kind::REQUEST, 0, &self.request));
-        (Stage::Requested, Heard::Send(Box::new(packet)))
+    fn answer(
+        &self,
+        progress: Progress,
+        is_local: bool,
+        packet: &Packet,
+    ) -> Option<(Progress, ClientEvent)> {
+        match (progress, packet.kind) {
+            (Progress::Held, kind::TAKEN) => Some((Progress::Taken, ClientEvent::Taken)),
+            (Progress::Taken, kind::PROPOSAL) if !is_local => {
+                Some((Progress::Proposed, ClientEvent::Proposal(packet.body())))
+            }
+            (Progress::Taken | Progress::Countered, kind::ACCEPT) => {
+                let transport = Transport::ALL.into_iter().find(|&it| it as u8 == packet.code)?;
+                let fits = match transport {
+                    Transport::Shm => is_local,
+                    Transport::Tcp => !is_local,
+                    Transport::Verbs => progress == Progress::Countered,
+                };
+                let Accept { attributes, extension } = packet.body();
+                let attributes = attributes.decode()?;
+                let agreed = self.request.attributes.decode()?.matches(&attributes).is_ok();
+                let event = ClientEvent::Accepted(transport, attributes, extension);
+                (fits && agreed && Transports(self.request.transports).has(transport))
+                    .then_some((Progress::Accepted, event))
+            }
+            _ => None,
+        }
+    }
+
+    fn send_request(&mut self, mut authenticator: Authenticator) -> ClientEvent {
+        let packet = authenticator.sign(FROM_CLIENT, Packet::new(kind::REQUEST, 0, &self.request));
+        self.stage = ClientStage::Requested(authenticator, Progress::Held);
+        ClientEvent::Send(Box::new(packet))
     }
 
     pub(crate) fn counter(&mut self, address: Option<VerbsAddress>) -> Packet {
-        self.stage = Stage::Countered;
-        self.seal.sign(FROM_CALLER, Packet::new(kind::COUNTER, 0, &address.unwrap_or_default()))
+        self.say(Progress::Countered, Packet::new(kind::COUNTER, 0, &address.unwrap_or_default()))
     }
 
     pub(crate) fn confirm(&mut self) -> Packet {
-        self.stage = Stage::Over;
-        self.seal.sign(FROM_CALLER, Packet::bare(kind::CONFIRM))
+        let packet = self.say(Progress::Accepted, Packet::bare(kind::CONFIRM));
+        self.stage = ClientStage::Over;
+        packet
+    }
+
+    fn say(&mut self, next: Progress, packet: Packet) -> Packet {
+        let ClientStage::Requested(authenticator, progress) = &mut self.stage else {
+            unreachable!("only a proposal or an accept is answered");
+        };
+        *progress = next;
+        authenticator.sign(FROM_CLIENT, packet)
     }
 }
 
-/// A request from a caller that has been admitted.
+/// A request from a client that is our user, or has our key.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Petition {
+pub(crate) struct AuthenticatedRequest {
     pub(crate) from: Address,
     pub(crate) attributes: ViAttributes,
     pub(crate) transports: Transports,
-    pub(crate) hold_ms: u32,
-    pub(crate) rank: u64,
-    pub(crate) session: [u8; 16],
+    pub(crate) hold: Duration,
+    pub(crate) tiebreaker: u64,
+    pub(crate) resume_token: [u8; 16],
+    pub(crate) extension: Extension,
 }
 
-/// What the callee's driver is to do.
+/// What the server's driver is to do.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Told {
-    Requested(Petition),
+pub(crate) enum ServerEvent {
+    Requested(AuthenticatedRequest),
     Countered(Option<VerbsAddress>),
     Confirmed,
     WrongKey,
     Foreign(Foreign),
 }
 
-pub(crate) struct Callee {
-    stage: Stage,
-    seal: Seal,
+pub(crate) struct ServerHandshake {
+    stage: ServerStage,
+    authenticator: Authenticator,
 }
 
-impl Callee {
-    /// For a caller on this host, which has been greeted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum ServerStage {
+    AwaitingRequest,
+    Requested(Progress),
+    Over,
+}
+
+impl ServerHandshake {
+    /// For a client on this host, which has been greeted.
     pub(crate) fn local() -> Self {
-        Self { stage: Stage::Request, seal: Seal::default() }
+        Self { stage: ServerStage::AwaitingRequest, authenticator: Authenticator::default() }
     }
 
-    /// For a caller that has sent its preamble. Also gives the challenge to send it.
+    /// For a client that has sent its preamble. Also gives the challenge to send it.
     pub(crate) fn remote(key: &Key, preamble: &Packet, nonce: Nonce) -> (Self, Packet) {
         let challenge = Packet::new(kind::CHALLENGE, 0, &nonce);
-        (Self { stage: Stage::Request, seal: Seal::new(key, preamble, &challenge) }, challenge)
+        let authenticator = Authenticator::new(key, preamble, &challenge);
+        (Self { stage: ServerStage::AwaitingRequest, authenticator }, challenge)
     }
 
-    pub(crate) fn receive(&mut self, packet: &Packet) -> Told {
-        let (stage, told) =
-            self.step(packet).unwrap_or((Stage::Over, Told::Foreign(Foreign::Junk)));
+    pub(crate) fn receive(&mut self, packet: &Packet) -> ServerEvent {
+        let junk = (ServerStage::Over, ServerEvent::Foreign(Foreign::Junk));
+        let (stage, event) = self.step(packet).unwrap_or(junk);
         self.stage = stage;
-        told
+        event
     }
 
-    fn step(&mut self, packet: &Packet) -> Option<(Stage, Told)> {
+    fn step(&mut self, packet: &Packet) -> Option<(ServerStage, ServerEvent)> {
+        use ServerStage::{AwaitingRequest, Over, Requested};
         if let Err(foreign) = packet.check() {
-            return Some((Stage::Over, Told::Foreign(foreign)));
+            return Some((Over, ServerEvent::Foreign(foreign)));
         }
-        if !self.seal.verify(FROM_CALLER, packet) {
-            return Some((Stage::Over, Told::WrongKey));
+        if !self.authenticator.verify(FROM_CLIENT, packet) {
+            return Some((Over, ServerEvent::WrongKey));
         }
         Some(match (self.stage, packet.kind) {
-            (Stage::Request, kind::REQUEST) => {
+            (AwaitingRequest, kind::REQUEST) => {
                 let request: Request = packet.body();
-                let petition = Petition {
+                let request = AuthenticatedRequest {
                     from: request.from.decode()?,
                     attributes: request.attributes.decode()?,
                     transports: Transports(request.transports),
-                    hold_ms: request.hold_ms.get(),
-                    rank: request.rank.get(),
-                    session: request.session,
+                    hold: Duration::from_millis(request.hold_ms.get().into()),
+                    tiebreaker: request.tiebreaker.get(),
+                    resume_token: request.resume_token,
+                    extension: request.extension,
                 };
-                (Stage::Requested, Told::Requested(petition))
+                (Requested(Progress::Held), ServerEvent::Requested(request))
             }
-            (Stage::Proposed, kind::COUNTER) => (
-                Stage::Countered,
-                Told::Countered(
-                    Some(packet.body()).filter(|address: &VerbsAddress| address.queue_pair != 0),
-                ),
-            ),
-            (Stage::Accepted, kind::CONFIRM) => (Stage::Over, Told::Confirmed),
+            (Requested(Progress::Proposed), kind::COUNTER) => {
+                let address = Some(packet.body()).filter(|it: &VerbsAddress| it.queue_pair != 0);
+                (Requested(Progress::Countered), ServerEvent::Countered(address))
+            }
+            (Requested(Progress::Accepted), kind::CONFIRM) => (Over, ServerEvent::Confirmed),
             _ => return None,
         })
     }
 
     pub(crate) fn take(&mut self) -> Packet {
-        self.say(Stage::Taken, Packet::bare(kind::TAKEN))
+        self.say(Progress::Taken, Packet::bare(kind::TAKEN))
     }
 
     pub(crate) fn propose(&mut self, address: &VerbsAddress) -> Packet {
-        self.say(Stage::Proposed, Packet::new(kind::PROPOSAL, 0, address))
+        self.say(Progress::Proposed, Packet::new(kind::PROPOSAL, 0, address))
     }
 
-    pub(crate) fn accept(&mut self, transport: Transport, attributes: &ViAttributes) -> Packet {
-        self.say(
-            Stage::Accepted,
-            Packet::new(kind::ACCEPT, transport as u8, &Attributes::new(attributes)),
-        )
+    pub(crate) fn accept(
+        &mut self,
+        transport: Transport,
+        attributes: &ViAttributes,
+        extension: Extension,
+    ) -> Packet {
+        let body = Accept { attributes: Attributes::new(attributes), extension };
+        self.say(Progress::Accepted, Packet::new(kind::ACCEPT, transport as u8, &body))
     }
 
-    /// Whether the caller may already count itself connected.
+    /// Whether the client may already count itself connected.
     pub(crate) fn has_accepted(&self) -> bool {
-        self.stage == Stage::Accepted
+        self.stage == ServerStage::Requested(Progress::Accepted)
     }
 
-    fn say(&mut self, stage: Stage, packet: Packet) -> Packet {
-        self.stage = stage;
-        self.seal.sign(FROM_CALLEE, packet)
+    fn say(&mut self, progress: Progress, packet: Packet) -> Packet {
+        self.stage = ServerStage::Requested(progress);
+        self.authenticator.sign(FROM_SERVER, packet)
     }
-}
-
-/// Two peers each dial the other. Whether to take the other's call, and give up our own.
-pub(crate) fn yields(own: Option<&Caller>, own_rank: u64, their_rank: u64) -> bool {
-    !own.is_some_and(Caller::has_requested) || their_rank > own_rank
 }

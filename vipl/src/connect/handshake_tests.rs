@@ -4,20 +4,21 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::handshake::{Callee, Caller, Heard, Told, yields};
+use super::handshake::{ClientEvent, ClientHandshake, ServerEvent, ServerHandshake};
 use super::key::Key;
 use super::message::{
-    Attributes, Foreign, Origin, Packet, Preamble, Refusal, Request, VERSION, kind,
+    Attributes, Extension, Foreign, Origin, Packet, Preamble, Refusal, Request, VERSION, kind,
 };
 use crate::transport::VerbsAddress;
 use crate::via::attributes::{Transport, ViAttributes};
 
 const NETWORK: [Transport; 2] = [Transport::Tcp, Transport::Verbs];
+const TIEBREAKER: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum To {
-    Caller,
-    Callee,
+    Client,
+    Server,
 }
 
 /// Why an end hung up.
@@ -30,15 +31,15 @@ enum Stop {
 /// Two ends that answer at once, and the packets that they have sent.
 struct Exchange {
     transport: Transport,
-    caller: Caller,
-    callee: Option<Callee>,
-    callee_key: Key,
-    callee_nonce: u8,
+    client: ClientHandshake,
+    server: Option<ServerHandshake>,
+    server_key: Key,
+    server_nonce: u8,
     sent: Vec<(To, Packet)>,
     delivered: usize,
     /// Whether a waiter would have been given the request.
     is_admitted: bool,
-    /// The caller's, then the callee's.
+    /// The client's, then the server's.
     is_connected: [bool; 2],
 }
 
@@ -47,18 +48,22 @@ impl Exchange {
         let request = Request {
             attributes: Attributes::new(&ViAttributes::default()),
             transports: transport as u8,
-            from: Origin::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 1)), b"caller"),
+            tiebreaker: TIEBREAKER.into(),
+            from: Origin::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 1)), b"client"),
             ..Request::new_zeroed()
         };
         let (key, is_local) = (Key::from_secret(b"key"), transport == Transport::Shm);
         let preamble = Preamble { nonce: [nonces[0]; 32], ..Preamble::new_zeroed() };
         Self {
             transport,
-            caller: Caller::new(request, (!is_local).then(|| (key.clone(), preamble))),
-            callee: is_local.then(Callee::local),
-            callee_key: key,
-            callee_nonce: nonces[1],
-            sent: vec![(To::Caller, Packet::bare(kind::GREETING))],
+            client: match is_local {
+                true => ClientHandshake::local(request),
+                false => ClientHandshake::remote(request, key.clone(), &preamble),
+            },
+            server: is_local.then(ServerHandshake::local),
+            server_key: key,
+            server_nonce: nonces[1],
+            sent: vec![(To::Client, Packet::bare(kind::GREETING))],
             delivered: 0,
             is_admitted: false,
             is_connected: [false; 2],
@@ -93,48 +98,54 @@ impl Exchange {
 
     fn give(&mut self, to: To, packet: &Packet) -> Result<(), Stop> {
         let (from, replies) = match to {
-            To::Caller => (To::Callee, self.tell_caller(packet)?),
-            To::Callee => (To::Caller, self.tell_callee(packet)?),
+            To::Client => (To::Server, self.tell_client(packet)?),
+            To::Server => (To::Client, self.tell_server(packet)?),
         };
         self.sent.extend(replies.into_iter().map(|reply| (from, reply)));
         Ok(())
     }
 
-    fn tell_caller(&mut self, packet: &Packet) -> Result<Vec<Packet>, Stop> {
-        Ok(match self.caller.receive(packet) {
-            Heard::Send(packet) => vec![*packet],
-            Heard::Taken => vec![],
-            Heard::Proposal(address) => vec![self.caller.counter(Some(address))],
-            Heard::Accepted(transport, peer) => {
+    fn tell_client(&mut self, packet: &Packet) -> Result<Vec<Packet>, Stop> {
+        Ok(match self.client.receive(packet) {
+            ClientEvent::Send(packet) => vec![*packet],
+            ClientEvent::Taken | ClientEvent::Queued => vec![],
+            ClientEvent::OtherLayout => return Err(Stop::Refused(Refusal::UseNetwork)),
+            ClientEvent::Proposal(address) => vec![self.client.counter(Some(address))],
+            ClientEvent::Accepted(transport, peer, _) => {
                 assert_eq!((transport, peer), (self.transport, ViAttributes::default()));
                 self.is_connected[0] = true;
-                vec![self.caller.confirm()]
+                vec![self.client.confirm()]
             }
-            Heard::Refused(refusal, _) => return Err(Stop::Refused(refusal)),
-            Heard::Foreign(foreign) => return Err(Stop::Foreign(foreign)),
+            ClientEvent::Refused(refusal, _) => return Err(Stop::Refused(refusal)),
+            ClientEvent::Foreign(foreign) => return Err(Stop::Foreign(foreign)),
         })
     }
 
-    fn tell_callee(&mut self, packet: &Packet) -> Result<Vec<Packet>, Stop> {
-        let Some(callee) = &mut self.callee else {
-            let (callee, challenge) =
-                Callee::remote(&self.callee_key, packet, [self.callee_nonce; 32]);
-            self.callee = Some(callee);
+    fn tell_server(&mut self, packet: &Packet) -> Result<Vec<Packet>, Stop> {
+        let Some(server) = &mut self.server else {
+            let (server, challenge) =
+                ServerHandshake::remote(&self.server_key, packet, [self.server_nonce; 32]);
+            self.server = Some(server);
             return Ok(vec![challenge]);
         };
-        let (told, attributes) = (callee.receive(packet), ViAttributes::default());
-        self.is_admitted |= matches!(told, Told::Requested(_));
-        self.is_connected[1] |= told == Told::Confirmed;
-        Ok(match told {
-            Told::Requested(_) if self.transport == Transport::Verbs => {
+        let (event, attributes) = (server.receive(packet), ViAttributes::default());
+        self.is_admitted |= matches!(event, ServerEvent::Requested(_));
+        self.is_connected[1] |= event == ServerEvent::Confirmed;
+        Ok(match event {
+            ServerEvent::Requested(_) if self.transport == Transport::Verbs => {
                 let address = VerbsAddress { queue_pair: 1.into(), ..Default::default() };
-                vec![callee.take(), callee.propose(&address)]
+                vec![server.take(), server.propose(&address)]
             }
-            Told::Requested(_) => vec![callee.take(), callee.accept(self.transport, &attributes)],
-            Told::Countered(_) => vec![callee.accept(self.transport, &attributes)],
-            Told::Confirmed => vec![],
-            Told::WrongKey => return Err(Stop::Refused(Refusal::WrongKey)),
-            Told::Foreign(foreign) => return Err(Stop::Foreign(foreign)),
+            ServerEvent::Requested(_) => vec![
+                server.take(),
+                server.accept(self.transport, &attributes, Extension::default()),
+            ],
+            ServerEvent::Countered(_) => {
+                vec![server.accept(self.transport, &attributes, Extension::default())]
+            }
+            ServerEvent::Confirmed => vec![],
+            ServerEvent::WrongKey => return Err(Stop::Refused(Refusal::WrongKey)),
+            ServerEvent::Foreign(foreign) => return Err(Stop::Foreign(foreign)),
         })
     }
 
@@ -156,13 +167,13 @@ fn a_cut_at_any_step_connects_nobody_whose_peer_is_not_committed() {
         for count in 0..=length {
             let exchange = Exchange::after(transport, count);
             assert_eq!(exchange.is_connected, [count >= length - 1, count == length]);
-            // A committed callee outwaits its own time-out, or hangs up on the caller.
-            let is_committed = exchange.callee.as_ref().is_some_and(Callee::has_accepted);
+            // A committed server outwaits its own time-out, or hangs up on the client.
+            let is_committed = exchange.server.as_ref().is_some_and(ServerHandshake::has_accepted);
             assert!(exchange.is_connected != [true, false] || is_committed);
             assert!(
                 !exchange.is_admitted
                     || exchange.is_connected[0]
-                    || exchange.caller.has_requested()
+                    || exchange.client.has_requested()
             );
         }
     }
@@ -184,7 +195,7 @@ fn no_packet_of_an_exchange_stands_in_for_another() {
 #[test]
 fn a_recording_is_no_use_against_a_fresh_nonce() {
     for transport in NETWORK {
-        for (victim, nonces) in [(To::Caller, [9, 2]), (To::Callee, [1, 9])] {
+        for (victim, nonces) in [(To::Client, [9, 2]), (To::Server, [1, 9])] {
             let mut exchange = Exchange::new(transport, nonces);
             let mut recording = Exchange::transcript(transport).into_iter();
             let stop = recording.try_for_each(|(to, packet)| match to == victim {
@@ -192,7 +203,7 @@ fn a_recording_is_no_use_against_a_fresh_nonce() {
                 false => Ok(()),
             });
             assert_eq!(stop, Err(Stop::Refused(Refusal::WrongKey)));
-            assert!(!exchange.is_admitted && !exchange.caller.is_taken());
+            assert!(!exchange.is_admitted && !exchange.client.is_taken());
         }
     }
 }
@@ -200,14 +211,14 @@ fn a_recording_is_no_use_against_a_fresh_nonce() {
 #[test]
 fn a_reflected_packet_fails_for_its_signature() {
     for transport in NETWORK {
-        // The caller has sent its request, and expects the callee's first signed packet.
+        // The client has sent its request, and expects the server's first signed packet.
         let mut exchange = Exchange::after(transport, 3);
         let (_, request) = exchange.sent[3];
-        assert_eq!(exchange.give(To::Caller, &request), Err(Stop::Refused(Refusal::WrongKey)));
-        // The callee's second signed packet has the number that the caller's next would have.
+        assert_eq!(exchange.give(To::Client, &request), Err(Stop::Refused(Refusal::WrongKey)));
+        // The server's second signed packet has the number that the client's next would have.
         let mut exchange = Exchange::after(transport, 4);
         let (_, second) = exchange.sent[5];
-        assert_eq!(exchange.give(To::Callee, &second), Err(Stop::Refused(Refusal::WrongKey)));
+        assert_eq!(exchange.give(To::Server, &second), Err(Stop::Refused(Refusal::WrongKey)));
     }
 }
 
@@ -225,27 +236,27 @@ fn every_byte_after_the_greeting_is_protected() {
 }
 
 #[test]
-fn a_caller_with_another_key_reaches_no_waiter() {
+fn a_client_with_another_key_reaches_no_waiter() {
     for transport in NETWORK {
         let mut exchange = Exchange::after(transport, 0);
-        exchange.callee_key = Key::from_secret(b"another");
+        exchange.server_key = Key::from_secret(b"another");
         assert_eq!(exchange.finish(), Err(Stop::Refused(Refusal::WrongKey)));
         assert!(!exchange.is_admitted);
     }
 }
 
 #[test]
-fn a_callee_that_does_not_sign_is_not_believed() {
+fn a_server_that_does_not_sign_is_not_believed() {
     let mut exchange = Exchange::after(Transport::Tcp, 3);
-    let taken = Callee::local().take();
-    assert_eq!(exchange.give(To::Caller, &taken), Err(Stop::Refused(Refusal::WrongKey)));
+    let taken = ServerHandshake::local().take();
+    assert_eq!(exchange.give(To::Client, &taken), Err(Stop::Refused(Refusal::WrongKey)));
 }
 
 #[test]
 fn another_version_is_named_at_any_step() {
     for transport in Transport::ALL {
         for (place, (to, mut packet)) in Exchange::transcript(transport).into_iter().enumerate() {
-            // The port checks a preamble before there is a callee.
+            // The port checks a preamble before there is a server.
             if packet.kind != kind::PREAMBLE {
                 packet.as_mut_bytes()[4..6].copy_from_slice(&(VERSION + 1).to_le_bytes());
                 let stop = Exchange::after(transport, place).give(to, &packet);
@@ -261,7 +272,7 @@ fn an_end_that_has_given_up_stays_unconnected() {
         let transcript = Exchange::transcript(transport);
         for (place, &(to, _)) in transcript.iter().enumerate() {
             let mut exchange = Exchange::after(transport, place);
-            if exchange.give(to, &Refusal::DialAgain.packet()).is_err() {
+            if exchange.give(to, &Refusal::Retry.packet()).is_err() {
                 transcript.iter().for_each(|(_, packet)| _ = exchange.give(to, packet));
                 assert!(!exchange.is_connected[to as usize]);
             }
@@ -274,13 +285,27 @@ fn of_two_requests_that_cross_exactly_one_is_taken() {
     for transport in Transport::ALL {
         let transcript = Exchange::transcript(transport);
         let request = transcript.iter().position(|(_, it)| it.kind == kind::REQUEST).unwrap();
-        for (ours, theirs) in [(1, 2), (2, 1)] {
-            assert!(yields(None, ours, theirs));
+        for theirs in [TIEBREAKER - 1, TIEBREAKER + 1] {
             for count in 0..transcript.len() - 1 {
-                let own = Exchange::after(transport, count).caller;
+                let own = Exchange::after(transport, count).client;
                 // Until our request is out, the peer has nothing to take in place of its own.
-                assert_eq!(yields(Some(&own), ours, theirs), count < request || theirs > ours);
+                assert_eq!(own.yields_to(theirs), count < request || theirs > TIEBREAKER);
             }
         }
+    }
+}
+
+#[test]
+fn word_of_a_queue_is_taken_only_while_the_request_is_held() {
+    for transport in Transport::ALL {
+        let transcript = Exchange::transcript(transport);
+        let taken = transcript.iter().position(|(_, it)| it.kind == kind::TAKEN).unwrap();
+        let queued = Packet::bare(kind::QUEUED);
+        let mut exchange = Exchange::after(transport, taken);
+        // More than the count of signed packets could hold.
+        (0..300).for_each(|_| exchange.give(To::Client, &queued).unwrap());
+        exchange.finish().unwrap();
+        assert_eq!(exchange.is_connected, [true; 2]);
+        Exchange::after(transport, taken + 1).never_connects_with(&queued);
     }
 }

@@ -3,7 +3,13 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
-use crate::via::error::{Error, ErrorKind, Result};
+use super::address::with_zone;
+use crate::os::interfaces::index_of;
+use crate::os::socket::canonical;
+use crate::via::error::{Error, ErrorKind, Result, warn_once};
+
+/// A file of the wrong kind must not fill the log.
+const NAMED_BAD_LINES: usize = 10;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Host {
@@ -11,34 +17,40 @@ pub(crate) struct Host {
     pub(crate) names: Vec<String>,
 }
 
-pub(crate) fn read(path: &Path, default_port: u16) -> Result<Vec<Host>> {
-    let fail = |problem: String| {
-        Error::new(ErrorKind::NameService, format!("the hosts file {}: {problem}", path.display()))
-            .logged()
-    };
-    let text = decode(&std::fs::read(path).map_err(|error| fail(error.to_string()))?)
-        .replace("\r\n", "\n");
-    let mut hosts = Vec::new();
-    for (index, line) in text.split(['\n', '\r']).enumerate() {
-        let host = parse(line, default_port)
-            .map_err(|problem| fail(format!("line {}: {problem}", index + 1)))?;
-        hosts.extend(host);
-    }
-    Ok(hosts)
+/// What a line that does not parse does.
+#[derive(Clone, Copy)]
+pub(crate) enum BadLine {
+    /// The program has named the file, and so relies on it.
+    Fails,
+    /// The user's own file serves every program, most of which need none of its lines.
+    Warns,
 }
 
-/// Windows editors also save UTF-16. A comment may be in any encoding.
-pub(crate) fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>(),
-        )
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
+pub(crate) fn read(path: &Path, default_port: u16, bad_line: BadLine) -> Result<Vec<Host>> {
+    let file = format!("the hosts file {}", path.display());
+    let fail = |problem| Error::new(ErrorKind::NameService, format!("{file}: {problem}")).logged();
+    let bytes = std::fs::read(path).map_err(|error| fail(error.to_string()))?;
+    // This follows a byte-order mark to UTF-16. A comment may be in any encoding.
+    let text = encoding_rs::UTF_8.decode(&bytes).0.replace("\r\n", "\n");
+    let (mut hosts, mut skipped) = (Vec::new(), 0);
+    for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
+        match (parse(line, default_port), bad_line) {
+            (Ok(host), _) => hosts.extend(host),
+            (Err(problem), BadLine::Fails) => {
+                return Err(fail(format!("line {number}: {problem}")));
+            }
+            (Err(problem), BadLine::Warns) => {
+                skipped += 1;
+                if skipped <= NAMED_BAD_LINES {
+                    warn_once!("{file}: line {number} is ignored: {problem}");
+                }
+            }
+        }
     }
+    if skipped > NAMED_BAD_LINES {
+        warn_once!("{file}: {} more lines are ignored", skipped - NAMED_BAD_LINES);
+    }
+    Ok(hosts)
 }
 
 fn parse(line: &str, default_port: u16) -> Result<Option<Host>, String> {
@@ -48,11 +60,14 @@ fn parse(line: &str, default_port: u16) -> Result<Option<Host>, String> {
         .split(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{1a}')
         .filter(|word| !word.is_empty());
     let Some(first) = words.next() else { return Ok(None) };
-    // A link-local address with a zone, as in some systems' own hosts files, is of no use to a peer.
-    if first.split_once('%').is_some_and(|(ip, _)| ip.parse::<IpAddr>().is_ok()) {
+    let address = parse_address(first, default_port);
+    // A file that many hosts share may name a zone that only some of them have.
+    if address.is_none()
+        && first.split_once('%').is_some_and(|(ip, _)| ip.parse::<IpAddr>().is_ok())
+    {
         return Ok(None);
     }
-    let address = parse_address(first, default_port)
+    let address = address
         .ok_or_else(|| format!("{first:?} is not an address; write an IP address, with :port if needed, and then the names"))?;
     let names: Vec<_> = words.map(str::to_owned).collect();
     if names.is_empty() {
@@ -67,8 +82,14 @@ fn parse(line: &str, default_port: u16) -> Result<Option<Host>, String> {
     }
 }
 
+/// An IP address, with an optional zone and port, as in `[fe80::2%eth0]:24000`.
 pub(crate) fn parse_address(text: &str, default_port: u16) -> Option<SocketAddr> {
+    if let Some((ip, rest)) = text.split_once('%') {
+        let (zone, port) = rest.split_at(rest.find(']').unwrap_or(rest.len()));
+        let zone = zone.parse().ok().or_else(|| index_of(zone))?;
+        let address = parse_address(&format!("{ip}{port}"), default_port)?;
+        return address.is_ipv6().then(|| with_zone(address, zone));
+    }
     let with_port = text.parse().ok().filter(|address: &SocketAddr| address.port() != 0);
-    let address = with_port.or_else(|| Some(SocketAddr::new(text.parse().ok()?, default_port)))?;
-    Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
+    with_port.or_else(|| Some(SocketAddr::new(text.parse().ok()?, default_port))).map(canonical)
 }

@@ -1,48 +1,50 @@
 //! Runs every connection attempt of one device. It belongs to the progress thread, so nothing here
-//! is locked and nothing blocks. Each part is advanced when its socket or its timer fires, and works
-//! out for itself what has changed.
+//! is locked and nothing blocks.
+//!
+//! Each part has an id, and is advanced when its socket or its timer fires. It works out for itself
+//! what has changed, and returns what concerns another part. Only the manager passes that on.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
+use tracing::debug;
 
-use super::call::Call;
-use super::claim::Claim;
+use super::address::{Address, Discriminator};
+use super::answer::Taker;
+use super::backlog::Backlog;
+use super::context::Context;
+use super::descriptors::Permit;
 use super::device::DeviceConfig;
-use super::dial::Dial;
+use super::incoming::{Incoming, Step};
 use super::key::Key;
 use super::message::Refusal;
-use super::port::{Port, Usher};
-use super::request::{Command, Id, Outcome, new_id};
-use crate::os::park::Deadline;
+use super::outgoing::attempt::Outgoing;
+use super::outgoing::connector::{Connectors, PortEvent};
+use super::rendezvous::binding::Binding;
+use super::rendezvous::gateway::{Gateway, GatewayEvent};
+use super::rendezvous::name::{binding_name, waiter_subject};
+use super::request::{Command, ConnectParams, Connection, Id, Mode, Outcome, new_id};
+use super::tuning::{CONFIRMATION, DESCRIPTOR_RETRY};
+use crate::os::park::{Deadline, earliest};
 use crate::os::poller::{Poller, Token};
-use crate::transport::verbs::Verbs;
-use crate::via::attributes::{Transport, Transports};
+use crate::os::socket::Socket;
+use crate::via::attributes::ViAttributes;
 use crate::via::error::{Error, ErrorKind, Result};
-
-/// How many connections may be open that have not proved who they are. The oldest makes way.
-const MAX_STRANGERS: usize = 128;
+use crate::via::handle::Handle;
 
 pub(crate) struct ConnectionManager {
-    pub(super) config: DeviceConfig,
-    pub(super) poller: Arc<Poller>,
-    pub(super) verbs: Verbs,
+    cx: Context,
     verbs_token: Token,
-    pub(super) key: Option<Key>,
-    pub(super) port: Option<Port>,
-    pub(super) ushers: FxHashMap<Id, Usher>,
-    pub(super) claims: FxHashMap<Id, Claim>,
-    pub(super) claims_by_name: FxHashMap<String, Id>,
-    pub(super) calls: FxHashMap<Id, Call>,
-    pub(super) dials: FxHashMap<Id, Dial>,
-    strangers: VecDeque<Id>,
-    pub(super) version_warnings_left: u8,
-    /// Stale entries are harmless, as advancing is.
-    timers: BinaryHeap<Reverse<(Instant, Id)>>,
-    due: FxHashMap<Id, Instant>,
+    outgoing: FxHashMap<Id, Outgoing>,
+    /// Peer requests by their two addresses. Equal ones share a name, and so take turns.
+    peer_requests: FxHashMap<(Discriminator, Address), BTreeSet<Id>>,
+    connectors: Connectors,
+    incoming: FxHashMap<Id, Incoming>,
+    bindings: FxHashMap<Id, Binding>,
+    binding_ids: FxHashMap<String, Id>,
+    gateway: Gateway,
     pub(crate) outcomes: Vec<Outcome>,
     /// VIs whose RDMA device has reported something.
     pub(crate) troubled: Vec<Token>,
@@ -52,165 +54,406 @@ impl ConnectionManager {
     pub(crate) fn new(config: DeviceConfig, poller: Arc<Poller>) -> Self {
         let verbs_token = new_id();
         Self {
-            verbs: Verbs::new(
-                &poller,
-                verbs_token,
-                config.rdma_port.clone(),
-                config.settings.zero_copy,
-            ),
+            cx: Context::new(config, poller, verbs_token),
             verbs_token,
-            config,
-            poller,
-            key: None,
-            port: None,
-            ushers: FxHashMap::default(),
-            claims: FxHashMap::default(),
-            claims_by_name: FxHashMap::default(),
-            calls: FxHashMap::default(),
-            dials: FxHashMap::default(),
-            strangers: VecDeque::new(),
-            version_warnings_left: 4,
-            timers: BinaryHeap::new(),
-            due: FxHashMap::default(),
+            outgoing: FxHashMap::default(),
+            peer_requests: FxHashMap::default(),
+            connectors: Connectors::default(),
+            incoming: FxHashMap::default(),
+            bindings: FxHashMap::default(),
+            binding_ids: FxHashMap::default(),
+            gateway: Gateway::default(),
             outcomes: Vec::new(),
             troubled: Vec::new(),
         }
     }
 
+    #[cfg(test)]
+    pub(super) fn context(&mut self) -> &mut Context {
+        &mut self.cx
+    }
+
+    fn begin_step(&mut self) {
+        self.cx.now = Instant::now();
+        let attempts = self.outgoing.len() + self.incoming.len() + self.gateway.handoffs();
+        self.cx.descriptors.set_attempts(attempts);
+    }
+
     pub(crate) fn obey(&mut self, command: Command) {
+        self.begin_step();
         match command {
             Command::Listen(backlog) => self.listen(backlog),
             Command::Unlisten(backlog) => self.unlisten(&backlog),
-            Command::Connect(id, order) => self.start_dial(id, order),
-            Command::Accept { call, vi, attributes } => self.accept(call, call, vi, attributes),
-            Command::Reject(call) => self.refuse(call, Refusal::Rejected),
+            Command::Connect(id, params) => self.connect(id, params),
+            Command::Accept { id, vi, attributes } => self.accept(id, vi, attributes),
+            Command::Reject(id) => self.on_step(id, Step::Refuse(Refusal::Rejected, None)),
             Command::Cancel(id) => {
-                self.calls.remove(&id);
-                self.end_dial(id);
+                self.remove_incoming(id);
+                self.remove_outgoing(id);
             }
-            Command::Withdraw(id) => self.withdraw_dial(id),
+            Command::Withdraw(id) => {
+                if let Some(attempt) = self.outgoing.get_mut(&id) {
+                    attempt.withdraw();
+                }
+                self.advance_outgoing(id, None);
+            }
         }
     }
 
+    /// A socket with this token is ready, or its time has come.
     pub(crate) fn advance(&mut self, id: Id) {
-        if self.dials.contains_key(&id) {
-            self.advance_dial(id);
-        } else if self.calls.contains_key(&id) {
-            self.advance_call(id);
-        } else if self.claims.contains_key(&id) {
-            self.advance_claim(id);
-        } else if self.ushers.contains_key(&id) {
-            self.advance_usher(id);
-        } else if self.port.as_ref().is_some_and(|port| port.id == id) {
-            self.advance_port();
+        self.begin_step();
+        if self.outgoing.contains_key(&id) {
+            self.advance_outgoing(id, None);
+        } else if let Some(incoming) = self.incoming.get_mut(&id) {
+            let step = incoming.advance(&mut self.cx);
+            self.on_step(id, step);
+        } else if self.bindings.contains_key(&id) {
+            self.advance_binding(id);
+        } else if let Some(connector) = self.connectors.get_mut(id) {
+            for (attempt, event) in connector.advance(&mut self.cx) {
+                self.advance_outgoing(attempt, Some(event));
+            }
+        } else if let Some(events) = self.gateway.advance(&mut self.cx, id) {
+            self.on_gateway_events(events);
         } else if id == self.verbs_token {
-            self.troubled.extend(self.verbs.on_event());
+            self.troubled.extend(self.cx.verbs.on_event());
         }
     }
 
     /// Advances what is due, and says when to be called next.
     pub(crate) fn run_timers(&mut self, now: Instant) -> Deadline {
-        while let Some(&Reverse((at, id))) = self.timers.peek() {
-            let current = self.due.get(&id) == Some(&at);
-            if current && at > now && self.exists(id) {
-                return Some(at);
+        // What the last step has woken is due too.
+        let now = now.max(self.cx.now);
+        while let Some(id) = self.cx.timers.pop_due(now) {
+            self.advance(id);
+        }
+        for _ in 0..self.cx.descriptors.waiters() {
+            let Some(id) = self.cx.descriptors.pop_ready(now) else { break };
+            self.advance(id);
+        }
+        let starved = (self.cx.descriptors.waiters() != 0).then_some(now + DESCRIPTOR_RETRY);
+        earliest(self.cx.timers.next(), starved)
+    }
+
+    /// Whom an attempt is connecting to, and what it is held up by.
+    pub(crate) fn describe_attempt(&self, id: Id) -> Option<(String, &'static str)> {
+        let attempt = self.outgoing.get(&id)?;
+        Some((attempt.params().remote.to_string(), attempt.note(&self.cx, &self.connectors)))
+    }
+
+    /// The discriminators that are being waited on, escaped.
+    pub(crate) fn waited_on(&self) -> Vec<String> {
+        self.bindings.values().filter_map(Binding::waited_on).collect()
+    }
+
+    /// Of the key in use, once one has been needed.
+    #[expect(dead_code, reason = "`vipl stat` does not show it yet")]
+    pub(crate) fn key_fingerprint(&self) -> Option<String> {
+        self.cx.loaded_key().map(Key::fingerprint)
+    }
+
+    // Outgoing attempts
+
+    fn connect(&mut self, id: Id, params: ConnectParams) {
+        let (vi, mode) = (params.vi, params.mode);
+        let port_is_open = match mode {
+            Mode::Client => Ok(false),
+            _ => self.gateway.open(&mut self.cx),
+        };
+        let started = port_is_open
+            .and_then(|is_open| Outgoing::new(&mut self.cx, &self.connectors, id, params, is_open));
+        let mut attempt = match started {
+            Ok(attempt) => attempt,
+            Err(error) => {
+                return self.outcomes.push(Outcome { vi, attempt: id, result: Err(error) });
             }
-            self.timers.pop();
-            if current {
-                self.due.remove(&id);
-                self.advance(id);
+        };
+        let ahead = addresses_of(&attempt).map_or(0, |addresses| {
+            let equal = self.peer_requests.entry(addresses).or_default();
+            equal.insert(id);
+            equal.len() - 1
+        });
+        if ahead < turns(&attempt) {
+            attempt.release(&mut self.cx);
+        }
+        self.outgoing.insert(id, attempt);
+        self.begin_step();
+        self.cx.timers.cancel(id);
+        self.advance_outgoing(id, None);
+    }
+
+    fn advance_outgoing(&mut self, id: Id, event: Option<PortEvent>) {
+        let Some(attempt) = self.outgoing.get_mut(&id) else { return };
+        let rival = attempt.yielded_to().and_then(|incoming| self.incoming.get(&incoming));
+        let advanced = match rival.is_some_and(Incoming::is_committed) {
+            // The peer may already count itself connected, so only its answer can end this.
+            true => Ok(None),
+            false => attempt.advance(&mut self.cx, &mut self.connectors, event),
+        };
+        let result = match advanced.transpose() {
+            Some(result) => result,
+            None => {
+                match attempt.accept(&mut self.cx).and_then(|sockets| self.greet(id, sockets)) {
+                    Ok(()) => return,
+                    Err(error) => Err(error),
+                }
             }
+        };
+        self.end_outgoing(id, result);
+    }
+
+    fn end_outgoing(&mut self, id: Id, result: Result<Connection>) {
+        let Some(attempt) = self.outgoing.get(&id) else { return };
+        let outcome = Outcome { vi: attempt.params().vi, attempt: id, result };
+        attempt.span().in_scope(|| log_outcome(&outcome));
+        self.remove_outgoing(id);
+        self.outcomes.push(outcome);
+    }
+
+    fn remove_outgoing(&mut self, id: Id) {
+        let Some(attempt) = self.outgoing.remove(&id) else { return };
+        if let Some(incoming) = attempt.yielded_to() {
+            self.remove_incoming(incoming);
         }
-        None
-    }
-
-    fn exists(&self, id: Id) -> bool {
-        self.dials.contains_key(&id)
-            || self.calls.contains_key(&id)
-            || self.claims.contains_key(&id)
-            || self.ushers.contains_key(&id)
-            || self.port.as_ref().is_some_and(|port| port.id == id)
-    }
-
-    /// Has `id` advanced at `at`, or before.
-    pub(super) fn wake_at(&mut self, id: Id, at: Instant) {
-        if self.due.get(&id).is_none_or(|&due| at < due) {
-            self.due.insert(id, at);
-            self.timers.push(Reverse((at, id)));
-        }
-    }
-
-    pub(super) fn key(&mut self) -> Result<Key> {
-        let key = self.key.take().map_or_else(|| Key::load(&self.config.settings), Ok)?;
-        Ok(self.key.insert(key).clone())
-    }
-
-    /// The transports that are allowed and can work over a network, or why there are none.
-    pub(super) fn network_transports(&mut self) -> Result<Transports> {
-        let allowed = self.config.settings.transports;
-        let tcp = allowed.shared_with(Transports(Transport::Tcp as u8));
-        let unreachable = |why: String| Error::new(ErrorKind::NotReachable, why).logged();
-        if !allowed.has_network() {
-            return Err(unreachable(
-                "VIPL_TRANSPORTS allows only shared memory, which the peer cannot use; add tcp"
-                    .into(),
-            ));
-        }
-        match allowed.has(Transport::Verbs).then(|| self.verbs.check()) {
-            Some(Ok(())) => Ok(Transports(tcp.0 | Transport::Verbs as u8)),
-            Some(Err(why)) if tcp.0 == 0 => {
-                Err(unreachable(format!("VIPL_TRANSPORTS demands verbs, but {why}")))
-            }
-            Some(Err(why)) => {
-                tracing::info!("verbs is not offered, as {why}");
-                Ok(tcp)
-            }
-            None => Ok(tcp),
-        }
-    }
-
-    pub(super) fn add_stranger(&mut self, id: Id) {
-        self.forget_known();
-        if self.strangers.len() >= MAX_STRANGERS {
-            self.evict_stranger();
-        }
-        self.strangers.push_back(id);
-    }
-
-    /// Says whether there was one.
-    pub(super) fn evict_stranger(&mut self) -> bool {
-        self.forget_known();
-        let Some(id) = self.strangers.pop_front() else { return false };
-        self.ushers.remove(&id);
-        self.calls.remove(&id);
-        true
-    }
-
-    fn forget_known(&mut self) {
-        let Self { strangers, ushers, calls, due, .. } = self;
-        strangers
-            .retain(|id| ushers.contains_key(id) || calls.get(id).is_some_and(Call::is_stranger));
-        // A flood must not leave its timers behind.
-        if self.timers.len()
-            > 4 * MAX_STRANGERS + 2 * (calls.len() + self.dials.len() + self.claims.len())
+        if let Some(addresses) = addresses_of(&attempt)
+            && let Some(equal) = self.peer_requests.get_mut(&addresses)
         {
-            let old = std::mem::take(due);
-            self.timers.clear();
-            for (id, at) in old {
-                if self.exists(id) {
-                    self.wake_at(id, at);
+            equal.remove(&id);
+            for next in equal.iter().take(turns(&attempt)) {
+                if let Some(next) = self.outgoing.get_mut(next) {
+                    next.release(&mut self.cx);
+                }
+            }
+            if equal.is_empty() {
+                self.peer_requests.remove(&addresses);
+            }
+        }
+        attempt.finish(&mut self.cx, &mut self.connectors);
+    }
+
+    // Waiters
+
+    fn name_for(&self, backlog: &Backlog) -> String {
+        let subject =
+            waiter_subject(&self.cx.config.settings.job, backlog.discriminator.as_bytes());
+        binding_name(self.cx.config.host.port(), &subject, None)
+    }
+
+    fn listen(&mut self, backlog: Arc<Backlog>) {
+        let failure = self.gateway.open(&mut self.cx).err();
+        if failure.is_none() {
+            let name = self.name_for(&backlog);
+            let id = *self.binding_ids.entry(name.clone()).or_insert_with(new_id);
+            let binding =
+                self.bindings.entry(id).or_insert_with(|| Binding::new(id, name, self.cx.now));
+            binding.attach(backlog.clone());
+            self.advance_binding(id);
+        }
+        backlog.on_attached(failure);
+    }
+
+    fn unlisten(&mut self, backlog: &Backlog) {
+        for request in backlog.with(|contents| std::mem::take(&mut contents.requests)) {
+            self.on_step(request.id, Step::Refuse(Refusal::Retry, None));
+        }
+        if let Some(&id) = self.binding_ids.get(&self.name_for(backlog)) {
+            self.advance_binding(id);
+        }
+    }
+
+    fn advance_binding(&mut self, id: Id) {
+        let Some(mut binding) = self.bindings.remove(&id) else { return };
+        let sockets = binding.accept(&mut self.cx);
+        if let Err(error) = self.greet(id, sockets) {
+            binding.report(&error);
+        }
+        let served = binding.serve(&mut self.cx, |cx, request, backlog| {
+            self.incoming.get_mut(&request).is_none_or(|incoming| incoming.offer(cx, backlog))
+        });
+        for request in served.turned_away {
+            self.on_step(request, Step::Refuse(Refusal::Retry, None));
+        }
+        if served.is_needed {
+            self.bindings.insert(id, binding);
+        } else {
+            self.binding_ids.remove(binding.name());
+            self.cx.bound.remove(binding.name());
+            self.cx.forget(id);
+        }
+    }
+
+    // Incoming requests
+
+    fn greet(&mut self, owner: Id, sockets: Vec<(Socket, Permit)>) -> Result<()> {
+        for socket in sockets {
+            let id = new_id();
+            self.incoming.extend(Incoming::greet(&self.cx, id, owner, socket)?.map(|it| (id, it)));
+        }
+        Ok(())
+    }
+
+    fn on_gateway_events(&mut self, events: Vec<GatewayEvent>) {
+        for event in events {
+            match event {
+                GatewayEvent::Arrived { id, owner, client, preamble } => {
+                    let mut incoming = Incoming::new(id, owner, client);
+                    let step = incoming.challenge(&mut self.cx, &preamble);
+                    self.incoming.insert(id, incoming);
+                    self.on_step(id, step);
+                }
+                GatewayEvent::Evict(id) => drop(self.remove_incoming(id)),
+                GatewayEvent::Failed(error) => {
+                    self.bindings.values().for_each(|it| it.report(&error))
                 }
             }
         }
     }
 
-    /// Whom an attempt is calling, and what it is held up by.
-    pub(crate) fn describe_attempt(&self, id: Id) -> Option<(String, &'static str)> {
-        self.dials.get(&id).map(Dial::describe)
+    fn on_step(&mut self, id: Id, step: Step) {
+        let Some(incoming) = self.incoming.get_mut(&id) else { return };
+        let owner = incoming.owner();
+        match step {
+            Step::Pending => {}
+            Step::Challenged => {
+                let events = self.gateway.on_challenge(&mut self.cx, id, incoming.socket());
+                self.on_gateway_events(events);
+            }
+            Step::Authenticated => {
+                self.gateway.on_authenticated(&mut self.cx, id);
+                if let Some(binding) = self.bindings.get_mut(&owner) {
+                    incoming.await_waiter();
+                    binding.hold(id);
+                    self.advance_binding(owner);
+                } else {
+                    self.pair(id, owner);
+                }
+            }
+            Step::HoldIsOver => {
+                let is_serving =
+                    self.bindings.get(&owner).is_some_and(|it| it.is_serving(self.cx.now));
+                if !(is_serving && incoming.extend_hold(&mut self.cx)) {
+                    self.refuse(id, Refusal::NoWaiter, None);
+                }
+            }
+            Step::Rival => {
+                if let (Some(rival), Some(binding)) =
+                    (self.remove_incoming(id), self.bindings.get_mut(&owner))
+                {
+                    binding.add_rival(rival.into_socket());
+                    self.advance_binding(owner);
+                }
+            }
+            Step::Confirmed => {
+                let span = incoming.span().clone();
+                let connected =
+                    self.remove_incoming(id).and_then(|it| it.into_connection(&self.cx));
+                if let Some((taker, connection)) = connected {
+                    span.in_scope(|| self.end_accept(taker, Ok(connection)));
+                }
+            }
+            Step::Refuse(refusal, failure) => self.refuse(id, refusal, failure),
+        }
     }
 
-    /// The discriminators that are being waited on, escaped.
-    pub(crate) fn waited_on(&self) -> Vec<String> {
-        self.claims.values().filter_map(Claim::waited_on).collect()
+    /// The peer's request has come to the binding of one of ours.
+    fn pair(&mut self, id: Id, owner: Id) {
+        let Some(incoming) = self.incoming.get_mut(&id) else { return };
+        let (Some(request), Some(attempt)) = (incoming.request(), self.outgoing.get_mut(&owner))
+        else {
+            return self.refuse(id, Refusal::Retry, None);
+        };
+        if !attempt.yield_to(&mut self.cx, &mut self.connectors, id, request.tiebreaker) {
+            return self.refuse(id, Refusal::Retry, None);
+        }
+        let &ConnectParams { vi, attributes, mode, .. } = attempt.params();
+        if let Err(mismatch) = attributes.matches(&request.attributes) {
+            incoming.refuse_mismatch(&attributes);
+            return self.end_outgoing(owner, Err(mismatch.logged()));
+        }
+        let deadline = attempt.confirmation_deadline(self.cx.now);
+        incoming.say_taken();
+        self.answer(id, Taker { attempt: owner, mode, vi, attributes, deadline });
+    }
+
+    /// The request's id becomes that of the attempt.
+    fn accept(&mut self, id: Id, vi: Handle, attributes: ViAttributes) {
+        let deadline = Some(self.cx.now + CONFIRMATION);
+        self.answer(id, Taker { attempt: id, mode: Mode::Client, vi, attributes, deadline });
+    }
+
+    fn answer(&mut self, id: Id, taker: Taker) {
+        match self.incoming.get_mut(&id).map(|incoming| incoming.accept(&mut self.cx, taker)) {
+            Some(step) => self.on_step(id, step),
+            None => self.end_accept(taker, Err(gave_up())),
+        }
+    }
+
+    fn end_accept(&mut self, Taker { attempt, mode, vi, .. }: Taker, result: Result<Connection>) {
+        if let Mode::Client = mode {
+            let outcome = Outcome { vi, attempt, result };
+            log_outcome(&outcome);
+            self.outcomes.push(outcome);
+        } else {
+            self.end_outgoing(attempt, result);
+        }
+    }
+
+    /// `failure` is our own, and not the client's.
+    fn refuse(&mut self, id: Id, refusal: Refusal, failure: Option<Error>) {
+        let Some(incoming) = self.remove_incoming(id) else { return };
+        let (owner, taker) = (incoming.owner(), incoming.taker().copied());
+        incoming.refuse(refusal);
+        match (taker, failure) {
+            (Some(taker), Some(error)) => self.end_accept(taker, Err(error)),
+            (Some(taker @ Taker { mode: Mode::Client, .. }), None) => {
+                self.end_accept(taker, Err(gave_up()))
+            }
+            (Some(_), None) => {
+                if let Some(attempt) = self.outgoing.get_mut(&owner) {
+                    attempt.take_over_again(&mut self.cx);
+                }
+            }
+            (None, Some(error)) => {
+                if let Some(binding) = self.bindings.get(&owner) {
+                    binding.report(&error);
+                }
+            }
+            (None, None) => {}
+        }
+    }
+
+    fn remove_incoming(&mut self, id: Id) -> Option<Incoming> {
+        let incoming = self.incoming.remove(&id)?;
+        self.cx.forget(id);
+        self.gateway.forget(&mut self.cx, id);
+        if self.bindings.get_mut(&incoming.owner()).is_some_and(|binding| binding.forget(id)) {
+            self.cx.wake(incoming.owner());
+        }
+        Some(incoming)
+    }
+}
+
+/// Of a peer request.
+fn addresses_of(attempt: &Outgoing) -> Option<(Discriminator, Address)> {
+    let ConnectParams { mode, local, remote, .. } = attempt.params();
+    matches!(mode, Mode::Peer).then(|| (local.clone(), remote.clone()))
+}
+
+/// How many equal peer requests run at once. Two that name themselves may be each other's peer.
+fn turns(attempt: &Outgoing) -> usize {
+    1 + usize::from(attempt.is_symmetric())
+}
+
+fn gave_up() -> Error {
+    Error::new(ErrorKind::Timeout, "the requester gave up, or no longer answers")
+}
+
+fn log_outcome(Outcome { vi, result, .. }: &Outcome) {
+    match result {
+        Ok(Connection { transport, peer, .. }) => {
+            debug!(%vi, peer = %peer.address, %transport, capabilities = peer.capabilities.bits(), "connected")
+        }
+        Err(error) => debug!(%vi, %error, "failed"),
     }
 }

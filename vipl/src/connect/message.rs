@@ -6,7 +6,9 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::address::{Address, to_ipv6};
+use crate::transport::shm;
 use crate::via::attributes::{Access, Reliability, ViAttributes};
+use crate::via::capabilities::Capabilities;
 use crate::via::limits::MAX_DISCRIMINATOR_LEN;
 
 const MAGIC: [u8; 4] = *b"VIPL";
@@ -27,6 +29,7 @@ pub(crate) mod kind {
     pub(crate) const CONFIRM: u8 = 9;
     pub(crate) const REFUSAL: u8 = 10;
     pub(crate) const RIVAL: u8 = 11;
+    pub(crate) const QUEUED: u8 = 12;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -83,13 +86,13 @@ impl Packet {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
     NoWaiter = 1,
-    /// The waiter has changed, or both ends dialled and the other call wins.
-    DialAgain,
+    /// The waiter has changed, or two peer requests have crossed and the other wins.
+    Retry,
     Rejected,
     WrongKey,
     /// The body holds the refuser's attributes.
     Mismatch,
-    /// The waiter does not allow shared memory.
+    /// The waiter cannot use shared memory with this client.
     UseNetwork,
     NoTransport,
     /// Only verbs is allowed, and it does not work between the two.
@@ -102,7 +105,7 @@ impl Refusal {
         use Refusal::*;
         let all = [
             NoWaiter,
-            DialAgain,
+            Retry,
             Rejected,
             WrongKey,
             Mismatch,
@@ -121,20 +124,22 @@ impl Refusal {
 
 pub(crate) type Nonce = [u8; 32];
 
-/// A hash of the job, the mode and the discriminators: what a claim is named by.
+/// A hash of the job, the mode and the discriminators: what a binding is named by.
 pub(crate) type Subject = [u8; 16];
 
-/// Tells whichever process owns the port which claim a network connection is for.
+/// Tells whichever process owns the port which binding a network connection is for.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Preamble {
     pub(crate) subject: Subject,
     pub(crate) nonce: Nonce,
     pub(crate) hold_ms: U32,
-    /// 1 for a peer request, whose claim also names the dialling host.
+    /// 1 for a peer request, whose binding also names the client's host.
     pub(crate) names_host: u8,
     /// Other addresses of that host, or zeros.
     pub(crate) hosts: [[u8; 16]; 8],
+    /// How many of the client's older connections to the port are still not greeted.
+    pub(crate) overtaken: u8,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -143,11 +148,60 @@ pub(crate) struct Request {
     pub(crate) attributes: Attributes,
     pub(crate) transports: u8,
     pub(crate) hold_ms: U32,
-    /// Breaks the tie when both ends dial.
-    pub(crate) rank: U64,
+    /// Decides between two peer requests that cross.
+    pub(crate) tiebreaker: U64,
     /// Names the connection when it is resumed.
-    pub(crate) session: [u8; 16],
+    pub(crate) resume_token: [u8; 16],
     pub(crate) from: Origin,
+    pub(crate) extension: Extension,
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Accept {
+    pub(crate) attributes: Attributes,
+    pub(crate) extension: Extension,
+}
+
+/// What an end says of its release and its job. It lies in bytes that the first release leaves zero
+/// and ignores, so zeros must always describe that release.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Extension {
+    capabilities: U32,
+    pub(crate) shm_layout: u8,
+    /// 1 if the end knows the `QUEUED` packet.
+    revision: u8,
+    launcher_job: [u8; 8],
+}
+
+impl Extension {
+    pub(crate) fn ours(launcher_job: Option<[u8; 8]>) -> Self {
+        Self {
+            capabilities: Capabilities::OURS.bits().into(),
+            shm_layout: shm::LAYOUT,
+            revision: 1,
+            launcher_job: launcher_job.unwrap_or_default(),
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn with_capabilities(self, bits: u32) -> Self {
+        Self { capabilities: bits.into(), ..self }
+    }
+
+    /// What both ends have.
+    pub(crate) fn agreed_with(&self, theirs: &Self) -> Capabilities {
+        Capabilities::from_bits_retain(self.capabilities.get() & theirs.capabilities.get())
+    }
+
+    pub(crate) fn knows_queued(&self) -> bool {
+        self.revision >= 1
+    }
+
+    pub(crate) fn launcher_job(&self) -> Option<[u8; 8]> {
+        Some(self.launcher_job).filter(|digest| *digest != [0; 8])
+    }
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]

@@ -1,22 +1,29 @@
 //! Making connections: addresses, names, rendezvous and admission. See docs/protocol.md.
+//!
+//! Start at `manager`. It owns the attempts of a device, `outgoing` and `incoming`, and passes
+//! requests between them and the sockets of `rendezvous`. Each runs a `handshake`.
 
 pub(crate) mod address;
+mod answer;
 pub(crate) mod backlog;
-mod call;
-mod claim;
+mod context;
+mod descriptors;
 pub(crate) mod device;
-mod dial;
 pub(crate) mod handshake;
 #[cfg(test)]
 mod handshake_tests;
 pub(crate) mod hosts;
+mod incoming;
 pub(crate) mod key;
-mod line;
+mod launcher;
 pub(crate) mod manager;
 pub(crate) mod message;
 pub(crate) mod names;
-mod port;
+mod outgoing;
 #[cfg(test)]
 mod race_tests;
+mod rendezvous;
 pub(crate) mod request;
-mod vigil;
+mod socket;
+mod timers;
+mod tuning;

@@ -1,11 +1,12 @@
 //! The name service: the hosts file first, and then the system's resolver.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::Path;
 
 use super::device::DeviceConfig;
-use super::hosts::{self, Host};
+use super::hosts::{self, BadLine, Host};
 use crate::os::interfaces::host_name;
+use crate::os::socket::canonical;
 use crate::via::error::{Error, ErrorKind, Result, warn_once};
 use crate::via::settings::configuration_file;
 
@@ -27,8 +28,10 @@ impl Names {
         let named = path
             .filter(|path| foreign.is_none() && !path.as_os_str().is_empty())
             .map(Path::to_owned);
+        let bad_line = if named.is_some() { BadLine::Fails } else { BadLine::Warns };
         let path = named.or_else(|| configuration_file("hosts").filter(|path| path.exists()));
-        let hosts = path.map_or(Ok(Vec::new()), |path| hosts::read(&path, config.host.port()))?;
+        let hosts =
+            path.map_or(Ok(Vec::new()), |path| hosts::read(&path, config.host.port(), bad_line))?;
         Ok(Self { own: config.host, hosts })
     }
 
@@ -57,7 +60,7 @@ impl Names {
             found
                 .iter_mut()
                 .filter(|address| address.ip().is_loopback())
-                .for_each(|address| address.set_ip(self.own.ip()));
+                .for_each(|address| *address = self.own_at(address.port()));
         }
         found.sort_by_key(|address| address.is_ipv4() != self.own.is_ipv4());
         let mut seen = rustc_hash::FxHashSet::default();
@@ -65,15 +68,21 @@ impl Names {
         Ok(found)
     }
 
+    fn own_at(&self, port: u16) -> SocketAddr {
+        let mut own = self.own;
+        own.set_port(port);
+        own
+    }
+
     fn ask_system(&self, name: &str) -> Result<Vec<SocketAddr>> {
         let with_port =
             name.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (host, port) = with_port.unwrap_or((name, self.own.port()));
-        let found = dns_lookup::lookup_host(host)
-            .map(|ips| ips.map(|ip| SocketAddr::new(ip.to_canonical(), port)).collect::<Vec<_>>());
+        let found =
+            (host, port).to_socket_addrs().map(|found| found.map(canonical).collect::<Vec<_>>());
         match found {
             Ok(found) if !found.is_empty() => Ok(found),
-            _ if same_name(short(host), short(&host_name())) => Ok(vec![SocketAddr::new(self.own.ip(), port)]),
+            _ if same_name(short(host), short(&host_name())) => Ok(vec![self.own_at(port)]),
             _ => Err(Error::new(ErrorKind::NameService, format!("the host name {name:?} is not in the hosts file, and the system cannot resolve it")).logged()),
         }
     }

@@ -1,4 +1,4 @@
-//! The handshake's races, between two real switchboards that have no thread. A seed picks which of
+//! The handshake's races, between two real managers that have no thread. A seed picks which of
 //! them handles which event next, and when an attempt is cancelled or runs out of time.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -10,6 +10,7 @@ use super::backlog::Backlog;
 use super::device::DeviceConfig;
 use super::key::Key;
 use super::manager::ConnectionManager;
+use super::message::Extension;
 use super::request::{Command, ConnectParams, Connection, Id, Mode, new_id};
 use crate::os::poller::Poller;
 use crate::transport::RecordFlags;
@@ -21,9 +22,9 @@ use crate::via::settings::Settings;
 const PATIENCE: Duration = Duration::from_secs(30);
 const SEEDS: u64 = 40;
 
-/// One process. Both have one address, and the first to open the port ushers for the other too.
+/// One process. Both have one address, and the first to open the port passes connections on to the other.
 struct End {
-    board: ConnectionManager,
+    manager: ConnectionManager,
     poller: Arc<Poller>,
     backlog: Option<Arc<Backlog>>,
     attempt: Option<Id>,
@@ -33,20 +34,21 @@ struct End {
 struct Race {
     ends: [End; 2],
     host: SocketAddr,
-    luck: u64,
+    random: u64,
     began: Instant,
 }
 
 impl End {
-    fn new(transport: Transport, host: SocketAddr, job: &str) -> Self {
+    fn new(transports: Transports, host: SocketAddr, job: &str) -> Self {
         let settings = Settings {
-            transports: Transports(transport as u8),
+            transports,
             device: None,
             port: host.port(),
             key_file: None,
             job: job.into(),
             zero_copy: false,
             strict: false,
+            rnr_timeout: Duration::ZERO,
         };
         let config = DeviceConfig {
             settings,
@@ -54,32 +56,35 @@ impl End {
             host,
             is_named: true,
             rdma_port: None,
+            zone: 0,
+            doubt: None,
+            launcher: None,
         };
         let poller = Poller::new().unwrap();
-        let mut board = ConnectionManager::new(config, poller.clone());
-        board.key = Some(Key::from_secret(b"key"));
-        Self { board, poller, backlog: None, attempt: None, outcome: None }
+        let mut manager = ConnectionManager::new(config, poller.clone());
+        manager.context().set_key(Key::from_secret(b"key"));
+        Self { manager, poller, backlog: None, attempt: None, outcome: None }
     }
 
     /// Accepts a request, or handles one event, or runs the timers. False if there was no event.
     fn step(&mut self, pick: usize) -> bool {
-        let offer = self.backlog.as_ref().and_then(|it| it.with(|it| it.requests.pop_front()));
+        let request = self.backlog.as_ref().and_then(|it| it.with(|it| it.requests.pop_front()));
         let mut tokens = Vec::new();
         self.poller.wait(Some(Instant::now()), &mut tokens);
         tokens.retain(|&token| !Handle::is_one(token));
-        if let Some(offer) = &offer {
-            let (call, attributes) = (*self.attempt.insert(offer.call), offer.attributes);
-            self.board.obey(Command::Accept { call, vi: Handle::issue(0), attributes });
+        if let Some(request) = &request {
+            let (id, attributes) = (*self.attempt.insert(request.id), request.attributes);
+            self.manager.obey(Command::Accept { id, vi: Handle::issue(0), attributes });
         } else if let Some(&token) = tokens.get(pick % tokens.len().max(1)) {
-            self.board.advance(token);
+            self.manager.advance(token);
         } else {
-            self.board.run_timers(Instant::now());
+            self.manager.run_timers(Instant::now());
         }
-        for outcome in self.board.outcomes.drain(..) {
+        for outcome in self.manager.outcomes.drain(..) {
             assert_eq!(Some(outcome.attempt), self.attempt.take(), "an attempt ended twice");
             self.outcome = Some(outcome.result);
         }
-        offer.is_some() || !tokens.is_empty()
+        request.is_some() || !tokens.is_empty()
     }
 
     fn connection(&mut self) -> Option<&mut Connection> {
@@ -89,14 +94,18 @@ impl End {
 
 impl Race {
     fn new(transport: Transport, seed: u64) -> Self {
-        let host = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
-        let job = format!("race-{}-{}", std::process::id(), new_id());
-        let ends = [(); 2].map(|()| End::new(transport, host, &job));
-        Self { ends, host, luck: seed, began: Instant::now() }
+        Self::allowing(Transports(transport as u8), seed)
     }
 
-    fn dial(&mut self, end: usize, mode: Mode, timeout: Duration) {
-        let order = ConnectParams {
+    fn allowing(transports: Transports, seed: u64) -> Self {
+        let host = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
+        let job = format!("race-{}-{}", std::process::id(), new_id());
+        let ends = [(); 2].map(|()| End::new(transports, host, &job));
+        Self { ends, host, random: seed, began: Instant::now() }
+    }
+
+    fn connect(&mut self, end: usize, mode: Mode, timeout: Duration) {
+        let params = ConnectParams {
             vi: Handle::issue(0),
             attributes: ViAttributes::default(),
             mode,
@@ -105,28 +114,34 @@ impl Race {
             deadline: Some(Instant::now() + timeout),
         };
         let end = &mut self.ends[end];
-        end.board.obey(Command::Connect(*end.attempt.insert(new_id()), order));
+        end.manager.obey(Command::Connect(*end.attempt.insert(new_id()), params));
     }
 
-    /// End 0 dials. End 1 dials too, or waits.
+    /// End 0 connects. End 1 does too, or waits.
     fn start(&mut self, mode: Mode, timeouts: [Duration; 2]) {
         if let Mode::Client = mode {
             let backlog = Backlog::new(Discriminator::new(&[1]).unwrap(), 1);
-            self.ends[1].board.obey(Command::Listen(backlog.clone()));
+            self.ends[1].manager.obey(Command::Listen(backlog.clone()));
             self.ends[1].backlog = Some(backlog);
         } else {
-            self.dial(1, mode, timeouts[1]);
+            self.connect(1, mode, timeouts[1]);
             // Now the first try of end 1 has missed, and its second may cross that of end 0.
             std::thread::sleep(Duration::from_millis(3));
         }
-        self.dial(0, mode, timeouts[0]);
+        self.connect(0, mode, timeouts[0]);
     }
 
     /// Says whether there was an event.
     fn step(&mut self) -> bool {
         assert!(self.began.elapsed() < PATIENCE, "the race never ends");
-        self.luck = self.luck.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        self.ends[(self.luck >> 63) as usize].step((self.luck >> 40) as usize)
+        self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        self.ends[(self.random >> 63) as usize].step((self.random >> 40) as usize)
+    }
+
+    /// What each end has been given, once both are connected.
+    fn connections(&mut self) -> [&Connection; 2] {
+        self.run(1000);
+        self.ends.each_ref().map(|end| end.outcome.as_ref().unwrap().as_ref().unwrap())
     }
 
     fn is_decided(&self) -> bool {
@@ -151,7 +166,7 @@ impl Race {
         let count = pipes.len();
         for pipe in &mut pipes {
             pipe.reserve(0);
-            pipe.commit(0, RecordFlags::default());
+            pipe.commit(0, RecordFlags::empty());
             pipe.flush();
         }
         for pipe in pipes {
@@ -191,7 +206,7 @@ fn a_cancel_at_any_step_leaves_nobody_connected_alone() {
             race.start(mode, [SHORT; 2]);
             race.run(seed as usize / 2);
             let end = &mut race.ends[quitter];
-            end.attempt.take().into_iter().for_each(|id| end.board.obey(Command::Cancel(id)));
+            end.attempt.take().into_iter().for_each(|id| end.manager.obey(Command::Cancel(id)));
             race.judge();
         }
     });
@@ -208,6 +223,39 @@ fn a_time_out_at_any_step_connects_both_or_neither() {
             race.run(seed as usize / 2);
             std::thread::sleep(SHORT);
             assert_ne!(race.judge(), 1, "{transport}, {mode:?}, seed {seed}");
+        }
+    });
+}
+
+const SHM_AND_TCP: Transports = Transports(Transport::Shm as u8 | Transport::Tcp as u8);
+
+#[test]
+fn ends_of_one_host_use_shared_memory_only_if_their_layouts_agree() {
+    for mode in [Mode::Client, Mode::Peer] {
+        for (steps, transport) in
+            [([0, 0], Transport::Shm), ([1, 0], Transport::Tcp), ([0, 1], Transport::Tcp)]
+        {
+            let mut race = Race::allowing(SHM_AND_TCP, 1);
+            for (end, step) in race.ends.iter_mut().zip(steps) {
+                end.manager.context().extension.shm_layout += step;
+            }
+            race.start(mode, [PATIENCE; 2]);
+            assert_eq!(race.connections().map(|it| it.transport), [transport; 2], "{mode:?}");
+        }
+    }
+}
+
+#[test]
+fn both_ends_are_given_the_capabilities_that_both_have() {
+    for_each_kind(|transport, mode| {
+        // The first release sends zeros.
+        for (other, agreed) in [(0b110, 0b010), (0, 0)] {
+            let mut race = Race::new(transport, 1);
+            for (end, bits) in race.ends.iter_mut().zip([0b011, other]) {
+                end.manager.context().extension = Extension::default().with_capabilities(bits);
+            }
+            race.start(mode, [PATIENCE; 2]);
+            assert_eq!(race.connections().map(|it| it.peer.capabilities.bits()), [agreed; 2]);
         }
     });
 }

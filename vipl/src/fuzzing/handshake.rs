@@ -4,9 +4,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::connect::handshake::{Callee, Caller, Heard, Told};
+use crate::connect::handshake::{ClientEvent, ClientHandshake, ServerEvent, ServerHandshake};
 use crate::connect::key::Key;
-use crate::connect::message::{Attributes, Origin, Packet, Preamble, Request, kind};
+use crate::connect::message::{Attributes, Extension, Origin, Packet, Preamble, Request, kind};
 use crate::transport::VerbsAddress;
 use crate::{Transport, ViAttributes};
 
@@ -25,17 +25,22 @@ pub fn handshake(input: &[u8]) -> usize {
     let request = Request {
         attributes: Attributes::new(&attributes),
         transports: 7,
-        from: Origin::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 1)), b"caller"),
+        from: Origin::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 1)), b"client"),
         ..Request::new_zeroed()
     };
-    let admission = (!is_local).then(|| (Key::from_secret(b"one"), Preamble::new_zeroed()));
-    let (mut caller, mut callee) = (Caller::new(request, admission), is_local.then(Callee::local));
+    let mut client = match is_local {
+        true => ClientHandshake::local(request),
+        false => {
+            ClientHandshake::remote(request, Key::from_secret(b"one"), &Preamble::new_zeroed())
+        }
+    };
+    let mut server = is_local.then(ServerHandshake::local);
     let queue_pair = VerbsAddress { queue_pair: 1.into(), ..Default::default() };
     let (mut seen, mut next) = (vec![(true, Packet::bare(kind::GREETING))], 0);
     let (mut has_accepted, mut has_confirmed, mut connections) = (false, false, 0);
     for &[action, which, at, bits] in steps.as_chunks().0 {
         // Most steps are honest, so that the others come at every stage.
-        let (mut to_caller, mut packet) = match action % 16 {
+        let (mut to_client, mut packet) = match action % 16 {
             0..=2 => seen[usize::from(which) % seen.len()],
             _ if next == seen.len() => continue,
             _ => {
@@ -44,51 +49,51 @@ pub fn handshake(input: &[u8]) -> usize {
             }
         };
         match action % 16 {
-            1 => to_caller = !to_caller,
+            1 => to_client = !to_client,
             2 | 3 => packet.as_mut_bytes()[usize::from(at)] ^= bits,
             _ => {}
         }
-        if to_caller {
-            match caller.receive(&packet) {
-                Heard::Send(packet) => seen.push((false, *packet)),
-                Heard::Proposal(address) => {
+        if to_client {
+            match client.receive(&packet) {
+                ClientEvent::Send(packet) => seen.push((false, *packet)),
+                ClientEvent::Proposal(address) => {
                     assert_eq!(address, queue_pair);
-                    seen.push((false, caller.counter(Some(address))));
+                    seen.push((false, client.counter(Some(address))));
                 }
-                Heard::Accepted(agreed, peer) => {
+                ClientEvent::Accepted(agreed, peer, _) => {
                     assert!(
                         is_local || (has_accepted && (agreed, peer) == (transport, attributes))
                     );
-                    seen.push((false, caller.confirm()));
+                    seen.push((false, client.confirm()));
                     has_confirmed = true;
                 }
                 _ => {}
             }
             continue;
         }
-        let Some(callee) = &mut callee else {
+        let Some(server) = &mut server else {
             let key = Key::from_secret(if same_key { b"one" } else { b"two" });
-            let (started, challenge) = Callee::remote(&key, &packet, [setup; 32]);
+            let (started, challenge) = ServerHandshake::remote(&key, &packet, [setup; 32]);
             seen.push((true, challenge));
-            callee = Some(started);
+            server = Some(started);
             continue;
         };
-        let accepts = match callee.receive(&packet) {
-            Told::Requested(petition) => {
+        let accepts = match server.receive(&packet) {
+            ServerEvent::Requested(request) => {
                 let is_true =
-                    petition.attributes == attributes && petition.from.discriminator() == b"caller";
+                    request.attributes == attributes && request.from.discriminator() == b"client";
                 assert!(is_local || (same_key && is_true));
-                seen.push((true, callee.take()));
+                seen.push((true, server.take()));
                 if transport == Transport::Verbs {
-                    seen.push((true, callee.propose(&queue_pair)));
+                    seen.push((true, server.propose(&queue_pair)));
                 }
                 transport != Transport::Verbs
             }
-            Told::Countered(address) => {
+            ServerEvent::Countered(address) => {
                 assert_eq!(address, Some(queue_pair));
                 true
             }
-            Told::Confirmed => {
+            ServerEvent::Confirmed => {
                 connections += 1;
                 assert!(connections == 1 && (is_local || has_confirmed));
                 false
@@ -96,7 +101,7 @@ pub fn handshake(input: &[u8]) -> usize {
             _ => false,
         };
         if accepts {
-            seen.push((true, callee.accept(transport, &attributes)));
+            seen.push((true, server.accept(transport, &attributes, Extension::default())));
             has_accepted = true;
         }
     }

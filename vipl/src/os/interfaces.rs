@@ -1,52 +1,137 @@
-//! This host's name, network interfaces and routes.
+//! This host's name, network interfaces and RDMA devices.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use nix::net::if_::InterfaceFlags;
+
+use super::fork::without_fork;
+use super::socket::address_of;
 
 /// One address of an interface that is up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Interface {
+    /// With its label, if the address has one, as in `eth0:1`.
     pub(crate) name: String,
+    pub(crate) index: u32,
     pub(crate) ip: IpAddr,
+    /// How many bits name its network.
+    pub(crate) prefix: u32,
+    /// It has a carrier.
+    pub(crate) is_running: bool,
 }
 
-/// Every usable address, IPv4 first. A link-local IPv6 address means nothing to another host.
+impl Interface {
+    pub(crate) fn loopback() -> Self {
+        Self {
+            name: "lo".into(),
+            index: 1,
+            ip: Ipv4Addr::LOCALHOST.into(),
+            prefix: 8,
+            is_running: true,
+        }
+    }
+
+    /// Its name without a label.
+    pub(crate) fn device(&self) -> &str {
+        device_of(&self.name)
+    }
+
+    /// Such an address has a meaning only together with its interface, which is called its zone.
+    pub(crate) fn is_link_local(&self) -> bool {
+        matches!(self.ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+    }
+
+    /// Whether it is named as container and VM managers name the networks within one host.
+    pub(crate) fn is_container_bridge(&self) -> bool {
+        const PREFIXES: [&str; 12] = [
+            "docker",
+            "podman",
+            "cni",
+            "virbr",
+            "lxcbr",
+            "lxdbr",
+            "incusbr",
+            "kube-",
+            "nodelocaldns",
+            "flannel",
+            "vboxnet",
+            "vmnet",
+        ];
+        let is_docker_network =
+            |id: &str| id.len() == 12 && id.bytes().all(|it| it.is_ascii_hexdigit());
+        PREFIXES.iter().any(|prefix| self.name.starts_with(prefix))
+            || self.name.strip_prefix("br-").is_some_and(is_docker_network)
+    }
+
+    /// Whether `other` is on its network.
+    pub(crate) fn is_beside(&self, other: IpAddr) -> bool {
+        self.ip.is_ipv4() == other.is_ipv4()
+            && (bits(self.ip) ^ bits(other)).leading_zeros() >= self.prefix
+    }
+
+    pub(crate) fn with_port(&self, port: u16) -> SocketAddr {
+        match self.ip {
+            IpAddr::V6(ip) if self.is_link_local() => {
+                SocketAddrV6::new(ip, port, 0, self.index).into()
+            }
+            ip => SocketAddr::new(ip, port),
+        }
+    }
+
+    /// Whether this is the address of `host`, zone included.
+    pub(crate) fn holds(&self, host: SocketAddr) -> bool {
+        self.with_port(host.port()) == host
+    }
+}
+
+fn device_of(name: &str) -> &str {
+    name.split_once(':').map_or(name, |(device, _)| device)
+}
+
+/// From the top down.
+fn bits(ip: IpAddr) -> u128 {
+    match ip {
+        IpAddr::V4(ip) => u128::from(ip.to_bits()) << 96,
+        IpAddr::V6(ip) => ip.to_bits(),
+    }
+}
+
+/// Every address, IPv4 first.
 pub(crate) fn list() -> io::Result<Vec<Interface>> {
-    let mut found: Vec<_> = super::fork::without_fork(nix::ifaddrs::getifaddrs)?
+    let entries: Vec<_> = without_fork(nix::ifaddrs::getifaddrs)?.collect();
+    let index_of = |name: &str| {
+        let mut same = entries.iter().filter(|entry| entry.interface_name == device_of(name));
+        same.find_map(|entry| Some(entry.address?.as_link_addr()?.ifindex() as u32))
+    };
+    let mut found: Vec<_> = entries
+        .iter()
         .filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP))
         .filter_map(|entry| {
+            let (ip, name) = (address_of(&entry.address?)?.ip(), &entry.interface_name);
+            let mask = entry.netmask.as_ref().and_then(address_of);
             Some(Interface {
-                ip: super::socket::ip_of(&entry.address?)?,
-                name: entry.interface_name,
+                // A tunnel has no link address.
+                index: index_of(name)
+                    .or_else(|| self::index_of(device_of(name)))
+                    .unwrap_or_default(),
+                name: name.clone(),
+                ip,
+                prefix: mask.map_or(128, |mask| bits(mask.ip()).leading_ones()),
+                is_running: entry.flags.contains(InterfaceFlags::IFF_RUNNING),
             })
         })
-        .filter(|entry| !matches!(entry.ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
         .collect();
     found.sort_by_key(|entry| entry.ip.is_ipv6());
     Ok(found)
 }
 
-pub(crate) fn host_name() -> String {
-    nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default()
+pub(crate) fn index_of(name: &str) -> Option<u32> {
+    without_fork(|| nix::net::if_::if_nametoindex(name)).ok()
 }
 
-/// The interface of the best default route. The tables are read, so that no packet is sent.
-pub(crate) fn default_route() -> Option<String> {
-    // For each table: the columns of the prefix length, the metric and the interface.
-    [("route", [7, 6, 0]), ("ipv6_route", [1, 5, 9])].into_iter().find_map(
-        |(table, [mask, metric, name])| {
-            let text = std::fs::read_to_string(format!("/proc/thread-self/net/{table}")).ok()?;
-            let routes = text.lines().filter_map(|line| {
-                let columns: Vec<_> = line.split_whitespace().collect();
-                let name = *columns.get(name).filter(|&&name| name != "lo" && name != "*")?;
-                let metric = u64::from_str_radix(columns.get(metric)?, 16).ok()?;
-                columns.get(mask)?.bytes().all(|digit| digit == b'0').then_some((metric, name))
-            });
-            routes.min().map(|(_, name)| name.to_owned())
-        },
-    )
+pub(crate) fn host_name() -> String {
+    nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default()
 }
 
 /// The RDMA devices that the kernel has, whether or not this build can use them.

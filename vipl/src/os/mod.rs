@@ -8,12 +8,14 @@ pub(crate) mod fork;
 pub(crate) mod futex;
 pub(crate) mod interfaces;
 pub(crate) mod limits;
+pub(crate) mod listeners;
 pub(crate) mod mapping;
 pub(crate) mod park;
 pub(crate) mod poller;
 pub(crate) mod readiness;
 #[cfg(feature = "verbs")]
 pub(crate) mod removal;
+pub(crate) mod routes;
 pub(crate) mod socket;
 pub(crate) mod span;
 #[cfg(feature = "stderr-log")]

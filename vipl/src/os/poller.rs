@@ -81,6 +81,12 @@ impl Poller {
         self.control(action, &self.interrupt, INTERRUPT, READABLE | Interest::EPOLLET)
     }
 
+    /// Whether the process could open `count` more descriptors.
+    pub(crate) fn can_open(&self, count: usize) -> bool {
+        let copy = |_| self.epoll.as_fd().try_clone_to_owned();
+        super::fork::without_fork(|| (0..count).map(copy).collect::<io::Result<Vec<_>>>().is_ok())
+    }
+
     /// Ends the current or next `wait`. If it then `is_closed`, a current one may never end.
     pub(crate) fn interrupt(&self) {
         if self.register_interrupt(libc::EPOLL_CTL_MOD).is_err() {

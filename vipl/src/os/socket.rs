@@ -1,9 +1,11 @@
-//! Non-blocking, close-on-exec sockets that never raise SIGPIPE: TCP, and abstract Unix sockets.
+//! Non-blocking, close-on-exec sockets that never raise SIGPIPE: TCP, abstract Unix sockets, and
+//! netlink.
 
 use std::io::{self, IoSlice};
 use std::mem::zeroed;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -26,10 +28,38 @@ pub(crate) struct Credentials {
     pub(crate) pid: i32,
 }
 
+/// The start of the kernel's `struct tcp_info`. glibc's copy ends too early.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct TcpInfo {
+    _state: [u8; 2],
+    /// How often in a row the oldest segment has timed out.
+    pub(crate) retransmits: u8,
+    _options: [u8; 5],
+    _timeouts: [u32; 2],
+    /// The largest segment that is sent.
+    pub(crate) segment_size: u32,
+    _counts_and_times: [u32; 10],
+    pub(crate) path_mtu: u32,
+    _receive_threshold: u32,
+    round_trip_us: u32,
+    _congestion: [u32; 12],
+    pub(crate) bytes_acknowledged: u64,
+    _received_and_sent: [u32; 3],
+    pub(crate) segments_in: u32,
+}
+
+const _: () = assert!(size_of::<TcpInfo>() == 144);
+
 impl Socket {
     fn new(family: AddressFamily, kind: SockType) -> io::Result<Self> {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         Fd::open(|| sys::socket(family, kind, flags, None)).map(Self)
+    }
+
+    /// For questions to the kernel about its routes.
+    pub(super) fn routing() -> io::Result<Self> {
+        Self::new(AddressFamily::Netlink, SockType::Raw)
     }
 
     /// Listens on an abstract name, which the kernel frees when the process dies.
@@ -71,13 +101,45 @@ impl Socket {
         Ok(socket)
     }
 
+    /// Gives three in four of the port's connections at this address to the socket in this place,
+    /// counted in the order of listening. The rest are dealt among all as usual, in case that
+    /// socket's process is stopped. So are all, if there is no such place.
+    pub(crate) fn steer_port(&self, place: u32) -> io::Result<()> {
+        use libc::{BPF_ABS, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, SKF_AD_OFF, SKF_AD_RANDOM};
+        let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+        let mut steps = [
+            step(BPF_LD | BPF_W | BPF_ABS, 0, (SKF_AD_OFF + SKF_AD_RANDOM) as u32),
+            step(BPF_JMP | BPF_JSET, 1, 0b11),
+            step(BPF_RET, 0, place),
+            step(BPF_RET, 0, u32::MAX),
+        ];
+        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        Ok(setsockopt(self, sockopt::AttachReusePortCbpf, &program)?)
+    }
+
+    /// Undoes `steer_port`, whoever called it.
+    pub(crate) fn stop_steering(&self) {
+        const SO_DETACH_REUSEPORT_BPF: libc::c_int = 68;
+        self.set_option(libc::SOL_SOCKET, SO_DETACH_REUSEPORT_BPF, 0);
+    }
+
+    pub(crate) fn reset_on_close(&self) {
+        let _ = setsockopt(self, sockopt::Linger, &libc::linger { l_onoff: 1, l_linger: 0 });
+    }
+
+    fn set_option(&self, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
+        // SAFETY: the kernel reads one int.
+        unsafe { libc::setsockopt(self.raw(), level, name, (&raw const value).cast(), 4) };
+    }
+
     /// Starts to connect. A later failure shows as an error from the first read.
-    pub(crate) fn connect_tcp(to: SocketAddr, from: Option<IpAddr>) -> io::Result<Self> {
+    pub(crate) fn connect_tcp(to: SocketAddr, from: Option<SocketAddr>) -> io::Result<Self> {
         let socket = Self::tcp(to.ip())?;
         socket.tune_tcp()?;
-        if let Some(from) = from {
+        if let Some(mut from) = from {
+            from.set_port(0);
             setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
-            sys::bind(socket.raw(), &SockaddrStorage::from(SocketAddr::new(from, 0)))?;
+            sys::bind(socket.raw(), &SockaddrStorage::from(from))?;
         }
         match sys::connect(socket.raw(), &SockaddrStorage::from(to)) {
             Ok(()) | Err(Errno::EINPROGRESS) => Ok(socket),
@@ -112,11 +174,11 @@ impl Socket {
     }
 
     pub(crate) fn local_ip(&self) -> Option<IpAddr> {
-        ip_of(&sys::getsockname(self.raw()).ok()?)
+        address_of(&sys::getsockname(self.raw()).ok()?).map(|address| address.ip())
     }
 
-    pub(crate) fn peer_ip(&self) -> Option<IpAddr> {
-        ip_of(&sys::getpeername(self.raw()).ok()?)
+    pub(crate) fn peer_address(&self) -> Option<SocketAddr> {
+        address_of(&sys::getpeername(self.raw()).ok()?)
     }
 
     pub(crate) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
@@ -214,24 +276,21 @@ impl Socket {
 
     /// TCP: counts as writable only once nothing is unsent, or again as usual.
     pub(crate) fn writable_when_sent(&self, on: bool) {
-        let limit = libc::c_int::from(on);
-        // SAFETY: the option is one int.
-        unsafe {
-            libc::setsockopt(
-                self.raw(),
-                libc::IPPROTO_TCP,
-                libc::TCP_NOTSENT_LOWAT,
-                (&raw const limit).cast(),
-                4,
-            )
-        };
+        self.set_option(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, on.into());
     }
 
     /// TCP: how many segments have arrived, probes and bare acknowledgements included.
     pub(crate) fn segments_received(&self) -> Option<u32> {
-        // `tcpi_segs_in` of `struct tcp_info`, which glibc's copy of the structure lacks.
-        const INDEX: usize = 35;
-        let mut info = [0u32; INDEX + 1];
+        self.tcp_info().map(|info| info.segments_in)
+    }
+
+    /// TCP: the smoothed round-trip time, or zero if it is not known.
+    pub(crate) fn round_trip(&self) -> Duration {
+        Duration::from_micros(self.tcp_info().map_or(0, |info| info.round_trip_us).into())
+    }
+
+    pub(crate) fn tcp_info(&self) -> Option<TcpInfo> {
+        let mut info = TcpInfo::default();
         let mut len = size_of_val(&info) as libc::socklen_t;
         // SAFETY: the kernel writes at most `len` bytes.
         let status = unsafe {
@@ -239,11 +298,11 @@ impl Socket {
                 self.raw(),
                 libc::IPPROTO_TCP,
                 libc::TCP_INFO,
-                info.as_mut_ptr().cast(),
+                (&raw mut info).cast(),
                 &mut len,
             )
         };
-        (status == 0 && len as usize == size_of_val(&info)).then_some(info[INDEX])
+        (status == 0 && len as usize == size_of_val(&info)).then_some(info)
     }
 
     fn raw(&self) -> RawFd {
@@ -275,14 +334,37 @@ pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
     )
 }
 
+/// Whether closing a descriptor would help.
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
 /// Whether the user has too many descriptors in flight between processes, which passes by itself.
 pub(crate) fn is_congestion(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::ETOOMANYREFS)
 }
 
-pub(super) fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
-    let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
-    v4.or_else(|| address.as_sockaddr_in6().map(|address| address.ip().to_canonical()))
+/// For each socket, whether a read would give something: input, its end, or an error.
+pub(crate) fn with_input<'a>(sockets: impl Iterator<Item = &'a Socket>) -> Vec<bool> {
+    let mut fds: Vec<_> = sockets.map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)).collect();
+    let is_known = fds.is_empty() || uncancelled(|| poll(&mut fds, PollTimeout::ZERO)).is_ok();
+    fds.iter().map(|fd| !is_known || fd.any() != Some(false)).collect()
+}
+
+/// One form for each address: IPv4 is not mapped to IPv6, and only a link-local one has a zone.
+pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
+    match address {
+        SocketAddr::V6(mut zoned) if zoned.ip().is_unicast_link_local() => {
+            zoned.set_flowinfo(0);
+            zoned.into()
+        }
+        _ => SocketAddr::new(address.ip().to_canonical(), address.port()),
+    }
+}
+
+pub(super) fn address_of(address: &SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|&address| address.into());
+    v4.or_else(|| address.as_sockaddr_in6().map(|&address| canonical(address.into())))
 }
 
 fn message_of(spans: &[Span]) -> libc::msghdr {

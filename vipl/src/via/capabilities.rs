@@ -7,6 +7,5 @@ bitflags::bitflags! {
 }
 
 impl Capabilities {
-    #[expect(dead_code, reason = "the handshake does not carry them yet")]
     pub(crate) const OURS: Self = Self::all();
 }

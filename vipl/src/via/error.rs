@@ -1,10 +1,11 @@
 //! Errors of calls, and errors that no call is there to return.
 
+use std::hash::BuildHasher;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::status::Fault;
 use crate::os::fork::PerProcess;
@@ -182,22 +183,27 @@ pub fn error(kind: ErrorKind, message: &str) -> Error {
     Error::new(kind, message)
 }
 
-static WARNINGS: PerProcess<Lock<FxHashSet<String>>> = PerProcess::new();
+/// The hashes of the warnings given so far.
+static WARNINGS: PerProcess<Lock<FxHashSet<u64>>> = PerProcess::new();
 
-/// Whether `warn_once` has lately been given this text.
+/// Whether `warn_once` has been given this text.
 #[cfg(feature = "stderr-log")]
 pub(crate) fn has_warned(message: &str) -> bool {
-    WARNINGS.get().lock().contains(message)
+    WARNINGS.get().lock().contains(&FxBuildHasher.hash_one(message))
 }
 
-/// Whether this text has not been a warning lately. From now on it has.
+/// Whether this text has not been a warning yet. From now on it has. Forgetting one would let a loop
+/// repeat it without end, so once there is no room to remember, none is new.
 pub(crate) fn is_new_warning(message: &str) -> bool {
-    const REMEMBERED: usize = 256;
+    const REMEMBERED: usize = 10_000;
     let mut seen = WARNINGS.get().lock();
-    if seen.len() == REMEMBERED {
-        seen.clear();
+    let is_new = seen.len() < REMEMBERED && seen.insert(FxBuildHasher.hash_one(message));
+    let is_last = is_new && seen.len() == REMEMBERED;
+    drop(seen);
+    if is_last {
+        tracing::warn!(target: "vipl::error", "further warnings are logged only with VIPL_LOG=debug");
     }
-    seen.insert(message.to_owned())
+    is_new
 }
 
 /// Warns of each cause once, however often a program retries. Repeats are at the debug level.

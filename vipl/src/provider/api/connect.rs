@@ -58,11 +58,11 @@ impl Attempt {
             let mut locked = Request::lock(request)?;
             let pending = locked.pending.as_ref().ok_or_else(|| stale(Request::KIND))?;
             vi.check_idle()?;
-            let (id, attributes) = (pending.call, vi.endpoint.attributes);
+            let (id, attributes) = (pending.id, vi.endpoint.attributes);
             attributes.matches(&pending.attributes).map_err(Error::logged)?;
             locked.pending = None;
             drop(locked);
-            let result = vi.begin_attempt(id, Command::Accept { call: id, vi: handle, attributes });
+            let result = vi.begin_attempt(id, Command::Accept { id, vi: handle, attributes });
             Ok(Self { vi: handle, id, result })
         })??;
         // The request may have come through another handle of the device, with a mutex of its own.

@@ -99,13 +99,13 @@ pub fn listener_poll(handle: Handle, waker: Option<&Waker>) -> Poll<Result<Reque
 }
 
 fn hand_over(nic: &Nic, pending: ConnectRequest) -> Result<RequestInfo> {
-    let ConnectRequest { call, from, attributes } = pending.clone();
+    let ConnectRequest { id, from, attributes } = pending.clone();
     let registered = nic.tables().and_then(|mut tables| {
         let make = |_, owner| Request { owner, pending: Some(pending) };
         let request = nic.insert(&mut tables.requests, make, |request| request)?;
         Ok(RequestInfo { request, from, to: nic.context.device.config.lock().host, attributes })
     });
-    registered.inspect_err(|_| nic.context.device.mailbox.command(Command::Cancel(call)))
+    registered.inspect_err(|_| nic.context.device.mailbox.command(Command::Cancel(id)))
 }
 
 /// Takes back a waker that is no longer waiting.
@@ -162,6 +162,6 @@ pub(super) fn remove_request(handle: Handle) -> Result<Box<Request>> {
 pub fn reject(request: Handle) -> Result<()> {
     let Request { owner, pending } = *remove_request(request)?;
     let pending = pending.ok_or_else(|| stale(Request::KIND))?;
-    owner.context.device.mailbox.command(Command::Reject(pending.call));
+    owner.context.device.mailbox.command(Command::Reject(pending.id));
     Ok(())
 }

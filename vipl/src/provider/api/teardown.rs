@@ -143,7 +143,7 @@ pub fn close_nic(handle: Handle) -> Result<()> {
 
     tables.listeners.drain().for_each(|listener| listener.into_inner().close());
     for pending in tables.requests.drain().filter_map(|request| request.into_inner().pending) {
-        context.device.mailbox.command(Command::Cancel(pending.call));
+        context.device.mailbox.command(Command::Cancel(pending.id));
     }
     let mut lingering = Vec::new();
     let vis = tables.vis.drain().filter_map(|entry| entry.vi);

@@ -93,7 +93,7 @@ impl Established {
         let params = ConnectParams {
             vi,
             attributes,
-            mode: Mode::Resume { session: peer.session, dials: absence.is_ours() },
+            mode: Mode::Resume { session: peer.session, initiates: absence.is_ours() },
             local: peer.address.discriminator.clone(),
             remote: Address { host: peer.route, ..peer.address.clone() },
             deadline: deadline_after(Some(absence.longest())),

@@ -49,7 +49,6 @@ const RECORD_LIMIT: usize = 1080;
 const LONGEST_RECORD: usize = 4216;
 
 /// Names the memory layout. Two ends share memory only if theirs are equal.
-#[expect(dead_code, reason = "the handshake does not carry it yet")]
 pub(crate) const LAYOUT: u8 = 0;
 
 /// How much one side copies before the other can start on it.

@@ -1,0 +1,221 @@
+//! What every attempt of a device may use: the time, timers, descriptors, the key, and what this
+//! host can do. It holds no attempt, so none can reach another through it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::descriptors::{Descriptors, NotOpened, Permit, Purpose};
+use super::device::DeviceConfig;
+use super::key::Key;
+use super::launcher::LauncherJob;
+use super::message::Extension;
+use super::request::{Id, Mode};
+use super::timers::Timers;
+use super::tuning::{CACHE_LIFE, PROVOKED_WARNINGS};
+use crate::os::interfaces::{self, Interface};
+use crate::os::poller::{Poller, Token};
+use crate::os::socket::is_out_of_descriptors;
+use crate::transport::shm::{Rings, Side};
+use crate::transport::verbs::Verbs;
+use crate::via::attributes::{Transport, Transports};
+use crate::via::error::{Error, ErrorKind, Result, warn_once};
+
+pub(super) struct Context {
+    pub(super) config: DeviceConfig,
+    pub(super) poller: Arc<Poller>,
+    /// The manager reads the clock, once for each step.
+    pub(super) now: Instant,
+    pub(super) timers: Timers,
+    pub(super) descriptors: Descriptors,
+    pub(super) verbs: Verbs,
+    /// The names that this device has bound, and the binding or attempt that has each.
+    pub(super) bound: FxHashMap<String, Id>,
+    /// What we tell peers of ourselves.
+    pub(super) extension: Extension,
+    key: Option<Key>,
+    addresses: Cached<Vec<Interface>>,
+    verbs_check: Cached<Result<(), String>>,
+    shm_error: Cached<Option<i32>>,
+    provoked: [FxHashSet<String>; 2],
+}
+
+/// A warning that anyone who reaches the port can cause. Each kind has its own allowance.
+#[derive(Clone, Copy)]
+pub(super) enum Provoked {
+    Version,
+    Key,
+}
+
+#[derive(Default)]
+struct Cached<T>(Option<(T, Instant)>);
+
+impl<T> Cached<T> {
+    /// `refresh` is given the value that has expired.
+    fn get(&mut self, now: Instant, refresh: impl FnOnce(Option<T>) -> T) -> &T {
+        let entry = match self.0.take() {
+            Some((value, at)) if now < at + CACHE_LIFE => (value, at),
+            old => (refresh(old.map(|(value, _)| value)), now),
+        };
+        &self.0.insert(entry).0
+    }
+}
+
+impl Context {
+    pub(super) fn new(config: DeviceConfig, poller: Arc<Poller>, verbs_token: Token) -> Self {
+        let (now, zero_copy) = (Instant::now(), config.settings.zero_copy);
+        Self {
+            verbs: Verbs::new(&poller, verbs_token, config.rdma_port.clone(), zero_copy),
+            extension: Extension::ours(config.launcher.as_ref().map(LauncherJob::digest)),
+            descriptors: Descriptors::new(poller.clone(), now),
+            config,
+            poller,
+            now,
+            timers: Timers::default(),
+            bound: FxHashMap::default(),
+            key: None,
+            addresses: Cached(None),
+            verbs_check: Cached(None),
+            shm_error: Cached(None),
+            provoked: Default::default(),
+        }
+    }
+
+    /// See [`Descriptors::open`].
+    pub(super) fn open<T>(
+        &mut self,
+        purpose: Purpose,
+        asker: Id,
+        open: impl FnOnce() -> io::Result<T>,
+    ) -> Result<(T, Permit), NotOpened> {
+        self.descriptors.open(purpose, asker, self.now, open)
+    }
+
+    /// Has `id` advanced in this turn of the progress thread or the next.
+    pub(super) fn wake(&mut self, id: Id) {
+        self.timers.set(id, self.now);
+    }
+
+    /// `id` is gone.
+    pub(super) fn forget(&mut self, id: Id) {
+        self.timers.cancel(id);
+        self.descriptors.forget(id);
+    }
+
+    /// The key, whose file is made if there is none.
+    pub(super) fn key(&mut self) -> Result<Key> {
+        let key = self.key.take().map_or_else(|| Key::load(&self.config.settings), Ok)?;
+        Ok(self.key.insert(key).clone())
+    }
+
+    /// The key, if its file exists and is sound.
+    pub(super) fn existing_key(&mut self) -> Option<Key> {
+        self.key = self.key.take().or_else(|| Key::read_existing(&self.config.settings));
+        self.key.clone()
+    }
+
+    pub(super) fn loaded_key(&self) -> Option<&Key> {
+        self.key.as_ref()
+    }
+
+    #[cfg(test)]
+    pub(super) fn set_key(&mut self, key: Key) {
+        self.key = Some(key);
+    }
+
+    /// How to mend keys that differ.
+    pub(super) fn key_cure(&self) -> String {
+        let ours = self.key.as_ref().map(|key| format!(" (ours is {key})")).unwrap_or_default();
+        format!("give every host the same key file{ours}")
+    }
+
+    /// This host's addresses. Without a descriptor to ask with, the last answer stands.
+    pub(super) fn addresses(&mut self) -> &[Interface] {
+        self.addresses.get(self.now, |old| interfaces::list().ok().or(old).unwrap_or_default())
+    }
+
+    pub(super) fn is_this_host(&mut self, host: SocketAddr) -> bool {
+        host.ip().is_loopback()
+            || host == self.config.host
+            || self.addresses().iter().any(|entry| entry.holds(host))
+    }
+
+    /// The transports that are allowed and can work over a network, or why there are none.
+    pub(super) fn network_transports(&mut self) -> Result<Transports> {
+        let allowed = self.config.settings.transports;
+        let tcp = allowed.shared_with(Transports(Transport::Tcp as u8));
+        let unreachable = |why: String| Error::new(ErrorKind::NotReachable, why).logged();
+        if !allowed.has_network() {
+            let why =
+                "VIPL_TRANSPORTS allows only shared memory, which the peer cannot use; add tcp";
+            return Err(unreachable(why.into()));
+        }
+        if !allowed.has(Transport::Verbs) {
+            return Ok(tcp);
+        }
+        let check = |_| {
+            self.verbs.check().inspect_err(|why| tracing::info!("verbs is not offered, as {why}"))
+        };
+        match self.verbs_check.get(self.now, check) {
+            Ok(()) => Ok(Transports(tcp.0 | Transport::Verbs as u8)),
+            Err(why) if tcp.0 == 0 => {
+                Err(unreachable(format!("VIPL_TRANSPORTS demands verbs, but {why}")))
+            }
+            Err(_) => Ok(tcp),
+        }
+    }
+
+    /// Whether to use shared memory as this side. Where the network can stand in, it is tried
+    /// first, since a failure in the middle of a handshake fails the program's accept.
+    pub(super) fn can_use_shm(&mut self, side: Side) -> bool {
+        let allowed = self.config.settings.transports;
+        if !allowed.has(Transport::Shm) || !allowed.has_network() {
+            return allowed.has(Transport::Shm);
+        }
+        let try_once = |_| Rings::create().err().and_then(|error| error.raw_os_error());
+        let Some(code) = *self.shm_error.get(self.now, try_once) else { return true };
+        let error = io::Error::from_raw_os_error(code);
+        // The requester makes no file, and only has to map one.
+        let is_harmless =
+            matches!(side, Side::Requester) && !matches!(code, libc::EAGAIN | libc::ENOMEM);
+        is_harmless || !self.gives_way_to_network(&error)
+    }
+
+    /// Whether the network should stand in for shared memory that failed like this. If so, warns.
+    pub(super) fn gives_way_to_network(&self, error: &io::Error) -> bool {
+        let gives_way =
+            self.config.settings.transports.has_network() && !is_out_of_descriptors(error);
+        if gives_way {
+            warn_once!(
+                "the network is used in place of shared memory, which cannot be made: {error}; allow memfd_create, and check ulimit -f and -l"
+            );
+        }
+        gives_way
+    }
+
+    /// Warns if a new connection joins two jobs, and nothing shows that this is meant.
+    pub(super) fn check_jobs(&self, mode: Mode, theirs: &Extension) {
+        if let Some(ours) = &self.config.launcher
+            && theirs.launcher_job().is_some_and(|theirs| theirs != ours.digest())
+            && self.config.settings.job.is_empty()
+            && !matches!(mode, Mode::Resume { .. })
+        {
+            warn_once!(
+                "this process of {ours} has connected to one of another job; set VIPL_JOB=@launcher to keep jobs apart, or give both one VIPL_JOB if that is meant"
+            );
+        }
+    }
+
+    pub(super) fn warn_provoked(&mut self, kind: Provoked, text: String) {
+        let given = &mut self.provoked[kind as usize];
+        if given.len() < PROVOKED_WARNINGS {
+            warn_once!("{text}");
+            given.insert(text);
+        } else {
+            tracing::debug!("{text}");
+        }
+    }
+}

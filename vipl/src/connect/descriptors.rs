@@ -1,0 +1,119 @@
+//! Shares the process's free file descriptors among handshakes.
+//!
+//! A handshake needs more descriptors than the connection that it makes. If thousands started at
+//! once, none could finish. So one of each kind may always run, and further ones only while there
+//! are descriptors to spare. The rest wait here, oldest first.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::request::Id;
+use super::tuning::{DESCRIPTOR_STALL, SPARE_DESCRIPTORS};
+use crate::os::poller::Poller;
+use crate::os::socket::is_out_of_descriptors;
+
+/// What a descriptor is for. Those nearer the end of a handshake come first.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Purpose {
+    MemoryFile,
+    BindingAccept,
+    Handoff,
+    PortAccept,
+    Connect,
+    RequestBinding,
+}
+
+const PURPOSES: usize = Purpose::RequestBinding as usize + 1;
+
+/// Counts as a handshake under way, for as long as it lives.
+pub(super) struct Permit {
+    _count: Arc<()>,
+}
+
+pub(super) enum NotOpened {
+    /// The asker will be advanced when it is worth another try.
+    Wait,
+    Failed(io::Error),
+}
+
+pub(super) struct Descriptors {
+    poller: Arc<Poller>,
+    permits: [Arc<()>; PURPOSES],
+    waiting: [BTreeSet<Id>; PURPOSES],
+    last_opened: Instant,
+    /// Whether there are other attempts, which may give descriptors back.
+    has_company: bool,
+}
+
+impl Descriptors {
+    pub(super) fn new(poller: Arc<Poller>, now: Instant) -> Self {
+        let (permits, waiting) = Default::default();
+        Self { poller, permits, waiting, last_opened: now, has_company: false }
+    }
+
+    pub(super) fn set_attempts(&mut self, count: usize) {
+        self.has_company = count > 1;
+    }
+
+    /// Runs `open`, if it is the turn of `asker`.
+    pub(super) fn open<T>(
+        &mut self,
+        purpose: Purpose,
+        asker: Id,
+        now: Instant,
+        open: impl FnOnce() -> io::Result<T>,
+    ) -> Result<(T, Permit), NotOpened> {
+        let index = purpose as usize;
+        if !self.is_in_use(index) || self.has_spare() {
+            match open() {
+                Ok(opened) => {
+                    self.last_opened = now;
+                    return Ok((opened, Permit { _count: self.permits[index].clone() }));
+                }
+                Err(error) if is_out_of_descriptors(&error) && self.may_recover(now) => {}
+                Err(error) => return Err(NotOpened::Failed(error)),
+            }
+        }
+        self.waiting[index].insert(asker);
+        Err(NotOpened::Wait)
+    }
+
+    /// Whether there are enough for what a handshake can do without.
+    pub(super) fn has_spare(&self) -> bool {
+        self.poller.can_open(SPARE_DESCRIPTORS)
+    }
+
+    /// Whether a lack of descriptors may pass by itself.
+    pub(super) fn may_recover(&self, now: Instant) -> bool {
+        self.has_company && now < self.last_opened + DESCRIPTOR_STALL
+    }
+
+    fn is_in_use(&self, index: usize) -> bool {
+        Arc::strong_count(&self.permits[index]) > 1
+    }
+
+    /// The next waiter whose try would now succeed, or fail for good.
+    pub(super) fn pop_ready(&mut self, now: Instant) -> Option<Id> {
+        let is_ready = |&index: &usize| match self.is_in_use(index) {
+            true => self.has_spare(),
+            false => self.poller.can_open(1) || !self.may_recover(now),
+        };
+        let index =
+            (0..PURPOSES).filter(|&index| !self.waiting[index].is_empty()).find(is_ready)?;
+        self.waiting[index].pop_first()
+    }
+
+    pub(super) fn waiters(&self) -> usize {
+        self.waiting.iter().map(BTreeSet::len).sum()
+    }
+
+    pub(super) fn is_waiting(&self, id: Id) -> bool {
+        self.waiting.iter().any(|waiting| waiting.contains(&id))
+    }
+
+    pub(super) fn forget(&mut self, id: Id) {
+        self.waiting.iter_mut().for_each(|waiting| _ = waiting.remove(&id));
+    }
+}

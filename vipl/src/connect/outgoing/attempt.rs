@@ -1,0 +1,411 @@
+//! An outgoing attempt, from the program's call to its outcome. A peer request and a resumption
+//! also bind a name, so that whichever end comes later finds the other.
+
+use std::time::{Duration, Instant};
+
+use tracing::{Span, debug, debug_span};
+
+use super::connector::{Connectors, Greeted, PortEvent};
+use super::exchange::{Acceptance, End, Exchange, Step};
+use super::identity::Identity;
+use super::obstacle::{self, Obstacle};
+use super::own_binding::{Change, OwnBinding};
+use super::search::{Search, Visibility};
+use crate::connect::context::Context;
+use crate::connect::descriptors::Permit;
+use crate::connect::message::{Packet, Refusal};
+use crate::connect::rendezvous::name::{Whose, attempt_subject, binding_name};
+use crate::connect::request::{ConnectParams, Connection, Id, Mode};
+use crate::connect::socket::{Family, HandshakeSocket};
+use crate::connect::tuning::{CONFIRMATION, CROSSED_RETRY, OVERLOAD_SLACK, RARE_ROUND};
+use crate::os::park::Deadline;
+use crate::os::socket::Socket;
+use crate::via::error::{Error, Result, warn_once};
+
+pub(crate) struct Outgoing {
+    id: Id,
+    params: ConnectParams,
+    identity: Identity,
+    stage: Stage,
+    search: Search,
+    /// A client has none.
+    binding: Option<OwnBinding>,
+    port_is_open: bool,
+    /// When a client stops waiting for a host that is up, and whether it has had a socket yet.
+    gives_up_at: Instant,
+    has_had_socket: bool,
+    is_withdrawn: bool,
+    span: Span,
+}
+
+enum Stage {
+    /// An earlier request of this device has the same two addresses.
+    Behind,
+    Searching,
+    Handshaking(Box<Exchange>),
+    /// The peer's request has taken the place of ours.
+    Yielded {
+        incoming: Id,
+    },
+}
+
+impl Outgoing {
+    /// It does nothing until `release`.
+    pub(crate) fn new(
+        cx: &mut Context,
+        connectors: &Connectors,
+        id: Id,
+        params: ConnectParams,
+        port_is_open: bool,
+    ) -> Result<Self> {
+        let (vi, mode) = (params.vi, params.mode.name());
+        let span = debug_span!("outgoing", id, %vi, mode, to = %params.remote);
+        debug!(parent: &span, from = %params.local, "started");
+        let search = Search::new(cx, connectors, id, &params);
+        let binding = (!matches!(params.mode, Mode::Client)).then(|| {
+            let names_host = matches!(params.mode, Mode::Peer) && search.local_name().is_none();
+            let subject = attempt_subject(&params, &cx.config.settings.job, Whose::Ours);
+            let from = names_host.then(|| params.remote.host.ip());
+            OwnBinding::new(binding_name(cx.config.host.port(), &subject, from))
+        });
+        Ok(Self {
+            id,
+            params,
+            identity: Identity::new()?,
+            stage: Stage::Behind,
+            gives_up_at: search.hold_until() + OVERLOAD_SLACK,
+            search,
+            binding,
+            port_is_open,
+            has_had_socket: false,
+            is_withdrawn: false,
+            span,
+        })
+    }
+
+    pub(crate) fn params(&self) -> &ConnectParams {
+        &self.params
+    }
+
+    pub(crate) fn span(&self) -> &Span {
+        &self.span
+    }
+
+    /// Whether both ends have the same address, so that the one who binds would reach itself.
+    pub(crate) fn is_symmetric(&self) -> bool {
+        self.binding.as_ref().is_some_and(|it| Some(it.name()) == self.search.local_name())
+    }
+
+    /// It is this attempt's turn.
+    pub(crate) fn release(&mut self, cx: &mut Context) {
+        if matches!(self.stage, Stage::Behind) {
+            self.stage = Stage::Searching;
+            cx.wake(self.id);
+        }
+    }
+
+    pub(crate) fn withdraw(&mut self) {
+        self.is_withdrawn = true;
+    }
+
+    pub(crate) fn yielded_to(&self) -> Option<Id> {
+        if let Stage::Yielded { incoming } = self.stage { Some(incoming) } else { None }
+    }
+
+    /// The peer's request has come. Says whether it wins, and if so gives up ours.
+    pub(crate) fn yield_to(
+        &mut self,
+        cx: &mut Context,
+        connectors: &mut Connectors,
+        incoming: Id,
+        tiebreaker: u64,
+    ) -> bool {
+        let yields = tiebreaker != self.identity.tiebreaker
+            && match &self.stage {
+                Stage::Searching => true,
+                Stage::Handshaking(exchange) => exchange.handshake().yields_to(tiebreaker),
+                Stage::Behind | Stage::Yielded { .. } => false,
+            };
+        if yields {
+            debug!(parent: &self.span, incoming, "the peer's request takes its place");
+            self.stage = Stage::Yielded { incoming };
+            self.search.on_incoming(cx, connectors);
+        }
+        yields
+    }
+
+    /// The request that it yielded to has come to nothing.
+    pub(crate) fn take_over_again(&mut self, cx: &mut Context) {
+        self.stage = Stage::Searching;
+        cx.wake(self.id);
+    }
+
+    /// Until when the peer may confirm. Hanging up can cross the confirmation, so a peer request
+    /// does that only when it must end. A resumption must stay easy to withdraw.
+    pub(crate) fn confirmation_deadline(&self, now: Instant) -> Deadline {
+        match self.params.mode {
+            Mode::Peer => self.params.deadline.map(|deadline| deadline.max(now + CONFIRMATION)),
+            _ => Some(now + CONFIRMATION),
+        }
+    }
+
+    /// The connections that have come to its binding.
+    pub(crate) fn accept(&mut self, cx: &mut Context) -> Result<Vec<(Socket, Permit)>> {
+        self.binding.as_mut().map_or(Ok(Vec::new()), |binding| binding.accept(cx))
+    }
+
+    /// Gives back what it holds of the device.
+    pub(crate) fn finish(self, cx: &mut Context, connectors: &mut Connectors) {
+        self.search.leave_connector(cx, connectors);
+        if let Some(binding) = self.binding {
+            binding.release(cx);
+        }
+        cx.forget(self.id);
+    }
+
+    /// For `vipl stat`.
+    pub(crate) fn note(&self, cx: &Context, connectors: &Connectors) -> &'static str {
+        self.obstacle(cx, connectors).note()
+    }
+
+    fn obstacle(&self, cx: &Context, connectors: &Connectors) -> Obstacle {
+        match &self.stage {
+            Stage::Behind => Obstacle::NoWaiter,
+            Stage::Searching => self.search.obstacle(cx, connectors),
+            Stage::Handshaking(exchange) => exchange.obstacle(cx.now),
+            Stage::Yielded { .. } => Obstacle::NoReply,
+        }
+    }
+
+    fn visibility(&self) -> Visibility {
+        match self.binding.as_ref().is_some_and(OwnBinding::is_bound) {
+            false => Visibility::Hidden,
+            true if self.port_is_open => Visibility::ToAll,
+            true => Visibility::ToThisHost,
+        }
+    }
+
+    /// Takes the next steps. `event` is from the connector, if that is what has happened.
+    pub(crate) fn advance(
+        &mut self,
+        cx: &mut Context,
+        connectors: &mut Connectors,
+        event: Option<PortEvent>,
+    ) -> Result<Option<Connection>> {
+        let _span = self.span.clone().entered();
+        if self.is_withdrawn {
+            return Err(Error::state("the attempt was withdrawn"));
+        }
+        let visibility = self.visibility();
+        let step = match (event, &mut self.stage) {
+            (Some(PortEvent::Greeted(greeted)), Stage::Searching) => {
+                self.on_greeting(cx, *greeted)?
+            }
+            (Some(PortEvent::Failed(failure)), Stage::Searching) => {
+                self.search.on_port_failure(cx, connectors, &self.params, failure, visibility)?;
+                Step::Pending
+            }
+            (_, Stage::Handshaking(exchange)) => exchange.read(cx, &self.params),
+            _ => Step::Pending,
+        };
+        if let Some(connection) = self.on_step(cx, connectors, step)? {
+            return Ok(Some(connection));
+        }
+        self.check_time(cx, connectors)?;
+        if matches!(self.stage, Stage::Searching) {
+            self.search(cx, connectors)?;
+        }
+        Ok(None)
+    }
+
+    fn check_time(&mut self, cx: &mut Context, connectors: &Connectors) -> Result<()> {
+        let is_client = self.binding.is_none();
+        let is_over = self.params.deadline.is_some_and(|deadline| cx.now >= deadline);
+        if is_over || (is_client && cx.now >= self.gives_up_at) {
+            let obstacle = self.obstacle(cx, connectors);
+            let is_worth_waiting = match obstacle {
+                Obstacle::NoGreeting { since } => cx.now < since + OVERLOAD_SLACK,
+                Obstacle::HungUp | Obstacle::NoReply | Obstacle::NoWaiter | Obstacle::OtherUser => {
+                    false
+                }
+                _ => true,
+            };
+            if is_over || !is_worth_waiting {
+                return Err(obstacle.error(cx, &self.params));
+            }
+            self.gives_up_at = cx.now + RARE_ROUND;
+        }
+        let is_taken = matches!(&self.stage, Stage::Handshaking(it) if it.handshake().is_taken());
+        cx.timers.set(self.id, self.params.deadline);
+        cx.timers.set(self.id, (is_client && !is_taken).then_some(self.gives_up_at));
+        Ok(())
+    }
+
+    fn search(&mut self, cx: &mut Context, connectors: &mut Connectors) -> Result<()> {
+        let change = self.binding.as_mut().map_or(Ok(Change::None), |it| it.bind(cx, self.id))?;
+        match change {
+            Change::Bound => self.search.on_bound(cx.now),
+            Change::Conflict if matches!(self.params.mode, Mode::Peer) && !self.is_symmetric() => {
+                warn_once!(
+                    "several processes make the same peer request as {}, and the peer connects to one of them; set VIPL_JOB to keep jobs apart",
+                    self.params.local
+                )
+            }
+            _ => {}
+        }
+        let visibility = self.visibility();
+        if visibility != Visibility::Hidden {
+            if matches!(self.params.mode, Mode::Resume { initiates: false, .. }) {
+                return Ok(());
+            } else if self.is_symmetric() {
+                // The only other place for the peer is behind a port that another user holds.
+                if visibility == Visibility::ToThisHost && self.search.prefers_local() {
+                    return self.search.try_port(cx, connectors, &self.params, visibility);
+                }
+                self.search.leave_connector(cx, connectors);
+                return Ok(());
+            }
+        }
+        if let Some(socket) = self.search.try_name(cx, visibility)? {
+            self.begin_local(cx, connectors, socket);
+            return Ok(());
+        }
+        if !self.search.is_exhausted(cx.now) {
+            self.search.try_port(cx, connectors, &self.params, visibility)?;
+        }
+        match self.search.is_exhausted(cx.now) {
+            true => Err(self.search.last_obstacle().error(cx, &self.params)),
+            false => Ok(()),
+        }
+    }
+
+    fn begin_local(
+        &mut self,
+        cx: &mut Context,
+        connectors: &mut Connectors,
+        socket: HandshakeSocket,
+    ) {
+        debug!("reached a binding on this host");
+        self.search.leave_connector(cx, connectors);
+        let handshake = self.identity.local_handshake(cx, &self.params, self.search.holds(cx.now));
+        self.note_socket(cx.now);
+        self.stage = Stage::Handshaking(Box::new(Exchange::new(socket, handshake, cx.now)));
+    }
+
+    fn on_greeting(&mut self, cx: &mut Context, greeted: Greeted) -> Result<Step> {
+        let (Greeted { socket, packet, overtaken }, holds) = (greeted, self.search.holds(cx.now));
+        debug!(overtaken, "greeted at the port");
+        let handshake = self.identity.remote_handshake(cx, &self.params, holds, overtaken)?;
+        let mut exchange = Exchange::new(socket, handshake, cx.now);
+        let step = exchange.on_packet(cx, &self.params, &packet);
+        self.note_socket(cx.now);
+        self.stage = Stage::Handshaking(Box::new(exchange));
+        Ok(step)
+    }
+
+    /// The wait for its first socket is no fault of the waiter's.
+    fn note_socket(&mut self, now: Instant) {
+        if !std::mem::replace(&mut self.has_had_socket, true) {
+            self.gives_up_at = self.gives_up_at.max(now + OVERLOAD_SLACK);
+        }
+    }
+
+    fn on_step(
+        &mut self,
+        cx: &mut Context,
+        connectors: &mut Connectors,
+        step: Step,
+    ) -> Result<Option<Connection>> {
+        let Stage::Handshaking(exchange) = &self.stage else { return Ok(None) };
+        let (family, is_taken) = (exchange.family(), exchange.handshake().is_taken());
+        match step {
+            Step::Pending => {}
+            Step::Queued => self.gives_up_at = cx.now + OVERLOAD_SLACK,
+            Step::Request(packet) => self.request(cx, connectors, &packet, family)?,
+            Step::Accepted(acceptance) => match self.confirm(cx, *acceptance) {
+                Some(connection) => {
+                    if family == Family::Tcp {
+                        self.search.on_connected(cx, connectors);
+                    }
+                    return Ok(Some(connection));
+                }
+                None => self.on_end(cx, connectors, End::HungUp, family, is_taken)?,
+            },
+            Step::Ended(end) => self.on_end(cx, connectors, end, family, is_taken)?,
+        }
+        Ok(None)
+    }
+
+    /// Sends the request, unless it turns out that a local socket can take the place of this one.
+    fn request(
+        &mut self,
+        cx: &mut Context,
+        connectors: &mut Connectors,
+        packet: &Packet,
+        family: Family,
+    ) -> Result<()> {
+        let is_fallback = family == Family::Tcp && self.search.prefers_local();
+        let is_own_name = self.is_symmetric() && self.visibility() != Visibility::Hidden;
+        if is_fallback
+            && !is_own_name
+            && let Some(socket) = self.search.try_name_now(cx)?
+        {
+            self.begin_local(cx, connectors, socket);
+        } else if let Stage::Handshaking(exchange) = &mut self.stage {
+            debug!("request sent");
+            // A failure shows at the next read.
+            exchange.send(packet);
+            self.search.leave_connector(cx, connectors);
+            if self.binding.is_none() {
+                exchange.release_permit();
+            }
+        }
+        Ok(())
+    }
+
+    fn confirm(&mut self, cx: &Context, acceptance: Acceptance) -> Option<Connection> {
+        let Stage::Handshaking(exchange) = std::mem::replace(&mut self.stage, Stage::Searching)
+        else {
+            return None;
+        };
+        exchange.confirm(cx, &self.params, acceptance, self.identity.resume_token)
+    }
+
+    fn on_end(
+        &mut self,
+        cx: &mut Context,
+        connectors: &mut Connectors,
+        end: End,
+        family: Family,
+        is_taken: bool,
+    ) -> Result<()> {
+        debug!(?end, "the exchange has ended");
+        self.stage = Stage::Searching;
+        // What a fallback meets at the port may have nothing to do with the waiter that is wanted.
+        let is_fallback = family == Family::Tcp && self.search.prefers_local() && !is_taken;
+        let (obstacle, pause) = match end {
+            End::UseNetwork => {
+                self.search.use_network(cx, connectors);
+                return Ok(());
+            }
+            End::HungUp => (Obstacle::HungUp, Duration::ZERO),
+            End::Refused(Refusal::NoWaiter, _) => (Obstacle::NoWaiter, Duration::ZERO),
+            End::Refused(Refusal::Retry, _) if self.binding.is_none() => {
+                (Obstacle::Busy, Duration::ZERO)
+            }
+            End::Refused(Refusal::Retry, _) => (Obstacle::NoWaiter, CROSSED_RETRY),
+            End::Refused(Refusal::WrongKey, _) if is_fallback => {
+                (Obstacle::OtherUser, Duration::ZERO)
+            }
+            End::Foreign(_) if is_fallback => (Obstacle::NoWaiter, Duration::ZERO),
+            End::Refused(refusal, theirs) => {
+                return Err(obstacle::refusal(cx, &self.params, refusal, theirs));
+            }
+            End::Foreign(foreign) => return Err(obstacle::foreign(&self.params, foreign)),
+            End::Failed(error) => return Err(error),
+        };
+        let visibility = self.visibility();
+        self.search.on_miss(cx, connectors, (family, obstacle, pause), visibility);
+        Ok(())
+    }
+}

@@ -1,0 +1,325 @@
+//! Opens the TCP connections to other hosts' ports, and gives them to the attempts that queue here.
+//!
+//! Until it is greeted, a connection belongs to no attempt. So one that is slow still serves a
+//! later request, and one that fails tells all of them about the host.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use tracing::debug;
+
+use super::obstacle::Obstacle;
+use super::pacer::{FailureKind, Pacer};
+use crate::connect::context::Context;
+use crate::connect::descriptors::{NotOpened, Purpose};
+use crate::connect::message::Packet;
+use crate::connect::request::{Id, new_id};
+use crate::connect::socket::{Family, HandshakeSocket};
+use crate::connect::tuning::{GREETING_LEAST, RECHECK_MOST, RECHECK_SHARE, WINDOW, WINDOW_SLOT};
+use crate::os::socket::{Socket, is_exhaustion, with_input};
+
+/// One for each port that has been asked for. An idle one holds no socket and no timer.
+#[derive(Default)]
+pub(crate) struct Connectors {
+    by_id: FxHashMap<Id, Connector>,
+    ids: FxHashMap<SocketAddr, Id>,
+}
+
+impl Connectors {
+    pub(super) fn to(&mut self, to: SocketAddr) -> &mut Connector {
+        let id = *self.ids.entry(to).or_insert_with(new_id);
+        self.by_id.entry(id).or_insert_with(|| Connector::new(id, to))
+    }
+
+    pub(super) fn find(&self, to: SocketAddr) -> Option<&Connector> {
+        self.by_id.get(self.ids.get(&to)?)
+    }
+
+    pub(crate) fn get_mut(&mut self, id: Id) -> Option<&mut Connector> {
+        self.by_id.get_mut(&id)
+    }
+}
+
+pub(crate) struct Connector {
+    id: Id,
+    to: SocketAddr,
+    /// Attempts that want a connection, oldest first.
+    queue: BTreeSet<Id>,
+    /// The attempts that have one and are not yet authenticated, and until when each counts.
+    window: Vec<(Id, Instant)>,
+    /// Oldest first.
+    ungreeted: Vec<(HandshakeSocket, Instant)>,
+    pacer: Pacer,
+    parked: Parked,
+    /// The attempts have another way to their waiter, so stopped processes are not outnumbered.
+    is_fallback: bool,
+    has_connected: bool,
+}
+
+/// Peer requests that have missed, and wait for the peer to connect to us.
+#[derive(Default)]
+struct Parked {
+    attempts: BTreeSet<Id>,
+    /// When some ask again, and the interval that ends then.
+    recheck: Option<(Instant, Duration)>,
+    /// They take turns, newest first, as the peer is likely to start with the oldest.
+    last_rechecked: Id,
+    last_incoming: Option<Instant>,
+}
+
+/// What a connector has for an attempt.
+pub(crate) enum PortEvent {
+    Greeted(Box<Greeted>),
+    Failed(PortFailure),
+}
+
+pub(crate) struct Greeted {
+    pub(super) socket: HandshakeSocket,
+    pub(super) packet: Packet,
+    /// How many older connections are still not greeted.
+    pub(super) overtaken: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct PortFailure {
+    /// `None` for a hang-up.
+    pub(super) code: Option<i32>,
+    pub(super) kind: FailureKind,
+    /// For how long connections have been failing like this.
+    pub(super) lasted: Duration,
+}
+
+impl Connector {
+    fn new(id: Id, to: SocketAddr) -> Self {
+        let (queue, window, ungreeted, pacer, parked) = Default::default();
+        let (is_fallback, has_connected) = (false, false);
+        Self { id, to, queue, window, ungreeted, pacer, parked, is_fallback, has_connected }
+    }
+
+    pub(super) fn enqueue(&mut self, cx: &mut Context, attempt: Id, is_fallback: bool) {
+        self.parked.attempts.remove(&attempt);
+        self.is_fallback = is_fallback && (self.is_fallback || self.queue.is_empty());
+        self.queue.insert(attempt);
+        cx.wake(self.id);
+    }
+
+    /// `first` is how soon to ask again, unless others are parked already.
+    pub(super) fn park(
+        &mut self,
+        cx: &mut Context,
+        attempt: Id,
+        first: Duration,
+        is_fallback: bool,
+    ) {
+        self.is_fallback = is_fallback;
+        self.leave(cx, attempt);
+        self.parked.attempts.insert(attempt);
+        cx.timers.set(self.id, self.parked.recheck.get_or_insert((cx.now + first, first)).0);
+    }
+
+    /// The attempt needs nothing from here any more.
+    pub(super) fn leave(&mut self, cx: &mut Context, attempt: Id) {
+        let before = self.window.len();
+        self.window.retain(|&(id, _)| id != attempt);
+        let was_parked = self.parked.attempts.remove(&attempt);
+        self.queue.remove(&attempt);
+        if self.queue.is_empty() {
+            self.rest(cx);
+        } else if self.window.len() != before {
+            cx.wake(self.id);
+        }
+        if was_parked && self.parked.attempts.is_empty() {
+            self.parked.recheck = None;
+        }
+        if self.queue.is_empty() && self.parked.attempts.is_empty() {
+            cx.forget(self.id);
+        }
+    }
+
+    /// The host has connected to us, so the parked requests can expect the same.
+    pub(super) fn on_incoming(&mut self, cx: &Context) {
+        if let Some((at, interval)) = &mut self.parked.recheck {
+            *at = cx.now + *interval;
+            self.parked.last_incoming = Some(cx.now);
+        }
+    }
+
+    /// If a parked request had to ask again to get through, others will have to as well.
+    pub(super) fn on_connected(&mut self, cx: &mut Context, was_parked: bool) {
+        self.has_connected = true;
+        let is_one_way = self.parked.last_incoming.is_none_or(|at| cx.now >= at + RECHECK_MOST);
+        if was_parked && is_one_way && !self.parked.attempts.is_empty() {
+            self.unpark(2);
+            cx.wake(self.id);
+        } else if self.parked.attempts.is_empty() {
+            self.parked.recheck = None;
+        }
+    }
+
+    pub(super) fn has_connected(&self) -> bool {
+        self.has_connected
+    }
+
+    fn unpark(&mut self, count: usize) {
+        let Parked { attempts, last_rechecked, .. } = &mut self.parked;
+        for _ in 0..count {
+            let next = attempts.range(..*last_rechecked).next_back().or(attempts.last());
+            let Some(&attempt) = next else { return };
+            attempts.remove(&attempt);
+            self.queue.insert(attempt);
+            *last_rechecked = attempt;
+        }
+    }
+
+    /// What holds up the queue, if this knows better than an attempt's last answer.
+    pub(super) fn obstacle(&self, cx: &Context, attempt: Id, since: Instant) -> Option<Obstacle> {
+        self.queue.contains(&attempt).then_some(())?;
+        let quiet_since = self.pacer.quiet_since(self.ungreeted.first().map(|&(_, at)| at));
+        match quiet_since.filter(|&quiet| cx.now >= quiet + self.pacer.patience()) {
+            Some(since) if self.established_since(None).is_some() => {
+                Some(Obstacle::NoGreeting { since })
+            }
+            Some(_) => Some(Obstacle::NoAnswer),
+            None if cx.descriptors.is_waiting(self.id) => Some(Obstacle::NoDescriptors),
+            None => self.pacer.last_greeting().filter(|&at| at > since).map(|_| Obstacle::Queued),
+        }
+    }
+
+    fn established_since(&self, since: Option<Instant>) -> Option<Duration> {
+        established_since(&self.ungreeted, since)
+    }
+
+    pub(crate) fn advance(&mut self, cx: &mut Context) -> Vec<(Id, PortEvent)> {
+        let mut events = Vec::new();
+        self.recheck(cx);
+        self.read_greetings(cx, &mut events);
+        self.window.retain(|&(_, until)| cx.now < until);
+        if self.queue.is_empty() {
+            self.rest(cx);
+        } else if events.iter().all(|(_, event)| matches!(event, PortEvent::Greeted(_))) {
+            cx.timers.set(self.id, self.window.first().map(|&(_, until)| until));
+            self.open_sockets(cx, &mut events);
+        }
+        events
+    }
+
+    fn rest(&mut self, cx: &mut Context) {
+        self.close(0..self.ungreeted.len());
+        self.pacer.on_idle();
+        cx.descriptors.forget(self.id);
+    }
+
+    /// By a reset, which costs a busy host least and leaves nothing behind here.
+    fn close(&mut self, range: std::ops::Range<usize>) {
+        self.ungreeted.drain(range).for_each(|(socket, _)| socket.raw().reset_on_close());
+    }
+
+    fn recheck(&mut self, cx: &mut Context) {
+        if let Some((_, interval)) = self.parked.recheck.filter(|&(at, _)| cx.now >= at) {
+            let interval = (2 * interval).min(RECHECK_MOST);
+            let count = self.parked.attempts.len().div_ceil(RECHECK_SHARE);
+            self.parked.recheck = (count != 0).then_some((cx.now + interval, interval));
+            // Those of the last round may still be waiting for a host that is silent.
+            self.unpark(count.saturating_sub(self.queue.len()));
+        }
+        cx.timers.set(self.id, self.parked.recheck.map(|(at, _)| at));
+    }
+
+    fn read_greetings(&mut self, cx: &mut Context, events: &mut Vec<(Id, PortEvent)>) {
+        let has_input = with_input(self.ungreeted.iter().map(|(socket, _)| socket.raw()));
+        let mut failure = None;
+        for ((mut socket, opened), has_input) in
+            std::mem::take(&mut self.ungreeted).into_iter().zip(has_input)
+        {
+            let read = if has_input && !self.queue.is_empty() { socket.read() } else { Ok(None) };
+            match read {
+                Ok(None) => self.ungreeted.push((socket, opened)),
+                Ok(Some(packet)) => {
+                    let attempt = self.queue.pop_first().expect("the queue is not empty");
+                    self.pacer.on_greeting(cx.now, opened, socket.raw().round_trip());
+                    self.window.push((attempt, cx.now + WINDOW_SLOT + 4 * self.pacer.round_trip()));
+                    let overtaken =
+                        self.ungreeted.partition_point(|&(_, at)| at + GREETING_LEAST <= cx.now);
+                    socket.pass_to(attempt);
+                    let greeted = Box::new(Greeted { socket, packet, overtaken });
+                    events.push((attempt, PortEvent::Greeted(greeted)));
+                }
+                Err(error) => failure = Some((error, opened)),
+            }
+        }
+        if let Some((error, opened)) = failure {
+            self.fail(cx, &error, opened, events);
+        }
+    }
+
+    fn open_sockets(&mut self, cx: &mut Context, events: &mut Vec<(Id, PortEvent)>) {
+        let wanted = self.queue.len().min(WINDOW.saturating_sub(self.window.len()));
+        let opened: Vec<_> = self.ungreeted.iter().map(|&(_, at)| at).collect();
+        let established = |since| established_since(&self.ungreeted, Some(since));
+        let mut plan = self.pacer.plan(cx.now, wanted, &opened, established);
+        if self.is_fallback {
+            plan.open = plan.open.min(wanted);
+        }
+        cx.timers.set(self.id, plan.wake);
+        // The oldest stay, in case the host is only slow.
+        let keep = plan.surplus.map_or(usize::MAX, |surplus| surplus.saturating_sub(plan.open));
+        if let Some(end) = self.ungreeted.len().checked_sub(keep).filter(|&end| end > wanted) {
+            self.close(wanted..end);
+        }
+        let own = cx.config.host;
+        let from = (cx.config.is_named && own.is_ipv4() == self.to.is_ipv4()).then_some(own);
+        for _ in 0..plan.open {
+            let watched =
+                match cx.open(Purpose::Connect, self.id, || Socket::connect_tcp(self.to, from)) {
+                    Ok((socket, permit)) => {
+                        HandshakeSocket::new(socket, Family::Tcp, permit, &cx.poller, self.id)
+                    }
+                    Err(NotOpened::Wait) => break,
+                    Err(NotOpened::Failed(error)) => Err(error),
+                };
+            match watched {
+                Ok(socket) => self.ungreeted.push((socket, cx.now)),
+                Err(error) => return self.fail(cx, &error, cx.now, events),
+            }
+        }
+        if plan.open != 0 {
+            let (ungreeted, queued) = (self.ungreeted.len(), self.queue.len());
+            debug!(to = %self.to, opened = plan.open, ungreeted, queued, "connecting to the port");
+        }
+    }
+
+    /// Tells every attempt in the queue, unless the failure is our own lack of resources.
+    fn fail(
+        &mut self,
+        cx: &mut Context,
+        error: &io::Error,
+        opened: Instant,
+        events: &mut Vec<(Id, PortEvent)>,
+    ) {
+        let kind = match error.raw_os_error() {
+            Some(libc::ECONNREFUSED) => FailureKind::Refused,
+            Some(libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENETDOWN | libc::EHOSTDOWN) => {
+                FailureKind::Unreachable
+            }
+            _ => FailureKind::Other,
+        };
+        let lasted = self.pacer.on_failure(cx.now, opened, kind);
+        debug!(to = %self.to, %error, ?lasted, "a connection to the port failed");
+        let failure = PortFailure { code: error.raw_os_error(), kind, lasted };
+        let told = self.queue.iter().take(if is_exhaustion(error) { 1 } else { usize::MAX });
+        events.extend(told.map(|&attempt| (attempt, PortEvent::Failed(failure))));
+        cx.wake(self.id);
+    }
+}
+
+fn established_since(
+    ungreeted: &[(HandshakeSocket, Instant)],
+    since: Option<Instant>,
+) -> Option<Duration> {
+    let recent = ungreeted.iter().filter(|&&(_, at)| Some(at) >= since);
+    let mut sockets = recent.map(|(socket, _)| socket.raw());
+    sockets.find(|socket| socket.peer_address().is_some()).map(Socket::round_trip)
+}

@@ -1,0 +1,98 @@
+//! What an attempt says of itself in its request and its preamble.
+
+use std::time::Duration;
+
+use crate::connect::address::to_ipv6;
+use crate::connect::context::Context;
+use crate::connect::handshake::ClientHandshake;
+use crate::connect::message::{Attributes, Origin, Preamble, Request};
+use crate::connect::rendezvous::name::{Whose, attempt_subject};
+use crate::connect::request::{ConnectParams, Mode};
+use crate::os;
+use crate::via::attributes::Transports;
+use crate::via::error::{Error, Result};
+
+pub(super) struct Identity {
+    /// Decides between two peer requests that cross, and shows one that has reached itself.
+    pub(super) tiebreaker: u64,
+    pub(super) resume_token: [u8; 16],
+}
+
+/// How long the other host may keep a request: until it finds a binding, and then a waiter.
+#[derive(Clone, Copy)]
+pub(super) struct Holds {
+    pub(super) at_port: Duration,
+    pub(super) at_binding: Duration,
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    os::random().map_err(|error| Error::system("get random bytes", &error))
+}
+
+/// Rounded up, so that a refusal never comes just before the hold is over.
+fn milliseconds(hold: Duration) -> u32 {
+    hold.as_micros().div_ceil(1000) as u32
+}
+
+impl Identity {
+    pub(super) fn new() -> Result<Self> {
+        Ok(Self { tiebreaker: u64::from_le_bytes(random()?), resume_token: random()? })
+    }
+
+    fn request(
+        &self,
+        cx: &Context,
+        params: &ConnectParams,
+        transports: Transports,
+        holds: Holds,
+    ) -> Request {
+        Request {
+            attributes: Attributes::new(&params.attributes),
+            transports: transports.0,
+            hold_ms: milliseconds(holds.at_binding).into(),
+            tiebreaker: self.tiebreaker.into(),
+            resume_token: self.resume_token,
+            from: Origin::new(cx.config.host, params.local.as_bytes()),
+            extension: cx.extension,
+        }
+    }
+
+    pub(super) fn local_handshake(
+        &self,
+        cx: &Context,
+        params: &ConnectParams,
+        holds: Holds,
+    ) -> ClientHandshake {
+        ClientHandshake::local(self.request(cx, params, cx.config.settings.transports, holds))
+    }
+
+    pub(super) fn remote_handshake(
+        &self,
+        cx: &mut Context,
+        params: &ConnectParams,
+        holds: Holds,
+        overtaken: usize,
+    ) -> Result<ClientHandshake> {
+        let names_host = matches!(params.mode, Mode::Peer);
+        let mut preamble = Preamble {
+            subject: attempt_subject(params, &cx.config.settings.job, Whose::Theirs),
+            nonce: random()?,
+            hold_ms: milliseconds(holds.at_port).into(),
+            names_host: names_host.into(),
+            hosts: Default::default(),
+            overtaken: overtaken.try_into().unwrap_or(u8::MAX),
+        };
+        if names_host {
+            let own = cx.config.host.ip();
+            let mut others: Vec<_> = cx.addresses().iter().filter(|it| it.ip != own).collect();
+            others.sort_by_key(|it| it.is_container_bridge() || it.is_link_local());
+            let ips = [own].into_iter().chain(others.iter().map(|it| it.ip));
+            for (place, ip) in preamble.hosts.iter_mut().zip(ips.filter(|ip| !ip.is_loopback())) {
+                *place = to_ipv6(ip).octets();
+            }
+        }
+        let transports = cx.network_transports()?;
+        let request = self.request(cx, params, transports, holds);
+        Ok(ClientHandshake::remote(request, cx.key()?, &preamble))
+    }
+}

@@ -1,0 +1,10 @@
+//! Outgoing attempts: a client's request, a peer request, or a resumption.
+
+pub(super) mod attempt;
+pub(super) mod connector;
+mod exchange;
+mod identity;
+mod obstacle;
+mod own_binding;
+mod pacer;
+mod search;

@@ -1,0 +1,91 @@
+//! The name that a peer request or a resumption binds, so that whichever end comes later finds it.
+
+use std::io;
+use std::time::Instant;
+
+use crate::connect::context::Context;
+use crate::connect::descriptors::{NotOpened, Permit, Purpose};
+use crate::connect::rendezvous::acceptor::Acceptor;
+use crate::connect::request::Id;
+use crate::connect::tuning::{LONGEST_RETRY, REBIND};
+use crate::os::socket::Socket;
+use crate::via::error::{Error, Result};
+
+pub(super) struct OwnBinding {
+    name: String,
+    state: State,
+}
+
+enum State {
+    Untried,
+    /// Another request has had the name since then.
+    Taken {
+        since: Instant,
+    },
+    Bound {
+        acceptor: Acceptor,
+        _permit: Permit,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Change {
+    None,
+    Bound,
+    /// Another process has the name.
+    Conflict,
+}
+
+impl OwnBinding {
+    pub(super) fn new(name: String) -> Self {
+        Self { name, state: State::Untried }
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(super) fn is_bound(&self) -> bool {
+        matches!(self.state, State::Bound { .. })
+    }
+
+    /// If it cannot be bound now, `attempt` is advanced when it is worth another try.
+    pub(super) fn bind(&mut self, cx: &mut Context, attempt: Id) -> Result<Change> {
+        let since = match self.state {
+            State::Bound { .. } => return Ok(Change::None),
+            State::Untried => cx.now,
+            State::Taken { since } => since,
+        };
+        let failed = |error| Error::system("wait for a connection", &error);
+        match cx.open(Purpose::RequestBinding, attempt, || Socket::listen_local(&self.name)) {
+            Ok((socket, _permit)) => {
+                let acceptor = Acceptor::new(cx, socket, attempt).map_err(failed)?;
+                self.state = State::Bound { acceptor, _permit };
+                cx.bound.insert(self.name.clone(), attempt);
+                tracing::debug!(name = self.name, "bound");
+                Ok(Change::Bound)
+            }
+            Err(NotOpened::Wait) => Ok(Change::None),
+            Err(NotOpened::Failed(error)) if error.kind() == io::ErrorKind::AddrInUse => {
+                self.state = State::Taken { since };
+                cx.timers.set(attempt, cx.now + (cx.now - since).clamp(REBIND, LONGEST_RETRY));
+                Ok(if cx.bound.contains_key(&self.name) { Change::None } else { Change::Conflict })
+            }
+            Err(NotOpened::Failed(error)) => Err(failed(error)),
+        }
+    }
+
+    pub(super) fn accept(&mut self, cx: &mut Context) -> Result<Vec<(Socket, Permit)>> {
+        let mut sockets = Vec::new();
+        if let State::Bound { acceptor, .. } = &mut self.state {
+            acceptor.accept_local(cx, &mut sockets)?;
+        }
+        Ok(sockets)
+    }
+
+    pub(super) fn release(self, cx: &mut Context) {
+        if self.is_bound() {
+            cx.bound.remove(&self.name);
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! Decides when to open TCP connections to one host's port, and how many. It has no clock or I/O.
+//!
+//! A connection that is not greeted has met a busy process or a stopped one, and the two look
+//! alike. While the host greets others, it is replaced. While the host greets nothing, further ones
+//! are opened in growing rounds, until one finds a process that runs.
+
+use std::time::{Duration, Instant};
+
+use crate::connect::tuning::*;
+use crate::os::park::Deadline;
+
+#[derive(Default)]
+pub(super) struct Pacer {
+    state: State,
+    last_greeting: Option<Instant>,
+    /// The longest that a greeting has taken, which each quicker one wears down.
+    slowest: Option<Duration>,
+    round_trip: Duration,
+    failing: Option<Failing>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum State {
+    #[default]
+    Steady,
+    Probing(Rounds),
+    BackingOff {
+        until: Instant,
+    },
+}
+
+#[derive(Clone, Copy)]
+struct Rounds {
+    last: Instant,
+    next: Instant,
+    size: usize,
+    spent: usize,
+}
+
+/// An unbroken run of failures of one kind.
+#[derive(Clone, Copy)]
+struct Failing {
+    kind: FailureKind,
+    since: Instant,
+    last: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum FailureKind {
+    Refused,
+    Unreachable,
+    Other,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Plan {
+    pub(super) open: usize,
+    /// How many ungreeted connections to keep beyond those wanted, if some are to be closed.
+    pub(super) surplus: Option<usize>,
+    pub(super) wake: Deadline,
+}
+
+impl Plan {
+    fn wait(until: Instant) -> Self {
+        Self { wake: Some(until), ..Self::default() }
+    }
+}
+
+impl Pacer {
+    /// `opened` is when each ungreeted connection was, oldest first. `established_since` gives the
+    /// round trip of any that TCP has set up, among those opened at a time or later.
+    pub(super) fn plan(
+        &mut self,
+        now: Instant,
+        wanted: usize,
+        opened: &[Instant],
+        established_since: impl FnOnce(Instant) -> Option<Duration>,
+    ) -> Plan {
+        match self.state {
+            _ if wanted == 0 => return Plan::default(),
+            State::BackingOff { until } if now < until => return Plan::wait(until),
+            _ => {}
+        }
+        let quiet_since = self.quiet_since(opened.first().copied()).unwrap_or(now);
+        if now < quiet_since + self.patience() {
+            self.state = State::Steady;
+            return self.top_up(now, wanted, opened, quiet_since);
+        }
+        let rounds = match self.state {
+            State::Probing(rounds) => rounds,
+            _ => Rounds { last: opened[0], next: now, size: 1, spent: 0 },
+        };
+        if now < rounds.next {
+            return Plan::wait(rounds.next);
+        }
+        let quiet = now - quiet_since;
+        let Some(round_trip) = established_since(rounds.last) else {
+            let pause = (quiet / 2).clamp(SYN_RETRY_LEAST, SYN_RETRY_MOST);
+            if now < rounds.last + pause {
+                return Plan::wait(rounds.last + pause);
+            }
+            return self.round(now, Rounds { size: 1, ..rounds }, SLOW_ROUND, 3);
+        };
+        self.round_trip = round_trip;
+        let (size, period) = match quiet.saturating_sub(2 * round_trip) {
+            _ if quiet < self.patience() => return Plan::wait(quiet_since + self.patience()),
+            _ if rounds.spent >= BURST_BUDGET => (RARE_BURST, RARE_ROUND),
+            waited if waited < BURST_AFTER => (1, SLOW_ROUND),
+            _ => ((4 * rounds.size).min(BURST), QUICK_ROUND),
+        };
+        self.round(now, Rounds { size, ..rounds }, period + 2 * round_trip, 2 * size + 2)
+    }
+
+    /// One connection finds out whether the host is there. Once it greets, each request gets one.
+    fn top_up(
+        &self,
+        now: Instant,
+        wanted: usize,
+        opened: &[Instant],
+        quiet_since: Instant,
+    ) -> Plan {
+        let fresh = &opened[opened.partition_point(|&at| at + self.patience() <= now)..];
+        let is_greeting =
+            self.failing.is_none() && self.last_greeting.is_some_and(|at| now < at + CACHE_LIFE);
+        let open = if is_greeting { wanted } else { 1 }.saturating_sub(fresh.len());
+        let watched = fresh.first().map_or(quiet_since, |&at| at.min(quiet_since));
+        Plan { open, surplus: Some(2 * WINDOW), wake: Some(watched + self.patience()) }
+    }
+
+    fn round(&mut self, now: Instant, rounds: Rounds, period: Duration, surplus: usize) -> Plan {
+        let (next, spent) = (now + period, rounds.spent + rounds.size);
+        self.state = State::Probing(Rounds { last: now, next, spent, ..rounds });
+        Plan { open: rounds.size, surplus: Some(surplus), wake: Some(next) }
+    }
+
+    /// Since when nothing has been greeted, given when the oldest ungreeted connection was opened.
+    pub(super) fn quiet_since(&self, oldest: Option<Instant>) -> Option<Instant> {
+        oldest.map(|oldest| self.last_greeting.map_or(oldest, |greeting| greeting.max(oldest)))
+    }
+
+    /// How long a greeting may take.
+    pub(super) fn patience(&self) -> Duration {
+        let measured =
+            self.slowest.map(|slowest| (4 * slowest).clamp(GREETING_LEAST, GREETING_MOST));
+        measured.unwrap_or(GREETING_UNKNOWN) + 2 * self.round_trip
+    }
+
+    pub(super) fn round_trip(&self) -> Duration {
+        self.round_trip
+    }
+
+    pub(super) fn last_greeting(&self) -> Option<Instant> {
+        self.last_greeting
+    }
+
+    pub(super) fn on_greeting(&mut self, now: Instant, opened: Instant, round_trip: Duration) {
+        let worn = self.slowest.unwrap_or_default() * 15 / 16;
+        self.slowest = Some(worn.max(now - opened));
+        (self.state, self.failing) = (State::Steady, None);
+        (self.last_greeting, self.round_trip) = (Some(now), round_trip);
+    }
+
+    /// A connection has failed. Says for how long they have been failing like that.
+    pub(super) fn on_failure(
+        &mut self,
+        now: Instant,
+        opened: Instant,
+        kind: FailureKind,
+    ) -> Duration {
+        let run = self.failing.filter(|run| run.kind == kind && opened < run.last + OUTAGE);
+        let since = run.map_or(opened, |run| run.since);
+        self.failing = Some(Failing { kind, since, last: now });
+        let pause = ((now - since) / 4).clamp(REFUSED_RETRY_LEAST, REFUSED_RETRY_MOST);
+        self.state = State::BackingOff { until: now + pause };
+        now - since
+    }
+
+    /// No request waits any more, so the next one need not sit out a pause that others earned.
+    pub(super) fn on_idle(&mut self) {
+        self.state = State::Steady;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: Duration = Duration::from_millis(1);
+
+    /// Runs the pacer for `span`, and gives the time of each connection that it opens. TCP sets
+    /// one up after `round_trip`, if ever, and nothing is greeted.
+    fn ungreeted(pacer: &mut Pacer, wanted: usize, round_trip: Option<u32>, span: u32) -> Vec<u32> {
+        let start = pacer.last_greeting.unwrap_or_else(Instant::now);
+        let (mut now, mut opened) = (start, Vec::new());
+        while now < start + span * MS {
+            let established = |since| {
+                let round_trip = round_trip? * MS;
+                opened.iter().any(|&at| at >= since && at + round_trip <= now).then_some(round_trip)
+            };
+            let plan = pacer.plan(now, wanted, &opened, established);
+            opened.extend(std::iter::repeat_n(now, plan.open));
+            now = plan.wake.filter(|&wake| wake > now).expect("it wakes later");
+        }
+        opened.iter().map(|&at| (at - start).as_millis() as u32).collect()
+    }
+
+    #[test]
+    fn a_silent_host_gets_about_one_connection_a_second_however_many_wait() {
+        let opened = ungreeted(&mut Pacer::default(), WINDOW, None, 10_000);
+        assert!((10..=15).contains(&opened.len()), "{opened:?}");
+    }
+
+    #[test]
+    fn a_distant_host_is_not_taken_for_a_stopped_one() {
+        // Its greeting would come after two round trips.
+        assert_eq!(ungreeted(&mut Pacer::default(), 1, Some(100), 250), [0]);
+    }
+
+    #[test]
+    fn stopped_processes_are_outnumbered_within_half_a_second_and_then_left_in_peace() {
+        let opened = ungreeted(&mut Pacer::default(), 1, Some(0), 4000);
+        let before = |limit| opened.iter().filter(|&&at| at < limit).count();
+        assert_eq!((before(150), before(200)), (1, 2));
+        assert!((64f64 / 65.).powi(before(500) as i32) < 1e-5);
+        assert!(opened.len() < 900);
+    }
+
+    #[test]
+    fn a_host_that_pauses_in_a_storm_gets_no_second_window() {
+        let (mut pacer, now) = (Pacer::default(), Instant::now());
+        pacer.on_greeting(now, now, Duration::ZERO);
+        let opened = ungreeted(&mut pacer, WINDOW, Some(0), 190);
+        assert!((WINDOW..=WINDOW + 4).contains(&opened.len()), "{opened:?}");
+    }
+
+    #[test]
+    fn an_outage_counts_from_its_first_failure_until_a_greeting_or_a_long_pause() {
+        let (mut pacer, start) = (Pacer::default(), Instant::now());
+        let fail = |pacer: &mut Pacer, at: u32| {
+            pacer.on_failure(start + at * MS, start + at * MS, FailureKind::Unreachable)
+        };
+        assert_eq!([0, 1000, 9000].map(|at| fail(&mut pacer, at)), [0, 1000, 0].map(|it| it * MS));
+        pacer.on_greeting(start + 9100 * MS, start + 9100 * MS, Duration::ZERO);
+        assert_eq!(fail(&mut pacer, 9200), Duration::ZERO);
+    }
+}

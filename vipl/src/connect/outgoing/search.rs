@@ -1,0 +1,434 @@
+//! Gets an attempt a socket to its waiter: at the waiter's name on this host, or through the port.
+//! After each try that comes to nothing, it decides when and where to try next.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::connector::{Connectors, PortFailure};
+use super::identity::Holds;
+use super::obstacle::{self, Obstacle, host_failure};
+use super::pacer::FailureKind;
+use crate::connect::address::with_zone;
+use crate::connect::context::Context;
+use crate::connect::descriptors::{NotOpened, Purpose};
+use crate::connect::rendezvous::name::{Whose, attempt_subject, binding_name};
+use crate::connect::rendezvous::watch::BindingWatch;
+use crate::connect::request::{ConnectParams, Id, Mode};
+use crate::connect::socket::{Family, HandshakeSocket};
+use crate::connect::tuning::*;
+use crate::os::socket::{Socket, is_exhaustion};
+use crate::transport::shm::Side;
+use crate::via::attributes::Transport;
+use crate::via::error::{Error, ErrorKind, Result};
+
+pub(super) struct Search {
+    id: Id,
+    mode: Mode,
+    /// The waiter's port, and its name if it is on this host.
+    port: SocketAddr,
+    local_name: Option<String>,
+    route: Route,
+    port_try: PortTry,
+    started: Instant,
+    hold_until: Instant,
+    /// When the last try ended, and how.
+    last_miss: (Instant, Obstacle),
+    misses: u32,
+    was_parked: bool,
+}
+
+enum Route {
+    /// The port is only a fallback, for a waiter of another user or user namespace.
+    Local {
+        next_try: Instant,
+        watch: BindingWatch,
+    },
+    Port,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum PortTry {
+    Never,
+    At(Instant),
+    /// It is queued or parked at the connector, or has been given a connection.
+    UnderWay,
+}
+
+/// Whether the peer of a peer request or resumption can find us.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Visibility {
+    Hidden,
+    ToThisHost,
+    ToAll,
+}
+
+impl Search {
+    pub(super) fn new(
+        cx: &mut Context,
+        connectors: &Connectors,
+        id: Id,
+        params: &ConnectParams,
+    ) -> Self {
+        let (now, remote, own) = (cx.now, params.remote.host, cx.config.host);
+        let mut port = with_zone(remote, cx.config.zone);
+        let is_local = cx.is_this_host(port);
+        if remote.ip().is_loopback() {
+            port = own;
+            port.set_port(remote.port());
+        }
+        let holds = matches!(params.mode, Mode::Client) && !cx.config.settings.strict;
+        let hold_until = if holds { now + HOLD } else { now };
+        let (mut route, mut port_try) = (Route::Port, PortTry::At(now));
+        if is_local && cx.can_use_shm(Side::Requester) {
+            route = Route::Local { next_try: now, watch: BindingWatch::default() };
+            let time = params.deadline.map_or(HOLD, |at| at.saturating_duration_since(now));
+            if !cx.config.settings.transports.has(Transport::Tcp) {
+                port_try = PortTry::Never;
+            } else if !connectors.find(port).is_some_and(|it| it.has_connected()) {
+                port_try = PortTry::At(hold_until.min(now + PORT_FALLBACK.min(time / 4)));
+            }
+        }
+        let subject = attempt_subject(params, &cx.config.settings.job, Whose::Theirs);
+        Self {
+            id,
+            mode: params.mode,
+            port,
+            local_name: is_local.then(|| binding_name(remote.port(), &subject, None)),
+            route,
+            port_try,
+            started: now,
+            hold_until,
+            last_miss: (now, if is_local { Obstacle::NoWaiter } else { Obstacle::NoAnswer }),
+            misses: 0,
+            was_parked: false,
+        }
+    }
+
+    pub(super) fn local_name(&self) -> Option<&str> {
+        self.local_name.as_deref()
+    }
+
+    /// Whether a connection through the port is only a fallback.
+    pub(super) fn prefers_local(&self) -> bool {
+        matches!(self.route, Route::Local { .. })
+    }
+
+    fn is_client(&self) -> bool {
+        matches!(self.mode, Mode::Client)
+    }
+
+    pub(super) fn hold_until(&self) -> Instant {
+        self.hold_until
+    }
+
+    pub(super) fn holds(&self, now: Instant) -> Holds {
+        let mut hold = self.hold_until.saturating_duration_since(now);
+        if self.hold_until > self.started {
+            // The hold may have gone by in our own queue.
+            hold = hold.max(BINDING_LINGER);
+        }
+        // Shared memory must win if a waiter of our own user comes meanwhile.
+        Holds {
+            at_port: if self.prefers_local() { Duration::ZERO } else { hold },
+            at_binding: hold,
+        }
+    }
+
+    pub(super) fn obstacle(&self, cx: &Context, connectors: &Connectors) -> Obstacle {
+        let (since, obstacle) = self.last_miss;
+        match self.route {
+            Route::Local { .. } if cx.descriptors.is_waiting(self.id) => Obstacle::NoDescriptors,
+            Route::Local { .. } => obstacle,
+            Route::Port => {
+                let connector = connectors.find(self.port);
+                connector.and_then(|it| it.obstacle(cx, self.id, since)).unwrap_or(obstacle)
+            }
+        }
+    }
+
+    /// Tries the waiter's name, if that is due.
+    pub(super) fn try_name(
+        &mut self,
+        cx: &mut Context,
+        visibility: Visibility,
+    ) -> Result<Option<HandshakeSocket>> {
+        let (is_client, backoff) = (self.is_client(), self.backoff());
+        let (Route::Local { next_try, watch }, Some(name)) = (&mut self.route, &self.local_name)
+        else {
+            return Ok(None);
+        };
+        if cx.now < *next_try && !watch.is_active() {
+            cx.timers.set(self.id, *next_try);
+            return Ok(None);
+        }
+        let (mut tried, mut pause) = (connect_to_name(cx, self.id, name)?, WATCHED_RETRY);
+        if matches!(tried, Tried::Absent) && cx.now < self.hold_until {
+            pause = watch.renew(cx, name, self.id).min(self.hold_until - cx.now);
+            tried = connect_to_name(cx, self.id, name)?;
+        }
+        let (pause, obstacle) = match tried {
+            Tried::Connected(socket) => {
+                *watch = BindingWatch::default();
+                return Ok(Some(socket));
+            }
+            Tried::Later => return Ok(None),
+            Tried::Full => (backoff, Obstacle::NoReply),
+            Tried::Absent if is_client => (pause, Obstacle::NoWaiter),
+            Tried::Absent
+                if matches!(self.mode, Mode::Peer) && visibility != Visibility::Hidden =>
+            {
+                (LOCAL_PEER_RETRY, Obstacle::NoWaiter)
+            }
+            Tried::Absent => (backoff, Obstacle::NoWaiter),
+        };
+        *next_try = cx.now + pause;
+        cx.timers.set(self.id, *next_try);
+        self.note_miss(cx.now, obstacle);
+        Ok(None)
+    }
+
+    /// The port has shown that there is a waiter. It may be one of our own user's, which has just
+    /// come.
+    pub(super) fn try_name_now(&mut self, cx: &mut Context) -> Result<Option<HandshakeSocket>> {
+        let tried = self.local_name.as_ref().map(|name| connect_to_name(cx, self.id, name));
+        Ok(if let Some(Tried::Connected(socket)) = tried.transpose()? {
+            Some(socket)
+        } else {
+            None
+        })
+    }
+
+    /// Queues for a connection to the port, if that is due.
+    pub(super) fn try_port(
+        &mut self,
+        cx: &mut Context,
+        connectors: &mut Connectors,
+        params: &ConnectParams,
+        visibility: Visibility,
+    ) -> Result<()> {
+        match self.port_try {
+            PortTry::Never | PortTry::UnderWay => {}
+            PortTry::At(at) if cx.now < at => cx.timers.set(self.id, at),
+            // Work on one host never makes a key.
+            PortTry::At(_) if self.prefers_local() && cx.existing_key().is_none() => {
+                self.plan_fallback(cx, connectors, visibility)
+            }
+            PortTry::At(_) if self.prefers_local() && !self.is_client() => {
+                self.park(cx, connectors, visibility)
+            }
+            PortTry::At(_) => {
+                if !self.prefers_local() {
+                    self.check_port(cx, params)?;
+                }
+                self.port_try = PortTry::UnderWay;
+                connectors.to(self.port).enqueue(cx, self.id, self.prefers_local());
+            }
+        }
+        Ok(())
+    }
+
+    fn check_port(&self, cx: &mut Context, params: &ConnectParams) -> Result<()> {
+        cx.network_transports()?;
+        cx.key().map_err(Error::logged)?;
+        let why = match self.port {
+            port if port.ip().is_unspecified() || port.port() == 0 => {
+                "that is not a host's address"
+            }
+            SocketAddr::V6(port) if port.ip().is_unicast_link_local() && port.scope_id() == 0 => {
+                "a link-local address needs its zone, as in fe80::2%eth0, or VIPL_DEVICE"
+            }
+            _ => return Ok(()),
+        };
+        Err(host_failure(params, ErrorKind::NotReachable, why))
+    }
+
+    pub(super) fn last_obstacle(&self) -> Obstacle {
+        self.last_miss.1
+    }
+
+    /// Whether a client has its answer: its hold is over, and no try is left.
+    pub(super) fn is_exhausted(&self, now: Instant) -> bool {
+        let is_sure = matches!(
+            self.last_miss.1,
+            Obstacle::NoWaiter | Obstacle::Refused | Obstacle::OtherUser
+        );
+        let has_tried_all = match self.route {
+            Route::Local { .. } => {
+                self.port_try == PortTry::Never || now >= self.hold_until + RARE_ROUND
+            }
+            Route::Port => self.misses != 0,
+        };
+        self.is_client() && is_sure && has_tried_all && self.last_miss.0 >= self.hold_until
+    }
+
+    fn note_miss(&mut self, now: Instant, obstacle: Obstacle) {
+        // Our own user's name will go on being absent, and is the lesser news.
+        let is_known = (self.last_miss.1, obstacle) == (Obstacle::OtherUser, Obstacle::NoWaiter);
+        self.last_miss = (now, if is_known { Obstacle::OtherUser } else { obstacle });
+        self.misses += 1;
+    }
+
+    fn backoff(&self) -> Duration {
+        let longest = if self.is_client() { BINDING_LINGER } else { LONGEST_RETRY };
+        (POLL * (1 << self.misses.min(10))).min(longest)
+    }
+
+    /// An exchange on a socket of this family has come to nothing. `pause` is the least until the
+    /// next.
+    pub(super) fn on_miss(
+        &mut self,
+        cx: &mut Context,
+        connectors: &mut Connectors,
+        (family, obstacle, pause): (Family, Obstacle, Duration),
+        visibility: Visibility,
+    ) {
+        let at = cx.now + self.backoff().max(pause);
+        self.leave_connector(cx, connectors);
+        match (&mut self.route, family) {
+            (Route::Local { next_try, .. }, Family::Unix) => {
+                *next_try = at;
+                self.note_miss(cx.now, obstacle);
+                if self.port_try == PortTry::UnderWay {
+                    self.plan_fallback(cx, connectors, visibility);
+                }
+            }
+            (Route::Local { .. }, Family::Tcp) if obstacle == Obstacle::OtherUser => {
+                (self.last_miss.1, self.port_try) = (obstacle, PortTry::Never)
+            }
+            (Route::Local { .. }, Family::Tcp) => self.plan_fallback(cx, connectors, visibility),
+            (Route::Port, _) => {
+                self.note_miss(cx.now, obstacle);
+                self.port_try = PortTry::At(at);
+                if obstacle == Obstacle::NoWaiter && pause.is_zero() && !self.is_client() {
+                    self.park(cx, connectors, visibility);
+                }
+            }
+        }
+    }
+
+    fn plan_fallback(
+        &mut self,
+        cx: &mut Context,
+        connectors: &mut Connectors,
+        visibility: Visibility,
+    ) {
+        let again = cx.now + (cx.now - self.started).max(PORT_FALLBACK);
+        if !self.is_client() && cx.loaded_key().is_some() {
+            self.park(cx, connectors, visibility);
+        } else if cx.now < self.hold_until {
+            self.port_try = PortTry::At(again.min(self.hold_until));
+            cx.timers.set(self.id, again.min(self.hold_until));
+        } else {
+            self.port_try = PortTry::Never;
+        }
+    }
+
+    fn park(&mut self, cx: &mut Context, connectors: &mut Connectors, visibility: Visibility) {
+        let peer_will_connect = visibility == Visibility::ToAll
+            && (matches!(self.mode, Mode::Peer) || self.prefers_local());
+        let first = if peer_will_connect { RECHECK_FIRST } else { RECHECK_SOON };
+        (self.port_try, self.was_parked) = (PortTry::UnderWay, true);
+        connectors.to(self.port).park(cx, self.id, first, self.prefers_local());
+    }
+
+    pub(super) fn on_port_failure(
+        &mut self,
+        cx: &mut Context,
+        connectors: &mut Connectors,
+        params: &ConnectParams,
+        PortFailure { code, kind, lasted }: PortFailure,
+        visibility: Visibility,
+    ) -> Result<()> {
+        if self.prefers_local() {
+            self.leave_connector(cx, connectors);
+            self.plan_fallback(cx, connectors, visibility);
+            return Ok(());
+        }
+        let obstacle = match code {
+            Some(code) if is_exhaustion(&io::Error::from_raw_os_error(code)) => {
+                return Err(Error::system("connect", &io::Error::from_raw_os_error(code)));
+            }
+            Some(libc::ECONNREFUSED) if self.local_name.is_some() => Obstacle::NoWaiter,
+            Some(libc::ECONNREFUSED) => Obstacle::Refused,
+            Some(libc::ETIMEDOUT) => Obstacle::NoAnswer,
+            None | Some(libc::ECONNRESET | libc::EPIPE | libc::ECONNABORTED) => Obstacle::HungUp,
+            Some(code) => {
+                let may_pass = code == libc::EADDRNOTAVAIL
+                    || (kind == FailureKind::Unreachable && lasted < OUTAGE);
+                // A suspended peer's host may be away too.
+                if !may_pass && !matches!(self.mode, Mode::Resume { .. }) {
+                    return Err(obstacle::unreachable(params, code));
+                }
+                Obstacle::Unreachable(code)
+            }
+        };
+        self.note_miss(cx.now, obstacle);
+        let is_expected = matches!(self.mode, Mode::Resume { .. });
+        if obstacle == Obstacle::Refused && lasted >= REFUSED_WARNING && !is_expected {
+            // Only for the warning: a program that asks in a loop never shows the error.
+            let _ = obstacle::refused(params);
+        }
+        if kind == FailureKind::Refused && !self.is_client() && visibility == Visibility::ToAll {
+            self.park(cx, connectors, visibility);
+        }
+        Ok(())
+    }
+
+    /// From now on, only the port is tried.
+    pub(super) fn use_network(&mut self, cx: &mut Context, connectors: &mut Connectors) {
+        self.leave_connector(cx, connectors);
+        (self.route, self.port_try) = (Route::Port, PortTry::At(cx.now));
+        (self.misses, self.last_miss) = (0, (cx.now, Obstacle::Queued));
+    }
+
+    /// Our name has been bound. The peer may have looked for it before, and now waits for us.
+    pub(super) fn on_bound(&mut self, now: Instant) {
+        match &mut self.route {
+            Route::Local { next_try, .. } => *next_try = now,
+            Route::Port => self.port_try = PortTry::At(now),
+        }
+    }
+
+    /// The peer's request has taken the place of ours.
+    pub(super) fn on_incoming(&mut self, cx: &mut Context, connectors: &mut Connectors) {
+        self.leave_connector(cx, connectors);
+        if self.port_try != PortTry::Never {
+            connectors.to(self.port).on_incoming(cx);
+            self.port_try = PortTry::At(cx.now);
+        }
+        self.on_bound(cx.now);
+    }
+
+    pub(super) fn on_connected(&self, cx: &mut Context, connectors: &mut Connectors) {
+        connectors.to(self.port).on_connected(cx, self.was_parked);
+    }
+
+    pub(super) fn leave_connector(&self, cx: &mut Context, connectors: &mut Connectors) {
+        if connectors.find(self.port).is_some() {
+            connectors.to(self.port).leave(cx, self.id);
+        }
+    }
+}
+
+enum Tried {
+    Connected(HandshakeSocket),
+    Absent,
+    /// The waiter's queue is full.
+    Full,
+    Later,
+}
+
+fn connect_to_name(cx: &mut Context, id: Id, name: &str) -> Result<Tried> {
+    let failed = |error| Error::system("connect", &error);
+    Ok(match cx.open(Purpose::Connect, id, || Socket::connect_local(name)) {
+        Ok((socket, permit)) if socket.is_own_user() => {
+            let socket = HandshakeSocket::new(socket, Family::Unix, permit, &cx.poller, id);
+            Tried::Connected(socket.map_err(failed)?)
+        }
+        Err(NotOpened::Wait) => Tried::Later,
+        Err(NotOpened::Failed(error)) if is_exhaustion(&error) => return Err(failed(error)),
+        Err(NotOpened::Failed(error)) if error.kind() == io::ErrorKind::WouldBlock => Tried::Full,
+        _ => Tried::Absent,
+    })
+}

@@ -1,0 +1,98 @@
+//! Bounds the TCP clients that have not proved their key. It has no clock or I/O.
+//!
+//! When it is full, new connections wait in the kernel's queue. Only a client that is overdue makes
+//! way for them, so a storm of real clients loses none.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use crate::connect::request::Id;
+use crate::connect::tuning::{
+    ADMISSION_GROWTH, ADMISSION_MEMORY, EVICTION_GRACE, MOST_UNAUTHENTICATED, UNAUTHENTICATED,
+};
+use crate::os::park::Deadline;
+
+#[derive(Default)]
+pub(crate) struct Admission {
+    /// When each may be evicted.
+    by_time: BTreeSet<(Instant, Id)>,
+    by_id: FxHashMap<Id, Instant>,
+    /// The room that proofs have earned, and until when.
+    earned: Option<(usize, Instant)>,
+}
+
+impl Admission {
+    pub(crate) fn insert(&mut self, id: Id, round_trip: Duration, now: Instant) {
+        let overdue = now + EVICTION_GRACE + 3 * round_trip;
+        self.remove(id);
+        self.by_id.insert(id, overdue);
+        self.by_time.insert((overdue, id));
+    }
+
+    /// Says whether it was there.
+    pub(crate) fn remove(&mut self, id: Id) -> bool {
+        self.by_id.remove(&id).is_some_and(|at| self.by_time.remove(&(at, id)))
+    }
+
+    /// The client has proved its key, or has been passed to the process that will check it.
+    pub(crate) fn pass(&mut self, id: Id, now: Instant) {
+        if self.remove(id) {
+            self.earned = Some((self.earned(now) + ADMISSION_GROWTH, now + ADMISSION_MEMORY));
+        }
+    }
+
+    fn earned(&self, now: Instant) -> usize {
+        self.earned.filter(|&(_, until)| now < until).map_or(0, |(room, _)| room)
+    }
+
+    pub(crate) fn is_full(&self, now: Instant) -> bool {
+        self.by_id.len() >= (UNAUTHENTICATED + self.earned(now)).min(MOST_UNAUTHENTICATED)
+    }
+
+    /// The client to drop if room is needed. Other processes pass clients on without asking, so
+    /// beyond the highest limit, even one that is not overdue must go.
+    pub(crate) fn evictable(&self, now: Instant) -> Option<Id> {
+        let &(overdue, id) = self.by_time.first()?;
+        (overdue <= now || self.by_id.len() > MOST_UNAUTHENTICATED).then_some(id)
+    }
+
+    pub(crate) fn next_evictable(&self) -> Deadline {
+        self.by_time.first().map(|&(overdue, _)| overdue)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn filled(now: Instant) -> Admission {
+        let mut admission = Admission::default();
+        (0..UNAUTHENTICATED as Id).for_each(|id| admission.insert(id, Duration::ZERO, now));
+        admission
+    }
+
+    #[test]
+    fn only_an_overdue_client_makes_way() {
+        let now = Instant::now();
+        let mut admission = filled(now);
+        admission.insert(0, Duration::from_millis(100), now);
+        assert!(admission.is_full(now));
+        assert_eq!(admission.evictable(now), None);
+        assert_eq!(admission.evictable(now + EVICTION_GRACE), Some(1), "0 is far away");
+    }
+
+    #[test]
+    fn proofs_make_room_for_a_while_and_hang_ups_do_not() {
+        let now = Instant::now();
+        let mut admission = filled(now);
+        admission.remove(0);
+        admission.insert(0, Duration::ZERO, now);
+        assert!(admission.is_full(now));
+        admission.pass(0, now);
+        admission.insert(0, Duration::ZERO, now);
+        assert!(!admission.is_full(now));
+        assert!(admission.is_full(now + ADMISSION_MEMORY));
+    }
+}

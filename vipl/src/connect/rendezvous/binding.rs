@@ -1,0 +1,222 @@
+//! The abstract socket at which requests find the waiters on one discriminator.
+//!
+//! One process at a time holds a name. Another that waits on it connects as a rival, and is hung up
+//! on when the holder lets go, which it does after each request and whenever it stops waiting.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::acceptor::Acceptor;
+use super::watch::BindingWatch;
+use crate::connect::backlog::Backlog;
+use crate::connect::context::Context;
+use crate::connect::descriptors::Permit;
+use crate::connect::message::{Packet, kind};
+use crate::connect::request::Id;
+use crate::connect::socket::{Family, HandshakeSocket};
+use crate::connect::tuning::{BINDING_LINGER, HOLD, OVERLOAD_SLACK, REBIND};
+use crate::os::park::Deadline;
+use crate::os::socket::{Socket, is_exhaustion};
+use crate::via::error::{Error, Result, warn_once};
+
+pub(crate) struct Binding {
+    id: Id,
+    name: String,
+    state: State,
+    backlogs: VecDeque<Arc<Backlog>>,
+    /// Authenticated requests for which there is no waiter yet, oldest first.
+    held: BTreeSet<Id>,
+    last_served: Option<Instant>,
+    idle_since: Option<Instant>,
+}
+
+enum State {
+    Unbound {
+        not_before: Instant,
+    },
+    /// Another process has the name. If it has not greeted by then, it is taken to be stopped.
+    Queued {
+        holder: HandshakeSocket,
+        greets_by: Deadline,
+    },
+    Bound {
+        acceptor: Acceptor,
+        rivals: Vec<HandshakeSocket>,
+    },
+}
+
+/// What `serve` leaves to the manager.
+pub(crate) struct Served {
+    /// Requests that must ask again, as the name has gone to a rival.
+    pub(crate) turned_away: BTreeSet<Id>,
+    pub(crate) is_needed: bool,
+}
+
+impl Binding {
+    pub(crate) fn new(id: Id, name: String, now: Instant) -> Self {
+        let (backlogs, held, last_served, idle_since) = Default::default();
+        let state = State::Unbound { not_before: now };
+        Self { id, name, state, backlogs, held, last_served, idle_since }
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn attach(&mut self, backlog: Arc<Backlog>) {
+        self.backlogs.push_back(backlog);
+    }
+
+    /// The discriminator, escaped, if anyone waits on it.
+    pub(crate) fn waited_on(&self) -> Option<String> {
+        self.backlogs.front().map(|backlog| backlog.discriminator.to_string())
+    }
+
+    /// Fails the current or next wait.
+    pub(crate) fn report(&self, error: &Error) {
+        self.backlogs.iter().for_each(|backlog| backlog.report(error));
+    }
+
+    pub(crate) fn hold(&mut self, request: Id) {
+        self.held.insert(request);
+    }
+
+    /// Says whether it was held.
+    pub(crate) fn forget(&mut self, request: Id) -> bool {
+        self.held.remove(&request)
+    }
+
+    /// Whether the program is working through its requests, so that a held one's turn will come.
+    pub(crate) fn is_serving(&self, now: Instant) -> bool {
+        self.last_served.is_some_and(|at| now < at + HOLD)
+    }
+
+    pub(crate) fn add_rival(&mut self, mut rival: HandshakeSocket) {
+        if let Some(discriminator) = self.waited_on() {
+            warn_once!(
+                "several processes wait on the discriminator {discriminator}, and each request goes to one of them; set VIPL_JOB to keep jobs apart, or VIPL_PORT to give each rank its own host address"
+            );
+        }
+        if let State::Bound { rivals, .. } = &mut self.state {
+            rival.pass_to(self.id);
+            rival.release_permit();
+            rivals.push(rival);
+        }
+    }
+
+    /// Takes the name if it can, and gives the connections that have come.
+    pub(crate) fn accept(&mut self, cx: &mut Context) -> Vec<(Socket, Permit)> {
+        self.backlogs.retain(|backlog| backlog.has_room());
+        if !self.backlogs.is_empty()
+            && let Err(error) = self.contend(cx)
+        {
+            self.report(&error);
+            self.unbind(cx, cx.now + BINDING_LINGER);
+        }
+        let mut sockets = Vec::new();
+        if let State::Bound { acceptor, rivals } = &mut self.state {
+            rivals.retain_mut(|rival| rival.read().is_ok());
+            if let Err(error) = acceptor.accept_local(cx, &mut sockets) {
+                self.report(&error);
+            }
+        }
+        sockets
+    }
+
+    /// Takes the name, or a place in the queue for it.
+    fn contend(&mut self, cx: &mut Context) -> Result<()> {
+        match &mut self.state {
+            State::Bound { .. } => return Ok(()),
+            State::Unbound { not_before } if cx.now < *not_before => {
+                cx.timers.set(self.id, *not_before);
+                return Ok(());
+            }
+            State::Unbound { .. } => {}
+            State::Queued { holder, greets_by } => {
+                if let Ok(greeting) = holder.read() {
+                    greets_by.take_if(|_| greeting.is_some());
+                    let is_stopped = greets_by.take_if(|at| cx.now >= *at).is_some();
+                    cx.timers.set(self.id, *greets_by);
+                    if let Some(discriminator) = self.waited_on().filter(|_| is_stopped) {
+                        warn_once!(
+                            "a process that seems to be stopped waits on the discriminator {discriminator}, and gets its requests; end it, or set VIPL_JOB to keep jobs apart"
+                        );
+                    }
+                    return Ok(());
+                }
+            }
+        }
+        self.state = State::Unbound { not_before: cx.now };
+        let failed = |error| Error::system("wait for a connection", &error);
+        match Socket::listen_local(&self.name).and_then(|it| Acceptor::new(cx, it, self.id)) {
+            Ok(acceptor) => {
+                tracing::debug!(name = self.name, discriminator = self.waited_on(), "bound");
+                self.state = State::Bound { acceptor, rivals: Vec::new() };
+                cx.bound.insert(self.name.clone(), self.id);
+                BindingWatch::notify(&self.name);
+                return Ok(());
+            }
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(error) => return Err(failed(error)),
+        }
+        let watched = |it| HandshakeSocket::new(it, Family::Unix, None, &cx.poller, self.id);
+        match Socket::connect_local(&self.name).and_then(watched) {
+            Ok(holder) if !holder.raw().is_own_user() => {
+                return Err(Error::resource("another user holds the socket name of this discriminator; set VIPL_JOB to a secret value").logged());
+            }
+            Ok(holder) if holder.write(&Packet::bare(kind::RIVAL)).is_ok() => {
+                tracing::debug!(name = self.name, "queued behind another process");
+                let greets_by = Some(cx.now + OVERLOAD_SLACK);
+                cx.timers.set(self.id, greets_by);
+                self.state = State::Queued { holder, greets_by };
+            }
+            Err(error) if is_exhaustion(&error) => return Err(failed(error)),
+            _ => cx.timers.set(self.id, cx.now + REBIND),
+        }
+        Ok(())
+    }
+
+    fn unbind(&mut self, cx: &mut Context, not_before: Instant) {
+        cx.bound.remove(&self.name);
+        cx.timers.set(self.id, not_before);
+        self.state = State::Unbound { not_before };
+    }
+
+    /// Gives held requests to waiters. `offer` says whether the backlog took one.
+    pub(crate) fn serve(
+        &mut self,
+        cx: &mut Context,
+        mut offer: impl FnMut(&mut Context, Id, &Arc<Backlog>) -> bool,
+    ) -> Served {
+        let mut has_served = false;
+        while let Some(&request) = self.held.first()
+            && let Some(backlog) = self.backlogs.pop_front()
+        {
+            if offer(cx, request, &backlog) {
+                self.held.pop_first();
+                (has_served, self.last_served) = (true, Some(cx.now));
+            }
+            if backlog.has_room() {
+                self.backlogs.push_back(backlog);
+            }
+        }
+        let mut turned_away = BTreeSet::new();
+        let has_rivals = matches!(&self.state, State::Bound { rivals, .. } if !rivals.is_empty());
+        if has_rivals && (has_served || self.backlogs.is_empty()) {
+            self.unbind(cx, cx.now + REBIND);
+            turned_away = std::mem::take(&mut self.held);
+        }
+        if !self.backlogs.is_empty() || !self.held.is_empty() {
+            self.idle_since = None;
+            return Served { turned_away, is_needed: true };
+        }
+        let until = *self.idle_since.get_or_insert(cx.now) + BINDING_LINGER;
+        cx.timers.set(self.id, until);
+        Served {
+            turned_away,
+            is_needed: matches!(self.state, State::Bound { .. }) && cx.now < until,
+        }
+    }
+}

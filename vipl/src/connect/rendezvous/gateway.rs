@@ -1,0 +1,178 @@
+//! This process's part of the shared port: it accepts connections while there is room for them,
+//! and runs the handoff of each.
+
+use rustc_hash::FxHashMap;
+
+use super::acceptor::Accepted;
+use super::admission::Admission;
+use super::handoff::{Handoff, HandoffStep};
+use super::port::Port;
+use crate::connect::context::Context;
+use crate::connect::message::Packet;
+use crate::connect::request::{Id, new_id};
+use crate::connect::socket::HandshakeSocket;
+use crate::connect::tuning::ACCEPTS_PER_TURN;
+use crate::os::socket::Socket;
+use crate::via::attributes::Transport;
+use crate::via::error::{Error, Result, warn_once};
+
+#[derive(Default)]
+pub(crate) struct Gateway {
+    port: Option<Port>,
+    /// The port is paused until a client leaves `admission`.
+    awaits_room: bool,
+    handoffs: FxHashMap<Id, Box<Handoff>>,
+    /// The handoffs, and the incoming requests that have been challenged.
+    admission: Admission,
+}
+
+/// What the gateway leaves to the manager.
+pub(crate) enum GatewayEvent {
+    /// A client has come for one of our own names. It keeps its id.
+    Arrived { id: Id, owner: Id, client: HandshakeSocket, preamble: Box<Packet> },
+    /// This incoming request must be dropped, to make room.
+    Evict(Id),
+    /// A client could not be taken, for lack of resources.
+    Failed(Error),
+}
+
+impl Gateway {
+    /// Opens the port if it should be, and says whether it is open. That fails only if shared
+    /// memory cannot stand in.
+    pub(crate) fn open(&mut self, cx: &mut Context) -> Result<bool> {
+        let transports = cx.config.settings.transports;
+        if self.port.is_none() && transports.has_network() {
+            let ready = cx.network_transports().and_then(|_| cx.key());
+            match ready.and_then(|_| Port::open(cx, new_id())) {
+                Ok(port) => self.port = Some(port),
+                Err(error) if transports.has(Transport::Shm) => {
+                    warn_once!("only this host can connect: {error}")
+                }
+                Err(error) => return Err(Error::resource(error.logged().to_string())),
+            }
+        }
+        Ok(self.port.is_some())
+    }
+
+    pub(crate) fn handoffs(&self) -> usize {
+        self.handoffs.len()
+    }
+
+    /// `None` if `id` is not the gateway's.
+    pub(crate) fn advance(&mut self, cx: &mut Context, id: Id) -> Option<Vec<GatewayEvent>> {
+        let mut events = Vec::new();
+        if let Some(handoff) = self.handoffs.remove(&id) {
+            events.extend(self.advance_handoff(cx, id, handoff));
+        } else {
+            self.port.as_mut().filter(|port| port.id() == id)?.maintain(cx);
+            self.accept(cx, &mut events);
+        }
+        Some(events)
+    }
+
+    fn advance_handoff(
+        &mut self,
+        cx: &mut Context,
+        id: Id,
+        handoff: Box<Handoff>,
+    ) -> Option<GatewayEvent> {
+        let port = &mut self.port;
+        let step =
+            handoff.advance(cx, |cx, ip| port.iter_mut().for_each(|port| port.steer(cx, ip)));
+        let event = match step {
+            HandoffStep::Pending(handoff) => {
+                self.handoffs.insert(id, handoff);
+                return None;
+            }
+            HandoffStep::Ours { owner, client, preamble } => {
+                Some(GatewayEvent::Arrived { id, owner, client, preamble })
+            }
+            HandoffStep::Passed => {
+                self.admission.pass(id, cx.now);
+                None
+            }
+            HandoffStep::Dropped => None,
+            HandoffStep::Failed(error) => Some(GatewayEvent::Failed(error)),
+        };
+        cx.forget(id);
+        self.forget(cx, id);
+        event
+    }
+
+    fn accept(&mut self, cx: &mut Context, events: &mut Vec<GatewayEvent>) {
+        let Some(mut port) = self.port.take() else { return };
+        self.awaits_room = false;
+        for _ in 0..ACCEPTS_PER_TURN {
+            let accepted = match self.admission.is_full(cx.now) {
+                true if port.has_connection() => Accepted::Later,
+                true => break,
+                false => port.accept(cx),
+            };
+            match accepted {
+                Accepted::Connection(socket, permit) => {
+                    let (id, round_trip) = (new_id(), socket.round_trip());
+                    if let Some(handoff) = Handoff::start(cx, id, socket, permit) {
+                        self.admission.insert(id, round_trip, cx.now);
+                        self.handoffs.insert(id, Box::new(handoff));
+                    }
+                }
+                Accepted::Nothing => break,
+                Accepted::Later | Accepted::Exhausted(_) if self.evict(cx, events) => {
+                    // The manager may have to close it first.
+                    cx.wake(port.id());
+                    if !events.is_empty() {
+                        break;
+                    }
+                }
+                Accepted::Later => {
+                    port.pause();
+                    self.awaits_room = true;
+                    cx.timers.set(port.id(), self.admission.next_evictable());
+                    break;
+                }
+                Accepted::Exhausted(error) => {
+                    events.push(GatewayEvent::Failed(error));
+                    break;
+                }
+            }
+        }
+        self.port = Some(port);
+    }
+
+    /// Says whether there was a client to evict.
+    fn evict(&mut self, cx: &mut Context, events: &mut Vec<GatewayEvent>) -> bool {
+        let Some(id) = self.admission.evictable(cx.now) else { return false };
+        tracing::debug!(id, "an overdue client makes room");
+        self.admission.remove(id);
+        cx.forget(id);
+        if self.handoffs.remove(&id).is_none() {
+            events.push(GatewayEvent::Evict(id));
+        }
+        true
+    }
+
+    /// An incoming request has been challenged, and counts until it has answered.
+    pub(crate) fn on_challenge(
+        &mut self,
+        cx: &mut Context,
+        id: Id,
+        socket: &Socket,
+    ) -> Vec<GatewayEvent> {
+        let mut events = Vec::new();
+        while self.admission.is_full(cx.now) && self.evict(cx, &mut events) {}
+        self.admission.insert(id, socket.round_trip(), cx.now);
+        events
+    }
+
+    pub(crate) fn on_authenticated(&mut self, cx: &mut Context, id: Id) {
+        self.admission.pass(id, cx.now);
+        self.forget(cx, id);
+    }
+
+    pub(crate) fn forget(&mut self, cx: &mut Context, id: Id) {
+        self.admission.remove(id);
+        if let Some(port) = self.port.as_ref().filter(|_| self.awaits_room) {
+            cx.wake(port.id());
+        }
+    }
+}

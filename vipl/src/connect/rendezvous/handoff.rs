@@ -1,0 +1,212 @@
+//! Takes a connection from the shared port to the process that it is for. Whichever process the
+//! kernel gives it to greets it, reads its preamble, and passes both to the binding that is named.
+
+use std::io;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use tracing::{Span, debug, debug_span, field};
+
+use super::name::binding_name;
+use super::watch::BindingWatch;
+use crate::connect::context::{Context, Provoked};
+use crate::connect::descriptors::{NotOpened, Permit, Purpose};
+use crate::connect::message::{Foreign, Packet, Preamble, Refusal, VERSION, kind};
+use crate::connect::request::Id;
+use crate::connect::socket::{Family, HandshakeSocket};
+use crate::connect::tuning::{AUTHENTICATION, HOLD, REBIND, STEERING_EVIDENCE};
+use crate::os::socket::{Socket, is_congestion, is_exhaustion};
+use crate::via::error::Error;
+
+pub(crate) struct Handoff {
+    id: Id,
+    client: HandshakeSocket,
+    gives_up_at: Instant,
+    stage: Stage,
+    span: Span,
+}
+
+enum Stage {
+    AwaitingPreamble,
+    Searching(Box<Wanted>, BindingWatch),
+    /// Descriptors in flight count against the whole user, so one goes only to a process that runs.
+    AwaitingGreeting(Box<Wanted>, HandshakeSocket),
+    Passing(Box<Wanted>, HandshakeSocket),
+}
+
+struct Wanted {
+    preamble: Packet,
+    /// Any of them will do.
+    names: Vec<String>,
+    hold_until: Instant,
+}
+
+pub(crate) enum HandoffStep {
+    Pending(Box<Handoff>),
+    /// The binding is one of our own, with this id.
+    Ours {
+        owner: Id,
+        client: HandshakeSocket,
+        preamble: Box<Packet>,
+    },
+    Passed,
+    Dropped,
+    Failed(Error),
+}
+
+impl Handoff {
+    /// Greets a new connection.
+    pub(crate) fn start(cx: &mut Context, id: Id, socket: Socket, permit: Permit) -> Option<Self> {
+        socket.tune_tcp().ok()?;
+        let client = HandshakeSocket::new(socket, Family::Tcp, permit, &cx.poller, id).ok()?;
+        client.write(&Packet::bare(kind::GREETING)).ok()?;
+        let from = || client.raw().peer_address().map(field::display);
+        let span = debug_span!("handoff", id, from = from());
+        let gives_up_at = cx.now + AUTHENTICATION;
+        cx.timers.set(id, gives_up_at);
+        Some(Self { id, client, gives_up_at, stage: Stage::AwaitingPreamble, span })
+    }
+
+    /// `on_stall` is given the address at which a client has met stopped processes.
+    pub(crate) fn advance(
+        mut self: Box<Self>,
+        cx: &mut Context,
+        on_stall: impl FnOnce(&mut Context, IpAddr),
+    ) -> HandoffStep {
+        let _span = self.span.clone().entered();
+        match (self.client.read(), &self.stage) {
+            _ if cx.now >= self.gives_up_at => return HandoffStep::Dropped,
+            (Ok(None), _) => {}
+            (Ok(Some(preamble)), Stage::AwaitingPreamble) => {
+                let Some(wanted) = self.wanted(cx, preamble) else { return HandoffStep::Dropped };
+                if preamble.body::<Preamble>().overtaken >= STEERING_EVIDENCE
+                    && let Some(ip) = self.client.raw().local_ip()
+                {
+                    on_stall(cx, ip);
+                }
+                self.stage = Stage::Searching(Box::new(wanted), BindingWatch::default());
+            }
+            _ => return HandoffStep::Dropped,
+        }
+        cx.timers.set(self.id, self.gives_up_at);
+        self.pursue(cx).unwrap_or_else(|error| {
+            HandoffStep::Failed(Error::system("pass a connection on", &error))
+        })
+    }
+
+    fn wanted(&self, cx: &mut Context, packet: Packet) -> Option<Wanted> {
+        let from = self.client.raw().peer_address()?;
+        if let Err(Foreign::Version(version)) = packet.check() {
+            let text = format!(
+                "a client speaks protocol version {version}, and this library {VERSION}; install the same release on every host"
+            );
+            cx.warn_provoked(Provoked::Version, text);
+        }
+        (packet.check().is_ok() && packet.kind == kind::PREAMBLE).then_some(())?;
+        let (preamble, port) = (packet.body::<Preamble>(), cx.config.host.port());
+        let name = |from| binding_name(port, &preamble.subject, from);
+        let names = if preamble.names_host == 0 || cx.is_this_host(from) {
+            vec![name(None)]
+        } else {
+            let others = preamble.hosts.iter().map(|&ip| IpAddr::from(ip).to_canonical());
+            let others = others.filter(|&ip| !ip.is_unspecified() && ip != from.ip());
+            [from.ip()].into_iter().chain(others).map(Some).map(name).collect()
+        };
+        let hold = HOLD.min(Duration::from_millis(preamble.hold_ms.get().into()));
+        Some(Wanted { preamble: packet, names, hold_until: cx.now + hold })
+    }
+
+    fn pursue(mut self: Box<Self>, cx: &mut Context) -> io::Result<HandoffStep> {
+        // The binding may go to a rival before it has taken the connection.
+        let search_again = |wanted| Stage::Searching(wanted, BindingWatch::default());
+        self.stage = match self.stage {
+            Stage::AwaitingPreamble => return Ok(HandoffStep::Pending(self)),
+            Stage::Searching(wanted, mut watch) => match wanted.search(cx, self.id, &mut watch)? {
+                Found::Ours(owner) => {
+                    let preamble = Box::new(wanted.preamble);
+                    return Ok(HandoffStep::Ours { owner, client: self.client, preamble });
+                }
+                Found::Elsewhere(binding) => Stage::AwaitingGreeting(wanted, binding),
+                Found::NotYet => Stage::Searching(wanted, watch),
+                Found::Nobody => {
+                    debug!(name = wanted.names[0], "no waiter");
+                    let _ = self.client.write(&Refusal::NoWaiter.packet());
+                    return Ok(HandoffStep::Dropped);
+                }
+            },
+            Stage::AwaitingGreeting(wanted, mut binding) => match binding.read() {
+                Ok(None) => Stage::AwaitingGreeting(wanted, binding),
+                Ok(Some(_)) => {
+                    self.stage = Stage::Passing(wanted, binding);
+                    return self.pursue(cx);
+                }
+                Err(_) => {
+                    cx.timers.set(self.id, cx.now + REBIND);
+                    search_again(wanted)
+                }
+            },
+            Stage::Passing(wanted, binding) => {
+                let written = binding.write_with(&wanted.preamble, self.client.raw());
+                match written {
+                    Ok(()) => {
+                        debug!(name = wanted.names[0], "passed on");
+                        return Ok(HandoffStep::Passed);
+                    }
+                    Err(error) => {
+                        cx.timers.set(self.id, cx.now + REBIND);
+                        match is_congestion(&error) {
+                            true => Stage::Passing(wanted, binding),
+                            false => search_again(wanted),
+                        }
+                    }
+                }
+            }
+        };
+        Ok(HandoffStep::Pending(self))
+    }
+}
+
+enum Found {
+    Ours(Id),
+    Elsewhere(HandshakeSocket),
+    NotYet,
+    Nobody,
+}
+
+impl Wanted {
+    fn search(&self, cx: &mut Context, id: Id, watch: &mut BindingWatch) -> io::Result<Found> {
+        let found = self.look(cx, id)?;
+        if !matches!(found, Found::Nobody) || cx.now >= self.hold_until {
+            return Ok(found);
+        }
+        let pause = watch.renew(cx, &self.names[0], id);
+        cx.timers.set(id, self.hold_until.min(cx.now + pause));
+        Ok(match self.look(cx, id)? {
+            Found::Nobody => Found::NotYet,
+            found => found,
+        })
+    }
+
+    fn look(&self, cx: &mut Context, id: Id) -> io::Result<Found> {
+        for name in &self.names {
+            if let Some(&owner) = cx.bound.get(name) {
+                return Ok(Found::Ours(owner));
+            }
+            match cx.open(Purpose::Handoff, id, || Socket::connect_local(name)) {
+                Ok((socket, permit)) if socket.is_own_user() => {
+                    let socket = HandshakeSocket::new(socket, Family::Unix, permit, &cx.poller, id);
+                    return socket.map(Found::Elsewhere);
+                }
+                Err(NotOpened::Wait) => return Ok(Found::NotYet),
+                Err(NotOpened::Failed(error)) if is_exhaustion(&error) => return Err(error),
+                // The waiter is there, and its queue is full.
+                Err(NotOpened::Failed(error)) if error.kind() == io::ErrorKind::WouldBlock => {
+                    cx.timers.set(id, cx.now + REBIND);
+                    return Ok(Found::NotYet);
+                }
+                _ => {}
+            }
+        }
+        Ok(Found::Nobody)
+    }
+}
