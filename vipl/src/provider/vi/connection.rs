@@ -123,7 +123,9 @@ impl Established {
             (Ok(new), _) => {
                 debug!(target: TARGET, parent: &self.remote.span, transport = %new.transport, "resumed");
                 self.remote.transport = new.transport;
-                self.remote.peer = Peer { address: self.remote.peer.address.clone(), ..new.peer };
+                // The session keeps its first token, as every release expects.
+                self.remote.peer.route = new.peer.route;
+                self.remote.peer.capabilities = new.peer.capabilities;
                 self.link.resume(new.pipe);
             }
             (Err(error), Some(Reconnect::Searching(_))) => {
