@@ -100,7 +100,7 @@ pub fn blocked<T: std::marker::Send + 'static>(
     let is_asleep = || {
         let syscall = std::fs::read_to_string(&wchan).expect("the call has not returned");
         let number = syscall.split(' ').next().and_then(|number| number.parse().ok());
-        matches!(number, Some(libc::SYS_futex | libc::SYS_futex_waitv))
+        matches!(number, Some(libc::SYS_futex | libc::SYS_futex_waitv | libc::SYS_ppoll))
     };
     until("the thread to sleep", || (0..200).all(|_| is_asleep()).then_some(()));
     thread

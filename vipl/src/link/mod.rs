@@ -30,7 +30,7 @@ pub(crate) use self::recv::{Polled, Read};
 pub(crate) use self::rules::admit;
 use self::send::Sender;
 use crate::os::park::{Deadline, earliest};
-use crate::transport::{AnyPipe, Failure, Flush, Interest, SelectiveWakeup};
+use crate::transport::{AnyPipe, CallerWakeup, Failure, Flush, Interest, SelectiveWakeup};
 use crate::via::descriptor::Pinned;
 use crate::via::path::Path;
 use crate::via::queue::Posted;
@@ -85,6 +85,8 @@ pub(crate) struct Link {
     state: State,
     /// Nothing is ahead of the next send or message. Each turn of the general path works it out.
     is_idle: bool,
+    /// The pipe's count of output when it last looked at its timers.
+    timed_output: u64,
     flow: Flow,
     sender: Sender,
     receiver: Receiver,
@@ -94,7 +96,14 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) fn new(pipe: AnyPipe) -> Self {
         let (flow, sender, receiver) = Default::default();
-        Self { state: State::Open { pipe, pause: None }, is_idle: false, flow, sender, receiver }
+        Self {
+            state: State::Open { pipe, pause: None },
+            is_idle: false,
+            timed_output: 0,
+            flow,
+            sender,
+            receiver,
+        }
     }
 
     /// See `Sender::post_inline`.
@@ -244,6 +253,10 @@ impl Link {
         self.state.pipe()?.selective_wakeup()
     }
 
+    pub(crate) fn caller_wakeup(&mut self) -> Option<&mut dyn CallerWakeup> {
+        self.state.pipe()?.caller_wakeup()
+    }
+
     /// How many RDMA operations the peer has sent through the pipe that consume no receive.
     pub(crate) fn one_sided(&self) -> u32 {
         self.receiver.one_sided()
@@ -284,6 +297,7 @@ impl Link {
 
     /// Does what depends on time, and says when that is next needed. Progress must follow.
     pub(crate) fn handle_timeout(&mut self, endpoint: &Endpoint, now: Instant) -> Deadline {
+        self.timed_output = self.pipe_output();
         let (pipe, absence, is_mutual) = match &mut self.state {
             State::Open { pipe, pause: Some(pause) } => {
                 (Some(pipe), pause.absence, pause.is_mutual())
@@ -303,19 +317,28 @@ impl Link {
         earliest(rnr.flatten(), own)
     }
 
-    pub(crate) fn bulk_written(&self) -> u64 {
-        self.sender.bulk_written()
+    /// Whether nothing is queued, owed or half done.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.is_idle
     }
 
-    /// Whether nothing is left to do or to time, if that was so at that count of bulk bytes.
-    pub(crate) fn is_settled_since(&mut self, bulk_written: u64) -> bool {
-        self.is_idle && !self.is_batched() && self.bulk_written() == bulk_written
+    /// Whether the pipe has had output that may need a timer, since the last `handle_timeout`.
+    #[inline]
+    pub(crate) fn has_untimed_output(&mut self) -> bool {
+        self.pipe_output() != self.timed_output
+    }
+
+    #[inline]
+    fn pipe_output(&mut self) -> u64 {
+        let batched = self.state.pipe().and_then(AnyPipe::batched);
+        batched.map_or(self.sender.bulk_written(), |pipe| pipe.written())
     }
 
     /// A number that changes while output gets anywhere.
     pub(crate) fn output_mark(&self, endpoint: &Endpoint) -> u64 {
         let departed = self.sender.in_flight.departed;
-        self.bulk_written() + self.flow.requests() + departed + endpoint.counters.sent
+        self.sender.bulk_written() + self.flow.requests() + departed + endpoint.counters.sent
     }
 
     /// Whether the link needs its pin on a region to stay.
@@ -381,7 +404,7 @@ impl Link {
                 .into_iter()
                 .for_each(|pipe| pipe.set_landed(self.flow.landed()));
             self.receiver.unexpected.restart_wait();
-            self.state = State::Open { pipe, pause: None };
+            (self.state, self.timed_output) = (State::Open { pipe, pause: None }, 0);
         }
     }
 

@@ -15,11 +15,11 @@ use super::rules::{self, Match};
 use crate::os::span::{Cursor, Span};
 use crate::transport::{AnyPipe, Flush, InlinePipe, Interest, PublishedGrants};
 use crate::via::attributes::Access;
-use crate::via::descriptor::Pinned;
+use crate::via::descriptor::{DescriptorAddress, Pinned};
 use crate::via::path::Path;
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
-use crate::via::status::{Fault, Operation};
+use crate::via::status::{Fault, Operation, Status};
 
 /// The bulk bytes that one call writes, at most, before it returns to other work.
 const BULK_PER_CALL: u64 = 2 << 20;
@@ -61,7 +61,14 @@ impl Sender {
             _ if !endpoint.send.has_room() => return false,
             (Operation::Send, 1) if !endpoint.needs_ack() && flow.has_credit() => {}
             (Operation::RdmaWrite, 2) => {
-                return self.write_inline(endpoint, flow, pipe, (posted, descriptor), path);
+                // A whole `Posted` would go through the stack, for sends too.
+                return self.write_inline(
+                    endpoint,
+                    flow,
+                    pipe,
+                    (descriptor.address(), posted.region),
+                    path,
+                );
             }
             _ => return false,
         }
@@ -88,10 +95,17 @@ impl Sender {
         endpoint: &mut Endpoint,
         flow: &Flow,
         pipe: &mut impl PublishedGrants,
-        (posted, descriptor): (Posted, Pinned),
+        (address, region): (DescriptorAddress, u64),
         path: Path,
     ) -> bool {
-        let posted = Posted { operation: Operation::RdmaWrite, segments: 2, ..posted };
+        let posted = Posted {
+            address,
+            region,
+            segments: 2,
+            operation: Operation::RdmaWrite,
+            status: Status(0),
+        };
+        let Ok(descriptor) = rules::reopen(endpoint, posted, path) else { return false };
         let (mut region, mut data) = (0, Span::EMPTY);
         let list = |handle, span| (region, data) = (handle, span);
         let Ok(work) = rules::check_send(endpoint, posted, descriptor, path, list) else {

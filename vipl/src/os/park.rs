@@ -51,17 +51,30 @@ pub(crate) fn block_on<T>(poll: impl FnMut(&Waker) -> Poll<T>) -> T {
 
 /// Those who wait for one condition. It lives under the lock that guards the condition.
 #[derive(Debug, Default)]
-pub(crate) struct Sleepers(Vec<Waker>);
+pub(crate) struct Sleepers(Vec<(Waker, Wait)>);
+
+/// How a sleeper waits for the items of a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    /// Any item wakes it. A task may never be polled again, so it must wait like this.
+    Shared,
+    /// It is sure to look once it is woken, so each item wakes only one such.
+    Exclusive,
+}
 
 impl Sleepers {
     pub(crate) fn add(&mut self, waker: &Waker) {
+        self.add_as(waker, Wait::Shared);
+    }
+
+    pub(crate) fn add_as(&mut self, waker: &Waker, wait: Wait) {
         if !self.has(waker) {
-            self.0.push(waker.clone());
+            self.0.push((waker.clone(), wait));
         }
     }
 
     pub(crate) fn remove(&mut self, waker: &Waker) {
-        self.0.retain(|known| !known.will_wake(waker));
+        self.0.retain(|(known, _)| !known.will_wake(waker));
     }
 
     #[inline]
@@ -69,16 +82,28 @@ impl Sleepers {
         self.0.is_empty()
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub(crate) fn has(&self, waker: &Waker) -> bool {
-        self.0.iter().any(|known| known.will_wake(waker))
+        self.0.iter().any(|(known, _)| known.will_wake(waker))
     }
 
     /// Moves everybody to `woken`, to be woken once the lock is released.
     #[inline]
     pub(crate) fn release(&mut self, woken: &mut Wakeups) {
         if !self.0.is_empty() {
-            woken.0.append(&mut self.0);
+            self.release_for(usize::MAX, woken);
         }
+    }
+
+    /// Likewise for those whom that many new items concern, the longest asleep first.
+    pub(crate) fn release_for(&mut self, mut items: usize, woken: &mut Wakeups) {
+        let concerned = self.0.extract_if(.., |(_, wait)| {
+            *wait == Wait::Shared || items.checked_sub(1).map(|left| items = left).is_some()
+        });
+        woken.0.extend(concerned.map(|(waker, _)| waker));
     }
 }
 

@@ -18,14 +18,20 @@ impl Readiness {
     /// The queue is not empty.
     #[inline]
     pub(crate) fn raise(&mut self, woken: &mut Wakeups) {
+        self.raise_for(usize::MAX, woken);
+    }
+
+    /// The queue has that many new items.
+    #[inline]
+    pub(crate) fn raise_for(&mut self, items: usize, woken: &mut Wakeups) {
         if self.has_audience() {
-            self.tell_audience(woken);
+            self.tell_audience(items, woken);
         }
     }
 
     #[inline(never)]
-    fn tell_audience(&mut self, woken: &mut Wakeups) {
-        self.nudge(woken);
+    fn tell_audience(&mut self, items: usize, woken: &mut Wakeups) {
+        self.sleepers.release_for(items, woken);
         if let Some((flag, raised @ false)) = &mut self.event {
             flag.raise();
             *raised = true;

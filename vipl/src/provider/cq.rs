@@ -1,9 +1,12 @@
 //! A completion queue: its entries, and the VIs that are worth polling for more.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use super::handlers::Notify;
+use super::mailbox::Task;
 use super::object::{Owner, object};
+use super::policy::arming::{Action, Arming};
 use super::policy::cq_activity::VisitCost;
 use crate::os::readiness::Readiness;
 use crate::via::attributes::WorkQueue;
@@ -26,6 +29,8 @@ pub(crate) struct Cq {
     /// The VIs that a poll visits, each with `total` at its last visit. The others are armed.
     active: Vec<(Handle, u64)>,
     next_visit: usize,
+    /// While it is polled busily, it is watched in place of the VIs that it has disarmed.
+    pub(crate) arming: Arming,
     pub(crate) empty_polls: u32,
     /// How many of its VIs are connected.
     pub(crate) connected: usize,
@@ -54,7 +59,7 @@ pub(crate) fn reserve(entries: &mut VecDeque<Entry>, size: usize) -> Result<()> 
 
 impl Cq {
     pub(crate) fn new(owner: Owner, entries: VecDeque<Entry>) -> Self {
-        let (total, active, next_visit, empty_polls, connected, readiness, notify) =
+        let (total, active, next_visit, arming, empty_polls, connected, readiness, notify) =
             Default::default();
         Self {
             owner,
@@ -62,6 +67,7 @@ impl Cq {
             total,
             active,
             next_visit,
+            arming,
             empty_polls,
             connected,
             readiness,
@@ -99,6 +105,26 @@ impl Cq {
     #[inline]
     pub(crate) fn active_len(&self) -> usize {
         self.active.len()
+    }
+
+    pub(crate) fn active(&self) -> impl Iterator<Item = Handle> {
+        self.active.iter().map(|&(vi, _)| vi)
+    }
+
+    /// Counts a visit that does not arm, and says whether the CQ is busy enough to disarm its VI.
+    #[inline]
+    pub(crate) fn count_visit(&mut self, handle: Handle) -> bool {
+        if self.arming.on_poll(false, Instant::now) != Action::None {
+            self.watch(handle);
+        }
+        !self.arming.is_armed()
+    }
+
+    #[inline]
+    pub(crate) fn watch(&mut self, handle: Handle) {
+        if self.arming.watch() {
+            self.owner.context.device.mailbox.send(Task::WatchCq(handle));
+        }
     }
 
     /// The next VI to visit, and what that costs if it is fruitless.

@@ -13,6 +13,8 @@ use crate::via::handle::Handle;
 pub(crate) enum Task {
     /// Visit this VI at each tick.
     Watch(Handle),
+    /// Look at each tick whether this CQ is still being polled.
+    WatchCq(Handle),
     /// Serve this VI now.
     Serve(Handle),
     Connect(Command),
@@ -36,7 +38,7 @@ impl Mailbox {
 
     #[inline(never)]
     pub(crate) fn send(&self, task: Task) {
-        let can_wait = matches!(task, Task::Watch(_));
+        let can_wait = matches!(task, Task::Watch(_) | Task::WatchCq(_));
         let _ = self.sender.send(task);
         if !(can_wait && self.ticking.swap(true, SeqCst))
             && let Some(poller) = &*self.poller.lock()

@@ -2,6 +2,7 @@
 //! decides when.
 
 use std::cell::Cell;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
@@ -13,7 +14,7 @@ use super::process::Blocked;
 use super::vi::{Vi, with_vi};
 use crate::os::futex::Parker;
 use crate::os::park::{Deadline, Wakeups};
-use crate::transport::WaitWord;
+use crate::transport::WaitSource;
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 
@@ -109,18 +110,19 @@ pub(super) fn block_on_vi<T>(
     mut poll: impl FnMut(&mut Vi, &Waker) -> Poll<T>,
 ) -> Result<Option<T>> {
     let (_blocked, parker) = (Blocked::new(), Arc::<Parker>::default());
-    let (waker, mut reference, mut word) = (Waker::from(parker.clone()), None::<Reference>, None);
+    let (waker, mut reference, mut source) = (Waker::from(parker.clone()), None::<Reference>, None);
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let is_last = left == Some(Duration::ZERO);
         let (polled, epoch) = with_vi(handle, |vi| {
             // Whatever we find ourselves needs no wake-up.
             vi.completions.forget_sleeper(&waker);
-            word.take().inspect(|word| vi.return_wait_word(word));
+            source.take().inspect(|source| vi.take_back(source, |_| false));
             let polled = poll(vi, &waker);
             match polled {
                 Poll::Pending if is_last => vi.completions.forget_sleeper(&waker),
-                Poll::Pending => word = vi.lend_wait_word(),
+                Poll::Pending if vi.lends_socket() && !parker.can_poll() => {}
+                Poll::Pending => source = vi.lend(),
                 Poll::Ready(_) => {}
             }
             (polled, vi.epoch)
@@ -134,6 +136,26 @@ pub(super) fn block_on_vi<T>(
             drop(reference.take());
             reference = Reference::take(handle, &waker);
         }
-        parker.sleep(word.as_ref().map(WaitWord::futex), left);
+        sleep(&parker, source.iter(), left);
+    }
+}
+
+/// `sources` are one word, or any number of sockets.
+pub(super) fn sleep<'a>(
+    parker: &Parker,
+    sources: impl Iterator<Item = &'a WaitSource>,
+    limit: Option<Duration>,
+) {
+    let mut sources = sources.peekable();
+    match sources.peek() {
+        None => parker.sleep(None, limit),
+        Some(WaitSource::Word(word)) => parker.sleep(Some(word.futex()), limit),
+        Some(WaitSource::Socket(..)) => {
+            let sockets = sources.filter_map(|source| match source {
+                WaitSource::Socket(socket, events) => Some((socket.as_fd().as_raw_fd(), *events)),
+                WaitSource::Word(_) => None,
+            });
+            parker.poll(sockets, limit)
+        }
     }
 }

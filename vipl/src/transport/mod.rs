@@ -16,7 +16,8 @@ pub(crate) use self::direct::{
     Transfer, VerbsAddress,
 };
 pub(crate) use self::pipe::{
-    Batched, Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags, SelectiveWakeup, WaitWord,
+    Batched, CallerWakeup, Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags,
+    SelectiveWakeup, WaitSource,
 };
 pub(crate) use self::record::Found;
 pub(crate) use self::shm::{await_active_copies, await_peer};
@@ -52,6 +53,14 @@ impl AnyPipe {
         match self {
             Self::Shm(pipe) => Some(&mut **pipe),
             Self::Tcp(_) | Self::Verbs(_) => None,
+        }
+    }
+
+    pub(crate) fn caller_wakeup(&mut self) -> Option<&mut dyn CallerWakeup> {
+        match self {
+            Self::Shm(pipe) => Some(&mut **pipe),
+            Self::Tcp(pipe) => Some(&mut **pipe),
+            Self::Verbs(_) => None,
         }
     }
 

@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::record::Found;
 use crate::os::mapping::Mapping;
 use crate::os::park::Deadline;
+use crate::os::socket::Socket;
 use crate::os::span::{Cursor, Span};
 use crate::via::path::Path;
 
@@ -129,15 +130,25 @@ pub(crate) trait InlinePipe: Pipe {
 pub(crate) trait SelectiveWakeup {
     /// Asks for events only for one-sided records.
     fn disarm(&mut self);
-
-    /// Lets one caller sleep where the peer wakes it directly. The pipe must be armed.
-    fn lend_wait_word(&mut self) -> Option<WaitWord>;
-
-    /// The peer may have used up the wake-up, so the pipe no longer counts as armed.
-    fn return_wait_word(&mut self, word: &WaitWord);
 }
 
-/// A futex word on which a caller sleeps without the VI's lock.
+/// A pipe that can wake one sleeping caller directly, in place of the progress thread.
+pub(crate) trait CallerWakeup {
+    /// The pipe must be armed. `None` if another caller has it.
+    fn lend(&mut self) -> Option<WaitSource>;
+
+    /// The wake-up may have been used, so the pipe no longer counts as armed.
+    fn take_back(&mut self, source: &WaitSource);
+}
+
+/// What a caller sleeps on, without the VI's lock.
+pub(crate) enum WaitSource {
+    Word(WaitWord),
+    /// With the `poll` events to wait for.
+    Socket(Arc<Socket>, i16),
+}
+
+/// A futex word in shared memory.
 pub(crate) struct WaitWord {
     pub(super) memory: Arc<Mapping>,
     pub(super) offset: usize,

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::pipe::{Batched, Failure, Interest, Pipe, RecordFlags};
+use super::pipe::{Batched, CallerWakeup, Failure, Interest, Pipe, RecordFlags, WaitSource};
 use crate::os::park::Deadline;
 use crate::os::poller::{Interest as EpollFlags, QUIET, Watched};
 use crate::os::socket::{Socket, would_block};
@@ -24,7 +24,9 @@ const SILENCE_CHECK: Duration = Duration::from_millis(500);
 
 pub(crate) struct TcpPipe {
     socket: Watched<Arc<Socket>>,
+    /// What the poller waits for, and what a sleeping caller does in its place.
     interest: EpollFlags,
+    lent: EpollFlags,
     staged: Vec<u8>,
     /// How many bytes the kernel has taken, and how many of those it is known to have sent.
     accepted: u64,
@@ -57,6 +59,7 @@ impl TcpPipe {
         Self {
             socket,
             interest: QUIET,
+            lent: EpollFlags::empty(),
             staged: Vec::new(),
             accepted: 0,
             departed: 0,
@@ -99,6 +102,12 @@ impl TcpPipe {
         let from_staged = count.min(self.staged.len());
         self.staged.drain(..from_staged);
         count - from_staged
+    }
+
+    fn set_interest(&mut self, interest: EpollFlags) {
+        if std::mem::replace(&mut self.interest, interest) != interest {
+            self.socket.watch(interest);
+        }
     }
 
     fn set_writable_when_sent(&mut self, on: bool) {
@@ -220,10 +229,7 @@ impl Pipe for TcpPipe {
         self.set_writable_when_sent(departure && !needs_room);
         let mut interest = EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT;
         interest.set(EpollFlags::EPOLLOUT, (needs_room || departure) && !self.write_failed);
-        if interest != self.interest {
-            self.interest = interest;
-            self.socket.watch(interest);
-        }
+        self.set_interest(interest - self.lent);
         self.emptied = false;
         self.taken != self.input.len()
     }
@@ -281,6 +287,24 @@ impl Batched for TcpPipe {
             self.departed = self.accepted.saturating_sub(self.socket.unsent() as u64);
         }
         self.departed
+    }
+}
+
+impl CallerWakeup for TcpPipe {
+    fn lend(&mut self) -> Option<WaitSource> {
+        if !self.lent.is_empty() || !self.interest.contains(EpollFlags::EPOLLIN) {
+            return None;
+        }
+        self.lent = self.interest - QUIET;
+        self.set_interest(QUIET);
+        // epoll's events have the values of poll's.
+        Some(WaitSource::Socket(Arc::clone(&self.socket), self.lent.bits() as i16))
+    }
+
+    fn take_back(&mut self, source: &WaitSource) {
+        if matches!(source, WaitSource::Socket(socket, _) if Arc::ptr_eq(socket, &self.socket)) {
+            (self.lent, self.emptied) = (EpollFlags::empty(), false);
+        }
     }
 }
 

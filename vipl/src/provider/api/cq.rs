@@ -3,20 +3,24 @@
 
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::task::{Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::work::event_fd;
 use crate::link::Polled;
-use crate::os::park::{block_until, deadline_after};
+use crate::os::futex::Parker;
+use crate::os::park::{Deadline, Wait, deadline_after};
 use crate::provider::cq::{Cq, CqHandler, Entry, reserve};
 use crate::provider::handlers::Job;
 use crate::provider::nic::{Counted, Nic, Uses, check_limit};
 use crate::provider::object::Object;
+use crate::provider::policy::cq_activity::FEW;
 use crate::provider::policy::spin::ends_turn;
 use crate::provider::process::Blocked;
-use crate::provider::vi::{Vi, with_vi};
-use crate::provider::wait::{spin, timed_out, yield_if_due};
+use crate::provider::vi::{Vi, Visit, with_vi};
+use crate::provider::wait::{sleep, spin, timed_out, yield_if_due};
+use crate::transport::WaitSource;
 use crate::via::attributes::WorkQueue;
 use crate::via::error::Result;
 use crate::via::handle::Handle;
@@ -42,21 +46,30 @@ pub fn resize_cq(cq: Handle, size: usize) -> Result<()> {
 #[inline]
 fn sweep(
     handle: Handle,
-    waker: Option<&Waker>,
+    waker: Option<(&Waker, Wait)>,
     mut take: impl FnMut(&mut Cq) -> Option<Entry>,
 ) -> Result<(Option<Entry>, u32)> {
     let mut cq = Cq::lock(handle)?;
     let arms = waker.is_some() || cq.readiness.has_event();
     let mut visits = cq.active_len();
+    if arms {
+        cq.arming.on_polling_stopped();
+    }
     loop {
         if let Some(entry) = take(&mut cq) {
             return Ok((Some(entry), 0));
         }
         let Some((vi, cost)) = (visits != 0).then(|| cq.next_visit(arms)).flatten() else { break };
         visits -= 1;
+        let visit = match arms {
+            true => Visit::Arm,
+            false if cq.count_visit(handle) => Visit::PollAndDisarm,
+            false => Visit::Poll,
+        };
         if !arms && !ends_turn(cq.empty_polls.wrapping_add(1)) {
-            // This is against the lock order, but entering never waits.
-            match Vi::enter(vi).map_or(Polled::Unknown, |mut vi| vi.visit_inline(handle, cost)) {
+            // This is against the lock order, but neither waits.
+            let locked = Vi::enter(vi).or_else(|| Vi::try_lock(vi, cq.active_len()));
+            match locked.map_or(Polled::Unknown, |mut vi| vi.visit_inline(handle, cost)) {
                 Polled::Received => {
                     cq.bypass();
                     return Ok((Some((vi, WorkQueue::Recv)), 0));
@@ -66,14 +79,17 @@ fn sweep(
             }
         }
         drop(cq);
-        let visited = with_vi(vi, |vi| vi.visit(handle, cost, arms));
+        let visited = with_vi(vi, |vi| vi.visit(handle, cost, visit));
         cq = Cq::lock(handle)?;
-        if visited.is_err() {
-            cq.deactivate(vi);
+        match visited {
+            // A tick may have ended the watch while the lock was released.
+            Ok(true) => cq.watch(handle),
+            Ok(false) => {}
+            Err(_) => cq.deactivate(vi),
         }
     }
     cq.readiness.lower();
-    waker.inspect(|waker| cq.readiness.sleepers.add(waker));
+    waker.inspect(|&(waker, wait)| cq.readiness.sleepers.add_as(waker, wait));
     cq.empty_polls = cq.empty_polls.wrapping_add(1);
     Ok((None, cq.empty_polls))
 }
@@ -93,7 +109,7 @@ pub fn cq_done(cq: Handle) -> Result<Option<(Handle, WorkQueue)>> {
 
 /// Takes an entry, or has `waker` called when there may be one.
 pub fn cq_poll(cq: Handle, waker: &Waker) -> Poll<Result<(Handle, WorkQueue)>> {
-    sweep(cq, Some(waker), pop)
+    sweep(cq, Some((waker, Wait::Shared)), pop)
         .map(|(entry, _)| entry)
         .transpose()
         .map_or(Poll::Pending, Poll::Ready)
@@ -109,11 +125,46 @@ pub fn cq_wait(cq: Handle, timeout: Option<Duration>) -> Result<(Handle, WorkQue
     {
         return result;
     }
-    let (_blocked, mut used) = (Blocked::new(), None);
-    let result =
-        block_until(deadline_after(timeout), |waker| cq_poll(cq, used.insert(waker.clone())));
-    used.inspect(|waker| forget_cq_waker(cq, waker));
-    result.unwrap_or_else(|| Err(timed_out("a completion")))
+    block_on_cq(cq, deadline_after(timeout))?.ok_or_else(|| timed_out("a completion"))
+}
+
+/// `None` means that the deadline passed.
+fn block_on_cq(handle: Handle, deadline: Deadline) -> Result<Option<Entry>> {
+    let (_blocked, parker) = (Blocked::new(), Arc::<Parker>::default());
+    let waker = Waker::from(parker.clone());
+    loop {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        if let (Some(entry), _) = sweep(handle, Some((&waker, Wait::Exclusive)), pop)? {
+            return Ok(Some(entry));
+        }
+        let is_last = left == Some(Duration::ZERO);
+        let sockets = if is_last { Vec::new() } else { borrow_sockets(handle, &parker) };
+        if !is_last {
+            sleep(&parker, sockets.iter().map(|(_, socket)| socket), left);
+        }
+        // Whatever we find ourselves needs no wake-up.
+        let is_alone = Cq::find(handle).is_some_and(|mut cq| {
+            cq.readiness.sleepers.remove(&waker);
+            !cq.readiness.has_audience()
+        });
+        for (vi, socket) in sockets {
+            let _ = with_vi(vi, |vi| vi.take_back(&socket, |cq| cq == handle && is_alone));
+        }
+        // An entry may have used up its wake-up on us.
+        if is_last {
+            return Ok(pop(&mut *Cq::lock(handle)?));
+        }
+    }
+}
+
+/// The only sleeper of a CQ with few active VIs waits on their sockets itself.
+fn borrow_sockets(handle: Handle, parker: &Parker) -> Vec<(Handle, WaitSource)> {
+    let cq =
+        Cq::find(handle).filter(|cq| cq.active_len() <= FEW && cq.readiness.sleepers.len() == 1);
+    let active: Vec<_> = cq.map(|cq| cq.active().collect()).unwrap_or_default();
+    let borrow =
+        |vi: &mut Vi| (vi.lends_socket() && parker.can_poll()).then(|| vi.lend()).flatten();
+    active.into_iter().filter_map(|vi| Some((vi, with_vi(vi, borrow).ok()??))).collect()
 }
 
 /// `VipCQNotify`.
@@ -132,7 +183,7 @@ fn next_call(handle: Handle, waker: &Waker) -> Poll<Option<Job>> {
         return Poll::Pending;
     }
     let mut job = None;
-    let swept = sweep(handle, Some(waker), |cq| {
+    let swept = sweep(handle, Some((waker, Wait::Shared)), |cq| {
         let (vi, queue) = pop(cq)?;
         let (nic, handler) = (cq.owner.context.nic, cq.notify.handlers.pop_front()?);
         job = Some(Box::new(move || handler(nic, vi, queue)) as Job);

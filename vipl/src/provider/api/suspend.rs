@@ -193,6 +193,13 @@ fn restart(nics: &[Arc<Nic>], devices: &[Arc<Device>]) -> Result<()> {
         // The old thread's lists and timers went with it, and mail for it is out of date.
         device.mailbox.receiver.try_iter().for_each(drop);
         vis_of(device).into_iter().for_each(|vi| _ = with_vi(vi, Vi::on_new_thread));
+        for nic in nics.iter().filter(|nic| Arc::ptr_eq(&nic.context.device, device)) {
+            nic.tables
+                .lock()
+                .cqs
+                .iter()
+                .for_each(|(_, cq)| cq.object.lock().arming = Default::default());
+        }
         *device.config.lock() = config;
         // Under the registry's lock, so that a device whose last handle was just closed stays stopped.
         let registry = REGISTRY.get().lock();

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use crate::os::park::deadline_after;
+use crate::os::park::{Wait, deadline_after};
 use crate::os::readiness::Readiness;
 use crate::provider::handlers::Job;
 use crate::provider::object::Object;
@@ -99,14 +99,17 @@ pub fn wait(vi: Handle, queue: WorkQueue, timeout: Option<Duration>) -> Result<D
             Err(error) => Some(Err(error)),
         };
     spin(timeout, look).unwrap_or_else(|| {
-        block_on_vi(vi, deadline_after(timeout), |vi, waker| vi.poll_queue(queue, waker))?
-            .ok_or_else(|| timed_out("a descriptor"))
+        block_on_vi(vi, deadline_after(timeout), |vi, waker| {
+            vi.poll_queue(queue, waker, Wait::Exclusive)
+        })?
+        .ok_or_else(|| timed_out("a descriptor"))
     })
 }
 
 /// Like `wait`, but has `waker` called rather than sleeping.
 pub fn poll(vi: Handle, queue: WorkQueue, waker: &Waker) -> Poll<Result<Dequeued>> {
-    with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.poll_queue(queue, waker)))??.map(Ok)
+    with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.poll_queue(queue, waker, Wait::Shared)))??
+        .map(Ok)
 }
 
 /// Takes back a waker that is no longer waiting.
@@ -131,7 +134,9 @@ fn next_call(handle: Handle, queue: WorkQueue, waker: &Waker) -> Poll<Option<Job
         if !vi.completions.of(queue).notify.is_pending() {
             return Poll::Pending;
         }
-        let Poll::Ready(Dequeued::Done(descriptor, status)) = vi.poll_queue(queue, waker) else {
+        let Poll::Ready(Dequeued::Done(descriptor, status)) =
+            vi.poll_queue(queue, waker, Wait::Shared)
+        else {
             // An empty queue may yet be posted to.
             vi.completions.of(queue).readiness.sleepers.add(waker);
             return Poll::Pending;

@@ -1,7 +1,10 @@
 //! Who moves a VI's data: its callers while they poll, and the progress thread when they do not.
 //!
 //! A VI is *armed*, so that its pipe wakes the progress thread, or it is *watched*, so that the
-//! thread visits it at each tick. It is often both, and never neither.
+//! thread visits it at each tick. It is often both, and never neither. Only a CQ that is busy with
+//! many VIs is watched in their place, by this same policy, so that a tick need not visit them all.
+
+use std::time::{Duration, Instant};
 
 /// With this many polls between two ticks, the callers are doing the work.
 const BUSY: u32 = 32;
@@ -10,7 +13,13 @@ const BUSY: u32 = 32;
 const FRUITFUL_POLL: u32 = 8;
 
 /// For how many ticks a VI stays armed after its program was found just watching memory.
-const PASSIVE_TICKS: u8 = 32;
+const PASSIVE_TICKS: u16 = 32;
+
+/// A program that carries on this soon after a tick has finished its descriptor was spinning on the
+/// `Status`. If it mixes that with calls, the VI then stays armed: four times longer at each repeat.
+const PROMPT: Duration = Duration::from_micros(300);
+const SHORTEST_HOLD: u16 = 8;
+const LONGEST_HOLD: u16 = 1024;
 
 /// Rounds of progress before a VI with endless work has to wait its turn.
 pub(crate) const ROUNDS: usize = 8;
@@ -20,9 +29,11 @@ enum Mode {
     #[default]
     Armed,
     /// Armed, however much it is polled.
-    Passive { ticks_left: u8 },
+    Passive { ticks_left: u16 },
     /// Not armed, so its peer makes no system call to wake anyone.
     Polled,
+    /// Likewise, and its CQ is watched for it.
+    PolledByCq,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,6 +50,7 @@ enum Watch {
 pub(crate) enum Action {
     None,
     Watch,
+    Disarm,
     DisarmAndWatch,
 }
 
@@ -48,12 +60,26 @@ pub(crate) struct Arming {
     watch: Watch,
     /// Since the last tick, or since it was last armed.
     polls: u32,
+    /// When a tick finished a descriptor that the callers had left, and for how long that last kept
+    /// the VI armed.
+    missed_at: Option<Instant>,
+    hold: u16,
 }
 
 impl Arming {
     #[inline(always)]
     pub(crate) fn is_armed(&self) -> bool {
-        self.mode != Mode::Polled
+        !matches!(self.mode, Mode::Polled | Mode::PolledByCq)
+    }
+
+    /// Whether it is unarmed, and so sure of a tick of its own.
+    #[inline(always)]
+    pub(crate) fn is_polled(&self) -> bool {
+        self.mode == Mode::Polled
+    }
+
+    pub(crate) fn is_polled_by_cq(&self) -> bool {
+        self.mode == Mode::PolledByCq
     }
 
     pub(crate) fn is_watched(&self) -> bool {
@@ -62,7 +88,7 @@ impl Arming {
 
     /// Whether the progress thread may leave the work to the callers.
     pub(crate) fn is_busy(&self) -> bool {
-        self.mode == Mode::Polled && self.polls >= BUSY
+        self.is_polled_by_cq() || (self.is_polled() && self.polls >= BUSY)
     }
 
     /// Something has happened that may need a timer. True if the VI must be added to the ticks.
@@ -79,16 +105,40 @@ impl Arming {
     }
 
     #[inline]
-    pub(crate) fn on_poll(&mut self, found_work: bool) -> Action {
+    pub(crate) fn on_poll(&mut self, found_work: bool, now: impl FnOnce() -> Instant) -> Action {
         self.polls = self.polls.saturating_add(if found_work { FRUITFUL_POLL } else { 1 });
         match self.mode {
-            Mode::Armed if self.polls >= BUSY => {
-                self.mode = Mode::Polled;
-                Action::DisarmAndWatch
+            Mode::Armed | Mode::Passive { .. } if self.polls >= BUSY => {
+                self.disarm(Mode::Polled, now)
             }
-            Mode::Passive { .. } if self.polls >= BUSY => Action::Watch,
             _ => Action::None,
         }
+    }
+
+    /// A CQ that is busy, and watched, polls it.
+    pub(crate) fn on_cq_poll(&mut self, now: impl FnOnce() -> Instant) -> Action {
+        match self.mode {
+            Mode::PolledByCq => Action::None,
+            _ => self.disarm(Mode::PolledByCq, now),
+        }
+    }
+
+    #[cold]
+    fn disarm(&mut self, unarmed: Mode, now: impl FnOnce() -> Instant) -> Action {
+        if self.missed_at.take().is_some_and(|at| now() - at < PROMPT) && self.mode == Mode::Armed {
+            self.hold = (self.hold * 4).clamp(SHORTEST_HOLD, LONGEST_HOLD);
+            self.mode = Mode::Passive { ticks_left: self.hold };
+        }
+        if let Mode::Passive { .. } = self.mode {
+            return Action::Watch;
+        }
+        self.mode = unarmed;
+        if unarmed == Mode::Polled { Action::DisarmAndWatch } else { Action::Disarm }
+    }
+
+    /// A tick has finished a descriptor of an unarmed VI, whose caller was not held up in a poll.
+    pub(crate) fn on_missed(&mut self, now: Instant) {
+        self.missed_at = Some(now);
     }
 
     /// A caller that waits does the work, however few turns it gets on a crowded machine.
@@ -98,20 +148,23 @@ impl Arming {
     }
 
     /// A caller that slept in place of the progress thread is awake, and will probably be back
-    /// before long.
-    pub(crate) fn on_caller_woken(&mut self) -> Action {
-        self.mode = Mode::Polled;
-        Action::DisarmAndWatch
+    /// before long. Unless this disarms, the pipe must be armed again.
+    pub(crate) fn on_caller_woken(&mut self, now: impl FnOnce() -> Instant) -> Action {
+        self.disarm(Mode::Polled, now)
     }
 
     /// The callers have stopped polling, or are about to.
     pub(crate) fn on_polling_stopped(&mut self) {
         self.polls = 0;
+        // Its CQ may no longer be watched, and it is served until its pipe is armed.
+        if self.is_polled_by_cq() {
+            self.mode = Mode::Armed;
+        }
     }
 
     /// Nothing is left to do, and the pipe is armed.
     pub(crate) fn on_armed(&mut self) {
-        if self.mode == Mode::Polled {
+        if !self.is_armed() {
             self.mode = Mode::Armed;
         }
     }
@@ -123,10 +176,13 @@ impl Arming {
         }
     }
 
-    /// Says whether the progress thread must work until the pipe is armed. If not, it stays watched.
+    /// Says whether the progress thread must work until the pipe is armed.
     pub(crate) fn on_tick(&mut self) -> bool {
         let is_busy = self.is_busy();
         self.polls = 0;
+        if is_busy {
+            self.hold = self.hold.saturating_sub(self.hold / 16 + 1);
+        }
         self.mode = match self.mode {
             Mode::Passive { ticks_left: 1 } => Mode::Armed,
             Mode::Passive { ticks_left } => Mode::Passive { ticks_left: ticks_left - 1 },
@@ -135,9 +191,11 @@ impl Arming {
         !is_busy
     }
 
-    /// That work has been done, or is queued.
-    pub(crate) fn on_tick_served(&mut self) {
-        self.watch = if self.watch == Watch::Used { Watch::Idle } else { Watch::Off };
+    /// The tick's work has been done, or is queued.
+    pub(crate) fn end_tick(&mut self) {
+        if !self.is_polled() {
+            self.watch = if self.watch == Watch::Used { Watch::Idle } else { Watch::Off };
+        }
     }
 }
 
@@ -151,19 +209,20 @@ mod tests {
         policy: Arming,
         is_disarmed: bool,
         is_ticked: bool,
+        is_cq_ticked: bool,
     }
 
     impl Model {
         fn obey(&mut self, action: Action) {
-            self.is_disarmed |= action == Action::DisarmAndWatch;
-            if action != Action::None && self.policy.watch() {
+            self.is_disarmed |= matches!(action, Action::Disarm | Action::DisarmAndWatch);
+            if matches!(action, Action::Watch | Action::DisarmAndWatch) && self.policy.watch() {
                 assert!(!std::mem::replace(&mut self.is_ticked, true), "it is ticked twice");
             }
         }
 
         fn poll(&mut self, times: u32) {
             for _ in 0..times {
-                let action = self.policy.on_poll(false);
+                let action = self.policy.on_poll(false, Instant::now);
                 self.obey(action);
             }
         }
@@ -175,10 +234,16 @@ mod tests {
         }
 
         fn tick(&mut self) {
-            if self.is_ticked && self.policy.on_tick() {
-                self.arm();
-                self.policy.on_tick_served();
+            if self.is_ticked {
+                self.policy.on_tick().then(|| self.arm());
+                self.policy.end_tick();
                 self.is_ticked = self.policy.is_watched();
+            }
+        }
+
+        fn tick_idle_cq(&mut self) {
+            if std::mem::take(&mut self.is_cq_ticked) && self.policy.is_polled_by_cq() {
+                self.arm();
             }
         }
 
@@ -190,8 +255,15 @@ mod tests {
                 3 => self.arm(),
                 4 => self.policy.on_one_sided_work(),
                 5 => self.policy.on_wait(),
+                6 => self.policy.on_missed(Instant::now()),
+                7 => self.tick_idle_cq(),
+                8 => {
+                    let action = self.policy.on_cq_poll(Instant::now);
+                    self.obey(action);
+                    self.is_cq_ticked = true;
+                }
                 _ => {
-                    let action = self.policy.on_caller_woken();
+                    let action = self.policy.on_caller_woken(Instant::now);
                     self.obey(action);
                 }
             }
@@ -200,14 +272,17 @@ mod tests {
 
     #[test]
     fn a_vi_is_always_armed_or_watched_and_goes_quiet_when_left_alone() {
-        const EVENTS: u32 = 7;
-        for sequence in 0..EVENTS.pow(6) {
+        const EVENTS: u32 = 10;
+        for sequence in 0..EVENTS.pow(5) {
             let mut vi = Model::default();
-            for place in 0..6 {
+            for place in 0..5 {
                 vi.step(sequence / EVENTS.pow(place) % EVENTS);
-                assert!(!vi.is_disarmed || vi.is_ticked, "after sequence {sequence}");
+                let is_watched =
+                    if vi.policy.is_polled_by_cq() { vi.is_cq_ticked } else { vi.is_ticked };
+                assert!(!vi.is_disarmed || is_watched, "after sequence {sequence}");
                 assert_eq!(vi.is_disarmed, !vi.policy.is_armed());
             }
+            vi.tick_idle_cq();
             (0..3).for_each(|_| vi.tick());
             assert!(!vi.is_disarmed && !vi.is_ticked, "after sequence {sequence}");
         }
@@ -226,6 +301,30 @@ mod tests {
         vi.poll(BUSY - 1);
         vi.tick();
         assert!(!vi.is_disarmed);
+    }
+
+    /// For how many ticks busy polling leaves it armed, if that begins so long after a miss.
+    fn ticks_held(vi: &mut Model, after: Duration) -> usize {
+        let missed_at = Instant::now();
+        vi.arm();
+        vi.policy.on_missed(missed_at);
+        let held = (0..).take_while(|_| {
+            vi.policy.on_wait();
+            let action = vi.policy.on_poll(false, || missed_at + after);
+            vi.obey(action);
+            vi.tick();
+            !vi.is_disarmed
+        });
+        held.count()
+    }
+
+    #[test]
+    fn a_program_that_spins_on_a_status_between_calls_stays_armed_ever_longer() {
+        let mut vi = Model::default();
+        assert_eq!(ticks_held(&mut vi, PROMPT), 0);
+        let holds = [(); 6].map(|()| ticks_held(&mut vi, PROMPT / 10));
+        assert!(holds[0] == SHORTEST_HOLD.into() && holds.is_sorted(), "{holds:?}");
+        assert_eq!(holds[5], LONGEST_HOLD.into());
     }
 
     #[test]

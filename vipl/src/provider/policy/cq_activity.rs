@@ -1,17 +1,14 @@
 //! Which VIs a CQ's polls visit. The others are armed, so cost follows traffic.
 
-/// A VI stops being visited when its idleness reaches this.
-const IDLENESS_LIMIT: u32 = 1 << 16;
+/// A VI stops being visited once its fruitless visits have cost about what it costs to arm it and to
+/// be woken for it: this many plain ones.
+const IDLENESS_LIMIT: u32 = 1024;
 
-/// What each entry from another VI adds to a VI's idleness, for up to so many in one visit.
-const PER_ENTRY: u64 = 64;
-const ENTRIES_COUNTED: u64 = 16;
+/// Up to this many VIs stay active however long the whole queue is idle. A caller that waits on the
+/// CQ sleeps on their sockets itself.
+pub(crate) const FEW: usize = 8;
 
-/// Up to this many VIs stay active however long the whole queue is idle.
-const FEW: usize = 8;
-
-/// A visit that arms, or that makes a system call, costs as much as this many plain ones.
-const ARMING_WEIGHT: usize = 256;
+/// A visit that makes a system call costs as much as this many plain ones.
 const BATCHED_WEIGHT: u32 = 8;
 
 /// What a fruitless visit adds to a VI's idleness.
@@ -22,16 +19,16 @@ impl VisitCost {
     /// `entries` have come from other VIs since the last visit, and `active` VIs are being visited.
     #[inline]
     pub(crate) fn new(entries: u64, active: usize, arms: bool) -> Self {
-        let crowd = match active {
-            ..=FEW => 0,
-            _ if arms => active * ARMING_WEIGHT,
-            _ => active,
-        };
-        Self((entries.min(ENTRIES_COUNTED) * PER_ENTRY) as u32 + crowd as u32)
+        Self(match active {
+            ..=FEW => (entries != 0).into(),
+            // It is armed anyway, and each sleep would visit the whole crowd again.
+            _ if arms => 4 * active as u32,
+            _ => 1,
+        })
     }
 
     pub(crate) fn batched(self) -> Self {
-        Self(self.0.saturating_mul(BATCHED_WEIGHT))
+        Self(self.0 * BATCHED_WEIGHT)
     }
 }
 
@@ -71,6 +68,11 @@ mod tests {
     #[test]
     fn a_few_vis_on_an_idle_queue_stay_active() {
         assert_eq!(visits_until_quiet(VisitCost::new(0, FEW, true)), None);
+    }
+
+    #[test]
+    fn each_of_a_crowd_is_visited_as_long_as_one_of_a_few() {
+        assert_eq!(visits_until_quiet(VisitCost::new(1000, 1000, false)), Some(1024));
     }
 
     #[test]

@@ -11,6 +11,7 @@ use crate::connect::manager::ConnectionManager;
 use crate::os::park::{Deadline, earliest};
 use crate::os::poller::Poller;
 use crate::os::thread::{cpu_time, request_short_slices, spawn};
+use crate::provider::cq::Cq;
 use crate::provider::device::Device;
 use crate::provider::mailbox::Task;
 use crate::provider::object::Object;
@@ -28,6 +29,8 @@ pub(crate) fn start(device: &Arc<Device>) -> Result<()> {
             .map_err(|error| Error::system("open the socket for `vipl stat`", &error))?,
         poller: poller.clone(),
         watched: Vec::new(),
+        watched_cqs: Vec::new(),
+        visits: 0,
         unfinished: Vec::new(),
         timers: BTreeSet::new(),
     };
@@ -54,6 +57,9 @@ struct Progress {
     manager: ConnectionManager,
     stat: StatPort,
     watched: Vec<Handle>,
+    watched_cqs: Vec<Handle>,
+    /// Since the last tick.
+    visits: usize,
     unfinished: Vec<Handle>,
     timers: BTreeSet<(Instant, Handle)>,
 }
@@ -66,7 +72,7 @@ impl Progress {
         while self.read_mail() {
             let now = Instant::now();
             if next_tick.take_if(|at| now >= *at).is_some() {
-                period.on_tick(cpu_time);
+                period.on_tick(std::mem::take(&mut self.visits), cpu_time);
                 self.tick(now);
             }
             for vi in std::mem::take(&mut self.unfinished) {
@@ -83,7 +89,7 @@ impl Progress {
             self.unfinished.extend(self.manager.troubled.drain(..).map(Handle));
             self.manager.outcomes.drain(..).for_each(deliver);
 
-            if !self.watched.is_empty() {
+            if !self.watched.is_empty() || !self.watched_cqs.is_empty() {
                 next_tick.get_or_insert(now + period.get());
             }
             wake = earliest(earliest(wake, next_tick), self.timers.first().map(|&(at, _)| at));
@@ -111,6 +117,7 @@ impl Progress {
         for _ in 0..self.device.mailbox.receiver.len() {
             match self.device.mailbox.receiver.try_recv() {
                 Ok(Task::Watch(vi)) => self.watched.push(vi),
+                Ok(Task::WatchCq(cq)) => self.watched_cqs.push(cq),
                 Ok(Task::Serve(vi)) => self.unfinished.push(vi),
                 Ok(Task::Connect(command)) => self.manager.obey(command),
                 Ok(Task::Stop) => return false,
@@ -121,6 +128,11 @@ impl Progress {
     }
 
     fn tick(&mut self, now: Instant) {
+        for cq in std::mem::take(&mut self.watched_cqs) {
+            if self.tick_cq(cq, now) {
+                self.watched_cqs.push(cq);
+            }
+        }
         let crowd = self.watched.len();
         for handle in std::mem::take(&mut self.watched) {
             // A VI that is locked has a caller in it, who must not be made to wait for us.
@@ -137,6 +149,20 @@ impl Progress {
         }
     }
 
+    /// If its polls have stopped, arms the VIs that it had disarmed. Says whether it stays watched.
+    fn tick_cq(&mut self, handle: Handle, now: Instant) -> bool {
+        let Some(mut cq) = Cq::try_lock(handle, 1) else { return Cq::is_live(handle) };
+        if !cq.arming.on_tick() {
+            return true;
+        }
+        cq.arming.on_armed();
+        cq.arming.end_tick();
+        let (stays, active): (_, Vec<_>) = (cq.arming.is_watched(), cq.active().collect());
+        drop(cq);
+        active.into_iter().for_each(|vi| self.visit(vi, now, Vi::on_cq_unpolled));
+        stays
+    }
+
     fn visit(&mut self, handle: Handle, now: Instant, work: impl FnOnce(&mut Vi) -> Backlogged) {
         let _ = with_vi(handle, |vi| self.visit_locked(vi, now, work));
     }
@@ -147,6 +173,7 @@ impl Progress {
         now: Instant,
         work: impl FnOnce(&mut Vi) -> Backlogged,
     ) {
+        self.visits += 1;
         if work(vi) == Backlogged::Yes {
             self.unfinished.push(vi.handle);
         }

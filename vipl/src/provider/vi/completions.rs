@@ -66,10 +66,16 @@ impl Completions {
         &mut self.queues[usize::from(self.queues[0].cq != cq)].activity
     }
 
-    /// Tells those who wait on a work queue itself that it is not empty.
+    /// Tells those who wait on a work queue itself that it has new completions.
     #[inline]
-    pub(super) fn raise(&mut self, queue: WorkQueue) {
-        self.queues[queue as usize].readiness.raise(&mut self.woken);
+    pub(super) fn raise(&mut self, queue: WorkQueue, items: usize) {
+        self.queues[queue as usize].readiness.raise_for(items, &mut self.woken);
+    }
+
+    /// Whether anyone but a caller that polls waits on one of the work queues themselves.
+    #[inline]
+    pub(super) fn has_audience(&self) -> bool {
+        self.queues.iter().any(|queue| queue.readiness.has_audience())
     }
 
     pub(crate) fn has_sleeper(&self, waker: &Waker) -> bool {

@@ -9,7 +9,7 @@ mod work;
 
 pub use self::completions::ViHandler;
 pub(super) use self::connection::ConnectResult;
-pub(super) use self::progress::Backlogged;
+pub(super) use self::progress::{Backlogged, Visit};
 pub use self::state::ViInfo;
 pub(super) use self::state::{Vi, with_locked, with_vi};
 pub use self::work::Dequeued;

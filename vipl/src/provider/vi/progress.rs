@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use super::completions::QueueBinding;
 use super::connection::Connection;
 use super::state::Vi;
 use crate::link::endpoint::Endpoint;
@@ -14,7 +13,7 @@ use crate::provider::object::Object;
 use crate::provider::policy::arming::{Action, ROUNDS};
 use crate::provider::policy::cq_activity::{CqActivity, VisitCost};
 use crate::provider::process::check_awake;
-use crate::transport::{Flush, WaitWord};
+use crate::transport::{Flush, WaitSource};
 use crate::via::attributes::WorkQueue;
 use crate::via::error::Error;
 use crate::via::handle::Handle;
@@ -24,11 +23,13 @@ use crate::via::region::MemHandle;
 /// A VI with more pins than this gives up those that it does not need.
 const MAX_PINS: usize = 4096;
 
-#[derive(PartialEq, Eq)]
-enum Served {
-    Idle,
-    Worked,
-    Unfinished,
+/// How a CQ visits a VI.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Visit {
+    Arm,
+    Poll,
+    /// The CQ is busy, and is watched in the VI's place.
+    PollAndDisarm,
 }
 
 /// Whether the progress thread has more to do for a VI at once.
@@ -56,20 +57,35 @@ impl Vi {
     pub(super) fn poll(&mut self) {
         let Some(link) = self.connection.link() else { return };
         let worked = link.progress(&mut self.endpoint, Read::Batch);
-        // A message that was read and now waits will cause no event, but has its time to be kept.
-        let needs_visit = worked || link.awaits_receive();
         self.batching.on_poll();
-        let action = self.arming.on_poll(worked);
-        self.obey(action);
-        if needs_visit { self.after_caller() } else { self.publish() }
+        // Whoever sleeps on the VI would be left to depend on this caller's polls.
+        if !self.completions.has_audience() {
+            let action = self.arming.on_poll(worked, Instant::now);
+            self.obey(action);
+        }
+        // A message that was read and now waits will cause no event, but has its time to be kept.
+        let awaits_receive = self.connection.link().is_some_and(|link| link.awaits_receive());
+        if worked || awaits_receive { self.after_caller() } else { self.publish() }
     }
 
     #[inline]
     fn obey(&mut self, action: Action) {
-        if action == Action::DisarmAndWatch {
+        if let Action::Disarm | Action::DisarmAndWatch = action {
             self.disarm();
         }
-        if action != Action::None {
+        if let Action::Watch | Action::DisarmAndWatch = action {
+            self.watch();
+        }
+    }
+
+    /// A needless tick costs the progress thread the credit with which it preempts a spinner.
+    #[inline]
+    fn watch_if_needed(&mut self) {
+        let has_timer = self.timer.is_some();
+        let link = self.connection.link();
+        if link.is_some_and(|link| !link.is_idle() || (!has_timer && link.has_untimed_output()))
+            || self.endpoint.pins.len() > MAX_PINS
+        {
             self.watch();
         }
     }
@@ -98,21 +114,18 @@ impl Vi {
             true => self.batching.on_send(self.endpoint.send.len() > 1),
             false => Flush::Now,
         };
-        let bulk = link.bulk_written();
         link.push(&mut self.endpoint, flush);
-        // A needless tick costs the progress thread the credit with which it preempts a spinner.
-        let is_settled = link.is_settled_since(bulk) && self.endpoint.pins.len() <= MAX_PINS;
         let cq = self.completions.of(WorkQueue::Send).cq;
         if !cq.is_null() && *self.completions.activity(cq) == CqActivity::Quiet {
             self.publish_to_cq(WorkQueue::Send, 0);
         }
-        if is_settled { self.publish() } else { self.after_caller() }
+        self.after_caller();
     }
 
     #[inline(always)]
     fn after_caller(&mut self) {
         self.publish();
-        self.watch();
+        self.watch_if_needed();
         // An armed pipe must also report what the new work waits for.
         if self.arming.is_armed()
             && !self.batching.has_deferred()
@@ -130,56 +143,59 @@ impl Vi {
 
     fn rearm(&mut self) {
         self.batching.on_arm();
-        let served = self.serve();
-        if served != Served::Idle {
-            self.watch();
-        }
-        if served == Served::Unfinished {
+        if self.serve() == Backlogged::Yes {
             self.owner.context.device.mailbox.send(Task::Serve(self.handle));
         }
+        self.watch_if_needed();
     }
 
     /// Works until nothing is left and the pipe is armed.
-    fn serve(&mut self) -> Served {
-        let (mut served, mut has_armed) = (Served::Idle, false);
+    fn serve(&mut self) -> Backlogged {
+        let mut has_armed = false;
         for _ in 0..ROUNDS {
-            let Some(link) = self.connection.link() else {
-                self.arming.on_armed();
-                return served;
-            };
-            let worked = link.progress(&mut self.endpoint, Read::Drain);
-            // Where a look costs less than arming, the pipe is armed only after a fruitless one.
-            let looks_again = worked && !link.is_batched();
-            let is_settled = !looks_again && ((has_armed && !worked) || !link.arm());
-            has_armed = !looks_again;
-            if worked || link.awaits_receive() {
-                served = Served::Worked;
-            }
+            let is_settled = self.connection.link().is_none_or(|link| {
+                let worked = link.progress(&mut self.endpoint, Read::Drain);
+                // Where a look costs less than arming, the pipe is armed only after a fruitless one.
+                let looks_again = worked && !link.is_batched();
+                let was_armed = std::mem::replace(&mut has_armed, !looks_again);
+                !looks_again && ((was_armed && !worked) || !link.arm())
+            });
             self.publish();
             if is_settled {
                 self.arming.on_armed();
-                return served;
+                return Backlogged::No;
             }
         }
-        Served::Unfinished
+        Backlogged::Yes
     }
 
-    /// For a caller that has armed, and is about to sleep. If it gets the word, it stands in for the
-    /// progress thread until it gives that back.
-    pub(crate) fn lend_wait_word(&mut self) -> Option<WaitWord> {
-        let pipe = self.connection.link()?.selective_wakeup();
-        pipe.filter(|_| self.arming.is_armed())?.lend_wait_word()
+    /// For a caller that has armed, and is about to sleep. If it gets something to sleep on, it
+    /// stands in for the progress thread until it gives that back.
+    pub(crate) fn lend(&mut self) -> Option<WaitSource> {
+        self.connection.link()?.caller_wakeup().filter(|_| self.arming.is_armed())?.lend()
     }
 
-    pub(crate) fn return_wait_word(&mut self, word: &WaitWord) {
+    /// Whether `lend` would give a socket.
+    pub(crate) fn lends_socket(&mut self) -> bool {
+        self.connection
+            .link()
+            .is_some_and(|link| link.is_batched() && link.caller_wakeup().is_some())
+    }
+
+    /// The caller is awake. It does the work, and leaves the VI unarmed unless others wait for that:
+    /// on its own queues, or on a CQ of which `is_unattended` does not say otherwise.
+    pub(crate) fn take_back(
+        &mut self,
+        source: &WaitSource,
+        is_unattended: impl Fn(Handle) -> bool,
+    ) {
         let Some(link) = self.connection.link() else { return };
-        link.selective_wakeup().into_iter().for_each(|pipe| pipe.return_wait_word(word));
-        if !self.completions.queues.iter().all(QueueBinding::is_quiet) {
-            return self.arm();
+        link.caller_wakeup().into_iter().for_each(|pipe| pipe.take_back(source));
+        if !self.completions.has_audience() && self.completions.cqs().all(is_unattended) {
+            let action = self.arming.on_caller_woken(Instant::now);
+            self.obey(action);
         }
-        let action = self.arming.on_caller_woken();
-        self.obey(action);
-        self.poll();
+        if self.arming.is_armed() { self.arm() } else { self.poll() }
     }
 
     /// A CQ's look for one short message. Its entry goes straight to the caller.
@@ -195,20 +211,25 @@ impl Vi {
                 self.endpoint.recv.take_completions();
                 *self.completions.activity(cq) = CqActivity::BUSY;
             }
-            Polled::Empty => *self.completions.activity(cq) = if_fruitless,
+            Polled::Empty => (*self.completions.activity(cq), self.empty_polls) = (if_fruitless, 1),
             Polled::Unknown => {}
         }
         polled
     }
 
-    /// A CQ's turn of work, which is `arm` or `poll`.
+    /// A CQ's turn of work. Says whether the CQ must now be watched for this VI.
     #[inline(never)]
-    pub(crate) fn visit(&mut self, cq: Handle, cost: VisitCost, arms: bool) {
-        if arms {
+    pub(crate) fn visit(&mut self, cq: Handle, cost: VisitCost, visit: Visit) -> bool {
+        if visit == Visit::PollAndDisarm && !self.completions.has_audience() {
+            let action = self.arming.on_cq_poll(Instant::now);
+            self.obey(action);
+        }
+        if visit == Visit::Arm {
             self.arm()
         } else {
             self.poll()
         }
+        self.empty_polls = 1;
         let before = *self.completions.activity(cq);
         let after = self.connection.link().map_or(CqActivity::Quiet, |link| {
             before.after(if link.is_batched() { cost.batched() } else { cost })
@@ -218,6 +239,7 @@ impl Vi {
             Cq::find(cq).into_iter().for_each(|mut cq| cq.deactivate(self.handle));
             self.arm();
         }
+        self.arming.is_polled_by_cq()
     }
 
     /// Starts a disconnect, once any attempt has been cancelled. The progress thread carries it on.
@@ -300,7 +322,24 @@ impl Vi {
         if one_sided(self) != before {
             self.arming.on_one_sided_work();
         }
-        if served == Served::Unfinished { Backlogged::Yes } else { Backlogged::No }
+        served
+    }
+
+    /// Its callers have stopped polling, or else its CQ's have.
+    fn take_over(&mut self) -> Backlogged {
+        let finished = |vi: &Self| vi.endpoint.counters.sent + vi.endpoint.counters.received;
+        // After a poll in vain, its caller is probably just waiting for a core.
+        let (before, may_spin) = (finished(self), !self.arming.is_armed() && self.empty_polls == 0);
+        self.batching.on_unpolled_tick();
+        let backlogged = self.progress_in_background();
+        if may_spin && finished(self) != before {
+            self.arming.on_missed(Instant::now());
+        }
+        backlogged
+    }
+
+    pub(crate) fn on_cq_unpolled(&mut self) -> Backlogged {
+        if self.arming.is_polled_by_cq() { self.take_over() } else { Backlogged::No }
     }
 
     /// The poller has reported the pipe.
@@ -325,19 +364,19 @@ impl Vi {
     }
 
     pub(crate) fn on_tick(&mut self) -> Backlogged {
-        if !self.arming.on_tick()
-            && let Some(link) = self.connection.link()
-        {
-            // Inline polls do not flush, and a deferred send may just have missed the peer's arming.
-            if !link.is_batched() {
-                link.flush();
+        let backlogged = match (self.arming.on_tick(), self.connection.link()) {
+            (false, Some(link)) => {
+                // Inline polls do not flush, and a deferred send may just have missed the peer's
+                // arming. Among many VIs, a CQ's next poll of this one may be far off.
+                if !link.is_batched() || self.arming.is_polled_by_cq() {
+                    link.flush();
+                }
+                self.disarm();
+                Backlogged::No
             }
-            self.disarm();
-            return Backlogged::No;
-        }
-        self.batching.on_unpolled_tick();
-        let backlogged = self.progress_in_background();
-        self.arming.on_tick_served();
+            _ => self.take_over(),
+        };
+        self.arming.end_tick();
         backlogged
     }
 

@@ -146,7 +146,12 @@ impl Vi {
     pub(super) fn publish_queue(&mut self, queue: WorkQueue) {
         match self.endpoint.queue(queue).take_completions() {
             0 => {}
-            _ if self.completions.of(queue).cq.is_null() => self.completions.raise(queue),
+            count if self.completions.of(queue).cq.is_null() => {
+                // With nothing more to come, those who get none must hear that the queue is empty.
+                let is_last =
+                    self.endpoint.queue(queue).unfinished() == 0 && self.endpoint.pool.is_none();
+                self.completions.raise(queue, if is_last { usize::MAX } else { count })
+            }
             count => self.publish_to_cq(queue, count),
         }
     }
@@ -157,7 +162,7 @@ impl Vi {
         let Some(mut cq) = Cq::find(handle) else { return };
         if count != 0 {
             cq.push((self.handle, queue), count, Self::is_live);
-            cq.readiness.raise(&mut self.completions.woken);
+            cq.readiness.raise_for(count, &mut self.completions.woken);
         }
         if self.connection.link().is_some()
             && std::mem::replace(self.completions.activity(handle), CqActivity::BUSY)
@@ -188,7 +193,7 @@ impl Vi {
         self.completions.wake_all();
         if self.endpoint.pool.is_some() {
             // No flush tells an event loop that its queue will now stay empty.
-            self.completions.raise(WorkQueue::Recv);
+            self.completions.raise(WorkQueue::Recv, usize::MAX);
         }
         let change =
             isize::from(to == ViState::Connected) - isize::from(from == ViState::Connected);

@@ -5,6 +5,7 @@ use std::task::{Poll, Waker};
 use super::connection::Connection;
 use super::state::Vi;
 use crate::link::{Polled, admit};
+use crate::os::park::Wait;
 use crate::provider::policy::batching::SENDS_PER_POLL;
 use crate::provider::policy::spin::ends_turn;
 use crate::transport::Flush;
@@ -47,7 +48,7 @@ impl Vi {
             WorkQueue::Recv => self.endpoint.pool.is_none(),
         };
         // With earlier sends still to dequeue it is a stream, and an unarmed VI is soon served.
-        let is_stream = !self.endpoint.send.is_empty() && !self.arming.is_armed();
+        let is_stream = !self.endpoint.send.is_empty() && self.arming.is_polled();
         let flush = if is_stream { Flush::Deferred } else { Flush::Now };
         let is_posted = is_plain
             && admit(&mut self.endpoint.pins, address, region, queue, Path::Inline)
@@ -224,10 +225,15 @@ impl Vi {
     }
 
     /// Dequeues, or arms and has `waker` called when there may be something.
-    pub(crate) fn poll_queue(&mut self, queue: WorkQueue, waker: &Waker) -> Poll<Dequeued> {
+    pub(crate) fn poll_queue(
+        &mut self,
+        queue: WorkQueue,
+        waker: &Waker,
+        wait: Wait,
+    ) -> Poll<Dequeued> {
         match self.dequeue(queue, Self::arm) {
             Dequeued::NotDone => {
-                self.completions.of(queue).readiness.sleepers.add(waker);
+                self.completions.of(queue).readiness.sleepers.add_as(waker, wait);
                 Poll::Pending
             }
             found => Poll::Ready(found),

@@ -11,12 +11,13 @@ mod kernel_copy;
 mod layout;
 mod non_temporal;
 mod remote;
+mod residency;
 pub(crate) mod ring;
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub(crate) use self::active_copy::{await_active_copies, await_peer};
 use self::backoff::PollBackoff;
@@ -26,10 +27,12 @@ use self::grants::{FILE_NOTICE, Grants};
 pub(crate) use self::layout::Side;
 use self::non_temporal::NonTemporalPolicy;
 use self::remote::RemoteAccess;
+use self::residency::Residency;
 use self::ring::{Corrupt, Reader, SHORT, Writer};
 use super::direct::{Direct, DirectAccess, Grant, Opcode, PublishedGrants, Transfer};
 use super::pipe::{
-    Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags, SelectiveWakeup, WaitWord,
+    CallerWakeup, Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags, SelectiveWakeup,
+    WaitSource, WaitWord,
 };
 use super::record::Found;
 use crate::os::fork::Fd;
@@ -56,9 +59,6 @@ const CHUNK: usize = 64 << 10;
 
 /// A call copies no more than this, so that it returns to other work.
 const CHUNKS_PER_CALL: usize = 16;
-
-/// The pages of the bulk ring are given back when it has been idle this long.
-const IDLE: Duration = Duration::from_millis(250);
 
 /// The memory of a connection that is not yet agreed.
 pub(crate) struct Rings(Arc<Mapping>);
@@ -101,10 +101,7 @@ pub(crate) struct ShmPipe {
     failure: Option<Failure>,
     grants: Grants,
     remote: RemoteAccess,
-    /// The bulk position when the pages were last given back.
-    released_at: u64,
-    /// The bulk position when last tended, and since when it has been that.
-    resting: Option<(u64, Instant)>,
+    residency: Residency,
 }
 
 impl ShmPipe {
@@ -123,8 +120,7 @@ impl ShmPipe {
             failure: None,
             grants: Grants::new(&channel),
             remote: RemoteAccess::new(&channel),
-            released_at: 0,
-            resting: None,
+            residency: Residency::new(),
             channel,
             watched,
         }
@@ -193,15 +189,18 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     fn commit(&mut self, len: usize, flags: RecordFlags) {
-        self.writer.commit(len);
+        if flags.contains(RecordFlags::BULK) {
+            let committed =
+                self.writer.commit_with_bulk(len, self.channel.peer_mapping().is_some());
+            self.checked(committed);
+        } else {
+            self.writer.commit(len);
+        }
         if !flags.contains(RecordFlags::REPORT) {
             self.backoff.on_send();
         }
         self.pending |=
             if flags.contains(RecordFlags::ONE_SIDED) { INPUT | ONE_SIDED } else { INPUT };
-        if flags.contains(RecordFlags::BULK) {
-            self.writer.start_bulk();
-        }
     }
 
     unsafe fn write_bulk(&mut self, from: &mut Cursor) {
@@ -290,22 +289,16 @@ impl Pipe for ShmPipe {
     }
 
     fn handle_timeout(&mut self, now: Instant) -> Deadline {
-        let position = self.writer.bulk_position();
-        if position == self.released_at {
-            return None;
+        if self.residency.deadline().is_none_or(|deadline| now >= deadline) {
+            let (used, written) = (self.writer.take_bulk_used(), self.writer.bulk_position());
+            let read = self.writer.bulk_read();
+            let read = self.checked(read);
+            if let Some(unused) = self.residency.advance(now, used, written, read) {
+                let start = self.channel.side.rings().bulk + unused.start as usize;
+                self.channel.memory.release(start, (unused.end - unused.start) as usize);
+            }
         }
-        let since = self.resting.filter(|&(at, _)| at == position).map_or(now, |(_, since)| since);
-        self.resting = Some((position, since));
-        if now < since + IDLE {
-            return Some(since + IDLE);
-        }
-        if !self.writer.is_bulk_empty() {
-            return Some(now + IDLE);
-        }
-        let rings = self.channel.side.rings();
-        self.channel.memory.release(rings.bulk, rings.bulk_len as usize);
-        self.released_at = position;
-        None
+        self.residency.deadline()
     }
 
     fn linger(&mut self) -> usize {
@@ -382,17 +375,20 @@ impl SelectiveWakeup for ShmPipe {
     fn disarm(&mut self) {
         self.doorbell.arm(ONE_SIDED);
     }
+}
 
-    fn lend_wait_word(&mut self) -> Option<WaitWord> {
+impl CallerWakeup for ShmPipe {
+    fn lend(&mut self) -> Option<WaitSource> {
         let is_free = self.caller == 0 && futex::can_sleep_on_shared_word();
         let value = is_free.then(|| self.doorbell.add_caller()).flatten()?;
         self.caller = CALLER;
         let Channel { memory, side, .. } = &self.channel;
-        Some(WaitWord { memory: memory.clone(), offset: side.doorbell(), value })
+        Some(WaitSource::Word(WaitWord { memory: memory.clone(), offset: side.doorbell(), value }))
     }
 
-    fn return_wait_word(&mut self, word: &WaitWord) {
-        if Arc::ptr_eq(&word.memory, &self.channel.memory) {
+    fn take_back(&mut self, source: &WaitSource) {
+        if matches!(source, WaitSource::Word(word) if Arc::ptr_eq(&word.memory, &self.channel.memory))
+        {
             self.caller = 0;
         }
     }

@@ -22,6 +22,13 @@ const AHEAD: u64 = 8;
 /// In place of a length: the next record is at the start of the ring.
 const SKIP: u32 = u32::MAX;
 
+/// Added to the length of a one-line record: its bulk bytes are at the start of their ring.
+const REWIND: u32 = 1 << 31;
+
+/// The writer goes back to the start of the bulk ring once it has used one part in this many, if the
+/// reader is far enough ahead. So only as many pages are touched as the bytes in flight need.
+const REWIND_AFTER: u64 = 16;
+
 /// The peer wrote something that no correct peer writes.
 #[derive(Debug)]
 pub(crate) struct Corrupt;
@@ -96,6 +103,11 @@ pub(crate) struct Writer {
     has_old_payload: bool,
     bulk_position: u64,
     bulk_limit: u64,
+    /// The reader's last known position in the bulk ring.
+    bulk_read: u64,
+    /// The end of the furthest write since `take_bulk_used`.
+    bulk_used: u64,
+    bulk_bytes: u64,
     pub(crate) bypasses_cache: bool,
 }
 
@@ -108,6 +120,9 @@ impl Writer {
             has_old_payload: false,
             bulk_position: 0,
             bulk_limit: layout.bulk_len,
+            bulk_read: 0,
+            bulk_used: 0,
+            bulk_bytes: 0,
             bypasses_cache: false,
         }
     }
@@ -189,9 +204,34 @@ impl Writer {
         self.position = next;
     }
 
-    /// Each message's bulk bytes start a cache line.
-    pub(crate) fn start_bulk(&mut self) {
-        self.bulk_position = self.bulk_position.next_multiple_of(LINE as u64);
+    /// Commits a one-line record that bulk bytes follow. They start a cache line. Only a reader that
+    /// knows `REWIND` allows `may_rewind`.
+    pub(crate) fn commit_with_bulk(&mut self, len: usize, may_rewind: bool) -> Result<(), Corrupt> {
+        debug_assert!(len <= SHORT);
+        let (ring, end) = (self.shared.layout.bulk_len, self.bulk_position);
+        let (offset, floor) = (end & (ring - 1), ring / REWIND_AFTER);
+        let unread =
+            if may_rewind && offset >= floor { Some(end - self.bulk_read()?) } else { None };
+        // The start of the ring must have room for well over what is in flight.
+        let rewinds = unread.is_some_and(|unread| offset >= unread + floor.max(2 * unread));
+        self.bulk_position = end.next_multiple_of(if rewinds { ring } else { LINE as u64 });
+        if unread == Some(0) {
+            self.bulk_limit = self.bulk_position + ring;
+        }
+        self.publish(len as u32 | if rewinds { REWIND } else { 0 }, 1);
+        Ok(())
+    }
+
+    /// Asks how far the reader is in the bulk ring.
+    pub(crate) fn bulk_read(&mut self) -> Result<u64, Corrupt> {
+        // Pairs with the release in `Reader::read_bulk`.
+        let read = self.shared.memory.word(self.shared.layout.bulk_read).load(Acquire);
+        if !(self.bulk_read..=self.bulk_position).contains(&read) {
+            return Err(Corrupt);
+        }
+        self.bulk_read = read;
+        self.bulk_limit = self.bulk_limit.max(read + self.shared.layout.bulk_len);
+        Ok(read)
     }
 
     /// Copies at most `chunk` bytes in, and says whether there was room for any.
@@ -206,12 +246,7 @@ impl Writer {
     ) -> Result<bool, Corrupt> {
         let wanted = from.remaining().min(chunk) as u64;
         if self.bulk_position + wanted > self.bulk_limit {
-            // Pairs with the release in `Reader::read_bulk`.
-            let read = self.shared.memory.word(self.shared.layout.bulk_read).load(Acquire);
-            if read > self.bulk_position || read + self.shared.layout.bulk_len < self.bulk_limit {
-                return Err(Corrupt);
-            }
-            self.bulk_limit = read + self.shared.layout.bulk_len;
+            self.bulk_read()?;
         }
         let room = self.bulk_limit.saturating_sub(self.bulk_position).min(wanted);
         if room == 0 {
@@ -220,7 +255,11 @@ impl Writer {
         let gather = if self.bypasses_cache { Cursor::gather_past_cache } else { Cursor::gather };
         let to = self.shared.bulk_at(self.bulk_position, room);
         // SAFETY: the ring is mapped, and the caller vouches for `from`.
-        self.bulk_position += unsafe { gather(from, to) } as u64;
+        let count = unsafe { gather(from, to) } as u64;
+        let offset = self.bulk_position & (self.shared.layout.bulk_len - 1);
+        self.bulk_used = self.bulk_used.max(offset + count);
+        self.bulk_position += count;
+        self.bulk_bytes += count;
         // Pairs with the acquire in `Reader::read_bulk`.
         self.shared.memory.word(self.shared.layout.bulk_written).store(self.bulk_position, Release);
         Ok(true)
@@ -230,14 +269,14 @@ impl Writer {
         self.bulk_position
     }
 
-    /// How many times the bulk ring has been filled.
+    /// How many times as many bulk bytes have been written as the ring holds.
     pub(crate) fn bulk_lap(&self) -> u64 {
-        self.bulk_position >> self.shared.layout.bulk_len.trailing_zeros()
+        self.bulk_bytes >> self.shared.layout.bulk_len.trailing_zeros()
     }
 
-    /// Whether the reader has taken every bulk byte.
-    pub(crate) fn is_bulk_empty(&self) -> bool {
-        self.shared.memory.word(self.shared.layout.bulk_read).load(Acquire) == self.bulk_position
+    /// How far into the bulk ring it has written since the last call.
+    pub(crate) fn take_bulk_used(&mut self) -> u64 {
+        std::mem::take(&mut self.bulk_used)
     }
 }
 
@@ -245,8 +284,9 @@ pub(crate) struct Reader {
     shared: Shared,
     position: u64,
     report_at: u64,
-    /// The length of the record that `peek` gave.
+    /// About the record that `peek` gave.
     peeked_len: usize,
+    peeked_rewinds: bool,
     bulk_position: u64,
     bulk_limit: u64,
 }
@@ -258,6 +298,7 @@ impl Reader {
             position: 0,
             report_at: layout.lines / 4,
             peeked_len: 0,
+            peeked_rewinds: false,
             bulk_position: 0,
             bulk_limit: 0,
         }
@@ -269,13 +310,17 @@ impl Reader {
             match self.look() {
                 Found::Nothing => return Ok(None),
                 Found::Record(record) => {
-                    self.peeked_len = record.len;
+                    (self.peeked_len, self.peeked_rewinds) = (record.len, false);
                     return Ok(Some(record));
                 }
                 Found::Unknown => {}
             }
             let to_end = self.shared.lines_to_end(self.position);
             let len = self.shared.records.word(self.position).load(Relaxed) as u32;
+            if let short @ ..=SHORT = (len ^ REWIND) as usize {
+                (self.peeked_len, self.peeked_rewinds) = (short, true);
+                return Ok(Some(self.shared.body(self.position, short)));
+            }
             if len != SKIP || to_end == self.shared.layout.lines {
                 return Err(Corrupt);
             }
@@ -334,8 +379,10 @@ impl Reader {
         self.shared.memory.word(self.shared.layout.lines_read).store(self.position, Release);
     }
 
+    /// Bulk bytes follow the record that `peek` gave.
     pub(crate) fn start_bulk(&mut self) {
-        self.bulk_position = self.bulk_position.next_multiple_of(LINE as u64);
+        let boundary = if self.peeked_rewinds { self.shared.layout.bulk_len } else { LINE as u64 };
+        self.bulk_position = self.bulk_position.next_multiple_of(boundary);
     }
 
     /// Copies at most `chunk` bytes out, and says whether there were any.
