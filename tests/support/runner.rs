@@ -21,7 +21,9 @@ fn start(case: &Case, transport: &str, home: &std::path::Path) -> Pid {
             unsafe { libc::dup2(log.as_raw_fd(), output) };
         }
         let _port = settings::isolate(transport, home);
-        alarm::set(case.deadline.as_secs() as u32);
+        if !case.deadline.is_zero() {
+            alarm::set(case.deadline.as_secs() as u32);
+        }
         (case.test)();
     })
 }
