@@ -5,6 +5,10 @@
 mod rust {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/rust-memory.md")]
+mod rust_memory {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/event-loops.md")]
 mod event_loops {}
 

@@ -16,6 +16,7 @@ suite! {
         echo_tokio,
         srq_server,
         checkpoint,
+        kv_store,
         transfer_copies_any_size,
         transfer_trusts_no_name,
         transfer_replaces_nothing,
@@ -79,6 +80,13 @@ fn echo_tokio() {
 
 fn srq_server() {
     says(start(env!("CARGO_BIN_EXE_srq-server"), &[]), 0, "100 clients sent a sum of 5500 through");
+}
+
+fn kv_store() {
+    let mut expected = vec!["client 0: the peer's process ended".to_owned()];
+    expected.extend((1..=4).map(|number| format!("client {number}: the peer disconnected")));
+    expected.push("the squares below 1000 add up to 332833500\n".into());
+    assert_eq!(finish(start(env!("CARGO_BIN_EXE_kv-store"), &[]), 0), expected.join("\n"));
 }
 
 fn checkpoint() {

@@ -53,7 +53,8 @@ fn assertions() -> String {
             VIP_RESOURCE_VI VIP_RESOURCE_CQ VIP_RESOURCE_DESCRIPTOR VIP_ERROR_POST_DESC
             VIP_ERROR_CONN_LOST VIP_ERROR_RECVQ_EMPTY VIP_ERROR_VI_OVERRUN VIP_ERROR_RDMAW_PROT
             VIP_ERROR_RDMAW_DATA VIP_ERROR_RDMAW_ABORT VIP_ERROR_RDMAR_PROT VIP_ERROR_COMP_PROT
-            VIP_ERROR_RDMA_TRANSPORT VIP_ERROR_CATASTROPHIC;
+            VIP_ERROR_RDMA_TRANSPORT VIP_ERROR_CATASTROPHIC VIPX_CONTROL_OP_FETCH_ADD
+            VIPX_CONTROL_OP_COMPARE_SWAP VIPX_STATUS_OP_FETCH_ADD VIPX_STATUS_OP_COMPARE_SWAP;
         scalars:
             VIP_CHAR VIP_UCHAR VIP_SHORT VIP_USHORT VIP_LONG VIP_ULONG VIP_UINT8 VIP_UINT16
             VIP_UINT32 VIP_UINT64 VIP_BOOLEAN VIP_PVOID VIP_QOS VIP_RELIABILITY_LEVEL
@@ -99,6 +100,9 @@ fn assertions() -> String {
         }
         VIP_ERROR_DESCRIPTOR {
             NicHandle ViHandle CQHandle DescriptorPtr OpCode ResourceCode ErrorCode
+        }
+        VIPX_ATOMIC_DESCRIPTOR {
+            CS Remote Value Operand
         }
     };
     facts.iter().map(|(expression, value)| format!("HOLDS({expression} == {value});\n")).collect()

@@ -1,6 +1,7 @@
 //! The conformance suite: VIPL's rules, checked through its C calls between real processes. It is
 //! written once, and runs on every transport and at every reliability level.
 
+mod atomics;
 mod bad_input;
 mod completion;
 mod connecting;
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
     let modules = [
         transfer::cases(),
         rdma::cases(),
+        atomics::cases(),
         faults::cases(),
         memory::cases(),
         completion::cases(),

@@ -102,6 +102,7 @@ fn exchange(release: Release, builds: [Build; 2], mode: &str, hosts: Hosts) {
     let start = |(index, line): (usize, UnixStream)| {
         let ((host, folder), mut end) = (&ends[index], interop(builds[index]).command());
         end.args([["first", "second"][index], mode, &transports]).stdin(OwnedFd::from(line));
+        end.envs((release.version == "0.1.0").then_some(("TEST_PEER_LACKS_ATOMICS", "1")));
         end.env("VIPL_PORT", host.port().to_string())
             .env("XDG_CONFIG_HOME", folder)
             .spawn()

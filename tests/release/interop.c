@@ -194,6 +194,17 @@ static void cross_a_suspension(bool suspends)
     }
 }
 
+/* The refusal must leave the connection as it was, for the steps that follow. */
+static void refuse_an_atomic(void)
+{
+#ifdef VIPX_CONTROL_OP_FETCH_ADD
+    VIP_DESCRIPTOR *d = rdma_write(&e, e.arena, 8, (VIP_ADDRESS_SEGMENT){{8}, 1, 0});
+    d->CS.Control = VIPX_CONTROL_OP_FETCH_ADD;
+    CHECK_EQ(VipxPostAtomic(vi, (VIPX_ATOMIC_DESCRIPTOR *)d, e.memory), VIP_INVALID_STATE);
+    CHECK_CONTAINS(VipxLastErrorText(), "the peer has no atomics");
+#endif
+}
+
 /* Ends the connection, and the other end must notice. Only Reliable Reception reports a fault. */
 static void end_connection(bool is_cause)
 {
@@ -227,6 +238,8 @@ int main(int argc, char **argv)
     read_hosts_file();
     for (level = VIP_SERVICE_UNRELIABLE; level <= VIP_SERVICE_RELIABLE_RECEPTION; level *= 2) {
         connect_vi(strcmp(argv[2], "peers") == 0, argv[3]);
+        if (getenv("TEST_PEER_LACKS_ATOMICS"))
+            refuse_an_atomic();
         transfer_to_each_kind_of_memory(is_first);
         transfer_to_each_kind_of_memory(!is_first);
         cross_a_suspension(is_first);

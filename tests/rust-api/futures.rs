@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::channel;
 use std::task::{Context, RawWaker, RawWakerVTable, Wake, Waker};
+use std::time::Duration;
 
-use futures_lite::future::{block_on, poll_once, zip};
+use futures_lite::future::{block_on, poll_fn, poll_once, zip};
 use vipl::{Access, Address, Descriptor, ErrorKind, Fault, ViState, WorkQueue};
 use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, Peer, pattern, two};
@@ -18,6 +19,8 @@ suite! {
         accept_connect_send_receive_and_rdma,
         one_thread_runs_both_ends,
         halves_and_a_cq_share_a_task,
+        the_poll_forms_wake_their_task,
+        a_future_stops_spinning_when_the_peer_falls_silent,
         dropped_receives_lose_no_message,
         dropped_and_forgotten_sends_arrive_whole,
         dropped_attempts_leave_the_vi_idle_and_the_listener_whole,
@@ -82,6 +85,74 @@ fn one_thread_runs_both_ends() {
         let (a, b) = zip(first, right.connect_peer_async("other", &one, PATIENCE)).await;
         a.and(b).unwrap();
     });
+}
+
+fn the_poll_forms_wake_their_task() {
+    const COUNT: u64 = 300;
+    two(
+        |peer| {
+            let nic = nic();
+            let (cq, listener) = (nic.cq().unwrap(), listen(peer, &nic));
+            let [plain, bound] = [nic.vi(), nic.vi().recv_cq(&cq)].map(|builder| {
+                let request = block_on(poll_fn(|context| listener.poll_wait(context))).unwrap();
+                let vi = builder.create().unwrap();
+                request.accept(&vi).unwrap();
+                vi
+            });
+            let refusal = block_on(poll_fn(|context| bound.poll_wait_recv(context)));
+            fails(refusal, ErrorKind::Resource, "completion queue");
+            for count in 0..COUNT {
+                plain.post_recv(nic.buffer(8).unwrap()).unwrap();
+                bound.post_recv(nic.buffer(8).unwrap()).unwrap();
+                let message = block_on(poll_fn(|context| plain.poll_wait_recv(context))).unwrap();
+                assert_eq!(number(&message), count);
+                plain.post_send(message.into_buffer()).unwrap();
+                assert_eq!(
+                    number(&block_on(poll_fn(|context| plain.poll_wait_send(context))).unwrap()),
+                    count
+                );
+                assert_eq!(
+                    block_on(poll_fn(|context| cq.poll_wait(context))).unwrap().vi,
+                    bound.id()
+                );
+                assert_eq!(number(&bound.poll_recv().unwrap()), count);
+            }
+        },
+        |peer| {
+            let (nic, address) = (nic(), address(peer));
+            let [mut plain, mut bound] = [(); 2].map(|()| connect(&address, &nic.vi()));
+            for count in 0..COUNT {
+                // Some answers come while the task still spins, and some once it sleeps.
+                std::thread::sleep(Duration::from_micros(if count % 7 == 0 { 500 } else { 0 }));
+                send(&nic, &mut plain, &count.to_le_bytes());
+                expect(&nic, &mut plain, &count.to_le_bytes());
+                send(&nic, &mut bound, &count.to_le_bytes());
+            }
+        },
+    );
+}
+
+fn a_future_stops_spinning_when_the_peer_falls_silent() {
+    pair(
+        |peer, nic, mut vi| {
+            (0..100).for_each(|_| _ = block_on(vi.recv_async(nic.buffer(1).unwrap())).unwrap());
+            let (task, mut waiting) =
+                (Arc::new(Task::default()), pin!(vi.recv_async(nic.buffer(1).unwrap())));
+            let waker = Waker::from(task.clone());
+            vipl_tests::until("a poll that does not wake its own task", || {
+                assert!(waiting.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+                task.0.swap(0, SeqCst) == 0
+            });
+            peer.meet();
+            eventually("the wake-up", || task.0.load(SeqCst) != 0);
+            assert_eq!(block_on(waiting).unwrap().data(), b"!");
+        },
+        |peer, nic, mut vi| {
+            (0..100).for_each(|_| send(nic, &mut vi, b"."));
+            peer.meet();
+            send(nic, &mut vi, b"!");
+        },
+    );
 }
 
 fn halves_and_a_cq_share_a_task() {

@@ -1,17 +1,24 @@
 //! The safe Rust API and the extensions to VIPL, between real processes.
 
+mod atomics;
+mod builder;
+mod closing;
 mod connecting;
 mod event_fds;
 mod futures;
 mod handlers;
 mod messages;
+mod own_memory;
 mod ownership;
 mod rdma;
+mod shared_vi;
 mod srq;
+mod streams;
 mod suspend;
 mod suspend_edges;
 mod suspend_refusals;
 mod traffic;
+mod unknown_size;
 
 fn main() -> std::process::ExitCode {
     let modules = [
@@ -26,6 +33,13 @@ fn main() -> std::process::ExitCode {
         handlers::cases(),
         event_fds::cases(),
         futures::cases(),
+        own_memory::cases(),
+        unknown_size::cases(),
+        shared_vi::cases(),
+        atomics::cases(),
+        closing::cases(),
+        builder::cases(),
+        streams::cases(),
     ];
     vipl_tests::run(modules.into_iter().flatten().collect())
 }

@@ -222,6 +222,12 @@ const _: fn() = || {
     shareable::<(Nic, Ptag, Vi, ViBuilder, SendQueue, RecvQueue, Cq, Srq, Listener, Request)>();
     shareable::<(Buffer, Region, RemoteAddress, Descriptor, Completion, CqEntry, ErrorEvent)>();
     shareable::<(Address, ViId, ViAttributes, Error, Refused<Descriptor>, Refused<Vi>)>();
+    shareable::<(Pool, SharedVi, Transfer, NicBuilder, CloseReason)>();
+    shareable::<(Stream, StreamReader, StreamWriter, StreamListener)>();
+
+    fn unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    unwind_safe::<(Nic, Ptag, Vi, ViBuilder, SendQueue, RecvQueue, Cq, Srq, Listener, Request)>();
+    unwind_safe::<(Buffer, Region, Descriptor, Completion, Error)>();
 };
 
 const _: fn(Nic, Vi, Cq, Listener, Request, Address, [Buffer; 2]) =
@@ -237,4 +243,10 @@ const _: fn(Nic, Vi, Cq, Listener, Request, Address, [Buffer; 2]) =
         spawnable(vi.recv_async(b));
         spawnable(vi.wait_recv_async());
         spawnable(vi.disconnect_async());
+        spawnable(vi.wait_closed_async());
+        spawnable(vi.probe_recv_async());
+        spawnable(vi.recv_up_to_async(1));
+        spawnable(nic.pool(1, 1).unwrap().get_async());
+        spawnable(Stream::connect_async(&nic, &address, None));
+        spawnable(StreamListener::bind(&nic, "").unwrap().accept_async());
     };

@@ -17,8 +17,8 @@ suite! {
     ]
 }
 
-type MakeRegion = fn(&Nic, usize, Access) -> vipl::Result<Region>;
-const KINDS: [MakeRegion; 2] = [Nic::region, Nic::shared_region];
+pub type MakeRegion = fn(&Nic, usize, Access) -> vipl::Result<Region>;
+pub const KINDS: [MakeRegion; 2] = [Nic::region, Nic::shared_region];
 
 pub fn open(builder: ViBuilder) -> ViBuilder {
     builder.reliability(Reliability::Reception).access(Access::READ_WRITE)

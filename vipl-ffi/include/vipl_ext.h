@@ -34,6 +34,24 @@ VIP_RETURN VipxAllocMem(VIP_NIC_HANDLE Nic, VIP_ULONG Length, VIP_MEM_ATTRIBUTES
                         VIP_PVOID *Address, VIP_MEM_HANDLE *Memory);
 VIP_RETURN VipxFreeMem(VIP_NIC_HANDLE Nic, VIP_PVOID Address, VIP_MEM_HANDLE Memory);
 
+/* 64-bit atomics on a peer's memory. They finish on the send queue. */
+
+#define VIPX_CONTROL_OP_FETCH_ADD 0x0013
+#define VIPX_CONTROL_OP_COMPARE_SWAP 0x0023
+#define VIPX_STATUS_OP_FETCH_ADD 0x00050000
+#define VIPX_STATUS_OP_COMPARE_SWAP 0x00060000
+
+/* It has the size of a VIP_DESCRIPTOR, and is aligned, registered and dequeued like one. */
+typedef struct _VIPX_ATOMIC_DESCRIPTOR {
+    VIP_CONTROL_SEGMENT CS; /* SegCount is 2 */
+    VIP_ADDRESS_SEGMENT Remote;
+    VIP_UINT64 Value;   /* what a swap expects; afterwards, what the word held before */
+    VIP_UINT64 Operand; /* what to add, or to store */
+} VIPX_ATOMIC_DESCRIPTOR;
+
+VIP_RETURN VipxPostAtomic(VIP_VI_HANDLE Vi, VIPX_ATOMIC_DESCRIPTOR *Descriptor,
+                          VIP_MEM_HANDLE Memory);
+
 /* A claim on a discriminator that lasts between waits. */
 
 VIP_RETURN VipxListen(VIP_NIC_HANDLE Nic, VIP_NET_ADDRESS *LocalAddr,

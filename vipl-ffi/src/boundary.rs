@@ -126,6 +126,7 @@ plain! {
     VIP_PVOID => usize: |pointer: VIP_PVOID| pointer.expose_provenance();
     VIP_PVOID => Context: |pointer: VIP_PVOID| Context(pointer.expose_provenance());
     *mut VIP_DESCRIPTOR => Option<DescriptorAddress>: |pointer: *mut VIP_DESCRIPTOR| (!pointer.is_null()).then(|| DescriptorAddress(pointer.expose_provenance()));
+    *mut VIPX_ATOMIC_DESCRIPTOR => Option<DescriptorAddress>: |pointer: *mut VIPX_ATOMIC_DESCRIPTOR| (!pointer.is_null()).then(|| DescriptorAddress(pointer.expose_provenance()));
     VIP_ERROR_HANDLER => VIP_ERROR_HANDLER: std::convert::identity;
     VIP_VI_CALLBACK => VIP_VI_CALLBACK: std::convert::identity;
     VIP_CQ_CALLBACK => VIP_CQ_CALLBACK: std::convert::identity;

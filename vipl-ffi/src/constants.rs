@@ -1,4 +1,4 @@
-//! The constants of `vipl.h`.
+//! The constants of `vipl.h` and `vipl_ext.h`.
 
 #![allow(missing_docs, reason = "the header and the manual describe them")]
 
@@ -19,6 +19,11 @@ pub const VIP_CONTROL_OP_MASK: VIP_UINT16 = 0x0003;
 pub const VIP_CONTROL_IMMEDIATE: VIP_UINT16 = 0x0004;
 pub const VIP_CONTROL_QFENCE: VIP_UINT16 = 0x0008;
 pub const VIP_CONTROL_RESERVED: VIP_UINT16 = 0xFFF0;
+
+pub const VIPX_CONTROL_OP_FETCH_ADD: VIP_UINT16 = 0x0013;
+pub const VIPX_CONTROL_OP_COMPARE_SWAP: VIP_UINT16 = 0x0023;
+pub const VIPX_STATUS_OP_FETCH_ADD: VIP_UINT32 = 0x0005_0000;
+pub const VIPX_STATUS_OP_COMPARE_SWAP: VIP_UINT32 = 0x0006_0000;
 
 pub const VIP_STATUS_DONE: VIP_UINT32 = 0x0000_0001;
 pub const VIP_STATUS_FORMAT_ERROR: VIP_UINT32 = 0x0000_0002;

@@ -103,6 +103,14 @@ c_types! {
         DS: [VIP_DESCRIPTOR_SEGMENT; 2],
     }
 
+    /// It is placed like a `VIP_DESCRIPTOR`.
+    struct VIPX_ATOMIC_DESCRIPTOR {
+        CS: VIP_CONTROL_SEGMENT,
+        Remote: VIP_ADDRESS_SEGMENT,
+        Value: VIP_UINT64,
+        Operand: VIP_UINT64,
+    }
+
     #[derive(Debug, PartialEq, Eq)]
     struct VIP_VI_ATTRIBUTES {
         ReliabilityLevel: VIP_RELIABILITY_LEVEL,

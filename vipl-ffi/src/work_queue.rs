@@ -19,6 +19,11 @@ fn post(vi: Handle, queue: WorkQueue, descriptor: Posting, region: VIP_MEM_HANDL
     unsafe { provider::post(vi, queue, descriptor.ok_or_else(null_pointer)?, region) }
 }
 
+fn post_atomic(vi: Handle, descriptor: Posting, region: VIP_MEM_HANDLE) -> Result<()> {
+    // SAFETY: as the crate's contract says of registered memory.
+    unsafe { provider::post_atomic(vi, descriptor.ok_or_else(null_pointer)?, region) }
+}
+
 /// Programs loop until the pointer is null, whatever the code, so null is stored whenever nothing
 /// is dequeued.
 #[inline(always)]
@@ -79,6 +84,11 @@ export! {
     /// Posts a send or an RDMA operation.
     fn VipPostSend(vi: VIP_VI_HANDLE => Handle, descriptor: *mut VIP_DESCRIPTOR => Posting, region: VIP_MEM_HANDLE => u32) {
         post(vi, Send, descriptor, region)
+    }
+
+    /// Posts a fetch-and-add or a compare-and-swap.
+    fn VipxPostAtomic(vi: VIP_VI_HANDLE => Handle, descriptor: *mut VIPX_ATOMIC_DESCRIPTOR => Posting, region: VIP_MEM_HANDLE => u32) {
+        post_atomic(vi, descriptor, region)
     }
 
     /// Posts a receive.

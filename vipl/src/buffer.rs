@@ -1,93 +1,43 @@
-//! Registered memory that only its owner touches.
+//! Memory that only its owner touches.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc};
-use std::ops::{Deref, DerefMut};
+use std::ops::{Bound, Deref, DerefMut, RangeBounds};
 use std::{fmt, io, slice};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::allocation::Allocation;
 use crate::os::span::Span;
-use crate::provider::{self, MemHandle, Memory};
 use crate::via::descriptor::{ControlSegment, Segment};
 use crate::via::error::{Error, Result};
-use crate::{Access, Nic, Ptag};
-
-/// Zeroed heap memory that is registered for as long as it exists.
-pub(crate) struct Allocation {
-    pub(crate) span: Span,
-    /// `None` if it is empty.
-    memory: Option<Memory>,
-    _ptag: Ptag,
-}
-
-fn layout_for(len: usize) -> Option<Layout> {
-    // From this size on, the system's allocator hands out fresh pages without touching them, but
-    // only at its own alignment.
-    let layout = Layout::from_size_align(len, if len < 128 << 10 { 64 } else { 16 }).ok()?;
-    // A region is accessed in whole words.
-    Some(layout.pad_to_align())
-}
-
-impl Allocation {
-    pub(crate) fn empty(ptag: &Ptag) -> Self {
-        Self { span: Span::of(&[]), memory: None, _ptag: ptag.clone() }
-    }
-
-    pub(crate) fn new(ptag: &Ptag, len: usize, access: Access) -> Result<Self> {
-        let mut allocation = Self::empty(ptag);
-        if len != 0 {
-            // SAFETY: the size is not zero.
-            let start = layout_for(len)
-                .map(|layout| unsafe { alloc_zeroed(layout) })
-                .filter(|start| !start.is_null());
-            let start = start
-                .ok_or_else(|| Error::resource(format!("there is no memory for {len} bytes")))?;
-            allocation.span = Span::new(start.expose_provenance(), len);
-            // SAFETY: it is deregistered before it is freed. With no access, only a descriptor that
-            // owns it can name it. With access, it is never lent as a slice.
-            allocation.memory = Some(unsafe {
-                provider::register_stable(
-                    ptag.nic().handle,
-                    allocation.span,
-                    ptag.attributes(access),
-                )
-            }?);
-        }
-        Ok(allocation)
-    }
-
-    pub(crate) fn memory(&self) -> Option<Memory> {
-        self.memory
-    }
-
-    #[inline]
-    pub(crate) fn handle(&self) -> MemHandle {
-        self.memory.map_or(0, |memory| memory.handle)
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // This fails only in a forked child, where nothing can reach the memory either.
-        let _ = self.memory.map(provider::deregister);
-        if let Some(layout) = layout_for(self.span.len).filter(|_| self.span.len != 0) {
-            // SAFETY: it was allocated with this layout, and is no longer registered.
-            unsafe { dealloc(self.span.pointer(), layout) };
-        }
-    }
-}
+use crate::{Nic, Ptag, Refused};
 
 /// Bytes to send or to receive into. It derefs to its first [`len`](slice::len) bytes.
 ///
 /// Posting moves a buffer into the queue, and its [`Completion`](crate::Completion) gives it back.
-/// No peer can reach it by RDMA: that is what a [`Region`](crate::Region) is for. Making one
-/// allocates and registers, so reuse buffers where speed matters.
+/// No peer can reach it by RDMA: that is what a [`Region`](crate::Region) is for.
+///
+/// | For | Use |
+/// |---|---|
+/// | new memory | [`Nic::buffer`], or a [`Pool`](crate::Pool) if you need many |
+/// | a `Vec<u8>`, `Box<[u8]>`, `Bytes` or `BytesMut` | `Buffer::from`, or post it as it is |
+/// | other memory of yours, such as a mapped file | [`from_owner`](Self::from_owner), [`from_read_only`](Self::from_read_only) |
+///
+/// Your own memory is not copied. It is registered when it is first posted, with the tag of that
+/// queue, and stays so until it is dropped or posted under another tag. Registering takes the NIC's
+/// mutex, so reuse the buffers of small messages where speed matters.
 #[doc(alias = "VIP_DATA_SEGMENT", alias = "VipDeregisterMem")]
 pub struct Buffer(pub(crate) Box<Block>);
 
 pub(crate) struct Block {
     pub(crate) allocation: Allocation,
+    /// All of the allocation, or a slice of it.
+    pub(crate) part: Span,
     pub(crate) len: usize,
+    /// How far into the allocation the lengths reached that slicing has replaced.
+    len_before_slicing: usize,
+    pub(crate) user_data: u64,
+    /// On a shared VI, the place of the transfer that waits for it.
+    pub(crate) transfer: usize,
     /// While this buffer heads a descriptor: the others, and the descriptor's own memory. If there
     /// are others, what is posted is `long_image`, a copy of `image` with their segments added.
     pub(crate) rest: Vec<Buffer>,
@@ -120,7 +70,7 @@ impl Nic {
 impl Ptag {
     /// Like [`Nic::buffer`], with this tag.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
-        Allocation::new(self, len, Access::NONE).map(Buffer::over)
+        Allocation::zeroed(len)?.with_tag(self).map(Buffer::over)
     }
 
     /// Like [`Nic::buffer_from`], with this tag.
@@ -132,9 +82,14 @@ impl Ptag {
 }
 
 impl Buffer {
+    #[inline]
     pub(crate) fn over(allocation: Allocation) -> Self {
         Self(Box::new(Block {
             len: allocation.span.len,
+            part: allocation.span,
+            len_before_slicing: 0,
+            user_data: 0,
+            transfer: 0,
             allocation,
             rest: Vec::new(),
             image: Image::default(),
@@ -142,10 +97,102 @@ impl Buffer {
         }))
     }
 
-    /// The length that it was made with. A receive can fill all of it.
+    #[inline]
+    pub(crate) fn empty() -> Self {
+        Self::over(Allocation::empty())
+    }
+
+    /// Takes over memory of yours. Its length and capacity are those of `owner.as_mut()`, so the
+    /// spare capacity of a `Vec` does not count. [`into_owner`](Self::into_owner) gives it back.
+    pub fn from_owner<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Self {
+        Self::over(Allocation::of(owner))
+    }
+
+    /// Like [`from_owner`](Self::from_owner), for memory that cannot be written, such as an
+    /// `Arc<[u8]>`. It can be sent, or be the source of an RDMA write. A receive or an RDMA read
+    /// into it is refused, and borrowing its bytes mutably panics.
+    pub fn from_read_only<T: AsRef<[u8]> + Send + 'static>(owner: T) -> Self {
+        Self::over(Allocation::of_read_only(owner))
+    }
+
+    /// Whether it was made from memory that cannot be written.
+    #[inline]
+    pub fn is_read_only(&self) -> bool {
+        self.0.allocation.is_read_only
+    }
+
+    /// Gives back the whole of what the buffer was made from, whatever its length is now. This
+    /// fails if that was not a `T`.
+    pub fn into_owner<T: 'static>(self) -> Result<T, Refused<Self>> {
+        if !self.0.allocation.is::<T>() {
+            let problem = format!("the buffer was not made from a {}", std::any::type_name::<T>());
+            return Err(Refused::new(self, Error::parameter(problem)));
+        }
+        Ok(self.0.allocation.into_owner().expect("its type is checked"))
+    }
+
+    /// The bytes that it derefs to. They are copied unless they are the start of a `Vec<u8>` that
+    /// the buffer was made from.
+    pub fn into_vec(self) -> Vec<u8> {
+        let len = self.len();
+        if self.0.part.address != self.0.allocation.span.address
+            || !self.0.allocation.is::<Vec<u8>>()
+        {
+            return self.to_vec();
+        }
+        let mut bytes: Vec<u8> = self.0.allocation.into_owner().expect("its type is checked");
+        bytes.truncate(len);
+        bytes
+    }
+
+    /// The bytes that it derefs to, without a copy. The buffer is dropped with their last clone.
+    #[cfg(feature = "bytes")]
+    pub fn into_bytes(self) -> bytes::Bytes {
+        bytes::Bytes::from_owner(self)
+    }
+
+    /// Narrows the buffer to a range of its capacity, which becomes its length and its capacity. So
+    /// a send moves just that range, and a receive fills no more.
+    ///
+    /// # Panics
+    /// If the range is not within the capacity.
+    #[must_use]
+    pub fn slice(mut self, range: impl RangeBounds<usize>) -> Self {
+        let capacity = self.capacity();
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => capacity,
+        };
+        assert!(
+            start <= end && end <= capacity,
+            "the range {start}..{end} in a buffer of {capacity} bytes"
+        );
+        let block = &mut *self.0;
+        block.len_before_slicing = block.whole_len();
+        (block.part, block.len) = (block.part.take(end).skip(start), end - start);
+        self
+    }
+
+    /// Undoes every [`slice`](Self::slice). The length is what it was before, or reaches to the end
+    /// of the slice's bytes if that is further. So a receive into `slice(len..)` appends.
+    #[must_use]
+    pub fn unslice(mut self) -> Self {
+        let block = &mut *self.0;
+        (block.len, block.part, block.len_before_slicing) =
+            (block.whole_len(), block.allocation.span, 0);
+        self
+    }
+
+    /// The length that it was made with, or that of its slice. A receive can fill all of it.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.0.allocation.span.len
+        self.0.part.len
     }
 
     /// Sets how many bytes a send or an RDMA operation moves. The bytes themselves stay as they are.
@@ -169,21 +216,63 @@ impl Buffer {
     }
 }
 
+impl Block {
+    fn whole_len(&self) -> usize {
+        self.len_before_slicing.max(self.part.address - self.allocation.span.address + self.len)
+    }
+}
+
+impl From<Vec<u8>> for Buffer {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::from_owner(bytes)
+    }
+}
+
+impl From<Box<[u8]>> for Buffer {
+    fn from(bytes: Box<[u8]>) -> Self {
+        Self::from_owner(bytes)
+    }
+}
+
+#[cfg(feature = "bytes")]
+impl From<bytes::BytesMut> for Buffer {
+    fn from(bytes: bytes::BytesMut) -> Self {
+        Self::from_owner(bytes)
+    }
+}
+
+/// The buffer is [read-only](Buffer::from_read_only).
+#[cfg(feature = "bytes")]
+impl From<bytes::Bytes> for Buffer {
+    fn from(bytes: bytes::Bytes) -> Self {
+        Self::from_read_only(bytes)
+    }
+}
+
+#[cfg(feature = "bytes")]
+impl From<Buffer> for bytes::Bytes {
+    fn from(buffer: Buffer) -> Self {
+        buffer.into_bytes()
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the bytes are initialised, and while we own the buffer it is in no queue.
-        unsafe { slice::from_raw_parts(self.0.allocation.span.pointer(), self.0.len) }
+        unsafe { slice::from_raw_parts(self.0.part.pointer(), self.0.len) }
     }
 }
 
+/// This panics if the buffer is [read-only](Buffer::from_read_only).
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`, and the borrow is unique.
-        unsafe { slice::from_raw_parts_mut(self.0.allocation.span.pointer(), self.0.len) }
+        assert!(!self.is_read_only(), "the buffer is read-only");
+        // SAFETY: as for `deref`, and the bytes are writable, and the borrow is unique.
+        unsafe { slice::from_raw_parts_mut(self.0.part.pointer(), self.0.len) }
     }
 }
 
@@ -202,6 +291,9 @@ impl AsMut<[u8]> for Buffer {
 /// Appends, up to the capacity.
 impl io::Write for Buffer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.is_read_only() {
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "the buffer is read-only"));
+        }
         let (start, count) = (self.len(), bytes.len().min(self.capacity() - self.len()));
         self.set_len(start + count);
         self[start..].copy_from_slice(&bytes[..count]);

@@ -3,11 +3,14 @@
 use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use crate::future::Waiter;
 use crate::open_nic::OpenNic;
 use crate::provider::{self, Handle};
 use crate::refused::check_unshared;
+use crate::spin::SpinPolicy;
 use crate::via::error::Result;
 use crate::{Nic, Refused, ViId, WorkQueue, future};
 
@@ -35,6 +38,8 @@ fn entry((vi, queue): (Handle, WorkQueue)) -> CqEntry {
 struct LiveCq {
     handle: Handle,
     nic: Arc<OpenNic>,
+    spin: SpinPolicy,
+    waiter: Waiter,
 }
 
 impl Drop for LiveCq {
@@ -51,6 +56,8 @@ impl Nic {
         Ok(Cq(Arc::new(LiveCq {
             handle: provider::create_cq(self.handle(), 256)?,
             nic: self.open_nic().clone(),
+            spin: SpinPolicy::default(),
+            waiter: Waiter::default(),
         })))
     }
 }
@@ -77,12 +84,24 @@ impl Cq {
     pub async fn wait_async(&self) -> Result<CqEntry> {
         let handle = self.0.handle;
         self.0.nic.use_async();
-        future::watch(
+        future::watch_spinning(
+            &self.0.spin,
             |waker| provider::cq_poll(handle, waker),
             |waker| provider::forget_cq_waker(handle, waker),
         )
         .await
         .map(entry)
+    }
+
+    /// Like [`wait_async`](Self::wait_async), for a future that you write yourself. Of all the
+    /// queue's clones, only the task that called it last is woken.
+    pub fn poll_wait(&self, context: &mut Context<'_>) -> Poll<Result<CqEntry>> {
+        let LiveCq { handle, nic, spin, waiter } = &*self.0;
+        nic.use_async();
+        let poll = |waker: Option<&_>| provider::cq_poll(*handle, waker);
+        waiter
+            .poll_spinning(spin, context, poll, |waker| provider::forget_cq_waker(*handle, waker))
+            .map_ok(entry)
     }
 
     /// Has the next entry given to `handler`, on the queue's own thread. The queue owns the handler,

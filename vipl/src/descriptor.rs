@@ -10,12 +10,13 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::buffer::{Block, Buffer, Image};
 use crate::provider::{DescriptorAddress, Status};
+use crate::via::atomic::Operands;
 use crate::via::descriptor::{Segment, control};
-use crate::via::error::{Error, ErrorKind, Result};
-use crate::{Fault, Operation, Refused, RemoteAddress, WorkQueue};
+use crate::via::error::{Error, Result};
+use crate::{Fault, Operation, Ptag, Refused, RemoteAddress, WorkQueue};
 
 /// Work for a queue: one or more buffers, and what to do with them. A plain [`Buffer`] converts to
-/// a send or a receive.
+/// a send or a receive, and so do `Vec<u8>`, `Box<[u8]>`, `Bytes` and `BytesMut`.
 #[doc(alias = "VIP_DESCRIPTOR")]
 pub struct Descriptor(Buffer);
 
@@ -23,6 +24,32 @@ impl From<Buffer> for Descriptor {
     #[inline]
     fn from(buffer: Buffer) -> Self {
         Self::new(buffer)
+    }
+}
+
+impl From<Vec<u8>> for Descriptor {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::new(bytes.into())
+    }
+}
+
+impl From<Box<[u8]>> for Descriptor {
+    fn from(bytes: Box<[u8]>) -> Self {
+        Self::new(bytes.into())
+    }
+}
+
+#[cfg(feature = "bytes")]
+impl From<bytes::BytesMut> for Descriptor {
+    fn from(bytes: bytes::BytesMut) -> Self {
+        Self::new(bytes.into())
+    }
+}
+
+#[cfg(feature = "bytes")]
+impl From<bytes::Bytes> for Descriptor {
+    fn from(bytes: bytes::Bytes) -> Self {
+        Self::new(bytes.into())
     }
 }
 
@@ -48,10 +75,48 @@ impl Descriptor {
         Self::of(control::OP_RDMA_READ, buffer).at(from)
     }
 
+    /// Adds `value` to a word of the peer's memory, wrapping, in one atomic step.
+    /// [`Completion::fetched`] gives what the word held before.
+    ///
+    /// The word has 8 bytes. The peer's VI and region must both allow
+    /// [reads and writes](crate::Access::READ_WRITE), and the VIs must be reliable. Posting is refused
+    /// if the address is not a multiple of 8, or if the peer's release has no atomics.
+    #[doc(alias = "VipxPostAtomic", alias = "VIPX_CONTROL_OP_FETCH_ADD")]
+    #[inline]
+    pub fn fetch_add(at: RemoteAddress, value: u64) -> Self {
+        Self::atomic(control::OP_FETCH_ADD, at, Operands { operand: value, value: 0 })
+    }
+
+    /// Stores `new` in a word of the peer's memory if that holds `expected`, in one atomic step. It
+    /// has done so if [`Completion::fetched`] gives `expected`. The rest is as for
+    /// [`fetch_add`](Self::fetch_add).
+    #[doc(alias = "compare_exchange", alias = "VIPX_CONTROL_OP_COMPARE_SWAP")]
+    #[inline]
+    pub fn compare_swap(at: RemoteAddress, expected: u64, new: u64) -> Self {
+        Self::atomic(control::OP_COMPARE_SWAP, at, Operands { operand: new, value: expected })
+    }
+
+    #[inline]
+    fn atomic(operation: u16, at: RemoteAddress, operands: Operands) -> Self {
+        let mut descriptor = Self::of(operation, Buffer::empty()).at(at);
+        descriptor.block().image.segments[1] = zerocopy::transmute!(operands);
+        descriptor
+    }
+
+    #[inline]
+    pub(crate) fn is_atomic(&self) -> bool {
+        self.0.0.is_atomic()
+    }
+
+    pub(crate) fn set_transfer(&mut self, key: usize) {
+        self.block().transfer = key;
+    }
+
     #[inline]
     fn of(operation: u16, mut buffer: Buffer) -> Self {
         let head = &mut buffer.0.image.head;
         (head.control, head.immediate) = (operation, 0);
+        buffer.0.user_data = 0;
         Self(buffer)
     }
 
@@ -83,7 +148,16 @@ impl Descriptor {
         self
     }
 
-    /// Holds this back until every earlier RDMA read on the queue has finished.
+    /// Adds a value of yours, which [`Completion::user_data`] gives back. It stays on this side.
+    #[doc(alias = "wr_id")]
+    #[must_use]
+    #[inline]
+    pub fn user_data(mut self, value: u64) -> Self {
+        self.block().user_data = value;
+        self
+    }
+
+    /// Holds this back until every earlier RDMA read and atomic on the queue has finished.
     #[doc(alias = "VIP_CONTROL_QFENCE")]
     #[must_use]
     pub fn fence(mut self) -> Self {
@@ -107,13 +181,20 @@ impl Descriptor {
         buffers
     }
 
-    /// Gives the descriptor up to `post`, which either queues it or fails.
+    /// Gives the descriptor up to `post`, which either queues it or fails. `ptag` is the queue's.
     #[inline]
     pub(crate) fn post(
-        self,
+        mut self,
         queue: WorkQueue,
+        ptag: &Ptag,
         post: impl FnOnce(DescriptorAddress) -> Result<()>,
     ) -> Result<(), Refused<Self>> {
+        let block = self.block();
+        if (block.allocation.takes_any_tag || !block.rest.is_empty())
+            && let Err(error) = block.prepare(queue, ptag)
+        {
+            return Err(Refused::new(self, error));
+        }
         let block = Box::into_raw(self.0.0);
         // SAFETY: the box was ours a moment ago, and nobody else has its address yet.
         let address = unsafe { &mut *block }.lay_out(block.expose_provenance(), queue);
@@ -130,18 +211,41 @@ impl Block {
     }
 
     #[inline]
+    fn is_atomic(&self) -> bool {
+        self.image.head.control & control::OP_MASK == control::OP_ATOMIC
+    }
+
+    /// Registers the program's own memory, and keeps writes out of what is read-only.
+    #[inline(never)]
+    fn prepare(&mut self, queue: WorkQueue, ptag: &Ptag) -> Result<()> {
+        let is_written = queue == WorkQueue::Recv
+            || self.image.head.control & control::OP_MASK == control::OP_RDMA_READ;
+        let rest = self.rest.iter_mut().map(|buffer| &mut buffer.0.allocation);
+        std::iter::once(&mut self.allocation).chain(rest).try_for_each(|allocation| {
+            if is_written && allocation.is_read_only {
+                return Err(Error::parameter(
+                    "a receive or an RDMA read cannot fill a read-only buffer",
+                ));
+            }
+            allocation.prepare_for(ptag)
+        })
+    }
+
+    #[inline]
     fn segment(&self, queue: WorkQueue) -> Segment {
-        let len = if queue == WorkQueue::Recv { self.allocation.span.len } else { self.len };
+        let len = if queue == WorkQueue::Recv { self.part.len } else { self.len };
         Segment {
-            address: self.allocation.span.address as u64,
-            region: self.allocation.handle(),
+            address: self.part.address as u64,
+            region: self.allocation.handle,
             length: len.try_into().unwrap_or(u32::MAX),
         }
     }
 
     #[inline]
     fn lay_out(&mut self, owner: usize, queue: WorkQueue) -> DescriptorAddress {
-        let (place, segment) = (usize::from(self.is_rdma()), self.segment(queue));
+        let place = usize::from(self.is_rdma());
+        // An atomic has its operands in place of a buffer.
+        let segment = if self.is_atomic() { self.image.segments[1] } else { self.segment(queue) };
         let image = &mut self.image;
         (image.owner, image.segments[place]) = (owner as u64, segment);
         (image.head.segment_count, image.head.length) = (place as u16 + 1, segment.length);
@@ -211,7 +315,7 @@ impl Completion {
                 left -= filled;
                 filled
             };
-            head.len = fill(head.allocation.span.len);
+            head.len = fill(head.part.len);
             head.rest.iter_mut().for_each(|buffer| buffer.0.len = fill(buffer.capacity()));
         }
         done
@@ -252,6 +356,23 @@ impl Completion {
         self.status.has_immediate().then_some(self.descriptor.0.0.image.head.immediate)
     }
 
+    /// What the peer's word held before, if this is an atomic that has succeeded.
+    #[inline]
+    pub fn fetched(&self) -> Option<u64> {
+        let operands: Operands = zerocopy::transmute!(self.descriptor.0.0.image.segments[1]);
+        (self.status.is_ok() && self.descriptor.is_atomic()).then_some(operands.value)
+    }
+
+    pub(crate) fn transfer(&self) -> usize {
+        self.descriptor.0.0.transfer
+    }
+
+    /// The value that [`Descriptor::user_data`] added, or 0.
+    #[inline]
+    pub fn user_data(&self) -> u64 {
+        self.descriptor.0.0.user_data
+    }
+
     /// The bytes of the first buffer. After a receive, each buffer's length is what arrived in it.
     #[inline]
     pub fn data(&self) -> &[u8] {
@@ -267,13 +388,6 @@ impl Completion {
     /// All the buffers, in order.
     pub fn into_buffers(self) -> Vec<Buffer> {
         self.descriptor.into_buffers()
-    }
-}
-
-impl From<Fault> for Error {
-    #[cold]
-    fn from(fault: Fault) -> Self {
-        Self::new(ErrorKind::Descriptor, fault.to_string()).with_fault(fault)
     }
 }
 

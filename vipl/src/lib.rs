@@ -8,9 +8,9 @@
 //! use std::time::Duration;
 //! use vipl::{Address, Nic};
 //!
-//! # // SAFETY: no other thread is running yet.
-//! # unsafe { std::env::set_var("VIPL_TRANSPORTS", "shm"); std::env::set_var("VIPL_JOB", std::process::id().to_string()) };
 //! let nic = Nic::open("lo")?;
+//! # let job = std::process::id().to_string();
+//! # let nic = Nic::builder().device("lo").transports([vipl::Transport::Shm]).job(job).open()?;
 //! let listener = nic.listen("greeter")?;
 //! let (mut server, mut client) = (nic.vi().create()?, nic.vi().create()?);
 //!
@@ -30,8 +30,15 @@
 //! | To | Use |
 //! |---|---|
 //! | keep many transfers in flight | [`Vi::post_send`], [`Vi::post_recv`], then `poll_*` or `wait_*` |
+//! | send memory of yours, or reuse buffers | [`Buffer::from_owner`] and its kin, and [`Pool`] |
+//! | receive a message of unknown size | [`Vi::recv_up_to`] |
+//! | carry HTTP, gRPC, TLS or other bytes | [`Stream`] and [`StreamListener`] |
+//! | use one VI from many tasks | [`SharedVi`] |
 //! | serve many VIs from one thread | [`Cq`], and [`Srq`] for one pool of buffers |
 //! | let a peer read or write memory | [`Region`], and [`Descriptor::rdma_write`] at the peer |
+//! | change a word of a peer's memory atomically | [`Descriptor::fetch_add`], [`Descriptor::compare_swap`] |
+//! | learn that a connection has ended, and why | [`Vi::wait_closed`] |
+//! | choose transports, port, job or key in code | [`Nic::builder`] |
 //! | run on an async executor | the methods that end in `_async` |
 //! | run in an event loop | the methods that end in `event_fd` |
 //! | checkpoint the process | [`suspend`] and [`resume`] |
@@ -39,12 +46,21 @@
 //! Objects may be dropped in any order, as each keeps alive what it needs. Every item can be found
 //! by its VIPL name in the documentation's search. Time-outs are a [`Duration`](std::time::Duration),
 //! or `None` for no limit.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `bytes` | conversions between [`Buffer`] and `Bytes` or `BytesMut` |
+//! | `tokio` | tokio's `AsyncRead` and `AsyncWrite` for [`Stream`], and wake-ups by its I/O driver |
+//! | `futures-io` | the same traits of futures-io |
+//! | `verbs` | InfiniBand and RoCE |
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("vipl runs on 64-bit Linux");
 
+mod allocation;
 mod background;
 mod buffer;
+mod close;
 mod connect;
 mod cq;
 mod descriptor;
@@ -55,20 +71,28 @@ pub mod fuzzing;
 mod link;
 mod listener;
 mod nic;
+mod nic_builder;
 mod open_nic;
 mod os;
+mod pool;
+mod probe;
 /// For libvipl and the `vipl` command, which are released with this crate. It may change at any time.
 #[doc(hidden)]
 pub mod provider;
 mod ptag;
 mod refused;
 mod region;
+mod remote_address;
+mod shared_vi;
+mod spin;
 mod split;
 mod srq;
 #[cfg(feature = "stderr-log")]
 #[doc(hidden)]
 pub mod stderr_log;
+mod stream;
 mod suspend;
+mod transfer;
 mod transport;
 mod vi;
 mod vi_id;
@@ -81,17 +105,24 @@ pub use crate::cq::{Cq, CqEntry};
 pub use crate::descriptor::{Completion, Descriptor};
 pub use crate::listener::{Listener, Request};
 pub use crate::nic::{ErrorEvent, Nic};
+pub use crate::nic_builder::NicBuilder;
+pub use crate::pool::Pool;
 pub use crate::ptag::Ptag;
 pub use crate::refused::Refused;
-pub use crate::region::{Region, RemoteAddress};
+pub use crate::region::Region;
+pub use crate::remote_address::RemoteAddress;
+pub use crate::shared_vi::SharedVi;
 pub use crate::split::{RecvQueue, SendQueue};
 pub use crate::srq::Srq;
+pub use crate::stream::{Stream, StreamListener, StreamReader, StreamWriter};
 pub use crate::suspend::{resume, suspend};
+pub use crate::transfer::Transfer;
 pub use crate::vi::{Vi, ViBuilder};
 pub use crate::vi_id::ViId;
 pub use crate::via::attributes::{
     Access, Reliability, Transport, ViAttributes, ViState, WorkQueue,
 };
+pub use crate::via::close_reason::CloseReason;
 pub use crate::via::error::{Error, ErrorCode, ErrorKind, Result};
 pub use crate::via::limits;
 pub use crate::via::status::{Fault, Operation};
@@ -132,6 +163,15 @@ mod forbidden {
         posting_borrowed_memory "E0277": "let bytes = [0_u8; 8];"
             allow "vi.post_send(nic.buffer_from(&bytes)?)?;"
             forbid "vi.post_send(&bytes[..])?;"
+        touching_a_posted_vec "E0382": "let mut bytes = vec![0_u8; 8]; vi.post_recv(bytes)?;"
+            allow "vi.wait_recv(None)?.into_buffer().into_vec()[0] = 1;"
+            forbid "bytes[0] = 1;"
+        an_owner_that_borrows "E0597": "let mut bytes = [0_u8; 8];"
+            allow "let _ = Buffer::from_owner(bytes);"
+            forbid "let _ = Buffer::from_owner(&mut bytes);"
+        keeping_a_word_of_a_closed_region "E0505": "let word = region.atomic(0);"
+            allow "let _ = word.as_ptr(); region.into_buffer()?;"
+            forbid "region.into_buffer()?; let _ = word.as_ptr();"
         posting_a_descriptor_twice "E0599": "let work = Descriptor::new(buffer);"
             allow "vi.post_recv(work)?;"
             forbid "vi.post_recv(work.clone())?;"

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use crate::future::Waiter;
 use crate::open_nic::OpenNic;
 use crate::provider::{self, Attempt, Discriminator, Handle, RequestInfo};
 use crate::via::error::Result;
@@ -15,6 +16,7 @@ use crate::{Address, Nic, Refused, Vi, ViAttributes, future};
 #[doc(alias = "VIPX_LISTENER_HANDLE", alias = "VipxCloseListener")]
 pub struct Listener {
     handle: Handle,
+    waiter: Waiter,
     nic: Arc<OpenNic>,
 }
 
@@ -23,7 +25,7 @@ impl Nic {
     #[doc(alias = "VipxListen")]
     pub fn listen(&self, discriminator: impl AsRef<[u8]>) -> Result<Listener> {
         let handle = provider::listen(self.handle(), Discriminator::new(discriminator.as_ref())?)?;
-        Ok(Listener { handle, nic: self.open_nic().clone() })
+        Ok(Listener { handle, waiter: Waiter::default(), nic: self.open_nic().clone() })
     }
 }
 
@@ -41,10 +43,19 @@ impl Listener {
     /// Like [`wait`](Self::wait). Dropping the future loses no request.
     pub async fn wait_async(&self) -> Result<Request> {
         self.nic.use_async();
-        let poll = |waker: &_| provider::listener_poll(self.handle, Some(waker));
-        future::watch(poll, |waker| provider::forget_listener_waker(self.handle, waker))
-            .await
-            .map(|info| self.request(info))
+        let forget = |waker: &_| provider::forget_listener_waker(self.handle, waker);
+        future::watch(|waker| self.poll_with(waker), forget).await
+    }
+
+    /// Like [`wait_async`](Self::wait_async), for a future that you write yourself. Only the task
+    /// that called it last is woken.
+    pub fn poll_wait(&self, context: &mut Context<'_>) -> Poll<Result<Request>> {
+        self.nic.use_async();
+        self.waiter.poll(context, |waker| self.poll_with(waker))
+    }
+
+    pub(crate) fn poll_with(&self, waker: &Waker) -> Poll<Result<Request>> {
+        provider::listener_poll(self.handle, Some(waker)).map_ok(|info| self.request(info))
     }
 
     /// Takes a request, if there is one.
@@ -105,6 +116,11 @@ impl Request {
     pub async fn accept_async(self, vi: &Vi) -> Result<(), Refused<Self>> {
         let accepted = async { vi.finish(Attempt::accept(self.info.request, vi.0.handle)?).await };
         Refused::unless(accepted.await.map(drop), self)
+    }
+
+    /// Like `accept`, but the caller waits for the result. A failure here rejects the request.
+    pub(crate) fn start_accept(self, vi: &Vi) -> Result<Attempt> {
+        Attempt::accept(self.info.request, vi.0.handle)
     }
 
     /// Tells the requester no.

@@ -37,6 +37,7 @@ pub struct ErrorEvent {
 
 impl Nic {
     /// Opens the default NIC, which reaches every host. The `VIPL_*` settings are read now.
+    /// [`builder`](Self::builder) sets them in code.
     pub fn new() -> Result<Self> {
         Self::open("nic0")
     }
@@ -44,7 +45,11 @@ impl Nic {
     /// Opens a NIC by name: an interface such as `lo`, or an RDMA port such as `mlx5_0:1`.
     #[doc(alias = "VipOpenNic")]
     pub fn open(name: &str) -> Result<Self> {
-        let nic = Arc::new(OpenNic::new(provider::open_nic(name)?));
+        Self::over(OpenNic::new(provider::open_nic(name)?, false))
+    }
+
+    pub(crate) fn over(nic: OpenNic) -> Result<Self> {
+        let nic = Arc::new(nic);
         let info = provider::query_nic(nic.handle)?;
         Ok(Self { ptag: Ptag::new(nic)?, name: info.name.into(), host: info.host })
     }

@@ -9,11 +9,14 @@ use crate::provider::{self, Handle};
 pub(crate) struct OpenNic {
     pub(crate) handle: Handle,
     is_async: AtomicBool,
+    /// The futures of its VIs are woken by tokio's I/O driver.
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code))]
+    pub(crate) uses_tokio: bool,
 }
 
 impl OpenNic {
-    pub(crate) fn new(handle: Handle) -> Self {
-        Self { handle, is_async: AtomicBool::new(false) }
+    pub(crate) fn new(handle: Handle, uses_tokio: bool) -> Self {
+        Self { handle, uses_tokio, is_async: AtomicBool::new(false) }
     }
 
     /// From now on, drops may happen on an executor's thread, and so must not block.

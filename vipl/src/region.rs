@@ -1,14 +1,14 @@
 //! Registered memory that peers may touch.
 
 use std::fmt;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
-use crate::buffer::Allocation;
+use crate::allocation::Allocation;
 use crate::os::span::Span;
-use crate::provider::{self, MemHandle, Memory};
+use crate::provider::{self, Memory};
 use crate::via::error::{Error, Result};
-use crate::{Access, Nic, Ptag};
+use crate::{Access, Buffer, Nic, Ptag, Refused, RemoteAddress};
 
 /// Memory that a peer may read or write by RDMA at any moment. So it is never lent as a slice: you
 /// copy in and out, or use a word of it as a flag.
@@ -22,9 +22,18 @@ use crate::{Access, Nic, Ptag};
 pub struct Region {
     memory: Memory,
     len: usize,
+    /// Where whole words may be accessed: the region, and any padding after it that is ours.
+    padded: Span,
     ptag: Ptag,
-    /// `None` for shared memory, which the provider owns.
-    allocation: Option<Allocation>,
+    backing: Backing,
+}
+
+enum Backing {
+    Buffer(Buffer),
+    /// The provider owns the memory.
+    Shared,
+    /// The buffer has been given back, and the region is about to be dropped.
+    Gone,
 }
 
 impl Nic {
@@ -39,21 +48,61 @@ impl Nic {
     pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
         self.ptag.shared_region(len, access)
     }
+
+    /// Opens memory of yours to peers, as `access` allows, without a copy: a `Vec<u8>`, or the bytes
+    /// that any [`Buffer`] derefs to. [`Region::into_buffer`] gives it back. A
+    /// [read-only](Buffer::from_read_only) buffer can be opened only to reads.
+    pub fn region_from(
+        &self,
+        memory: impl Into<Buffer>,
+        access: Access,
+    ) -> Result<Region, Refused<Buffer>> {
+        self.ptag.region_from(memory, access)
+    }
 }
 
 impl Ptag {
     /// Like [`Nic::region`], with this tag.
     pub fn region(&self, len: usize, access: Access) -> Result<Region> {
-        let allocation = Allocation::new(self, len, access)?;
-        let memory =
-            allocation.memory().ok_or_else(|| Error::parameter("a region cannot be empty"))?;
-        Ok(Region { memory, len, ptag: self.clone(), allocation: Some(allocation) })
+        let mut region = self.region_from(Buffer::over(Allocation::zeroed(len)?), access)?;
+        region.padded.len = len.next_multiple_of(8);
+        Ok(region)
+    }
+
+    /// Like [`Nic::region_from`], with this tag.
+    pub fn region_from(
+        &self,
+        memory: impl Into<Buffer>,
+        access: Access,
+    ) -> Result<Region, Refused<Buffer>> {
+        let buffer: Buffer = memory.into();
+        let span = buffer.0.part.take(buffer.len());
+        // SAFETY: the region owns the buffer until it is deregistered, and never lends it as a
+        // slice. Peers get no right to write what is read-only.
+        let registered = check_access(&buffer, access).and_then(|()| unsafe {
+            provider::register_stable(self.nic().handle, span, self.attributes(access))
+        });
+        match registered {
+            Ok(memory) => {
+                let (ptag, backing) = (self.clone(), Backing::Buffer(buffer));
+                Ok(Region { memory, len: span.len, padded: span, ptag, backing })
+            }
+            Err(error) => Err(Refused::new(buffer, error)),
+        }
     }
 
     /// Like [`Nic::shared_region`], with this tag.
     pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
         let memory = provider::allocate(self.nic().handle, len, self.attributes(access))?;
-        Ok(Region { memory, len, ptag: self.clone(), allocation: None })
+        let padded = Span::new(memory.address, len.next_multiple_of(8));
+        Ok(Region { memory, len, padded, ptag: self.clone(), backing: Backing::Shared })
+    }
+}
+
+fn check_access(buffer: &Buffer, access: Access) -> Result<()> {
+    match buffer.is_read_only() && access.allows(Access::WRITE) {
+        true => Err(Error::parameter("read-only memory cannot be opened to RDMA writes")),
+        false => Ok(()),
     }
 }
 
@@ -72,7 +121,10 @@ impl Region {
     /// Changes what peers may do. A right that is taken away is gone when this returns.
     #[doc(alias = "VipSetMemAttributes")]
     pub fn set_access(&self, access: Access) -> Result<()> {
-        // SAFETY: the memory is never lent as a slice, so any access is harmless.
+        if let Backing::Buffer(buffer) = &self.backing {
+            check_access(buffer, access)?;
+        }
+        // SAFETY: the memory is never lent as a slice, and is writable if peers may write it.
         unsafe { provider::set_memory_attributes(self.memory, self.ptag.attributes(access)) }
     }
 
@@ -82,14 +134,52 @@ impl Region {
         provider::query_memory(self.memory).map_or(Access::NONE, |attributes| attributes.access)
     }
 
-    /// The word that holds the byte at `offset`.
-    #[inline]
-    fn word(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset < self.len);
-        // SAFETY: the memory is aligned, has whole words, and lives as long as `self`.
-        unsafe {
-            AtomicU64::from_ptr(Span::new(self.memory.address + offset / 8 * 8, 8).pointer().cast())
+    /// Ends all access by peers, and gives the memory as a buffer. A peer that is stopped in the
+    /// middle of a copy delays this. It fails for a [shared region](Nic::shared_region).
+    pub fn into_buffer(mut self) -> Result<Buffer, Refused<Self>> {
+        match std::mem::replace(&mut self.backing, Backing::Gone) {
+            Backing::Buffer(buffer) => {
+                // This fails only in a forked child, where no peer can reach the memory either.
+                let _ = provider::deregister(self.memory);
+                Ok(buffer)
+            }
+            other => {
+                self.backing = other;
+                Err(Refused::new(
+                    self,
+                    Error::parameter(
+                        "peers may have mapped a shared region, so it cannot become a buffer",
+                    ),
+                ))
+            }
         }
+    }
+
+    /// The buffer, if it is read-only. Nobody writes it then, so it can be read as a slice.
+    #[inline]
+    fn read_only(&self) -> Option<&Buffer> {
+        match &self.backing {
+            Backing::Buffer(buffer) if buffer.is_read_only() => Some(buffer),
+            _ => None,
+        }
+    }
+
+    /// The aligned word that holds the byte at `offset`, and that byte's place in it. `None` at the
+    /// ragged ends of the program's own memory.
+    #[inline]
+    fn word_around(&self, offset: usize) -> Option<(&AtomicU64, usize)> {
+        let address = self.memory.address + offset;
+        let word = Span::new(address & !7, 8);
+        // SAFETY: the word is aligned, lives as long as `self`, and is only ever accessed whole.
+        let atomic = || unsafe { AtomicU64::from_ptr(word.pointer().cast()) };
+        self.padded.contains(word).then(|| (atomic(), address % 8))
+    }
+
+    /// A byte that `word_around` has no word for.
+    fn byte(&self, offset: usize) -> &AtomicU8 {
+        assert!(offset < self.len);
+        // SAFETY: the byte lives as long as `self`, and is only ever accessed alone.
+        unsafe { AtomicU8::from_ptr(self.padded.skip(offset).pointer()) }
     }
 
     #[inline]
@@ -107,8 +197,16 @@ impl Region {
     /// If the range is not within the region.
     pub fn read(&self, mut offset: usize, mut into: &mut [u8]) {
         self.check(offset, into.len());
+        if let Some(bytes) = self.read_only() {
+            return into.copy_from_slice(&bytes[offset..offset + into.len()]);
+        }
         while !into.is_empty() {
-            let (word, skip) = (self.word(offset).load(Acquire).to_ne_bytes(), offset % 8);
+            let Some((word, skip)) = self.word_around(offset) else {
+                into[0] = self.byte(offset).load(Acquire);
+                (offset, into) = (offset + 1, &mut into[1..]);
+                continue;
+            };
+            let word = word.load(Acquire).to_ne_bytes();
             let count = into.len().min(8 - skip);
             match into.first_chunk_mut::<8>().filter(|_| skip == 0) {
                 Some(whole) => *whole = word,
@@ -121,11 +219,16 @@ impl Region {
     /// Copies bytes in.
     ///
     /// # Panics
-    /// If the range is not within the region.
+    /// If the range is not within the region, or the region is read-only.
     pub fn write(&self, mut offset: usize, mut from: &[u8]) {
         self.check(offset, from.len());
+        assert!(self.read_only().is_none(), "the region is read-only");
         while !from.is_empty() {
-            let (word, skip) = (self.word(offset), offset % 8);
+            let Some((word, skip)) = self.word_around(offset) else {
+                self.byte(offset).store(from[0], Release);
+                (offset, from) = (offset + 1, &from[1..]);
+                continue;
+            };
             let count = from.len().min(8 - skip);
             match from.first_chunk::<8>().filter(|_| skip == 0) {
                 Some(whole) => word.store(u64::from_ne_bytes(*whole), Release),
@@ -142,25 +245,55 @@ impl Region {
     /// Reads the little-endian word at `offset`, all at once.
     ///
     /// # Panics
-    /// If `offset` is not a multiple of 8, or the word is not within the region.
+    /// If the word is not within the region, or not aligned to 8 bytes. It is aligned if `offset`
+    /// is a multiple of 8, unless the region is memory of yours that starts elsewhere.
     #[inline]
     pub fn load(&self, offset: usize) -> u64 {
+        let word = self.aligned_word(offset);
+        match self.read_only() {
+            Some(bytes) => {
+                u64::from_le_bytes(*bytes[offset..].first_chunk().expect("it is checked"))
+            }
+            None => u64::from_le(word.load(Acquire)),
+        }
+    }
+
+    /// The word at `offset`. What you do to it is atomic with every peer's
+    /// [atomics](crate::Descriptor::fetch_add), on any transport.
+    ///
+    /// # Panics
+    /// As [`load`](Self::load) does, or if the region is read-only.
+    #[inline]
+    pub fn atomic(&self, offset: usize) -> &AtomicU64 {
+        assert!(self.read_only().is_none(), "the region is read-only");
+        self.aligned_word(offset)
+    }
+
+    #[inline]
+    fn aligned_word(&self, offset: usize) -> &AtomicU64 {
         self.check(offset, 8);
-        assert!(offset.is_multiple_of(8), "the offset {offset} is not a multiple of 8");
-        u64::from_le(self.word(offset).load(Acquire))
+        match self.word_around(offset) {
+            Some((word, 0)) => word,
+            _ => panic!("the address of the word at {offset} is not a multiple of 8"),
+        }
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let (memory, allocation, ptag) = (self.memory, self.allocation.take(), self.ptag.clone());
+        let (memory, ptag) = (self.memory, self.ptag.clone());
+        let backing = std::mem::replace(&mut self.backing, Backing::Gone);
+        if matches!(backing, Backing::Gone) {
+            return;
+        }
         // A peer that is stopped in the middle of a write delays this.
         self.ptag.nic().tear_down(move || {
-            if allocation.is_none() {
+            let _ = match backing {
                 // SAFETY: the region is gone, and with it every borrow of the memory.
-                let _ = unsafe { provider::free(memory) };
-            }
-            drop((allocation, ptag));
+                Backing::Shared => unsafe { provider::free(memory) },
+                _ => provider::deregister(memory),
+            };
+            drop((backing, ptag));
         });
     }
 }
@@ -168,40 +301,5 @@ impl Drop for Region {
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Region").field("len", &self.len).field("remote", &self.remote()).finish()
-    }
-}
-
-/// A place in a peer's memory. The peer checks each use, so a wrong one does no harm.
-#[doc(alias = "VIP_ADDRESS_SEGMENT")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RemoteAddress {
-    pub(crate) address: u64,
-    pub(crate) region: MemHandle,
-}
-
-impl RemoteAddress {
-    /// From the address and memory handle that a C program has registered.
-    pub fn new(address: u64, handle: u32) -> Self {
-        Self { address, region: handle }
-    }
-
-    /// The place that many bytes further on.
-    #[must_use]
-    #[inline]
-    pub fn offset(self, bytes: usize) -> Self {
-        Self { address: self.address.wrapping_add(bytes as u64), ..self }
-    }
-
-    /// The address and then the handle, both little-endian.
-    pub fn to_bytes(self) -> [u8; 12] {
-        zerocopy::transmute!(
-            [self.address as u32, (self.address >> 32) as u32, self.region].map(u32::to_le_bytes)
-        )
-    }
-
-    /// The reverse of [`to_bytes`](Self::to_bytes).
-    pub fn from_bytes(bytes: [u8; 12]) -> Self {
-        let [address @ .., a, b, c, d] = bytes;
-        Self::new(u64::from_le_bytes(address), u32::from_le_bytes([a, b, c, d]))
     }
 }

@@ -2,10 +2,11 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::via::error::{Error, Result};
-use crate::{Address, Completion, Descriptor, Refused, Vi, ViId, ViState};
+use crate::{Address, CloseReason, Completion, Descriptor, Refused, Vi, ViId, ViState};
 
 /// The half of a VI that sends. See [`Vi::split`].
 #[derive(Debug)]
@@ -56,6 +57,26 @@ impl SendQueue {
     /// See [`Vi::wait_send_async`].
     pub async fn wait_send_async(&self) -> Result<Completion> {
         self.0.wait_send_async().await
+    }
+
+    /// See [`Vi::poll_wait_send`].
+    pub fn poll_wait_send(&self, context: &mut Context<'_>) -> Poll<Result<Completion>> {
+        self.0.poll_wait_send(context)
+    }
+
+    /// See [`Vi::close_reason`].
+    pub fn close_reason(&self) -> Option<CloseReason> {
+        self.0.close_reason()
+    }
+
+    /// See [`Vi::wait_closed`].
+    pub fn wait_closed(&self, timeout: impl Into<Option<Duration>>) -> Result<CloseReason> {
+        self.0.wait_closed(timeout)
+    }
+
+    /// See [`Vi::wait_closed_async`].
+    pub async fn wait_closed_async(&self) -> Result<CloseReason> {
+        self.0.wait_closed_async().await
     }
 
     /// See [`Vi::notify_send`].
@@ -139,6 +160,51 @@ impl RecvQueue {
     /// See [`Vi::wait_recv_async`].
     pub async fn wait_recv_async(&self) -> Result<Completion> {
         self.0.wait_recv_async().await
+    }
+
+    /// See [`Vi::poll_wait_recv`].
+    pub fn poll_wait_recv(&self, context: &mut Context<'_>) -> Poll<Result<Completion>> {
+        self.0.poll_wait_recv(context)
+    }
+
+    /// See [`Vi::recv_up_to`].
+    pub fn recv_up_to(&mut self, limit: usize) -> Result<Completion> {
+        self.0.recv_up_to(limit)
+    }
+
+    /// See [`Vi::recv_up_to_async`].
+    pub async fn recv_up_to_async(&mut self, limit: usize) -> Result<Completion> {
+        self.0.recv_up_to_async(limit).await
+    }
+
+    /// See [`Vi::probe_recv`].
+    pub fn probe_recv(&self, timeout: impl Into<Option<Duration>>) -> Result<usize> {
+        self.0.probe_recv(timeout)
+    }
+
+    /// See [`Vi::probe_recv_async`].
+    pub async fn probe_recv_async(&self) -> Result<usize> {
+        self.0.probe_recv_async().await
+    }
+
+    /// See [`Vi::poll_probe_recv`].
+    pub fn poll_probe_recv(&self, context: &mut Context<'_>) -> Poll<Result<usize>> {
+        self.0.poll_probe_recv(context)
+    }
+
+    /// See [`Vi::close_reason`].
+    pub fn close_reason(&self) -> Option<CloseReason> {
+        self.0.close_reason()
+    }
+
+    /// See [`Vi::wait_closed`].
+    pub fn wait_closed(&self, timeout: impl Into<Option<Duration>>) -> Result<CloseReason> {
+        self.0.wait_closed(timeout)
+    }
+
+    /// See [`Vi::wait_closed_async`].
+    pub async fn wait_closed_async(&self) -> Result<CloseReason> {
+        self.0.wait_closed_async().await
     }
 
     /// See [`Vi::notify_recv`].

@@ -66,7 +66,7 @@ impl Srq {
     #[doc(alias = "VipxPostSrqRecv")]
     pub fn post(&self, work: impl Into<Descriptor>) -> Result<(), Refused<Descriptor>> {
         // SAFETY: the descriptor is whole, and it and its buffers stay leaked until it is dequeued.
-        work.into().post(WorkQueue::Recv, |address| unsafe {
+        work.into().post(WorkQueue::Recv, &self.0.ptag, |address| unsafe {
             provider::srq_post_in(self.0.handle, address, TRUSTED)
         })
     }

@@ -2,10 +2,13 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
+use crate::future::Waiter;
 use crate::provider::{self, Attempt, Dequeued, Discriminator, Handle, ViInfo, ViQueues};
-use crate::via::error::Result;
+use crate::spin::SpinPolicy;
+use crate::via::error::{Error, Result};
 use crate::{
     Access, Address, Cq, Nic, Ptag, Refused, Reliability, Srq, Transport, ViAttributes, ViId,
     ViState, WorkQueue, descriptor, future,
@@ -22,7 +25,7 @@ pub struct ViBuilder {
 /// What a VI keeps alive.
 #[derive(Clone, Debug)]
 pub(crate) struct Bindings {
-    pub(crate) cqs: [Option<Cq>; 2],
+    cqs: [Option<Cq>; 2],
     srq: Option<Srq>,
     pub(crate) ptag: Ptag,
 }
@@ -102,11 +105,20 @@ impl ViBuilder {
             ViQueues { send_cq, recv_cq, srq: srq.as_ref().map_or(Handle::NULL, Srq::handle) };
         let handle =
             provider::create_vi(ptag.nic().handle, self.attributes, ptag.handle(), queues)?;
-        Ok(Vi(Arc::new(LiveVi {
+        let vi = LiveVi {
             handle,
             attributes: self.attributes,
             bindings: self.bindings.clone(),
-        })))
+            spin: Default::default(),
+            waiters: Default::default(),
+            #[cfg(feature = "tokio")]
+            uses_tokio: std::sync::Once::new(),
+        };
+        #[cfg(feature = "tokio")]
+        if ptag.nic().uses_tokio {
+            vi.use_tokio();
+        }
+        Ok(Vi(Arc::new(vi)))
     }
 }
 
@@ -115,9 +127,34 @@ pub(crate) struct LiveVi {
     /// As it was created.
     attributes: ViAttributes,
     pub(crate) bindings: Bindings,
+    /// For each work queue.
+    pub(crate) spin: [SpinPolicy; 2],
+    pub(crate) waiters: Waiters,
+    #[cfg(feature = "tokio")]
+    uses_tokio: std::sync::Once,
+}
+
+/// One for each method that takes a `Context`.
+#[derive(Default)]
+pub(crate) struct Waiters {
+    pub(crate) queues: [Waiter; 2],
+    pub(crate) probe: Waiter,
+    pub(crate) close: Waiter,
 }
 
 impl LiveVi {
+    /// From now on, a task that waits in a tokio runtime is woken by its I/O driver.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn use_tokio(&self) {
+        self.uses_tokio
+            .call_once(|| provider::use_driver(self.handle, crate::os::driver::tokio::register));
+    }
+
+    /// Takes back the waker of a wait that is over.
+    pub(crate) fn forget(&self, waker: &Waker) {
+        provider::forget_waker(self.handle, waker);
+    }
+
     pub(crate) fn use_async(&self) {
         self.bindings.ptag.nic().use_async();
     }
@@ -178,6 +215,16 @@ impl Vi {
     #[doc(alias = "VipSetViAttributes")]
     pub fn set_attributes(&self, attributes: ViAttributes) -> Result<()> {
         provider::set_vi_attributes(self.0.handle, attributes, self.0.bindings.ptag.handle())
+    }
+
+    /// For those who take over the queues, and would not know what to do with an earlier descriptor.
+    pub(crate) fn check_drained(&self) -> Result<()> {
+        match provider::query_vi(self.0.handle)?.depths {
+            [0, 0] => Ok(()),
+            [sends, receives] => Err(Error::state(format!(
+                "the VI still holds {sends} sends and {receives} receives; take their completions first"
+            ))),
+        }
     }
 
     /// What carries the connection, from when it is made until the VI is idle again.

@@ -1,14 +1,15 @@
 //! A VI's two work queues: posting descriptors, and taking their completions.
 
+use std::future::poll_fn;
 use std::os::fd::BorrowedFd;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use crate::buffer::Allocation;
 use crate::provider::{self, Dequeued, DescriptorAddress};
 use crate::vi::LiveVi;
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::pins::TRUSTED;
-use crate::{Buffer, Completion, Descriptor, Refused, Vi, ViState, WorkQueue, future};
+use crate::{Buffer, Completion, Descriptor, Refused, Vi, WorkQueue, future};
 
 /// The send queue.
 impl Vi {
@@ -52,6 +53,12 @@ impl Vi {
     /// to use in a `select`.
     pub async fn wait_send_async(&self) -> Result<Completion> {
         waited(self.0.next(WorkQueue::Send).await)
+    }
+
+    /// Like [`wait_send_async`](Self::wait_send_async), for a future that you write yourself. Only
+    /// the task that called it last is woken.
+    pub fn poll_wait_send(&self, context: &mut Context<'_>) -> Poll<Result<Completion>> {
+        self.0.poll_next(WorkQueue::Send, context).map(waited)
     }
 
     /// Has the send queue's next completion given to `handler`, on the queue's own thread. The
@@ -114,6 +121,12 @@ impl Vi {
         waited(self.0.next(WorkQueue::Recv).await)
     }
 
+    /// Like [`wait_recv_async`](Self::wait_recv_async), for a future that you write yourself. Only
+    /// the task that called it last is woken.
+    pub fn poll_wait_recv(&self, context: &mut Context<'_>) -> Poll<Result<Completion>> {
+        self.0.poll_next(WorkQueue::Recv, context).map(waited)
+    }
+
     /// Has the receive queue's next completion given to `handler`, on the queue's own thread. The
     /// queue owns the handler, so let that reach the VI through a [`Weak`](std::sync::Weak).
     #[doc(alias = "VipRecvNotify")]
@@ -130,7 +143,7 @@ impl Vi {
 }
 
 #[inline]
-fn completion(found: Dequeued) -> Option<Completion> {
+pub(crate) fn completion(found: Dequeued) -> Option<Completion> {
     match found {
         // SAFETY: only `Descriptor::post` posts to a VI of the safe API, or to its shared queue.
         Dequeued::Done(address, status) => Some(unsafe { Completion::new(address, status) }),
@@ -145,6 +158,11 @@ fn waited(found: Result<Dequeued>) -> Result<Completion> {
     })
 }
 
+/// A failure of a call that has no buffers to give back.
+pub(crate) fn without_buffers(error: Error) -> Refused<Descriptor> {
+    Refused::new(Buffer::empty().into(), error)
+}
+
 impl LiveVi {
     #[inline]
     fn post(
@@ -152,11 +170,16 @@ impl LiveVi {
         queue: WorkQueue,
         descriptor: Descriptor,
     ) -> Result<DescriptorAddress, Refused<Descriptor>> {
-        let mut posted = DescriptorAddress(0);
-        descriptor.post(queue, |address| {
+        let (mut posted, is_atomic) = (DescriptorAddress(0), descriptor.is_atomic());
+        descriptor.post(queue, &self.bindings.ptag, |address| {
             posted = address;
             // SAFETY: the descriptor is whole, and it and its buffers stay leaked until it is dequeued.
-            unsafe { provider::post_in(self.handle, queue, address, TRUSTED) }
+            unsafe {
+                match is_atomic && queue == WorkQueue::Send {
+                    true => provider::post_atomic_in(self.handle, address, TRUSTED),
+                    false => provider::post_in(self.handle, queue, address, TRUSTED),
+                }
+            }
         })?;
         Ok(posted)
     }
@@ -169,6 +192,11 @@ impl LiveVi {
         }
     }
 
+    /// Like `poll`, but it does no work, and so makes no system call.
+    pub(crate) fn take_finished(&self, queue: WorkQueue) -> Option<Completion> {
+        completion(provider::take_finished(self.handle, queue)?)
+    }
+
     #[cold]
     fn poll_in_full(&self, queue: WorkQueue) -> Option<Completion> {
         completion(provider::done(self.handle, queue).ok()?)
@@ -176,44 +204,31 @@ impl LiveVi {
 
     async fn next(&self, queue: WorkQueue) -> Result<Dequeued> {
         self.use_async();
-        future::watch(
+        let poll = |waker: Option<&_>| provider::poll(self.handle, queue, waker);
+        future::watch_spinning(&self.spin[queue as usize], poll, |waker| self.forget(waker)).await
+    }
+
+    fn poll_next(&self, queue: WorkQueue, context: &Context<'_>) -> Poll<Result<Dequeued>> {
+        self.use_async();
+        self.waiters.queues[queue as usize].poll_spinning(
+            &self.spin[queue as usize],
+            context,
             |waker| provider::poll(self.handle, queue, waker),
-            |waker| provider::forget_waker(self.handle, waker),
+            |waker| self.forget(waker),
         )
-        .await
     }
 
     /// Posts for a caller who will then wait, and so must be able to.
-    fn post_to_wait(
+    #[inline]
+    pub(crate) fn post_to_wait(
         &self,
         queue: WorkQueue,
         descriptor: Descriptor,
     ) -> Result<DescriptorAddress, Refused<Descriptor>> {
-        match self.bindings.cqs[queue as usize] {
-            Some(_) => Err(Refused::new(
-                descriptor,
-                Error::resource(
-                    "this work queue is bound to a completion queue; post, and wait on that",
-                ),
-            )),
-            None => self.post(queue, descriptor),
+        match provider::check_can_wait(self.handle, queue) {
+            Ok(()) => self.post(queue, descriptor),
+            Err(error) => Err(Refused::new(descriptor, error)),
         }
-    }
-
-    /// The first look of a caller who has posted, and has the queue to itself. Nobody can connect
-    /// the VI meanwhile, so on an idle one a receive would wait for ever. It is flushed, as a send is.
-    fn first_look(&self, queue: WorkQueue) -> Option<Result<Dequeued>> {
-        if queue == WorkQueue::Send {
-            return None;
-        }
-        let found = provider::done(self.handle, queue);
-        if !matches!(found, Ok(Dequeued::NotDone)) {
-            return Some(found);
-        }
-        if provider::vi_state(self.handle).is_ok_and(|state| state == ViState::Idle) {
-            let _ = provider::begin_disconnect(self.handle);
-        }
-        None
     }
 
     /// `None` if this is an earlier send than the one that is waited for.
@@ -226,10 +241,8 @@ impl LiveVi {
         let is_earlier = queue == WorkQueue::Send
             && matches!(found, Ok(Dequeued::Done(address, _)) if address != posted);
         // There is no completion only if a notify handler has taken it, with the buffers.
-        let no_buffers = |error| {
-            Refused::new(Buffer::over(Allocation::empty(&self.bindings.ptag)).into(), error)
-        };
-        Some(waited(found).map_err(no_buffers).and_then(Completion::check)).filter(|_| !is_earlier)
+        Some(waited(found).map_err(without_buffers).and_then(Completion::check))
+            .filter(|_| !is_earlier)
     }
 
     fn transfer(
@@ -239,8 +252,10 @@ impl LiveVi {
     ) -> Result<Completion, Refused<Descriptor>> {
         let posted = self.post_to_wait(queue, descriptor)?;
         loop {
-            let found =
-                self.first_look(queue).unwrap_or_else(|| provider::wait(self.handle, queue, None));
+            let found = match provider::done_or_flush(self.handle, queue) {
+                Ok(Dequeued::NotDone) => provider::wait(self.handle, queue, None),
+                found => found,
+            };
             if let Some(result) = self.conclude(queue, posted, found) {
                 return result;
             }
@@ -254,11 +269,11 @@ impl LiveVi {
     ) -> Result<Completion, Refused<Descriptor>> {
         self.use_async();
         let posted = self.post_to_wait(queue, descriptor)?;
-        future::yield_if_due().await;
+        poll_fn(|context| future::poll_budget(context)).await;
         loop {
-            let found = match self.first_look(queue) {
-                Some(found) => found,
-                None => self.next(queue).await,
+            let found = match provider::done_or_flush(self.handle, queue) {
+                Ok(Dequeued::NotDone) => self.next(queue).await,
+                found => found,
             };
             if let Some(result) = self.conclude(queue, posted, found) {
                 return result;

@@ -14,9 +14,9 @@ use crate::os;
 use crate::os::fork::PerProcess;
 use crate::os::sync::Lock;
 use crate::via::error::{Error, Result};
-use crate::via::settings::{Settings, configuration_file};
+use crate::via::settings::{Secret, Settings, configuration_file};
 
-const SHORTEST: usize = 16;
+const SHORTEST: usize = Secret::SHORTEST;
 const LONGEST_FILE: u64 = 64 << 10;
 
 #[derive(Clone)]
@@ -46,6 +46,9 @@ impl Key {
 
     /// Reads the key file, after making it if there is none.
     pub(crate) fn load(settings: &Settings) -> Result<Self> {
+        if let Some(Secret(secret)) = &settings.overrides.key {
+            return Ok(Self::from_secret(secret));
+        }
         let path = path_of(settings)?;
         if matches!(fs::symlink_metadata(&path), Err(error) if error.kind() == io::ErrorKind::NotFound)
         {

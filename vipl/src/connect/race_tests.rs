@@ -41,6 +41,7 @@ struct Race {
 impl End {
     fn new(transports: Transports, host: SocketAddr, job: &str) -> Self {
         let settings = Settings {
+            overrides: Default::default(),
             transports,
             device: None,
             port: host.port(),

@@ -94,7 +94,7 @@ impl Initiator {
             opcode: match request.kind {
                 kind::WRITE => Opcode::Write,
                 kind::READ => Opcode::Read,
-                _ => Opcode::Send,
+                _ => request.atomic().map_or(Opcode::Send, Opcode::Atomic),
             },
             region: request.region.get(),
             remote: request.remote(),

@@ -48,6 +48,13 @@ pub(crate) enum Leniency {
     },
 }
 
+/// The first fault on each side since the VI last began to connect.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Faults {
+    pub(crate) ours: Option<Fault>,
+    pub(crate) theirs: Option<Fault>,
+}
+
 pub(crate) struct Endpoint {
     pub(crate) attributes: ViAttributes,
     pub(crate) leniency: Leniency,
@@ -58,12 +65,23 @@ pub(crate) struct Endpoint {
     /// Raised, and not yet passed to the NIC.
     pub(crate) errors: Vec<AsyncError>,
     pub(crate) counters: Counters,
+    pub(crate) faults: Faults,
 }
 
 impl Endpoint {
     pub(crate) fn new(attributes: ViAttributes, leniency: Leniency, pins: Pins) -> Self {
         let (send, recv, errors, counters) = Default::default();
-        Self { attributes, leniency, send, recv, pool: None, pins, errors, counters }
+        Self {
+            attributes,
+            leniency,
+            send,
+            recv,
+            pool: None,
+            pins,
+            errors,
+            counters,
+            faults: Faults::default(),
+        }
     }
 
     #[inline]
@@ -157,6 +175,7 @@ impl Endpoint {
     fn count_fault(&mut self, address: DescriptorAddress, status: Status) {
         if let Some(fault) = status.fault().filter(|&fault| fault != Fault::Flushed) {
             self.counters.errors += 1;
+            self.faults.ours.get_or_insert(fault);
             let vi = self.pins.vi();
             tracing::info!("VI {vi}: the descriptor at {:#x} failed: {fault}", address.0);
         }

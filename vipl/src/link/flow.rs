@@ -11,7 +11,7 @@ use crate::via::status::{Fault, Operation, Status};
 /// overshoot. It is part of the protocol, and bounds what a receiver must hold.
 pub(super) const WINDOW: u32 = 2 << 20;
 
-/// How many RDMA reads may await their replies. It is part of the protocol.
+/// How many RDMA reads and atomics may await their replies. It is part of the protocol.
 pub(super) const MAX_READS: usize = 64;
 
 /// The answer to the peer's question about direct access.
@@ -38,7 +38,8 @@ pub(super) struct Flow {
     is_ack_due: bool,
     /// The request that a reliable VI refused. None after it takes effect.
     refused: Option<(u64, Fault)>,
-    /// The peer's reads that await their replies, with their numbers.
+    /// The peer's reads and atomics that await their replies, with their numbers. An atomic has
+    /// the word's old value in place of its address.
     pub(super) reads: VecDeque<(u64, Header)>,
     pub(super) answer: Option<Answer>,
 }
@@ -58,6 +59,12 @@ impl Flow {
     #[inline]
     pub(super) fn has_credit(&self) -> bool {
         self.spent.wrapping_sub(self.returned) < WINDOW
+    }
+
+    pub(super) fn has_credit_for(&self, count: usize, len: usize) -> bool {
+        let message = Header { length: (len as u32).into(), ..Header::new(kind::SEND) };
+        self.spent.wrapping_sub(self.returned) as usize + count * message.cost() as usize
+            <= WINDOW as usize
     }
 
     #[inline(always)]
@@ -96,7 +103,7 @@ impl Flow {
         self.is_ack_due |= request.has(flag::ACKNOWLEDGE);
     }
 
-    /// The request that is about to land is a read.
+    /// The request that is about to land is a read or an atomic.
     pub(super) fn owe_reply(&mut self, read: &Header) {
         self.reads.push_back((self.landed + 1, *read));
     }
@@ -121,6 +128,11 @@ impl Flow {
     #[inline]
     pub(super) fn has_refused(&self) -> bool {
         self.refused.is_some()
+    }
+
+    /// What the peer is told of the request that was refused.
+    pub(super) fn refusal(&self) -> Option<Fault> {
+        self.refused.map(|(_, fault)| fault)
     }
 
     /// Whether enough of the window has been freed to tell the peer.

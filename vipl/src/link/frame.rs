@@ -5,6 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::os::span::Span;
 use crate::transport::{Pipe, RecordFlags};
+use crate::via::atomic::{Atomic, Operands};
 
 pub(super) const HEADER: usize = size_of::<Header>();
 
@@ -24,6 +25,8 @@ pub(super) mod kind {
     pub(crate) const PAUSE: u8 = 8;
     pub(crate) const CLOSE: u8 = 9;
     pub(crate) const BREAK: u8 = 10;
+    pub(crate) const FETCH_ADD: u8 = 11;
+    pub(crate) const COMPARE_SWAP: u8 = 12;
 }
 
 pub(super) mod flag {
@@ -97,6 +100,7 @@ impl Header {
         match self.kind {
             kind::SEND | kind::WRITE if !self.has(flag::PLACED) => self.len(),
             kind::REPLY | kind::KEY => self.len(),
+            kind::FETCH_ADD | kind::COMPARE_SWAP => size_of::<Operands>(),
             _ => 0,
         }
     }
@@ -105,6 +109,25 @@ impl Header {
     #[inline]
     pub(super) fn cost(&self) -> u32 {
         128 + self.payload_len() as u32
+    }
+
+    #[inline]
+    pub(super) fn is_request(&self) -> bool {
+        matches!(self.kind, kind::SEND..=kind::READ) || self.atomic().is_some()
+    }
+
+    #[inline]
+    pub(super) fn atomic(&self) -> Option<Atomic> {
+        match self.kind {
+            kind::FETCH_ADD => Some(Atomic::FetchAdd),
+            kind::COMPARE_SWAP => Some(Atomic::CompareSwap),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn needs_reply(&self) -> bool {
+        self.kind == kind::READ || self.atomic().is_some()
     }
 
     #[inline]
@@ -126,7 +149,7 @@ impl Header {
         unsafe { self.write(room) };
         fill(room.skip(HEADER));
         let one_sided =
-            self.kind == kind::READ || (self.kind == kind::WRITE && !self.has(flag::IMMEDIATE));
+            self.needs_reply() || (self.kind == kind::WRITE && !self.has(flag::IMMEDIATE));
         let mut flags = RecordFlags::empty();
         flags.set(RecordFlags::BULK, inline < self.payload_len());
         flags.set(RecordFlags::ONE_SIDED, one_sided);

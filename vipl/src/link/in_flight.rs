@@ -125,8 +125,11 @@ impl InFlightQueue {
 
     /// Nobody chose to end the connection, so a descriptor that waits for the peer's word fails.
     pub(super) fn on_loss(&mut self, endpoint: &mut Endpoint) {
-        let needs_answer =
-            |head: &Posted| head.operation == Operation::RdmaRead || endpoint.needs_ack();
+        let needs_answer = |head: &Posted| {
+            head.operation == Operation::RdmaRead
+                || head.operation.is_atomic()
+                || endpoint.needs_ack()
+        };
         if endpoint.send.waiting(0).is_some_and(needs_answer) && !self.has_failed {
             endpoint.finish_send(Err(Fault::Transport));
         }

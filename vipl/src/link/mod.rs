@@ -1,6 +1,7 @@
 //! VIA's data path, written once for every transport: frames, matching, protection and
 //! acknowledgements. A link joins a sender and a receiver to a pipe, and is used under its VI's lock.
 
+mod atomic;
 mod buffers;
 mod direct;
 mod end;
@@ -19,10 +20,11 @@ mod unexpected;
 
 use std::time::{Duration, Instant};
 
+pub(crate) use self::atomic::admit_atomic;
 pub(crate) use self::end::End;
 use self::endpoint::Endpoint;
 use self::flow::Flow;
-use self::frame::{Malformed, kind};
+use self::frame::{Header, Malformed, kind};
 use self::linger::{DrainTimeout, Linger};
 use self::pause::{Absence, Pause};
 use self::recv::{Context, PeerEvent, Receiver};
@@ -30,11 +32,13 @@ pub(crate) use self::recv::{Polled, Read};
 pub(crate) use self::rules::admit;
 use self::send::Sender;
 use crate::os::park::{Deadline, earliest};
+use crate::os::pipe_socket::PipeSocket;
 use crate::transport::{AnyPipe, CallerWakeup, Failure, Flush, Interest, SelectiveWakeup};
 use crate::via::descriptor::Pinned;
 use crate::via::path::Path;
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
+use crate::via::status::Fault;
 
 /// Which side found that the link is over.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -253,6 +257,10 @@ impl Link {
         self.state.pipe()?.selective_wakeup()
     }
 
+    pub(crate) fn socket(&mut self) -> Option<&mut PipeSocket> {
+        self.state.pipe()?.socket()
+    }
+
     pub(crate) fn caller_wakeup(&mut self) -> Option<&mut dyn CallerWakeup> {
         self.state.pipe()?.caller_wakeup()
     }
@@ -266,6 +274,16 @@ impl Link {
     #[inline]
     pub(crate) fn awaits_receive(&self) -> bool {
         self.receiver.unexpected.is_waiting()
+    }
+
+    /// How long a receive must be for the message that is waiting, if one is.
+    pub(crate) fn waiting_len(&self) -> Option<usize> {
+        self.receiver.unexpected.waiting_len()
+    }
+
+    /// Whether the peer would hold `count` more messages of `len` bytes.
+    pub(crate) fn has_credit_for(&self, count: usize, len: usize) -> bool {
+        self.flow.has_credit_for(count, len)
     }
 
     /// What an armed pipe must report besides input, so that no work is left undone.
@@ -467,6 +485,7 @@ impl Link {
     fn end_for_fault(&mut self, endpoint: &mut Endpoint) {
         // Reads that came before a refused request still get their replies.
         if self.sender.in_flight.has_failed() || self.flow.reads.is_empty() {
+            endpoint.faults.ours = endpoint.faults.ours.or(self.flow.refusal());
             self.stop(endpoint, End::BrokenHere);
         }
     }
@@ -524,7 +543,7 @@ impl Link {
         timeout: DrainTimeout,
     ) -> Option<Linger> {
         let end = self.end().expect("the link has ended");
-        let linger = self.linger(end, timeout);
+        let linger = self.linger(end, endpoint.faults.ours, timeout);
         self.flush_sends(endpoint, end);
         linger
     }
@@ -532,14 +551,17 @@ impl Link {
     /// Ends the link without touching any descriptor, and without waiting for the peer's direct
     /// copy: see `transport::await_active_copies`.
     pub(crate) fn abandon(mut self) -> Option<Linger> {
-        self.linger(End::Disconnected, DrainTimeout::new())
+        self.linger(End::Disconnected, None, DrainTimeout::new())
     }
 
-    fn linger(&mut self, end: End, timeout: DrainTimeout) -> Option<Linger> {
+    fn linger(&mut self, end: End, fault: Option<Fault>, timeout: DrainTimeout) -> Option<Linger> {
         let mut pipe = self.state.take_pipe()?;
         pipe.direct().into_iter().for_each(|pipe| pipe.revoke(None));
         let last = match end {
-            End::BrokenHere => Some(self.flow.last_frame(kind::BREAK)),
+            End::BrokenHere => {
+                let flags = fault.map_or(0, |fault| fault as u8);
+                Some(Header { flags, ..self.flow.last_frame(kind::BREAK) })
+            }
             // A frame that a disconnect gave up on is never finished, so nothing can follow it.
             End::Disconnected => {
                 (!self.sender.is_writing()).then(|| self.flow.last_frame(kind::CLOSE))

@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use zerocopy::IntoBytes;
+
 use super::buffers::Buffers;
 use super::direct::Target;
 use super::end::End;
@@ -16,6 +18,7 @@ use super::send::Sender;
 use super::unexpected::Unexpected;
 use crate::os::span::Span;
 use crate::transport::{AnyPipe, Found, InlinePipe, PublishedGrants};
+use crate::via::atomic::Operands;
 use crate::via::descriptor::Pinned;
 use crate::via::path::Path;
 use crate::via::region::MemHandle;
@@ -167,6 +170,7 @@ pub(super) struct Receiver {
     target: Buffers,
     /// The last word of an RDMA write waits here for the rest.
     last_word: Box<[u8; 8]>,
+    operands: Box<Operands>,
     discarded: Vec<u8>,
     /// How many frames the next poll may read, less one.
     batch: u32,
@@ -276,7 +280,7 @@ impl Receiver {
         }
         let is_behind = !self.unexpected.is_empty();
         let destination = match header.kind {
-            kind::SEND..=kind::READ if is_behind || self.must_wait(link, &header) => {
+            _ if header.is_request() && (is_behind || self.must_wait(link, &header)) => {
                 if !is_behind && !self.must_pass(link, read) {
                     return Ok(Taken::Nothing);
                 }
@@ -284,7 +288,7 @@ impl Receiver {
                 self.target.set_private(Span::of_mut(&mut payload));
                 Destination::Unexpected(payload)
             }
-            kind::SEND..=kind::READ | kind::REPLY => {
+            _ if header.is_request() || header.kind == kind::REPLY => {
                 Destination::Matched(self.match_frame(link, &header)?)
             }
             _ if is_bulk => return Err(Malformed),
@@ -332,6 +336,10 @@ impl Receiver {
                 let (body, last) = header.remote().split_last_word();
                 self.target.cursor.push(body);
                 self.target.cursor.push(Span::of_mut(&mut self.last_word[..last.len]));
+                self.target.regions.push(header.region.get());
+            }
+            (Match::Accepted, kind::FETCH_ADD | kind::COMPARE_SWAP) => {
+                self.target.cursor.push(Span::of_mut(self.operands.as_mut_bytes()));
                 self.target.regions.push(header.region.get());
             }
             (Match::Accepted, _) => {}
@@ -396,15 +404,22 @@ impl Receiver {
         match (request.kind, matched) {
             (_, Match::Ignored) => return Ok(()),
             (kind::SEND, _) => self.direct.revoke_receive(pipe),
-            (kind::READ, _) if !endpoint.is_reliable() || flow.reads.len() == MAX_READS => {
+            _ if request.needs_reply()
+                && (!endpoint.is_reliable() || flow.reads.len() == MAX_READS) =>
+            {
                 return Err(Malformed);
             }
             (kind::WRITE, _) if request.has(flag::PLACED) => {}
             (_, Match::Accepted) => {
                 // The peer may go directly as soon as it sees an effect of this request.
                 pipe.iter_mut().for_each(|pipe| self.direct.offer(endpoint, pipe, request));
-                match request.kind {
-                    kind::READ => flow.owe_reply(request),
+                match request.atomic() {
+                    Some(atomic) => {
+                        // SAFETY: the word is pinned, and was found aligned and writable for the peer.
+                        let old = unsafe { atomic.apply(request.remote().address, *self.operands) };
+                        flow.owe_reply(&Header { number: old.into(), ..*request });
+                    }
+                    None if request.kind == kind::READ => flow.owe_reply(request),
                     // SAFETY: the range is pinned, and was found writable for the peer.
                     _ => unsafe { request.remote().split_last_word().1.publish(*self.last_word) },
                 }
@@ -461,13 +476,15 @@ impl Receiver {
             }
             kind::BREAK => {
                 flow.acknowledge(number)?;
-                match Status(header.region.get()).fault() {
+                let refusal = Status(header.region.get()).fault();
+                match refusal {
                     None => {}
                     Some(fault @ (Fault::RdmaProtection | Fault::RemoteDescriptor)) => {
                         sender.in_flight.on_refusal(number, fault)
                     }
                     Some(_) => return Err(Malformed),
                 }
+                endpoint.faults.theirs = refusal.or(Fault::from_number(header.flags));
                 return Ok(Some(PeerEvent::Ended(End::BrokenThere)));
             }
             kind::PAUSE => return Ok(Some(PeerEvent::Paused(Duration::from_millis(number)))),
@@ -491,7 +508,9 @@ impl Receiver {
         let Some(frame) = self.partial.take_if(is_accepted) else { return };
         let matched = self.match_frame(link, &frame.header).unwrap_or(Match::Ignored);
         match matched {
-            Match::Accepted => self.target.cursor.advance(frame.header.len() - frame.remaining),
+            Match::Accepted => {
+                self.target.cursor.advance(frame.header.payload_len() - frame.remaining)
+            }
             _ => self.target.clear(),
         }
         self.partial = Some(PartialFrame { destination: Destination::Matched(matched), ..frame });

@@ -1,11 +1,13 @@
 //! VIA's rules for descriptors, protection and faults, once each. The inline path and the general
 //! path both call these.
 
+use super::atomic;
 use super::buffers::Buffers;
 use super::endpoint::Endpoint;
 use super::frame::{Header, flag, kind};
 use crate::os::span::Span;
 use crate::transport::Grant;
+use crate::via::atomic::WORD;
 use crate::via::attributes::{Access, WorkQueue};
 use crate::via::descriptor::{DescriptorAddress, Pinned, control};
 use crate::via::error::ErrorCode;
@@ -127,6 +129,10 @@ pub(super) fn list_send(
 ) -> Result<Work, Fault> {
     buffers.clear();
     let descriptor = reopen(endpoint, posted, Path::General)?;
+    if posted.operation.is_atomic() {
+        let (request, control) = atomic::check(endpoint, posted, descriptor, buffers)?;
+        return Ok(Work { request, is_fenced: control & control::FENCE != 0 });
+    }
     check_send(endpoint, posted, descriptor, Path::General, |region, span| {
         buffers.push(region, span)
     })
@@ -233,6 +239,12 @@ pub(super) fn match_request(
     let is_allowed = match request.kind {
         kind::WRITE => permits(endpoint, Access::WRITE, request),
         kind::READ => endpoint.is_reliable() && permits(endpoint, Access::READ, request),
+        kind::FETCH_ADD | kind::COMPARE_SWAP => {
+            let word = request.remote();
+            word.len == WORD
+                && word.address.is_multiple_of(WORD)
+                && permits(endpoint, Access::READ_WRITE, request)
+        }
         _ => true,
     };
     if is_allowed { Match::Accepted } else { Match::Forbidden }

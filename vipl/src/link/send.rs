@@ -13,7 +13,7 @@ use super::frame::{HEADER, Header, Malformed, flag, kind};
 use super::in_flight::{CompletesOn, InFlight, InFlightQueue};
 use super::rules::{self, Match};
 use crate::os::span::{Cursor, Span};
-use crate::transport::{AnyPipe, Flush, InlinePipe, Interest, PublishedGrants};
+use crate::transport::{AnyPipe, DirectAccess, Flush, InlinePipe, Interest, PublishedGrants};
 use crate::via::attributes::Access;
 use crate::via::descriptor::{DescriptorAddress, Pinned};
 use crate::via::path::Path;
@@ -200,6 +200,11 @@ impl Sender {
             return self.write_control(pipe, header, key) && flow.answer.take().is_some();
         }
         let (request, read) = flow.reads[0];
+        let reply = Header { length: read.length, ..Header::new(kind::REPLY) };
+        if read.atomic().is_some() {
+            return self.write_control(pipe, reply, &read.number.get().to_ne_bytes())
+                && flow.reads.pop_front().is_some();
+        }
         // The region may have gone since the request was accepted.
         if !rules::permits(endpoint, Access::READ, &read) {
             let refusal = rules::conclude(endpoint, &read, Match::Forbidden);
@@ -208,8 +213,7 @@ impl Sender {
         }
         self.staging.clear();
         self.staging.push(read.region.get(), read.remote());
-        self.write_frame(pipe, Header { length: read.length, ..Header::new(kind::REPLY) })
-            && flow.reads.pop_front().is_some()
+        self.write_frame(pipe, reply) && flow.reads.pop_front().is_some()
     }
 
     /// Writes a frame that is no request, and has a short payload or none.
@@ -260,7 +264,12 @@ impl Sender {
         }
         let (request, Buffers { cursor, regions }) = (work.request, &self.staging);
         let step = self.direct.rule_out(&request, &self.in_flight).unwrap_or_else(|| {
-            pipe.direct().map_or(Step::Request(0), |pipe| {
+            // A device's atomics need not be atomic with the processor's, so none is asked.
+            let pipe = match request.atomic() {
+                Some(_) => pipe.published_grants().map(|pipe| pipe as &mut dyn DirectAccess),
+                None => pipe.direct(),
+            };
+            pipe.map_or(Step::Request(0), |pipe| {
                 // SAFETY: the buffers are pinned, and `Link::unpin` tells the pipe before a pin goes.
                 unsafe { self.direct.start(pipe, flow, &request, cursor.rest(), regions) }
             })
@@ -286,7 +295,7 @@ impl Sender {
         pipe: &mut AnyPipe,
         mut request: Header,
     ) -> bool {
-        let is_read = request.kind == kind::READ;
+        let is_read = request.needs_reply();
         if !self.direct.is_idle() || !flow.has_credit() || (is_read && self.reads == MAX_READS) {
             return false;
         }
@@ -331,7 +340,13 @@ impl Sender {
         }
         let posted = *endpoint.send.waiting(index).expect("what is in flight has a descriptor");
         Ok(match rules::list_send(endpoint, posted, into) {
-            Ok(work) if work.request.len() == reply.len() => Match::Accepted,
+            Ok(work) if work.request.len() == reply.len() => {
+                if let (Some(_), &[operands]) = (work.request.atomic(), into.cursor.rest()) {
+                    into.cursor.clear();
+                    into.cursor.push(operands.take(reply.len()));
+                }
+                Match::Accepted
+            }
             Ok(_) => Match::BadDescriptor(Fault::Length),
             Err(fault) => Match::BadDescriptor(fault),
         })

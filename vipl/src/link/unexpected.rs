@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use super::endpoint::{Endpoint, Leniency};
 use super::flow::WINDOW;
-use super::frame::{Header, Malformed};
+use super::frame::{Header, Malformed, kind};
 use crate::os::park::Deadline;
 
 /// After this many polls, the program is not about to post its receive.
@@ -31,6 +31,8 @@ pub(super) struct Unexpected {
     /// That of the queue, and of a request that is arriving for it.
     cost: u32,
     wait: RnrWait,
+    /// The length that the request which waits needs of its receive.
+    waiting_len: usize,
     polls: u32,
 }
 
@@ -44,6 +46,10 @@ impl Unexpected {
     #[inline]
     pub(super) fn is_waiting(&self) -> bool {
         matches!(self.wait, RnrWait::Since(_))
+    }
+
+    pub(super) fn waiting_len(&self) -> Option<usize> {
+        self.is_waiting().then_some(self.waiting_len)
     }
 
     #[inline]
@@ -69,6 +75,7 @@ impl Unexpected {
         {
             self.wait = RnrWait::Since(None);
         }
+        self.waiting_len = if request.kind == kind::SEND { request.len() } else { 0 };
         self.is_waiting()
     }
 

@@ -3,6 +3,7 @@
 pub(crate) mod biased;
 pub(crate) mod caller;
 pub(crate) mod cross_memory;
+pub(crate) mod driver;
 pub(crate) mod fence;
 pub(crate) mod fork;
 pub(crate) mod futex;
@@ -11,6 +12,7 @@ pub(crate) mod limits;
 pub(crate) mod listeners;
 pub(crate) mod mapping;
 pub(crate) mod park;
+pub(crate) mod pipe_socket;
 pub(crate) mod poller;
 pub(crate) mod readiness;
 #[cfg(feature = "verbs")]

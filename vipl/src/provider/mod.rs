@@ -42,7 +42,7 @@ pub use self::api::vi::{
     ViQueues, create_vi, query_vi, set_user_data, set_vi_attributes, user_data, vi_attributes,
 };
 pub use self::api::work::{
-    done, done_inline, forget_waker, notify, poll, post, post_inline, queue_event, wait,
+    done, done_inline, forget_waker, notify, post, post_atomic, post_inline, queue_event, wait,
 };
 pub use self::cq::CqHandler;
 pub use self::device::NicInfo;
@@ -64,6 +64,14 @@ pub use crate::via::status::Status;
 pub(crate) use self::api::cq::forget_cq_waker;
 pub(crate) use self::api::memory::register_stable;
 pub(crate) use self::api::name_service::resolver;
+pub(crate) use self::api::nic::open_nic_with;
+#[cfg(feature = "tokio")]
+pub(crate) use self::api::poll::use_driver;
+pub(crate) use self::api::poll::{
+    check_can_wait, close_reason, done_or_flush, poll, poll_closed, poll_credit, poll_probe, probe,
+    take_finished, wait_closed, wait_for_credit,
+};
 pub(crate) use self::api::srq::srq_post_in;
 pub(crate) use self::api::vi::vi_state;
-pub(crate) use self::api::work::post_in;
+pub(crate) use self::api::work::{post_atomic_in, post_in};
+pub(crate) use self::vi::Probed;

@@ -5,6 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::pipe::{Batched, Pipe};
 use crate::os::span::Span;
+use crate::via::atomic::Atomic;
 use crate::via::attributes::Access;
 use crate::via::region::MemHandle;
 
@@ -85,6 +86,8 @@ pub(crate) enum Opcode {
     Read,
     /// A write into the peer's next receive.
     Send,
+    /// The local span holds its operands. Only a pipe with published grants is asked for one.
+    Atomic(Atomic),
 }
 
 #[cfg_attr(not(feature = "verbs"), expect(dead_code))]

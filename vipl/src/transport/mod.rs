@@ -21,6 +21,7 @@ pub(crate) use self::pipe::{
 };
 pub(crate) use self::record::Found;
 pub(crate) use self::shm::{await_active_copies, await_peer};
+use crate::os::pipe_socket::PipeSocket;
 
 /// A pipe of any transport, and the one place that says which has what capability.
 pub(crate) enum AnyPipe {
@@ -53,6 +54,15 @@ impl AnyPipe {
         match self {
             Self::Shm(pipe) => Some(&mut **pipe),
             Self::Tcp(_) | Self::Verbs(_) => None,
+        }
+    }
+
+    /// The socket that is readable when the armed pipe has input.
+    pub(crate) fn socket(&mut self) -> Option<&mut PipeSocket> {
+        match self {
+            Self::Shm(pipe) => Some(&mut pipe.watched),
+            Self::Tcp(pipe) => Some(&mut pipe.socket),
+            Self::Verbs(_) => None,
         }
     }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::pipe::{Batched, CallerWakeup, Failure, Interest, Pipe, RecordFlags, WaitSource};
 use crate::os::park::Deadline;
+use crate::os::pipe_socket::PipeSocket;
 use crate::os::poller::{Interest as EpollFlags, QUIET, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
@@ -23,7 +24,7 @@ const SILENCE: Duration = Duration::from_secs(9);
 const SILENCE_CHECK: Duration = Duration::from_millis(500);
 
 pub(crate) struct TcpPipe {
-    socket: Watched<Arc<Socket>>,
+    pub(super) socket: PipeSocket,
     /// What the poller waits for, and what a sleeping caller does in its place.
     interest: EpollFlags,
     lent: EpollFlags,
@@ -57,7 +58,7 @@ impl TcpPipe {
     pub(crate) fn new(socket: Watched<Arc<Socket>>) -> Self {
         socket.watch(QUIET);
         Self {
-            socket,
+            socket: PipeSocket::new(socket, QUIET),
             interest: QUIET,
             lent: EpollFlags::empty(),
             staged: Vec::new(),

@@ -3,7 +3,10 @@
 bitflags::bitflags! {
     /// A bit keeps its meaning for good. A protocol 1 peer has none.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub(crate) struct Capabilities: u32 {}
+    pub(crate) struct Capabilities: u32 {
+        /// The frames `FETCH_ADD` and `COMPARE_SWAP`.
+        const ATOMICS = 1;
+    }
 }
 
 impl Capabilities {

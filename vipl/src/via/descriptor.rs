@@ -18,6 +18,10 @@ pub(crate) mod control {
     pub(crate) const OP_RDMA_WRITE: u16 = 1;
     pub(crate) const OP_RDMA_READ: u16 = 2;
     pub(crate) const OP_MASK: u16 = 3;
+    /// VIPL reserves this operation, and the bits that say which atomic it is.
+    pub(crate) const OP_ATOMIC: u16 = 3;
+    pub(crate) const OP_FETCH_ADD: u16 = 0x10 | OP_ATOMIC;
+    pub(crate) const OP_COMPARE_SWAP: u16 = 0x20 | OP_ATOMIC;
     pub(crate) const IMMEDIATE: u16 = 4;
     pub(crate) const FENCE: u16 = 8;
     pub(crate) const RESERVED: u16 = 0xFFF0;

@@ -158,6 +158,13 @@ impl std::error::Error for Error {
     }
 }
 
+impl From<Fault> for Error {
+    #[cold]
+    fn from(fault: Fault) -> Self {
+        Self::new(ErrorKind::Descriptor, fault.to_string()).with_fault(fault)
+    }
+}
+
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match error.kind() {

@@ -1,7 +1,9 @@
 //! VIA's vocabulary: what the provider, the links and the transports all speak of.
 
+pub(crate) mod atomic;
 pub(crate) mod attributes;
 pub(crate) mod capabilities;
+pub(crate) mod close_reason;
 pub(crate) mod descriptor;
 pub(crate) mod error;
 pub(crate) mod handle;

@@ -1,8 +1,10 @@
 //! The `VIPL_*` environment variables, which are read each time a NIC is opened or resumed.
 
-use std::env;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{env, fmt};
 
 use super::attributes::{Transport, Transports};
 use super::error::{Error, Result, warn_once};
@@ -91,8 +93,33 @@ pub const SETTINGS: &[Setting] = &[
     },
 ];
 
+/// What a program has set in code. It wins over the environment, at a resume too.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Overrides {
+    /// By the name of the setting.
+    pub(crate) values: BTreeMap<&'static str, OsString>,
+    /// It stands in for the key file.
+    pub(crate) key: Option<Secret>,
+}
+
+/// A key, which no diagnostic may show.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Secret(pub(crate) Box<[u8]>);
+
+impl Secret {
+    /// A key has at least this many bytes.
+    pub(crate) const SHORTEST: usize = 16;
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret")
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Settings {
+    pub(crate) overrides: Overrides,
     pub(crate) transports: Transports,
     pub(crate) device: Option<String>,
     pub(crate) port: u16,
@@ -105,7 +132,18 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub(crate) fn from_environment() -> Result<Self> {
+        Self::read(&Overrides::default())
+    }
+
+    pub(crate) fn read(overrides: &Overrides) -> Result<Self> {
+        if overrides.key.as_ref().is_some_and(|key| key.0.len() < Secret::SHORTEST) {
+            return Err(Error::parameter(format!(
+                "a key needs at least {} bytes",
+                Secret::SHORTEST
+            )));
+        }
         let mut settings = Self {
+            overrides: overrides.clone(),
             transports: Transports(Transport::ALL.iter().map(|&transport| transport as u8).sum()),
             device: None,
             port: 20_000 + (os::user_id() % 10_000) as u16,
@@ -125,17 +163,29 @@ impl Settings {
                 }
                 continue;
             };
-            let outcome = match value.to_str().map(str::trim) {
-                Some("") => Ok(()),
-                Some(text) => (setting.parse)(&mut settings, text),
-                None => Err("UTF-8 text"),
-            };
-            outcome.map_err(|expected| {
-                Error::parameter(format!("{name}={value:?} is not valid: expected {expected}"))
-                    .logged()
-            })?;
+            if !overrides.values.contains_key(setting.name) {
+                settings.apply(setting, &value, "")?;
+            }
+        }
+        for setting in SETTINGS {
+            if let Some(value) = overrides.values.get(setting.name) {
+                settings.apply(setting, value, ", as set in code,")?;
+            }
         }
         Ok(settings)
+    }
+
+    fn apply(&mut self, setting: &Setting, value: &OsStr, origin: &str) -> Result<()> {
+        let outcome = match value.to_str().map(str::trim) {
+            Some("") => Ok(()),
+            Some(text) => (setting.parse)(self, text),
+            None => Err("UTF-8 text"),
+        };
+        outcome.map_err(|expected| {
+            let name = setting.name;
+            Error::parameter(format!("{name}={value:?}{origin} is not valid: expected {expected}"))
+                .logged()
+        })
     }
 }
 

@@ -17,6 +17,17 @@ pub enum Operation {
     RemoteRdmaWrite = 3,
     /// Read from the peer's memory.
     RdmaRead = 4,
+    /// Added to a word of the peer's memory.
+    FetchAdd = 5,
+    /// Compared a word of the peer's memory, and replaced it if it was equal.
+    CompareSwap = 6,
+}
+
+impl Operation {
+    #[inline]
+    pub(crate) fn is_atomic(self) -> bool {
+        matches!(self, Self::FetchAdd | Self::CompareSwap)
+    }
 }
 
 /// Why a descriptor failed.
@@ -61,6 +72,11 @@ impl Fault {
         Self::RdmaProtection,
         Self::RemoteDescriptor,
     ];
+
+    /// The reverse of `as u8`.
+    pub(crate) fn from_number(number: u8) -> Option<Self> {
+        Self::ALL.into_iter().find(|&fault| fault as u8 == number)
+    }
 }
 
 impl fmt::Display for Fault {
@@ -121,7 +137,9 @@ impl Status {
             1 => Operation::Receive,
             2 => Operation::RdmaWrite,
             3 => Operation::RemoteRdmaWrite,
-            _ => Operation::RdmaRead,
+            4 => Operation::RdmaRead,
+            5 => Operation::FetchAdd,
+            _ => Operation::CompareSwap,
         }
     }
 }

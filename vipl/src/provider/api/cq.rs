@@ -107,9 +107,9 @@ pub fn cq_done(cq: Handle) -> Result<Option<(Handle, WorkQueue)>> {
     Ok(entry)
 }
 
-/// Takes an entry, or has `waker` called when there may be one.
-pub fn cq_poll(cq: Handle, waker: &Waker) -> Poll<Result<(Handle, WorkQueue)>> {
-    sweep(cq, Some((waker, Wait::Shared)), pop)
+/// Takes an entry. If there is none, any `waker` is called when there may be one.
+pub fn cq_poll(cq: Handle, waker: Option<&Waker>) -> Poll<Result<(Handle, WorkQueue)>> {
+    sweep(cq, waker.map(|waker| (waker, Wait::Shared)), pop)
         .map(|(entry, _)| entry)
         .transpose()
         .map_or(Poll::Pending, Poll::Ready)

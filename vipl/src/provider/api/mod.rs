@@ -8,6 +8,7 @@ pub(super) mod listen;
 pub(super) mod memory;
 pub(super) mod name_service;
 pub(super) mod nic;
+pub(super) mod poll;
 pub(super) mod ptag;
 pub(super) mod srq;
 pub(super) mod suspend;

@@ -15,10 +15,15 @@ use crate::provider::process::{PROCESS, check_awake};
 use crate::provider::progress;
 use crate::via::error::Result;
 use crate::via::handle::Handle;
+use crate::via::settings::{Overrides, Settings};
 
 /// `VipOpenNic`. Each call gives an independent handle.
 pub fn open_nic(name: &str) -> Result<Handle> {
-    let config = DeviceConfig::open(name)?;
+    open_nic_with(name, &Overrides::default())
+}
+
+pub(crate) fn open_nic_with(name: &str, overrides: &Overrides) -> Result<Handle> {
+    let config = DeviceConfig::with_settings(name, Settings::read(overrides)?)?;
     let leniency = match config.settings.strict {
         true => Leniency::Strict,
         false => Leniency::Lenient { rnr_timeout: config.settings.rnr_timeout },

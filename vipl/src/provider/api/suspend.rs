@@ -17,6 +17,7 @@ use crate::provider::progress;
 use crate::provider::vi::{Vi, with_vi};
 use crate::transport::await_active_copies;
 use crate::via::error::{Error, ErrorKind, Result};
+use crate::via::settings::Settings;
 
 /// How long peers wait for a suspended process, unless it says otherwise.
 pub const DEFAULT_ABSENCE: Duration = Duration::from_secs(600);
@@ -187,7 +188,10 @@ pub fn resume() -> Result<()> {
 fn restart(nics: &[Arc<Nic>], devices: &[Arc<Device>]) -> Result<()> {
     let configs = devices
         .iter()
-        .map(|device| DeviceConfig::open(&device.name))
+        .map(|device| {
+            let overrides = device.config.lock().settings.overrides.clone();
+            DeviceConfig::with_settings(&device.name, Settings::read(&overrides)?)
+        })
         .collect::<Result<Vec<_>>>()?;
     for (device, config) in devices.iter().zip(configs) {
         // The old thread's lists and timers went with it, and mail for it is out of date.

@@ -77,6 +77,32 @@ fn post_general(
     with_vi(vi, |vi| vi.post(queue, descriptor, region))?
 }
 
+/// `VipxPostAtomic`.
+///
+/// # Safety
+/// As for `post`.
+pub unsafe fn post_atomic(
+    vi: Handle,
+    descriptor: DescriptorAddress,
+    region: MemHandle,
+) -> Result<()> {
+    // SAFETY: as the caller promises.
+    unsafe { post_atomic_in(vi, descriptor, region.into()) }
+}
+
+/// Is to `post_atomic` as `post_in` is to `post`.
+///
+/// # Safety
+/// As for `post_in`.
+#[inline(never)]
+pub(crate) unsafe fn post_atomic_in(
+    vi: Handle,
+    descriptor: DescriptorAddress,
+    region: u64,
+) -> Result<()> {
+    with_vi(vi, |vi| vi.post_atomic(descriptor, region))?
+}
+
 /// The commonest cases of `done`, in code to be inlined. `None` if it takes that to tell.
 #[inline(always)]
 pub fn done_inline(vi: Handle, queue: WorkQueue) -> Option<Dequeued> {
@@ -104,12 +130,6 @@ pub fn wait(vi: Handle, queue: WorkQueue, timeout: Option<Duration>) -> Result<D
         })?
         .ok_or_else(|| timed_out("a descriptor"))
     })
-}
-
-/// Like `wait`, but has `waker` called rather than sleeping.
-pub fn poll(vi: Handle, queue: WorkQueue, waker: &Waker) -> Poll<Result<Dequeued>> {
-    with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.poll_queue(queue, waker, Wait::Shared)))??
-        .map(Ok)
 }
 
 /// Takes back a waker that is no longer waiting.

@@ -31,8 +31,18 @@ impl QueueBinding {
     }
 }
 
+/// What the sleepers of the work queues wait for, other than a completion.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Awaited {
+    /// A message that has no receive.
+    pub(super) message: bool,
+    /// Credit for this many messages of this length.
+    pub(super) credit: Option<(usize, usize)>,
+}
+
 #[derive(Default)]
 pub(crate) struct Completions {
+    pub(super) awaited: Awaited,
     pub(crate) queues: [QueueBinding; 2],
     /// Those who wait for an attempt or a disconnect to end.
     pub(crate) changes: Sleepers,
@@ -43,7 +53,7 @@ pub(crate) struct Completions {
 impl Completions {
     pub(super) fn new(cqs: [Handle; 2]) -> Self {
         let queues = cqs.map(|cq| QueueBinding { cq, ..QueueBinding::default() });
-        Self { queues, changes: Sleepers::default(), woken: Wakeups::default() }
+        Self { queues, ..Self::default() }
     }
 
     #[inline(always)]
@@ -76,6 +86,11 @@ impl Completions {
     #[inline]
     pub(super) fn has_audience(&self) -> bool {
         self.queues.iter().any(|queue| queue.readiness.has_audience())
+    }
+
+    /// Has those who wait on a work queue look again.
+    pub(super) fn nudge(&mut self, queue: WorkQueue) {
+        self.queues[queue as usize].readiness.nudge(&mut self.woken);
     }
 
     pub(crate) fn has_sleeper(&self, waker: &Waker) -> bool {

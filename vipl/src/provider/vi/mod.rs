@@ -1,13 +1,16 @@
 //! A VI. `state` joins its work queues, its `connection` and its `completions`. On that, `progress`
-//! moves its data, and on that, `work` posts and dequeues.
+//! moves its data, and on that, `work` posts and dequeues. `conditions` has the other waits.
 
 mod completions;
+mod conditions;
 mod connection;
+mod driver;
 mod progress;
 mod state;
 mod work;
 
 pub use self::completions::ViHandler;
+pub(crate) use self::conditions::Probed;
 pub(super) use self::connection::ConnectResult;
 pub(super) use self::progress::{Backlogged, Visit};
 pub use self::state::ViInfo;

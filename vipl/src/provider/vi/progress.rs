@@ -137,8 +137,20 @@ impl Vi {
 
     /// For a caller that is about to stop polling.
     pub(crate) fn arm(&mut self) {
+        if !self.keeps_driver {
+            self.reclaim_events();
+        }
         self.arming.on_polling_stopped();
         self.rearm();
+    }
+
+    /// Has the poller hear of the pipe again, if an executor's driver did in its place.
+    fn reclaim_events(&mut self) {
+        if self.register_with_driver.is_some()
+            && let Some(socket) = self.connection.link().and_then(|link| link.socket())
+        {
+            socket.reclaim();
+        }
     }
 
     fn rearm(&mut self) {
@@ -162,6 +174,9 @@ impl Vi {
             });
             self.publish();
             if is_settled {
+                if self.connection.link().is_some_and(|link| !link.interest().is_empty()) {
+                    self.reclaim_events();
+                }
                 self.arming.on_armed();
                 return Backlogged::No;
             }
@@ -364,6 +379,7 @@ impl Vi {
     }
 
     pub(crate) fn on_tick(&mut self) -> Backlogged {
+        self.reclaim_events();
         let backlogged = match (self.arming.on_tick(), self.connection.link()) {
             (false, Some(link)) => {
                 // Inline polls do not flush, and a deferred send may just have missed the peer's

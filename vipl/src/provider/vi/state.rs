@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::completions::Completions;
+use super::completions::{Awaited, Completions};
 use super::connection::{ConnectResult, Connection, PendingAttempt, Remains, TARGET};
 use crate::connect::address::Address;
 use crate::connect::request::{self, Command, Id};
 use crate::link::End;
 use crate::link::endpoint::{AsyncError, Endpoint};
 use crate::link::linger::{DrainTimeout, Linger};
+use crate::os::driver::Register;
 use crate::os::park::Deadline;
 use crate::provider::cq::Cq;
 use crate::provider::handlers::ErrorReport;
@@ -42,6 +43,10 @@ pub(crate) struct Vi {
     pub(super) arming: Arming,
     pub(super) batching: Batching,
     pub(super) empty_polls: u32,
+    /// Set if its tasks' executor has an I/O driver to wake them.
+    pub(crate) register_with_driver: Option<Register>,
+    /// Set while such a task arms it. Whoever else arms it needs the progress thread.
+    pub(super) keeps_driver: bool,
     /// When the progress thread's timer for this VI fires.
     pub(crate) timer: Deadline,
     /// When the state last changed, and why the last connection ended, until the next attempt.
@@ -101,6 +106,8 @@ impl Vi {
             arming: Arming::default(),
             batching: Batching::default(),
             empty_polls: 0,
+            register_with_driver: None,
+            keeps_driver: false,
             timer: None,
             since: Instant::now(),
             end: None,
@@ -140,6 +147,30 @@ impl Vi {
         if !self.endpoint.errors.is_empty() {
             self.publish_errors();
         }
+        if self.completions.awaited.message || self.completions.awaited.credit.is_some() {
+            self.publish_awaited();
+        }
+    }
+
+    #[cold]
+    fn publish_awaited(&mut self) {
+        let Awaited { message, credit } = self.completions.awaited;
+        if message && self.connection.link().is_none_or(|link| link.awaits_receive()) {
+            self.completions.awaited.message = false;
+            self.completions.nudge(WorkQueue::Recv);
+        }
+        if credit.is_some_and(|messages| self.has_credit_for(messages)) {
+            self.completions.awaited.credit = None;
+            self.completions.nudge(WorkQueue::Send);
+        }
+    }
+
+    /// Whether that many sends of that length would finish, one way or the other, without the
+    /// peer's program.
+    pub(super) fn has_credit_for(&mut self, (count, len): (usize, usize)) -> bool {
+        self.connection
+            .link()
+            .is_none_or(|link| link.is_ending() || link.has_credit_for(count, len))
     }
 
     #[inline(always)]
@@ -225,7 +256,7 @@ impl Vi {
         let result = ConnectResult::default();
         let attempt = PendingAttempt { id, result: result.clone() };
         self.transition(|connection| *connection = Connection::Connecting(attempt));
-        (self.peer_request, self.end) = (None, None);
+        (self.peer_request, self.end, self.endpoint.faults) = Default::default();
         self.owner.context.device.mailbox.command(command);
         result
     }
@@ -269,6 +300,10 @@ impl Vi {
         // An orderly end comes after the messages that were pushed out before it. A loss does not
         // wait for them.
         let end = link.end().or(link.peer_end().filter(|&end| end != End::Closed));
+        if self.end.is_none() && link.peer_end().is_some() {
+            self.end = link.peer_end();
+            self.completions.wake_all();
+        }
         if link.is_revoking() {
             self.watch();
         }
@@ -290,7 +325,7 @@ impl Vi {
 
     fn on_connection_lost(&mut self, end: End) {
         self.transition(Connection::fail);
-        self.end = Some(end);
+        self.end = self.end.or(Some(end));
         self.watch();
         let (now, is_lenient) = (Instant::now(), !self.endpoint.is_strict());
         let is_cq_busy = || self.completions.cqs().filter_map(Cq::find).any(|cq| cq.connected != 0);

@@ -2,14 +2,15 @@
 
 use std::task::{Poll, Waker};
 
-use super::connection::Connection;
+use super::connection::{Connection, Remote};
 use super::state::Vi;
-use crate::link::{Polled, admit};
+use crate::link::{Polled, admit, admit_atomic};
 use crate::os::park::Wait;
 use crate::provider::policy::batching::SENDS_PER_POLL;
 use crate::provider::policy::spin::ends_turn;
 use crate::transport::Flush;
 use crate::via::attributes::WorkQueue;
+use crate::via::capabilities::Capabilities;
 use crate::via::descriptor::{DescriptorAddress, Pinned};
 use crate::via::error::{Error, ErrorCode, Result};
 use crate::via::limits::MAX_QUEUE_DEPTH;
@@ -113,6 +114,36 @@ impl Vi {
             (WorkQueue::Recv, Some(link)) if link.awaits_receive() => self.deliver_waiting(),
             (WorkQueue::Recv, Some(_)) => {}
             (_, None) => self.post_unconnected(),
+        }
+        Ok(())
+    }
+
+    /// Like `post`. A refusal that only an atomic can meet is an error, and changes nothing.
+    pub(crate) fn post_atomic(&mut self, address: DescriptorAddress, region: u64) -> Result<()> {
+        let queue = WorkQueue::Send;
+        if self.endpoint.send.len() == MAX_QUEUE_DEPTH {
+            return self.refuse(queue, address, region, ErrorCode::ViOverrun);
+        }
+        let Some((posted, descriptor)) =
+            admit(&mut self.endpoint.pins, address, region, queue, Path::General)
+        else {
+            return self.refuse(queue, address, region, ErrorCode::PostDescriptor);
+        };
+        let operation = admit_atomic(posted, descriptor)?;
+        let is_linked = self.connection.link().is_some();
+        let lacks_them =
+            |remote: &Remote| !remote.peer.capabilities.contains(Capabilities::ATOMICS);
+        if is_linked && self.connection.remote().is_some_and(lacks_them) {
+            return Err(Error::state(
+                "the peer has no atomics; it needs a later release of vipl than 0.1",
+            )
+            .logged());
+        }
+        self.endpoint.send.push(Posted { operation, ..posted });
+        if is_linked {
+            self.push()
+        } else {
+            self.post_unconnected()
         }
         Ok(())
     }

@@ -39,7 +39,8 @@ use crate::os::fork::Fd;
 use crate::os::futex;
 use crate::os::mapping::{Lines, Mapping, memory_file};
 use crate::os::park::Deadline;
-use crate::os::poller::{QUIET, Watched};
+use crate::os::pipe_socket::PipeSocket;
+use crate::os::poller::{QUIET, READABLE, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
 use crate::via::path::Path;
@@ -86,7 +87,7 @@ impl Rings {
 
 pub(crate) struct ShmPipe {
     channel: Channel,
-    watched: Watched<Arc<Socket>>,
+    pub(super) watched: PipeSocket,
     writer: Writer,
     non_temporal: NonTemporalPolicy,
     reader: Reader,
@@ -122,7 +123,7 @@ impl ShmPipe {
             remote: RemoteAccess::new(&channel),
             residency: Residency::new(),
             channel,
-            watched,
+            watched: PipeSocket::new(watched, READABLE),
         }
     }
 

@@ -11,6 +11,7 @@ use crate::os::fork::Fd;
 use crate::os::mapping::{Mapping, prefetch_for_write};
 use crate::os::span::Span;
 use crate::transport::direct::{Opcode, Transfer};
+use crate::via::atomic::{Atomic, Operands, WORD};
 use crate::via::attributes::Access;
 use crate::via::region::MemHandle;
 
@@ -62,15 +63,28 @@ impl RemoteAccess {
             return false;
         }
         self.copies = self.copies.wrapping_add(1);
-        let needed = if transfer.opcode == Opcode::Read { Access::READ } else { Access::WRITE };
+        let needed = match transfer.opcode {
+            Opcode::Read => Access::READ,
+            // The kernel has no atomic copy.
+            Opcode::Atomic(_) if file.is_none() => return false,
+            Opcode::Atomic(_) => Access::READ_WRITE,
+            _ => Access::WRITE,
+        };
         let granted = self.table.begin_copy(Mark::new(self.copies, transfer.region), needed.bits());
         let is_done = match (granted.filter(|region| region.contains(remote)), file) {
             (Some(region), Some(file)) if file.len == region.len => {
                 let mapped =
                     Span::new(file.address + (remote.address - region.address), remote.len);
                 // SAFETY: the span is within our mapping, and the caller vouches for the rest.
-                unsafe { copy(transfer, mapped) };
-                true
+                unsafe {
+                    match transfer.opcode {
+                        Opcode::Atomic(atomic) => apply(atomic, transfer.local, mapped),
+                        _ => {
+                            copy(transfer, mapped);
+                            true
+                        }
+                    }
+                }
             }
             // SAFETY: as the caller promises.
             (Some(_), None) => unsafe { self.kernel.transfer(channel, transfer) },
@@ -117,4 +131,17 @@ unsafe fn copy_spans(transfer: &Transfer<'_>, mut remote: Span) {
         }
         last.publish(word);
     }
+}
+
+/// Does an atomic, unless its word is misaligned, which is left for the target to refuse.
+///
+/// # Safety
+/// `word` is writable, and `local` is the operands of a descriptor.
+#[inline(never)]
+unsafe fn apply(atomic: Atomic, local: &[Span], word: Span) -> bool {
+    let (&[operands], true) = (local, word.address.is_multiple_of(WORD)) else { return false };
+    let operands = operands.pointer().cast::<Operands>();
+    // SAFETY: as the caller promises. A descriptor is aligned.
+    unsafe { (*operands).value = atomic.apply(word.address, operands.read_volatile()) };
+    true
 }

@@ -1,0 +1,93 @@
+//! Settings in code.
+
+use std::os::unix::fs::PermissionsExt;
+
+use vipl::{Address, ErrorKind, Nic, NicBuilder, Transport, Vi};
+use vipl_tests::safe::*;
+use vipl_tests::{PATIENCE, home, reserve_port, set};
+
+suite! {
+    "shm" => [
+        two_nics_of_one_process_differ,
+        a_bad_setting_is_named_and_a_replaced_one_is_not_read,
+    ];
+    "tcp" => [
+        a_key_in_code_is_the_key_of_a_file,
+        settings_outlast_a_resume,
+    ];
+}
+
+const KEY: &str = "sixteen or more bytes";
+
+/// Connects a VI of `client` to one of `server`.
+fn join(server: &Nic, client: &NicBuilder) -> vipl::Result<(Vi, Vi)> {
+    let (listener, ours) = (server.listen("test")?, server.vi().create()?);
+    let (theirs, address) = (client.open()?.vi().create()?, Address::new(server.host(), "test")?);
+    std::thread::scope(|scope| {
+        let connecting = scope.spawn(|| theirs.connect(&address, PATIENCE));
+        eventually("the attempt to end", || {
+            listener.poll().unwrap().into_iter().for_each(|request| request.accept(&ours).unwrap());
+            connecting.is_finished()
+        });
+        connecting.join().unwrap()
+    })?;
+    Ok((ours, theirs))
+}
+
+fn two_nics_of_one_process_differ() {
+    let (port, _reservation) = reserve_port();
+    let job = format!("own {}", std::process::id());
+    let common = Nic::builder().device("lo").port(port).job(&job);
+    let server = common.clone().transports([Transport::Shm, Transport::Tcp]).open().unwrap();
+    assert_eq!((server.name(), server.host().port()), ("lo", port));
+    assert_ne!(nic().host().port(), port);
+    for transport in [Transport::Shm, Transport::Tcp] {
+        let (_, client) = join(&server, &common.clone().transports([transport])).unwrap();
+        assert_eq!(client.transport(), Some(transport));
+    }
+    join(&server, &common.clone().job(job.to_uppercase())).unwrap();
+    fails(join(&server, &common.job("other")), ErrorKind::NoMatch, "");
+}
+
+fn a_bad_setting_is_named_and_a_replaced_one_is_not_read() {
+    let builder = Nic::builder;
+    fails(
+        builder().port(0).open(),
+        ErrorKind::InvalidParameter,
+        "VIPL_PORT=\"0\", as set in code,",
+    );
+    fails(builder().transports([]).open(), ErrorKind::InvalidParameter, "VIPL_TRANSPORTS");
+    fails(builder().device("no-such-nic").open(), ErrorKind::InvalidParameter, "no-such-nic");
+    fails(builder().key("  short            ").open(), ErrorKind::InvalidParameter, "16 bytes");
+    assert_eq!(format!("{:?}", builder().key(KEY)), format!("{:?}", builder().key(KEY.repeat(2))));
+    set("VIPL_TRANSPORTS", "pigeon");
+    fails(builder().open(), ErrorKind::InvalidParameter, "pigeon");
+    builder().transports([Transport::Shm]).open().unwrap();
+}
+
+fn a_key_in_code_is_the_key_of_a_file() {
+    let file = home().join("secret");
+    std::fs::write(&file, format!("{KEY}\n")).unwrap();
+    std::fs::set_permissions(&file, PermissionsExt::from_mode(0o600)).unwrap();
+    let server = Nic::builder().key(KEY).open().unwrap();
+    join(&server, &Nic::builder().key(KEY.repeat(2)).key_file(&file)).unwrap();
+    fails(
+        join(&server, &Nic::builder().key_file(&file).key(KEY.repeat(2))),
+        ErrorKind::Rejected,
+        "key",
+    );
+    assert!(!home().join("vipl").exists());
+}
+
+fn settings_outlast_a_resume() {
+    let (port, _reservation) = reserve_port();
+    let builder = Nic::builder().port(port).key(KEY).transports([Transport::Tcp]);
+    let server = builder.open().unwrap();
+    let (mut ours, mut theirs) = join(&server, &builder).unwrap();
+    vipl::suspend(PATIENCE, None).unwrap();
+    set("VIPL_TRANSPORTS", "shm");
+    vipl::resume().unwrap();
+    theirs.send(b"back".to_vec()).unwrap();
+    expect(&server, &mut ours, b"back");
+    assert_eq!((ours.transport(), server.host().port()), (Some(Transport::Tcp), port));
+}

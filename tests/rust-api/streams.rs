@@ -1,0 +1,325 @@
+//! Byte streams, blocking and through futures-io. The `services` suite has tokio.
+
+use std::io::{self, BufRead, ErrorKind::*, IoSlice, Read, Write};
+use std::time::Duration;
+
+use futures_lite::future::{block_on, poll_once, zip};
+use vipl::{CloseReason, ErrorKind, Reliability, Stream, StreamListener};
+use vipl_tests::safe::*;
+use vipl_tests::{PATIENCE, Peer, pattern, two};
+
+suite! {
+    "shm" => [only_a_fitting_vi_carries_a_stream];
+    [
+        writes_and_reads_of_any_size_keep_the_bytes,
+        a_half_closed_stream_still_answers,
+        a_dead_peer_is_no_end_of_file,
+        a_write_to_a_closed_peer_fails,
+        writes_wait_for_a_slow_reader_and_survive_a_drop,
+        tiny_writes_wait_too,
+        a_read_that_times_out_loses_nothing,
+        both_directions_flow_at_once_in_one_task,
+        dropped_reads_and_writes_lose_nothing,
+        the_listener_passes_over_clients_that_fail,
+        a_stream_outlasts_a_suspension,
+    ]
+}
+
+fn bind(peer: &Peer) -> StreamListener {
+    let nic = nic();
+    let listener = StreamListener::bind(&nic, "test").unwrap();
+    peer.tell_host(nic.host());
+    listener
+}
+
+fn streams(first: impl FnOnce(&Peer, Stream), second: impl FnOnce(&Peer, Stream)) {
+    two(
+        |peer| {
+            let stream = bind(peer).accept(PATIENCE).unwrap();
+            first(peer, stream)
+        },
+        |peer| second(peer, Stream::connect(&nic(), &address(peer), PATIENCE).unwrap()),
+    );
+}
+
+fn rest(mut stream: impl Read) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    stream.read_to_end(&mut bytes).unwrap();
+    bytes
+}
+
+fn reason(error: &io::Error) -> CloseReason {
+    *error.get_ref().unwrap().downcast_ref().unwrap()
+}
+
+fn writes_and_reads_of_any_size_keep_the_bytes() {
+    const LEN: usize = 6 << 20;
+    let size = |rng: &mut fastrand::Rng| {
+        let bits = rng.u32(..19);
+        rng.usize(..1 << bits)
+    };
+    streams(
+        |_, stream| {
+            let ((mut reader, mut writer), bytes) = (stream.split(), pattern(1, LEN));
+            let mut left = &bytes[..];
+            std::thread::scope(|scope| {
+                scope.spawn(move || {
+                    let mut rng = fastrand::Rng::with_seed(1);
+                    while !left.is_empty() {
+                        let piece = &left[..left.len().min(size(&mut rng))];
+                        let (head, tail) = piece.split_at(rng.usize(..=piece.len()));
+                        let count =
+                            writer.write_vectored(&[head, &[], tail].map(IoSlice::new)).unwrap();
+                        assert_eq!(count == 0, piece.is_empty());
+                        left = &left[count..];
+                    }
+                });
+                let (mut rng, mut room, mut at) =
+                    (fastrand::Rng::with_seed(2), vec![0; 1 << 19], 0);
+                while at < LEN {
+                    let count = reader.read(&mut room[..size(&mut rng)]).unwrap();
+                    assert!(room[..count] == bytes[at..][..count]);
+                    at += count;
+                }
+                assert_eq!(rest(&mut reader), []);
+            });
+        },
+        |_, stream| {
+            let (mut reader, mut writer) = stream.split();
+            assert_eq!(io::copy(&mut reader, &mut writer).unwrap(), LEN as u64);
+        },
+    );
+}
+
+fn a_half_closed_stream_still_answers() {
+    streams(
+        |_, mut stream| {
+            assert_eq!(stream.transport().unwrap().to_string(), vipl_tests::transport());
+            let lines: Vec<_> = (&mut stream).lines().map(Result::unwrap).collect();
+            assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+            stream.write_all(lines.join("+").as_bytes()).unwrap();
+        },
+        |_, mut stream| {
+            ["one\nt", "wo\n"].iter().for_each(|part| stream.write_all(part.as_bytes()).unwrap());
+            (0..2).for_each(|_| stream.shutdown_write().unwrap());
+            assert_eq!(stream.write(b"x").unwrap_err().kind(), BrokenPipe);
+            assert_eq!(rest(&mut stream), b"one+two");
+            eventually("the peer to go", || stream.close_reason().is_some());
+            assert_eq!(rest(&mut stream), []);
+        },
+    );
+}
+
+fn a_dead_peer_is_no_end_of_file() {
+    streams(
+        |peer, mut stream| {
+            peer.meet();
+            peer.kill();
+            let mut bytes = Vec::new();
+            for _ in 0..2 {
+                let error = stream.read_to_end(&mut bytes).unwrap_err();
+                assert_eq!(
+                    (error.kind(), reason(&error)),
+                    (ConnectionReset, CloseReason::PeerDied)
+                );
+            }
+            assert!(bytes == pattern(1, 500_000));
+        },
+        |peer, mut stream| {
+            stream.write_all(&pattern(1, 500_000)).and_then(|()| stream.flush()).unwrap();
+            peer.meet();
+            peer.hear();
+        },
+    );
+}
+
+fn a_write_to_a_closed_peer_fails() {
+    streams(
+        |peer, mut stream| {
+            // The peer closes while we wait for it to read.
+            stream.set_write_timeout(MOMENT);
+            while stream.write(&[0; 50_000]).is_ok() {}
+            stream.set_write_timeout(None);
+            peer.meet();
+            let error = io::copy(&mut io::repeat(0), &mut stream).unwrap_err();
+            assert_eq!((error.kind(), reason(&error)), (BrokenPipe, CloseReason::PeerDisconnected));
+            assert!(stream.flush().is_err() && stream.shutdown_write().is_err());
+            assert_eq!(rest(stream), []);
+        },
+        |peer, _stream| peer.meet(),
+    );
+}
+
+/// Writes until the stream is full, drops it and exits. Only then does the other end read.
+fn fill_and_leave(piece: usize, least: usize) {
+    const MOST: usize = 2 << 20;
+    streams(
+        |peer, stream| {
+            let written = peer.hear() as usize;
+            peer.await_exit();
+            assert!(rest(stream) == pattern(1, 2 * MOST)[..written]);
+        },
+        |peer, mut stream| {
+            let (bytes, mut written) = (pattern(1, 2 * MOST), 0);
+            stream.set_write_timeout(MOMENT);
+            eventually("a full stream", || {
+                loop {
+                    match stream.write(&bytes[written..][..piece]) {
+                        Ok(count) => written += count,
+                        Err(error) => break assert_eq!(error.kind(), TimedOut),
+                    }
+                    assert!(written <= MOST);
+                }
+                written >= least
+            });
+            peer.tell(written as u64);
+        },
+    );
+}
+
+fn writes_wait_for_a_slow_reader_and_survive_a_drop() {
+    fill_and_leave(100_000, 1 << 20);
+}
+
+fn tiny_writes_wait_too() {
+    fill_and_leave(1, 10_000);
+}
+
+fn a_read_that_times_out_loses_nothing() {
+    streams(
+        |peer, mut stream| {
+            for timeout in [Duration::ZERO, MOMENT] {
+                stream.set_read_timeout(timeout);
+                assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), TimedOut);
+            }
+            assert_eq!(stream.read(&mut []).unwrap(), 0);
+            stream.set_read_timeout(None);
+            peer.meet();
+            assert_eq!(rest(stream), b"late");
+        },
+        |peer, mut stream| {
+            peer.meet();
+            stream.write_all(b"late").unwrap();
+        },
+    );
+}
+
+fn both_directions_flow_at_once_in_one_task() {
+    use futures_lite::{AsyncReadExt, AsyncWriteExt};
+    const LEN: usize = 8 << 20;
+    let exchange = async |stream: Stream, ours: u64| {
+        let ((mut reader, mut writer), mut bytes) = (stream.split(), Vec::new());
+        let writing = async {
+            AsyncWriteExt::write_all(&mut writer, &pattern(ours, LEN)).await?;
+            writer.close().await
+        };
+        let (written, read) =
+            zip(writing, AsyncReadExt::read_to_end(&mut reader, &mut bytes)).await;
+        written.and(read).unwrap();
+        assert!(bytes == pattern(1 - ours, LEN));
+    };
+    two(
+        |peer| block_on(async { exchange(bind(peer).accept_async().await.unwrap(), 0).await }),
+        |peer| {
+            let (nic, address) = (nic(), address(peer));
+            block_on(async {
+                exchange(Stream::connect_async(&nic, &address, PATIENCE).await.unwrap(), 1).await
+            })
+        },
+    );
+}
+
+fn dropped_reads_and_writes_lose_nothing() {
+    use futures_lite::{AsyncReadExt, AsyncWriteExt};
+    const LEN: usize = 5 << 20;
+    streams(
+        |_, mut stream| {
+            let (mut bytes, mut room) = (Vec::<u8>::new(), [0; 30_000]);
+            let mut once =
+                |room: &mut [u8]| block_on(poll_once(AsyncReadExt::read(&mut stream, room)));
+            while let count @ 1.. = vipl_tests::until("a read", || once(&mut room)).unwrap() {
+                bytes.extend(&room[..count]);
+            }
+            assert!(bytes == pattern(1, LEN));
+        },
+        |_, mut stream| {
+            let (bytes, mut at) = (pattern(1, LEN), 0);
+            while at < LEN {
+                let once = || block_on(poll_once(AsyncWriteExt::write(&mut stream, &bytes[at..])));
+                at += vipl_tests::until("a write", once).unwrap();
+            }
+            vipl_tests::until("the close", || block_on(poll_once(stream.close()))).unwrap();
+        },
+    );
+}
+
+fn the_listener_passes_over_clients_that_fail() {
+    const CLIENTS: u8 = 20;
+    two(
+        |peer| {
+            let mut listener = bind(peer);
+            fails(listener.accept(MOMENT), ErrorKind::Timeout, "client");
+            peer.meet();
+            let mut marks: Vec<_> = (0..CLIENTS)
+                .flat_map(|_| {
+                    let once = || block_on(poll_once(listener.accept_async()));
+                    rest(vipl_tests::until("a client", once).unwrap())
+                })
+                .collect();
+            marks.sort();
+            assert!(marks.into_iter().eq(0..CLIENTS));
+        },
+        |peer| {
+            let (nic, address) = (&nic(), &address(peer));
+            peer.meet();
+            let other = nic.vi().reliability(Reliability::Unreliable).create().unwrap();
+            fails(other.connect(address, PATIENCE), ErrorKind::Rejected, "");
+            std::thread::scope(|scope| {
+                for mark in 0..CLIENTS {
+                    scope.spawn(move || {
+                        Stream::connect(nic, address, PATIENCE).unwrap().write_all(&[mark]).unwrap()
+                    });
+                }
+            });
+        },
+    );
+}
+
+fn only_a_fitting_vi_carries_a_stream() {
+    two(
+        |peer| {
+            let nic = nic();
+            let (listener, cq, srq) = (listen(peer, &nic), nic.cq().unwrap(), nic.srq().unwrap());
+            let stream = |builder| Stream::new(accept(&listener, &builder));
+            let small = || nic.vi().max_transfer_size(10);
+            fails(Stream::new(small().create().unwrap()), ErrorKind::InvalidState, "connected");
+            fails(stream(small().flow_control(false)), ErrorKind::InvalidParameter, "flow control");
+            fails(stream(small().send_cq(&cq)), ErrorKind::Resource, "completion queue");
+            fails(stream(small().srq(&srq)), ErrorKind::InvalidState, "shared receive queue");
+            assert_eq!(rest(stream(small().ptag(&nic.ptag().unwrap())).unwrap()), pattern(1, 95));
+        },
+        |peer| {
+            let (small, address) = (nic().vi().max_transfer_size(10), address(peer));
+            (0..3).for_each(|_| drop(connect(&address, &small)));
+            Stream::new(connect(&address, &small)).unwrap().write_all(&pattern(1, 95)).unwrap();
+        },
+    );
+}
+
+fn a_stream_outlasts_a_suspension() {
+    const LEN: usize = 4 << 20;
+    streams(
+        |_, mut stream| {
+            let mut bytes = vec![0; LEN];
+            for piece in bytes.chunks_mut(LEN / 4) {
+                vipl::suspend(PATIENCE, None).and_then(|()| vipl::resume()).unwrap();
+                stream.read_exact(piece).unwrap();
+            }
+            assert!(bytes == pattern(1, LEN));
+        },
+        |_, mut stream| {
+            stream.write_all(&pattern(1, LEN)).unwrap();
+            assert_eq!(rest(stream), []);
+        },
+    );
+}

@@ -1,0 +1,85 @@
+//! rustls.
+
+use std::io::{Read, Write};
+use std::sync::Arc;
+
+use rustls::pki_types::{PrivatePkcs8KeyDer, ServerName};
+use rustls::{
+    ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned,
+};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+use vipl_tests::{pattern, suite};
+
+use crate::{http, streams};
+
+suite! {
+    [
+        https_runs_over_it,
+        blocking_tls_runs_over_it_and_ends_in_order,
+        a_server_with_another_certificate_is_refused,
+    ]
+}
+
+/// A server with a new certificate, and a client that trusts only that.
+fn configurations() -> (Arc<ServerConfig>, Arc<ClientConfig>) {
+    let made = rcgen::generate_simple_self_signed(["service".into()]).unwrap();
+    let (certificate, mut roots) = (made.cert.der().clone(), RootCertStore::empty());
+    roots.add(certificate.clone()).unwrap();
+    let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let server = ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()
+        .unwrap();
+    let server = server.with_no_client_auth().with_single_cert(vec![certificate], key.into());
+    let client = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap();
+    let client = client.with_root_certificates(roots).with_no_client_auth();
+    (server.unwrap().into(), client.into())
+}
+
+fn name() -> ServerName<'static> {
+    "service".try_into().unwrap()
+}
+
+fn https_runs_over_it() {
+    let (server, client) = configurations();
+    streams(
+        async |_, stream| {
+            http::serve(TlsAcceptor::from(server).accept(stream).await.unwrap()).await
+        },
+        async |_, stream| {
+            http::ask(TlsConnector::from(client).connect(name(), stream).await.unwrap()).await
+        },
+    );
+}
+
+fn blocking_tls_runs_over_it_and_ends_in_order() {
+    const LEN: usize = 3 << 20;
+    let (server, client) = configurations();
+    streams(
+        async |_, stream| {
+            let (mut tls, mut bytes) =
+                (StreamOwned::new(ServerConnection::new(server).unwrap(), stream), Vec::new());
+            tls.read_to_end(&mut bytes).unwrap();
+            assert!(bytes == pattern(1, LEN));
+        },
+        async |_, stream| {
+            let mut tls = StreamOwned::new(ClientConnection::new(client, name()).unwrap(), stream);
+            tls.write_all(&pattern(1, LEN)).unwrap();
+            tls.conn.send_close_notify();
+            tls.flush().unwrap();
+        },
+    );
+}
+
+fn a_server_with_another_certificate_is_refused() {
+    let ((server, _), (_, client)) = (configurations(), configurations());
+    streams(
+        async |_, stream| _ = TlsAcceptor::from(server).accept(stream).await.unwrap_err(),
+        async |_, stream| {
+            let error = TlsConnector::from(client).connect(name(), stream).await.unwrap_err();
+            assert!(error.to_string().contains("certificate"), "{error}");
+        },
+    );
+}

@@ -1,0 +1,205 @@
+//! The memory behind a buffer: who owns it, and how it is registered.
+
+use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::any::Any;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::os::span::Span;
+use crate::provider::{self, MemHandle, Memory};
+use crate::via::error::{Error, Result};
+use crate::{Access, Ptag};
+
+/// Bytes that stay where they are for as long as this exists.
+pub(crate) struct Allocation {
+    pub(crate) span: Span,
+    /// 0 while it is not registered.
+    pub(crate) handle: MemHandle,
+    /// It was made without a tag, and is registered with that of whichever VI it is posted to.
+    pub(crate) takes_any_tag: bool,
+    pub(crate) is_read_only: bool,
+    /// Before `owner`, so that the memory is deregistered before it is freed.
+    registration: Option<Registration>,
+    owner: Owner,
+}
+
+enum Owner {
+    Nobody,
+    Heap { _block: HeapBlock },
+    Pool { _loan: Loan },
+    Program(Boxed),
+}
+
+/// A pool, as its buffers see it.
+pub(crate) trait Lender: Send + Sync + RefUnwindSafe {
+    fn take_back(&self, span: Span);
+}
+
+impl Allocation {
+    #[inline]
+    fn unregistered(span: Span, owner: Owner) -> Self {
+        let (handle, registration) = (0, None);
+        Self { span, handle, takes_any_tag: true, is_read_only: false, registration, owner }
+    }
+
+    #[inline]
+    pub(crate) fn empty() -> Self {
+        Self::unregistered(Span::of(&[]), Owner::Nobody)
+    }
+
+    /// Zeros, which start on a word and are padded to whole words.
+    pub(crate) fn zeroed(len: usize) -> Result<Self> {
+        if len == 0 {
+            return Ok(Self::empty());
+        }
+        let block = HeapBlock::zeroed(len)
+            .ok_or_else(|| Error::resource(format!("there is no memory for {len} bytes")))?;
+        Ok(Self::unregistered(Span::new(block.address, len), Owner::Heap { _block: block }))
+    }
+
+    pub(crate) fn of<T: AsMut<[u8]> + Send + 'static>(value: T) -> Self {
+        let (boxed, mut value) = Boxed::new(value);
+        // SAFETY: the value is neither moved nor touched again while the span is in use, so this
+        // borrow lasts that long.
+        Self::unregistered(Span::of_mut(unsafe { value.as_mut() }.as_mut()), Owner::Program(boxed))
+    }
+
+    pub(crate) fn of_read_only<T: AsRef<[u8]> + Send + 'static>(value: T) -> Self {
+        let (boxed, value) = Boxed::new(value);
+        // SAFETY: as in `of`.
+        let span = Span::of(unsafe { value.as_ref() }.as_ref());
+        Self { is_read_only: true, ..Self::unregistered(span, Owner::Program(boxed)) }
+    }
+
+    /// # Safety
+    /// The lender keeps `span` allocated and registered as `handle`, and lends it to nobody else.
+    pub(crate) unsafe fn lent(lender: Arc<dyn Lender>, span: Span, handle: MemHandle) -> Self {
+        let owner = Owner::Pool { _loan: Loan { lender, span } };
+        Self { handle, takes_any_tag: false, ..Self::unregistered(span, owner) }
+    }
+
+    /// Registers it for good.
+    pub(crate) fn with_tag(mut self, ptag: &Ptag) -> Result<Self> {
+        self.register(ptag)?;
+        Ok(Self { takes_any_tag: false, ..self })
+    }
+
+    /// Gets it ready to be posted to a queue that has this tag.
+    pub(crate) fn prepare_for(&mut self, ptag: &Ptag) -> Result<()> {
+        let has_tag = |registration: &Registration| registration.ptag.handle() == ptag.handle();
+        if !self.takes_any_tag
+            || self.span.len == 0
+            || self.registration.as_ref().is_some_and(has_tag)
+        {
+            return Ok(());
+        }
+        self.register(ptag)
+    }
+
+    fn register(&mut self, ptag: &Ptag) -> Result<()> {
+        (self.registration, self.handle) = (None, 0);
+        // SAFETY: it is deregistered before it is freed. With no access, only a descriptor that owns
+        // it can name it, and none writes to it if it is read-only.
+        let register = || unsafe {
+            provider::register_stable(ptag.nic().handle, self.span, ptag.attributes(Access::NONE))
+        };
+        let memory = (self.span.len != 0).then(register).transpose()?;
+        self.handle = memory.map_or(0, |memory| memory.handle);
+        self.registration = Some(Registration { memory, ptag: ptag.clone() });
+        Ok(())
+    }
+
+    /// Whether the program gave it, as a `T`.
+    pub(crate) fn is<T: 'static>(&self) -> bool {
+        matches!(&self.owner, Owner::Program(boxed) if boxed.kind == std::any::TypeId::of::<T>())
+    }
+
+    /// Deregisters it, and gives the program its `T` back.
+    pub(crate) fn into_owner<T: 'static>(self) -> Option<T> {
+        drop(self.registration);
+        let Owner::Program(boxed) = self.owner else { return None };
+        boxed.into_box().downcast().ok().map(|value| *value)
+    }
+}
+
+struct Registration {
+    /// `None` if there are no bytes.
+    memory: Option<Memory>,
+    ptag: Ptag,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // This fails only in a forked child, where nothing can reach the memory either.
+        let _ = self.memory.map(provider::deregister);
+    }
+}
+
+struct HeapBlock {
+    address: usize,
+    layout: Layout,
+}
+
+impl HeapBlock {
+    /// `len` is not 0.
+    fn zeroed(len: usize) -> Option<Self> {
+        // From this size on, the system's allocator hands out fresh pages without touching them,
+        // but only at its own alignment.
+        let alignment = if len < 128 << 10 { 64 } else { 16 };
+        let layout = Layout::from_size_align(len, alignment).ok()?.pad_to_align();
+        // SAFETY: the size is not zero.
+        let start = NonNull::new(unsafe { alloc_zeroed(layout) })?;
+        Some(Self { address: start.as_ptr().expose_provenance(), layout })
+    }
+}
+
+impl Drop for HeapBlock {
+    fn drop(&mut self) {
+        // SAFETY: it was allocated with this layout.
+        unsafe { dealloc(std::ptr::with_exposed_provenance_mut(self.address), self.layout) };
+    }
+}
+
+struct Loan {
+    lender: Arc<dyn Lender>,
+    span: Span,
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.lender.take_back(self.span);
+    }
+}
+
+/// A value whose bytes are borrowed. It is no `Box`, as moving one would end that borrow.
+struct Boxed {
+    value: NonNull<dyn Any + Send>,
+    kind: std::any::TypeId,
+}
+
+// SAFETY: the value is `Send`, and this is its only owner.
+unsafe impl Send for Boxed {}
+// SAFETY: a shared `Boxed` gives no access to the value.
+unsafe impl Sync for Boxed {}
+impl UnwindSafe for Boxed {}
+impl RefUnwindSafe for Boxed {}
+
+impl Boxed {
+    fn new<T: Send + 'static>(value: T) -> (Self, NonNull<T>) {
+        let value = NonNull::from(Box::leak(Box::new(value)));
+        (Self { value, kind: std::any::TypeId::of::<T>() }, value)
+    }
+
+    fn into_box(self) -> Box<dyn Any + Send> {
+        // SAFETY: `new` leaked the box, and `drop` will not run.
+        unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).value.as_ptr()) }
+    }
+}
+
+impl Drop for Boxed {
+    fn drop(&mut self) {
+        // SAFETY: `new` leaked the box, and its bytes are no longer in use.
+        drop(unsafe { Box::from_raw(self.value.as_ptr()) });
+    }
+}

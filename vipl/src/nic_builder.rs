@@ -1,0 +1,91 @@
+//! Settings in code.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use crate::open_nic::OpenNic;
+use crate::via::error::Result;
+use crate::via::settings::{Overrides, Secret};
+use crate::{Nic, Transport, provider};
+
+/// The settings of one NIC. What is set here wins over the `VIPL_*` variables, which give the rest.
+/// Two NICs of one process may differ, and each keeps what was set here through a
+/// [`resume`](crate::resume). See [`Nic::builder`].
+#[must_use]
+#[derive(Clone, Debug, Default)]
+pub struct NicBuilder {
+    device: Option<String>,
+    overrides: Overrides,
+    uses_tokio: bool,
+}
+
+impl Nic {
+    /// Starts to describe a NIC. Left as it is, it opens what [`new`](Self::new) does.
+    pub fn builder() -> NicBuilder {
+        NicBuilder::default()
+    }
+}
+
+impl NicBuilder {
+    fn set(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.overrides.values.insert(name, value.into());
+        self
+    }
+
+    /// The interface or RDMA port, as for [`Nic::open`].
+    #[doc(alias = "VIPL_DEVICE")]
+    pub fn device(self, name: impl Into<String>) -> Self {
+        Self { device: Some(name.into()), ..self }
+    }
+
+    /// The transports that may be used. There must be at least one.
+    #[doc(alias = "VIPL_TRANSPORTS")]
+    pub fn transports(self, transports: impl IntoIterator<Item = Transport>) -> Self {
+        let names: Vec<_> = transports.into_iter().map(|transport| transport.to_string()).collect();
+        // An empty value would stand for the default, which is all of them.
+        self.set("VIPL_TRANSPORTS", if names.is_empty() { "none".into() } else { names.join(",") })
+    }
+
+    /// The port of this host's address, from 1 up. The user's processes share it.
+    #[doc(alias = "VIPL_PORT")]
+    pub fn port(self, port: u16) -> Self {
+        self.set("VIPL_PORT", port.to_string())
+    }
+
+    /// Only NICs with the same job connect. Letter case and spaces do not count, and an empty one
+    /// is none.
+    #[doc(alias = "VIPL_JOB")]
+    pub fn job(self, job: impl Into<String>) -> Self {
+        self.set("VIPL_JOB", job.into())
+    }
+
+    /// The file with the key that admits peers over a network. It replaces a [`key`](Self::key).
+    #[doc(alias = "VIPL_KEY_FILE")]
+    pub fn key_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.overrides.key = None;
+        self.set("VIPL_KEY_FILE", path.into())
+    }
+
+    /// The key itself, so that no file is read or made. As in a key file, white space at either end
+    /// does not count, and at least 16 bytes must be left. Make it random: a weak key can be guessed.
+    pub fn key(mut self, secret: impl AsRef<[u8]>) -> Self {
+        self.overrides.key = Some(Secret(secret.as_ref().trim_ascii().into()));
+        self
+    }
+
+    /// Has a task that waits on one of the NIC's VIs woken by the I/O driver of its tokio runtime,
+    /// which is quicker than by the library's thread. A [`Stream`](crate::Stream) does that anyway
+    /// when it is read through tokio's traits. As with tokio's sockets, waiting in a runtime that
+    /// was built without I/O then panics.
+    #[cfg(feature = "tokio")]
+    pub fn tokio(self, on: bool) -> Self {
+        Self { uses_tokio: on, ..self }
+    }
+
+    /// Opens a NIC, or names the setting that is not valid. One builder can open many.
+    pub fn open(&self) -> Result<Nic> {
+        let handle =
+            provider::open_nic_with(self.device.as_deref().unwrap_or("nic0"), &self.overrides)?;
+        Nic::over(OpenNic::new(handle, self.uses_tokio))
+    }
+}

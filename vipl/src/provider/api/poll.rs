@@ -1,0 +1,129 @@
+//! The waits of the safe API. Each `poll_*` never blocks: without a waker it only does a turn of
+//! work, and with one it has that called when there may be a result.
+
+use std::ops::ControlFlow::{Break, Continue};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use super::work::forget_waker;
+use crate::os::park::{block_until, deadline_after};
+use crate::provider::process::Blocked;
+use crate::provider::vi::{Dequeued, Probed, Vi, with_vi};
+use crate::provider::wait::{block_on_vi, spin, timed_out};
+use crate::via::attributes::WorkQueue;
+use crate::via::close_reason::CloseReason;
+use crate::via::error::Result;
+use crate::via::handle::Handle;
+
+#[inline]
+fn poll_vi<T>(
+    handle: Handle,
+    waker: Option<&Waker>,
+    poll: impl Fn(&mut Vi, Option<&Waker>) -> Poll<Result<T>>,
+) -> Poll<Result<T>> {
+    let Some(waker) = waker else { return with_vi(handle, |vi| poll(vi, None))? };
+    let first = with_vi(handle, |vi| match vi.driver_for(waker) {
+        None => Break(poll(vi, Some(waker))),
+        // Once the driver has woken the task, the result is there, and all else can wait.
+        Some(driver) => match poll(vi, None) {
+            Poll::Pending => Continue(driver),
+            ready => Break(ready),
+        },
+    });
+    match first? {
+        Break(polled) => polled,
+        Continue(driver) => {
+            let watching = driver.watch(waker);
+            with_vi(handle, |vi| vi.with_driver(&driver, watching, |vi| poll(vi, Some(waker))))?
+        }
+    }
+}
+
+/// From now on, a task that waits on the VI is woken by its executor's I/O driver where it can be.
+#[cfg(feature = "tokio")]
+pub(crate) fn use_driver(vi: Handle, register: crate::os::driver::Register) {
+    let _ = with_vi(vi, |vi| vi.register_with_driver = Some(register));
+}
+
+/// Spins, and then sleeps, until `poll` is ready.
+fn block<T>(
+    handle: Handle,
+    timeout: Option<Duration>,
+    what: &str,
+    poll: impl Fn(&mut Vi, Option<&Waker>) -> Poll<Result<T>>,
+) -> Result<T> {
+    let look = || match poll_vi(handle, None, &poll) {
+        Poll::Ready(result) => Some(result),
+        Poll::Pending => None,
+    };
+    spin(timeout, look).unwrap_or_else(|| {
+        block_on_vi(handle, deadline_after(timeout), |vi, waker| poll(vi, Some(waker)))?
+            .unwrap_or_else(|| Err(timed_out(what)))
+    })
+}
+
+/// Like `wait`.
+pub(crate) fn poll(vi: Handle, queue: WorkQueue, waker: Option<&Waker>) -> Poll<Result<Dequeued>> {
+    poll_vi(vi, waker, |vi, waker| vi.poll_completion(queue, waker))
+}
+
+/// Fails if `wait` would, so that the caller need post nothing.
+#[inline]
+pub(crate) fn check_can_wait(vi: Handle, queue: WorkQueue) -> Result<()> {
+    with_vi(vi, |vi| vi.check_unbound(queue))?
+}
+
+/// See `Vi::done_or_flush`.
+pub(crate) fn done_or_flush(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
+    with_vi(vi, |vi| vi.done_or_flush(queue))
+}
+
+/// Like `done`, but it moves no data.
+pub(crate) fn take_finished(vi: Handle, queue: WorkQueue) -> Option<Dequeued> {
+    with_vi(vi, |vi| vi.endpoint.queue(queue).has_finished().then(|| vi.done(queue).0)).ok()?
+}
+
+/// Waits for a message that has no receive.
+pub(crate) fn probe(vi: Handle, timeout: Option<Duration>) -> Result<Probed> {
+    block(vi, timeout, "a message", Vi::poll_probe)
+}
+
+pub(crate) fn poll_probe(vi: Handle, waker: Option<&Waker>) -> Poll<Result<Probed>> {
+    poll_vi(vi, waker, Vi::poll_probe)
+}
+
+/// Waits until `count` more sends of `len` bytes could finish without the peer's program.
+pub(crate) fn wait_for_credit(
+    vi: Handle,
+    count: usize,
+    len: usize,
+    timeout: Option<Duration>,
+) -> Result<()> {
+    block(vi, timeout, "the peer to read", |vi, waker| vi.poll_credit((count, len), waker))
+}
+
+pub(crate) fn poll_credit(
+    vi: Handle,
+    count: usize,
+    len: usize,
+    waker: Option<&Waker>,
+) -> Poll<Result<()>> {
+    poll_vi(vi, waker, |vi, waker| vi.poll_credit((count, len), waker))
+}
+
+pub(crate) fn close_reason(vi: Handle) -> Option<CloseReason> {
+    with_vi(vi, |vi| vi.close_reason()).ok()?
+}
+
+/// It may last as long as the connection, so it leaves the data and the pipe's wake-ups to others.
+pub(crate) fn wait_closed(vi: Handle, timeout: Option<Duration>) -> Result<CloseReason> {
+    let (_blocked, mut used) = (Blocked::new(), None);
+    let result =
+        block_until(deadline_after(timeout), |waker| poll_closed(vi, used.insert(waker.clone())));
+    used.inspect(|waker| forget_waker(vi, waker));
+    result.unwrap_or_else(|| Err(timed_out("the end of the connection")))
+}
+
+pub(crate) fn poll_closed(vi: Handle, waker: &Waker) -> Poll<Result<CloseReason>> {
+    with_vi(vi, |vi| vi.poll_end(waker))?
+}

@@ -1,0 +1,140 @@
+//! What a caller can wait for besides a completion: a message's length, credit, and the end.
+//!
+//! Without a waker, each does a turn of work for a caller who will be back soon. With one, it arms.
+
+use std::task::{Poll, Waker};
+
+use super::connection::Connection;
+use super::state::Vi;
+use super::work::Dequeued;
+use crate::link::End;
+use crate::os::park::Wait;
+use crate::transport::Failure;
+use crate::via::attributes::WorkQueue;
+use crate::via::close_reason::CloseReason;
+use crate::via::error::{Error, Result};
+use crate::via::status::Fault;
+
+/// What the next message would meet.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Probed {
+    /// It waits, for a receive of this many bytes.
+    Held(usize),
+    ReceivePosted,
+}
+
+impl Vi {
+    /// Gives what `check` finds, before or after a turn of work. The waker sleeps with `queue`.
+    fn poll_until<T>(
+        &mut self,
+        queue: WorkQueue,
+        waker: Option<&Waker>,
+        check: impl Fn(&mut Self) -> Option<T>,
+    ) -> Poll<T> {
+        let found = check(self).or_else(|| {
+            match waker {
+                None => {
+                    self.arming.on_wait();
+                    self.poll();
+                }
+                Some(_) => self.arm(),
+            }
+            check(self)
+        });
+        if let (None, Some(waker)) = (&found, waker) {
+            self.completions.of(queue).readiness.sleepers.add(waker);
+        }
+        found.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    pub(crate) fn poll_completion(
+        &mut self,
+        queue: WorkQueue,
+        waker: Option<&Waker>,
+    ) -> Poll<Result<Dequeued>> {
+        self.check_unbound(queue)?;
+        match waker {
+            Some(waker) => self.poll_queue(queue, waker, Wait::Shared).map(Ok),
+            None => match self.done_while_waiting(queue) {
+                Dequeued::NotDone => Poll::Pending,
+                found => Poll::Ready(Ok(found)),
+            },
+        }
+    }
+
+    pub(crate) fn poll_probe(&mut self, waker: Option<&Waker>) -> Poll<Result<Probed>> {
+        self.check_unbound(WorkQueue::Recv)?;
+        if self.endpoint.pool.is_some() {
+            let why =
+                "this VI takes its receives from a shared receive queue, which gets each message";
+            return Poll::Ready(Err(Error::state(why)));
+        }
+        let polled = self.poll_until(WorkQueue::Recv, waker, |vi| {
+            let is_connecting = vi.connection.attempt().is_some();
+            match vi.connection.link() {
+                _ if !vi.endpoint.recv.is_empty() => Some(Ok(Probed::ReceivePosted)),
+                Some(link) => link.waiting_len().map(Probed::Held).map(Ok),
+                None => (!is_connecting).then(|| Err(Fault::Flushed.into())),
+            }
+        });
+        self.completions.awaited.message |= polled.is_pending() && waker.is_some();
+        polled
+    }
+
+    /// Ready once the peer would hold that many messages of that length, or no send can succeed.
+    pub(crate) fn poll_credit(
+        &mut self,
+        messages: (usize, usize),
+        waker: Option<&Waker>,
+    ) -> Poll<Result<()>> {
+        let polled = self
+            .poll_until(WorkQueue::Send, waker, |vi| vi.has_credit_for(messages).then_some(Ok(())));
+        if let (Poll::Pending, Some(_)) = (&polled, waker) {
+            self.completions.awaited.credit = Some(messages);
+        }
+        polled
+    }
+
+    /// Why the last connection ended, until the next attempt.
+    pub(crate) fn close_reason(&self) -> Option<CloseReason> {
+        let faults = self.endpoint.faults;
+        Some(match self.end? {
+            End::Disconnected => CloseReason::Disconnected,
+            End::Closed => CloseReason::PeerDisconnected,
+            // Without a fault, something was posted that could not even be queued.
+            End::BrokenHere => CloseReason::Fault(faults.ours.unwrap_or(Fault::Format)),
+            End::BrokenThere => CloseReason::PeerFault(faults.theirs),
+            End::Lost(Failure::HungUp) => CloseReason::PeerDied,
+            End::Lost(Failure::Silent) => CloseReason::LinkLost,
+            End::Lost(Failure::Malformed) => CloseReason::ProtocolError,
+            End::Lost(Failure::Device) => CloseReason::DeviceFailed,
+        })
+    }
+
+    pub(crate) fn poll_end(&mut self, waker: &Waker) -> Poll<Result<CloseReason>> {
+        match (self.close_reason(), &self.connection) {
+            (Some(reason), _) => Poll::Ready(Ok(reason)),
+            (None, Connection::Idle | Connection::Error { .. }) => Poll::Ready(Err(Error::state(
+                "the VI is not connected, and has no connection to tell of",
+            ))),
+            (None, _) => {
+                self.completions.changes.add(waker);
+                Poll::Pending
+            }
+        }
+    }
+
+    /// Like `done`, for a caller who has the VI to itself and is about to wait. Nobody can connect
+    /// it meanwhile, so on an idle one a receive would wait for ever. It is flushed, as a send is.
+    #[inline]
+    pub(crate) fn done_or_flush(&mut self, queue: WorkQueue) -> Dequeued {
+        match (self.done(queue).0, &self.connection) {
+            (Dequeued::NotDone, Connection::Idle) => {
+                self.endpoint.flush(queue);
+                self.publish();
+                self.done(queue).0
+            }
+            (found, _) => found,
+        }
+    }
+}

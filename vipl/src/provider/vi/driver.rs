@@ -1,0 +1,50 @@
+//! Lets a task be woken by its own executor's I/O driver, in place of the progress thread.
+//!
+//! The VI is armed as ever, but the poller is kept from hearing of it. It is also watched, and each
+//! tick reclaims the events. So an executor that is busy or gone delays the data by a tick at most.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::state::Vi;
+use crate::os::driver::{Driver, Watching};
+use crate::via::attributes::Access;
+
+impl Vi {
+    /// The driver that can wake `waker`, if there is one. It wakes one task, and only for input.
+    pub(crate) fn driver_for(&mut self, waker: &Waker) -> Option<Arc<dyn Driver>> {
+        let register = self.register_with_driver?;
+        self.completions.forget_sleeper(waker);
+        // The peer's RDMA should not have to wait for a tick while no task is waiting.
+        if self.endpoint.attributes.access != Access::NONE
+            || !self.completions.queues.iter().all(|queue| queue.is_quiet())
+        {
+            return None;
+        }
+        self.connection.link().filter(|link| link.interest().is_empty())?.socket()?.driver(register)
+    }
+
+    /// Runs `poll`, which arms and may add a sleeper, with the pipe's events left to `driver`.
+    pub(crate) fn with_driver<T>(
+        &mut self,
+        driver: &Arc<dyn Driver>,
+        watching: Watching,
+        poll: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let is_alone = !self.completions.has_audience();
+        if let Some(link) = self.connection.link() {
+            if watching != Watching::Quiet {
+                link.on_event();
+            }
+            self.keeps_driver = is_alone
+                && watching != Watching::Unable
+                && link.socket().is_some_and(|socket| socket.delegate(driver));
+        }
+        if self.keeps_driver {
+            self.watch();
+        }
+        let polled = poll(self);
+        self.keeps_driver = false;
+        polled
+    }
+}

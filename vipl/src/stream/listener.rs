@@ -1,0 +1,92 @@
+//! Accepting streams.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use super::duplex::Stream;
+use crate::future::Waiter;
+use crate::os::park::{block_until, deadline_after};
+use crate::provider::Attempt;
+use crate::via::error::{Error, ErrorKind, Result};
+use crate::{Listener, Nic, Vi};
+
+/// How many clients may be in the last step of their handshake. More wait their turn.
+const MAX_ACCEPTING: usize = 128;
+
+/// Accepts [`Stream`]s. Clients queue up at it for as long as it exists.
+///
+/// A client that gives up, stalls or wants no stream is passed over, and holds up no other. So an
+/// error is always about this side, such as a lack of file descriptors, and accepting can go on.
+pub struct StreamListener {
+    nic: Nic,
+    listener: Listener,
+    accepting: Vec<(Vi, Attempt)>,
+    waiter: Waiter,
+}
+
+impl StreamListener {
+    /// Listens on a discriminator: any 64 bytes or fewer, such as the name of a service.
+    pub fn bind(nic: &Nic, discriminator: impl AsRef<[u8]>) -> Result<Self> {
+        let listener = nic.listen(discriminator)?;
+        Ok(Self { nic: nic.clone(), listener, accepting: Vec::new(), waiter: Waiter::default() })
+    }
+
+    /// Waits for a client.
+    pub fn accept(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Stream> {
+        block_until(deadline_after(timeout.into()), |waker| self.poll(&Context::from_waker(waker)))
+            .unwrap_or_else(|| {
+                Err(Error::new(ErrorKind::Timeout, "timed out waiting for a client"))
+            })
+    }
+
+    /// Like [`accept`](Self::accept). Dropping the future loses no client.
+    pub async fn accept_async(&mut self) -> Result<Stream> {
+        poll_fn(|context| self.poll_accept(context)).await
+    }
+
+    /// Like [`accept_async`](Self::accept_async), for a future that you write yourself.
+    pub fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<Result<Stream>> {
+        self.nic.open_nic().use_async();
+        self.poll(context)
+    }
+
+    fn poll(&mut self, context: &Context<'_>) -> Poll<Result<Stream>> {
+        let Self { nic, listener, accepting, waiter } = self;
+        waiter.poll(context, |waker| {
+            loop {
+                if let Some(vi) = take_connected(accepting, waker) {
+                    return Poll::Ready(Stream::new(vi));
+                }
+                if accepting.len() == MAX_ACCEPTING {
+                    return Poll::Pending;
+                }
+                let request = std::task::ready!(listener.poll_with(waker))?;
+                let vi = nic.vi().create()?;
+                if let Ok(attempt) = request.start_accept(&vi) {
+                    accepting.push((vi, attempt));
+                }
+            }
+        })
+    }
+}
+
+/// Takes the oldest attempt that has succeeded, and drops those before it that have failed.
+fn take_connected(accepting: &mut Vec<(Vi, Attempt)>, waker: &Waker) -> Option<Vi> {
+    let mut index = 0;
+    while let Some((_, attempt)) = accepting.get(index) {
+        match attempt.poll(waker) {
+            Poll::Ready(Ok(_)) => return Some(accepting.remove(index).0),
+            Poll::Ready(Err(_)) => drop(accepting.remove(index)),
+            Poll::Pending => index += 1,
+        }
+    }
+    None
+}
+
+impl fmt::Debug for StreamListener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("StreamListener").field(&self.listener).finish()
+    }
+}

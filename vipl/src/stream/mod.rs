@@ -1,0 +1,19 @@
+//! A byte stream over a VI.
+//!
+//! Each message carries up to `CHUNK` bytes of the stream, and an empty one ends it. The VI's flow
+//! control is the back-pressure, so the stream needs no messages of its own.
+
+mod connection;
+mod duplex;
+#[cfg(feature = "futures-io")]
+mod futures_io;
+mod listener;
+mod read;
+#[cfg(feature = "tokio")]
+mod tokio_io;
+mod write;
+
+pub use self::duplex::Stream;
+pub use self::listener::StreamListener;
+pub use self::read::StreamReader;
+pub use self::write::StreamWriter;

@@ -1,0 +1,55 @@
+//! Why a connection has ended.
+
+use std::fmt;
+
+use super::status::Fault;
+
+/// Why a connection has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CloseReason {
+    /// This side disconnected.
+    Disconnected,
+    /// The peer disconnected, or dropped its VI.
+    PeerDisconnected,
+    /// The peer hung up without a word: its process was killed, or exited while connected.
+    PeerDied,
+    /// The peer no longer answers: its host or the network has failed.
+    LinkLost,
+    /// A fault on this side ended a reliable connection: a descriptor failed, or a request of the
+    /// peer's was refused.
+    Fault(Fault),
+    /// A fault on the peer's side did. A peer of release 0.1 names it only if it refused a request.
+    PeerFault(Option<Fault>),
+    /// The peer sent something that the protocol does not allow.
+    ProtocolError,
+    /// The RDMA device failed or was removed.
+    DeviceFailed,
+}
+
+impl CloseReason {
+    /// Whether one of the two programs chose to end it.
+    pub fn is_orderly(self) -> bool {
+        matches!(self, Self::Disconnected | Self::PeerDisconnected)
+    }
+}
+
+impl fmt::Display for CloseReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Disconnected => f.write_str("this side disconnected"),
+            Self::PeerDisconnected => f.write_str("the peer disconnected"),
+            Self::PeerDied => f.write_str("the peer's process ended"),
+            Self::LinkLost => f.write_str("the peer no longer answers"),
+            Self::Fault(fault) => write!(f, "a fault on this side ended the connection: {fault}"),
+            Self::PeerFault(None) => f.write_str("a fault on the peer's side ended the connection"),
+            Self::PeerFault(Some(fault)) => {
+                write!(f, "a fault on the peer's side ended the connection: {fault}")
+            }
+            Self::ProtocolError => f.write_str("the peer broke the protocol"),
+            Self::DeviceFailed => f.write_str("the RDMA device failed"),
+        }
+    }
+}
+
+impl std::error::Error for CloseReason {}
