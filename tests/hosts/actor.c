@@ -77,6 +77,12 @@ static void do_connect(char **args)
     CHECK_OK(ask(args[0], args[1], LONG_WAIT_MS));
 }
 
+static void do_connect_soon(char **args)
+{
+    Address own = named(node.nic, ""), to = named_at(args[0], args[1]);
+    request(new_channel(), &own, &to);
+}
+
 static void do_connect_gives(char **args)
 {
     require_code(ask(args[0], args[1], atol(args[2])), args[3]);
@@ -212,8 +218,19 @@ static void do_disconnect(char **args)
 
 static void do_await(char **args)
 {
-    for (long limit = now_ms() + LONG_WAIT_MS; access(args[0], F_OK); usleep(10000))
-        REQUIRE(now_ms() < limit, "the file %s did not appear", args[0]);
+    await_file(args[0]);
+}
+
+static void do_chdir(char **args)
+{
+    CHECK_EQ(chdir(args[0]), 0);
+}
+
+static void do_checkpoint(char **args)
+{
+    (void)args;
+    CHECK_OK(VipxSuspend(LONG_WAIT_MS, 0));
+    CHECK_OK(VipxResume());
 }
 
 static void do_hog(char **args)
@@ -267,6 +284,7 @@ static const struct step {
     {"serve-all", 1, do_serve_all},           /* NAME: serve and trade, for ever */
     {"wait-gives", 3, do_wait_gives},         /* NAME MS CODE */
     {"connect", 2, do_connect},               /* HOST NAME */
+    {"connect-soon", 2, do_connect_soon},     /* HOST NAME: ask again while there is no match */
     {"connect-gives", 4, do_connect_gives},   /* HOST NAME MS CODE */
     {"peer", 2, do_peer},                     /* HOST NAME */
     {"peer-gives", 4, do_peer_gives},         /* HOST NAME MS CODE */
@@ -286,6 +304,8 @@ static const struct step {
     {"hog", 0, do_hog},                       /* use up all file descriptors */
     {"release", 1, do_release},               /* COUNT: give some back */
     {"await", 1, do_await},                   /* FILE */
+    {"chdir", 1, do_chdir},                   /* FOLDER */
+    {"checkpoint", 0, do_checkpoint},         /* suspend and resume */
     {"say", 1, do_say},                       /* WORD */
     {"vanish", 0, do_vanish},                 /* exit, with no clean-up at all */
     {NULL, 0, NULL},

@@ -159,6 +159,8 @@ said() {
     for pattern in "${@:2}"; do has_said "$1" "$pattern" || fail "$1 did not say: $pattern"; done
 }
 
+said_once() { (($(grep -cE -- "$2" "$1.log" || true) == 1)) || fail "$1 did not say just once: $2"; }
+
 # hear NAME PATTERN: waits for it.
 hear() {
     within 40 has_said_or_ended "$@"
@@ -168,6 +170,13 @@ hear() {
 listeners() { as_root "$1" ss -Hltn | wc -l; }
 
 has_listeners() { (($(listeners "$1") == $2)); }
+
+# How many TCP connections all hosts have started.
+tcp_connects() {
+    local host
+    for host in ns/*.net; do nsenter --net="$host" cat /proc/self/net/snmp; done |
+        awk '$1 == "Tcp:" { sum += $6 } END { print sum }'
+}
 
 descriptors() { find "/proc/${pids[$1]}/fd" -mindepth 1 | wc -l; }
 

@@ -22,7 +22,7 @@ static Address address_of_rank(int which)
 /* The text names the user and the job, so that a crossed connection shows. */
 static char *compose(char *text, int from, int to)
 {
-    const char *job = getenv("VIPL_JOB");
+    const char *job = getenv("MESH_NAME") ?: getenv("VIPL_JOB");
     for (int i = 0; i < TEXT_BYTES; i++)
         text[i] = i * 7 + from * 31 + to;
     snprintf(text, 100, "%d to %d, user %d, job %s", from, to, getuid(), job ? job : "none");
@@ -105,7 +105,7 @@ int main(int argc, char **argv)
         VIP_DESCRIPTOR *receive = message(&node, take(&node, TEXT_BYTES), TEXT_BYTES);
         CHECK_OK(VipPostRecv(vis[other], receive, node.memory));
     }
-    puts("ready");
+    get_ready();
     if (!strcmp(argv[1], "peer"))
         connect_as_peer();
     else
@@ -119,6 +119,7 @@ int main(int argc, char **argv)
     }
     for (int left = 2 * (size - 1); left; left--)
         complete_one(cq);
+    puts("meshed");
     CHECK_OK(VipCloseNic(node.nic));
     return 0;
 }

@@ -31,6 +31,20 @@ static inline Address named_at(char *host, const char *name)
     return address;
 }
 
+static inline void await_file(const char *name)
+{
+    for (long limit = now_ms() + LONG_WAIT_MS; access(name, F_OK); usleep(5000))
+        REQUIRE(now_ms() < limit, "the file %s did not appear", name);
+}
+
+/* AWAIT may name a file to wait for, so that several processes start together. */
+static inline void get_ready(void)
+{
+    puts("ready");
+    if (getenv("AWAIT"))
+        await_file(getenv("AWAIT"));
+}
+
 static inline void require_success(const VIP_DESCRIPTOR *descriptor)
 {
     CHECK_EQ(descriptor->CS.Status & VIP_STATUS_ERROR_MASK, 0);

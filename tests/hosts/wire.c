@@ -1,20 +1,20 @@
 /*
- * Bad callers, mock servers and a relay, on plain sockets: wire MODE IPV4 PORT [ARGUMENT].
- * The modes are listed in main. Callers and the relay dial IPV4, and mocks listen on it.
+ * Bad clients, mock servers and a relay, on plain sockets: wire MODE IPV4 PORT [ARGUMENT].
+ * The modes are listed in main. Clients and the relay connect to IPV4, and mocks listen on it.
  */
 #include "node.h"
 
 #include <arpa/inet.h>
 #include <poll.h>
 
-/* See docs/protocol.md. A caller sends three packets: preamble, request and confirmation. */
-enum { PACKET = 256, CALLER_BYTES = 3 * PACKET, VERSION_AT = 4, KIND_AT = 6, BODY_AT = 8 };
+/* See docs/protocol.md. A client sends three packets: preamble, request and confirmation. */
+enum { PACKET = 256, CLIENT_BYTES = 3 * PACKET, VERSION_AT = 4, KIND_AT = 6, BODY_AT = 8 };
 enum { GREETING = 1, PREAMBLE = 2, CHALLENGE = 3, REFUSAL = 10 };
 
 static struct sockaddr_in target = {.sin_family = AF_INET};
-static unsigned char packet[PACKET], tape[CALLER_BYTES];
+static unsigned char packet[PACKET], tape[CLIENT_BYTES];
 
-static int dial(void)
+static int connect_to_target(void)
 {
     int fd = socket(AF_INET, SOCK_STREAM, 0);
     struct timeval patience = {.tv_sec = 20};
@@ -51,9 +51,9 @@ static int next_kind(int fd)
     return got == PACKET ? packet[KIND_AT] : 0;
 }
 
-static int dial_until(int kind)
+static int connect_until(int kind)
 {
-    int fd = dial();
+    int fd = connect_to_target();
     REQUIRE(next_kind(fd) == GREETING, "no greeting");
     if (kind == CHALLENGE) {
         put(fd, tape, PACKET);
@@ -82,7 +82,7 @@ static void junk(void)
     for (size_t i = 0; i < sizeof bytes; i++)
         bytes[i] = random();
     for (int i = 0; i < 400; i++) {
-        int fd = dial_until(i % 2 ? GREETING : CHALLENGE);
+        int fd = connect_until(i % 2 ? GREETING : CHALLENGE);
         put(fd, bytes + i, 1 + random() % (i % 4 < 2 ? 2 * PACKET : 90000));
         shutdown(fd, SHUT_WR);
         require_dismissal(fd);
@@ -94,7 +94,7 @@ static void huge(void)
 {
     for (int kind = 0; kind <= 12; kind++)
         for (int stage = GREETING; stage <= CHALLENGE; stage += 2) {
-            int fd = dial_until(stage);
+            int fd = connect_until(stage);
             compose(1, kind, 0xFF);
             put(fd, packet, PACKET);
             require_dismissal(fd);
@@ -103,7 +103,7 @@ static void huge(void)
 
 static void replay(void)
 {
-    int fd = dial_until(CHALLENGE);
+    int fd = connect_until(CHALLENGE);
     put(fd, tape + PACKET, 2 * PACKET);
     require_dismissal(fd);
 }
@@ -111,18 +111,18 @@ static void replay(void)
 static void reflect(void)
 {
     for (int stage = GREETING; stage <= CHALLENGE; stage += 2) {
-        int fd = dial_until(stage);
+        int fd = connect_until(stage);
         put(fd, packet, PACKET);
         require_dismissal(fd);
     }
 }
 
-/* Callers fall silent at once, in the middle of a packet, or after a true preamble. */
+/* Clients fall silent at once, in the middle of a packet, or after a true preamble. */
 static void silence(void)
 {
     int fds[600];
     for (int i = 0; i < 600; i++) {
-        fds[i] = dial_until(GREETING);
+        fds[i] = connect_until(GREETING);
         put(fds[i], tape, i % 3 * PACKET / 2);
     }
     puts("holding");
@@ -131,7 +131,7 @@ static void silence(void)
             REQUIRE(kind == CHALLENGE || kind == REFUSAL, "the server sent kind %d", kind);
 }
 
-/* New callers keep coming, and each falls silent after a true preamble. */
+/* New clients keep coming, and each falls silent after a true preamble. */
 static void crowd(void)
 {
     int fds[300];
@@ -140,33 +140,33 @@ static void crowd(void)
             puts("crowding");
         if (i >= COUNT(fds))
             close(fds[i % COUNT(fds)]);
-        put(fds[i % COUNT(fds)] = dial(), tape, PACKET);
+        put(fds[i % COUNT(fds)] = connect_to_target(), tape, PACKET);
         usleep(1000);
     }
 }
 
-static void call_as_version(int version)
+static void connect_as_version(int version)
 {
-    int fd = dial_until(GREETING);
+    int fd = connect_until(GREETING);
     compose(version, PREAMBLE, 0);
     put(fd, packet, PACKET);
     require_dismissal(fd);
 }
 
-static void future_caller(void)
+static void future_client(void)
 {
-    call_as_version(99);
+    connect_as_version(99);
 }
 
 static void many_versions(void)
 {
     for (int version = 100; version < 700; version++)
-        call_as_version(version);
+        connect_as_version(version);
 }
 
 static void mock(const char *kind)
 {
-    for (int door = listen_at(target), fd; (fd = accept(door, NULL, NULL)) >= 0;) {
+    for (int listener = listen_at(target), fd; (fd = accept(listener, NULL, NULL)) >= 0;) {
         compose(!strcmp(kind, "future") ? 99 : 1, GREETING, 0);
         if (!strcmp(kind, "banner"))
             put(fd, "220 mail ready\r\n", 16);
@@ -177,10 +177,10 @@ static void mock(const char *kind)
     }
 }
 
-/* Records the caller's handshake, and sets 4 bytes of its frames to 0xFF unless `spoil` < 0. */
-static void pass_on(int caller, long spoil)
+/* Records the client's handshake, and sets 4 bytes of its frames to 0xFF unless `spoil` < 0. */
+static void pass_on(int client, long spoil)
 {
-    struct pollfd ends[2] = {{caller, POLLIN, 0}, {dial(), POLLIN, 0}};
+    struct pollfd ends[2] = {{client, POLLIN, 0}, {connect_to_target(), POLLIN, 0}};
     unsigned char bytes[4096];
     for (long at = 0; poll(ends, 2, -1) > 0;) {
         int from = ends[0].revents ? 0 : 1;
@@ -188,11 +188,11 @@ static void pass_on(int caller, long spoil)
         if (got <= 0)
             return;
         for (ssize_t i = 0; from == 0 && i < got; i++, at++) {
-            if (at < CALLER_BYTES)
+            if (at < CLIENT_BYTES)
                 tape[at] = bytes[i];
-            else if (spoil >= 0 && at - CALLER_BYTES >= spoil && at - CALLER_BYTES < spoil + 4)
+            else if (spoil >= 0 && at - CLIENT_BYTES >= spoil && at - CLIENT_BYTES < spoil + 4)
                 bytes[i] = 0xFF;
-            if (at == CALLER_BYTES - 1) {
+            if (at == CLIENT_BYTES - 1) {
                 FILE *file = fopen("tape", "wb");
                 REQUIRE(file && fwrite(tape, sizeof tape, 1, file) && !fclose(file), "tape: %m");
             }
@@ -203,11 +203,11 @@ static void pass_on(int caller, long spoil)
 
 static void relay(long spoil)
 {
-    int door = listen_at((struct sockaddr_in){.sin_family = AF_INET, .sin_port = target.sin_port});
+    int listener = listen_at((struct sockaddr_in){.sin_family = AF_INET, .sin_port = target.sin_port});
     signal(SIGCHLD, SIG_IGN);
-    for (int fd; (fd = accept(door, NULL, NULL)) >= 0; close(fd))
+    for (int fd; (fd = accept(listener, NULL, NULL)) >= 0; close(fd))
         if (!fork()) {
-            close(door);
+            close(listener);
             pass_on(fd, spoil);
             exit(0);
         }
@@ -218,16 +218,16 @@ int main(int argc, char **argv)
     static const struct {
         const char *name;
         void (*run)(void);
-    } callers[] = {{"junk", junk},       {"huge", huge},       {"replay", replay},
-                   {"reflect", reflect}, {"silence", silence}, {"future", future_caller},
+    } clients[] = {{"junk", junk},       {"huge", huge},       {"replay", replay},
+                   {"reflect", reflect}, {"silence", silence}, {"future", future_client},
                    {"crowd", crowd},     {"versions", many_versions}};
     setvbuf(stdout, NULL, _IOLBF, 0);
     REQUIRE(argc > 3 && inet_pton(AF_INET, argv[2], &target.sin_addr), "bad usage");
     target.sin_port = htons(atoi(argv[3]));
-    for (size_t i = 0; i < sizeof callers / sizeof *callers; i++)
-        if (!strcmp(argv[1], callers[i].name)) {
+    for (size_t i = 0; i < sizeof clients / sizeof *clients; i++)
+        if (!strcmp(argv[1], clients[i].name)) {
             load_tape();
-            callers[i].run();
+            clients[i].run();
             return 0;
         }
     if (!strcmp(argv[1], "mock") && argc > 4)

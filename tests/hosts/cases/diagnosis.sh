@@ -47,9 +47,9 @@ case_stat_keeps_to_its_user_and_host() {
     run stat h2 vipl stat
     said stat "^process ${pids[server]} " 'waiting on "s"'
     run elsewhere h1 vipl stat --json
-    user=61002 run stranger h2 vipl stat --json
+    user=61002 run other h2 vipl stat --json
     said elsewhere '^\[\]$'
-    said stranger '^\[\]$'
+    said other '^\[\]$'
 }
 
 case_info_names_the_cure() {
@@ -77,15 +77,15 @@ case_perf_between_hosts() {
     done
 }
 
-has_dialled() { [[ $(as_root h1 ss -Htn state syn-sent) ]]; }
+has_sent_syn() { [[ $(as_root h1 ss -Htn state syn-sent) ]]; }
 
-# Well under the 5 s for which it would go on dialling.
+# Well under the 5 s for which it would go on trying.
 case_ping_interrupted_behind_firewall() {
     local began status=0
     hosts 2
     filter h2 'meta l4proto tcp drop'
     start ping h1 vipl ping h2
-    within 20 has_dialled
+    within 20 has_sent_syn
     began=$(now_ms)
     signal INT ping
     wait "${pids[ping]}" || status=$?
@@ -93,7 +93,7 @@ case_ping_interrupted_behind_firewall() {
     ((status == 130)) || fail "the status is $status"
 }
 
-# The rule that docs/cluster.md gives is enough, also when both ends dial.
+# The rule that docs/cluster.md gives is enough, also when both ends connect.
 case_firewall_with_one_port_open() {
     local host
     hosts 2

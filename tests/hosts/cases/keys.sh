@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # shellcheck disable=SC2154 # cluster.sh sets user.
-# The key file.
+# The key file, what it admits, and the hosts file.
 
 secret='correct horse battery staple'
 
@@ -88,8 +88,85 @@ case_other_user_on_one_host() {
     user=61002 run client h2 "$port" actor connect-gives h2 s 20000 VIP_NO_MATCH
     [[ ! -e home61002/.config ]] || fail "work on one host made a key"
     user=61002 run client h2 "$port" VIPL_TRANSPORTS=tcp actor connect-gives h2 s 20000 VIP_REJECT
-    ! has_said server request ||    user=61002 run client h2 "$port" actor connect-gives h2 s 20000 VIP_NO_MATCH
+    user=61002 run client h2 "$port" actor connect-gives h2 s 20000 VIP_NO_MATCH
     said client 'another user, and has another key.*home61002/.config/vipl/key'
- fail "the request got through"
+    ! has_said server request || fail "the request got through"
     user=61002 run client h2 "$port" VIPL_KEY_FILE=copy.key actor connect h2 s transport tcp trade
+}
+
+# The second cannot open the port, and finds the first there.
+case_peers_of_two_users() {
+    local port
+    hosts 1
+    port=VIPL_PORT=$(default_port)
+    add_user 61002
+    user_file plain.key 600 "$secret"
+    user=61002 user_file copy.key 600 "$secret"
+    start one h1 VIPL_KEY_FILE=plain.key actor peer h1 p transport tcp trade
+    hear one asked
+    user=61002 run two h1 "$port" VIPL_KEY_FILE=copy.key actor peer h1 p transport tcp trade
+    finish one
+}
+
+# As in a rootless container, the user has another id only as seen from inside.
+case_waiter_in_user_namespace() {
+    hosts 1
+    user_file plain.key 600 "$secret"
+    start server h1 VIPL_PORT="$(default_port)" VIPL_KEY_FILE=plain.key \
+        unshare --map-user=1000 actor listen s serve s trade
+    hear server listening
+    run client h1 VIPL_KEY_FILE=plain.key actor connect h1 s transport tcp trade
+    finish server
+}
+
+# The client asks the port several times before its own user's waiter comes.
+case_late_waiter_is_still_met_by_shared_memory() {
+    local before
+    keyed_server
+    start late h2 VIPL_KEY_FILE=plain.key actor say ready await go serve late trade
+    hear late ready
+    before=$(tcp_connects)
+    start client h2 VIPL_KEY_FILE=plain.key actor connect-soon h2 late transport shm trade
+    within 10 has_connected_since "$before"
+    touch go
+    finish client late
+}
+
+has_connected_since() { (($(tcp_connects) > $1)); }
+
+fingerprint_in() { grep -oE 'fingerprint [0-9a-f]{8}' "$1.log"; }
+
+case_key_made_on_each_host() {
+    local host
+    hosts 2
+    for host in h1 h2; do install -d -o "$user" "$host"; done
+    start server h2 HOME="$PWD/h2" actor listen s serve-all s
+    hear server listening
+    run client h1 HOME="$PWD/h1" actor connect-gives h2 s 20000 VIP_REJECT connect-gives h2 s 20000 VIP_REJECT
+    said_once client "made the key file $PWD/h1/\.config/vipl/key"
+    said_once client "another key.*$PWD/h1/\.config/vipl/key"
+    said_once server "made the key file $PWD/h2/\.config/vipl/key"
+    said_once server "refused for its key.*$PWD/h2/\.config/vipl/key"
+    [[ $(fingerprint_in client) != "$(fingerprint_in server)" ]] || fail "the fingerprints are equal"
+}
+
+case_key_path_survives_chdir() {
+    keyed_server
+    run client h1 VIPL_KEY_FILE=plain.key actor chdir "$(home)" connect h2 s trade \
+        checkpoint connect h2 s trade
+    [[ ! -e $(home)/plain.key ]] || fail "another key was made"
+}
+
+case_key_in_utf16() {
+    keyed_server
+    printf '%s\r\n' "$secret" | iconv -t UTF-16 | install -m 600 -o "$user" /dev/stdin wide.key
+    run client h1 VIPL_KEY_FILE=wide.key actor connect h2 s trade
+}
+
+case_hosts_file_with_bad_line() {
+    keyed_server
+    install -d -o "$user" "$(home)/.config/vipl"
+    user_file "$(home)/.config/vipl/hosts" 644 '10.0.0.1 fast1\n10.0.0.9  # spare\n10.0.0.2 fast2\n'
+    run client h1 VIPL_KEY_FILE=plain.key actor connect fast2 s trade connect 10.0.0.2 s trade
+    said_once client 'vipl/hosts: line 2 is ignored.*10\.0\.0\.9 has no name'
 }

@@ -29,6 +29,11 @@ pub(super) const POLL: Duration = ms(1);
 /// this long.
 pub(super) const CACHE_LIFE: Duration = ms(1000);
 
+/// For each this many threads that want a processor, a greeting or a proof is given its time once
+/// more. The limit leaves time to get past stopped processes before a client gives up.
+pub(super) const CROWD: u32 = 10;
+pub(super) const MOST_STRETCH: u32 = 8;
+
 // Rendezvous on one host
 
 /// A binding outlasts its last waiter by this long, so that a program which waits in a loop loses
@@ -147,5 +152,6 @@ pub(super) const DESCRIPTOR_RETRY: Duration = ms(10);
 /// A lack of descriptors is final once no handshake has got one for this long.
 pub(super) const DESCRIPTOR_STALL: Duration = ms(1000);
 
-/// A listening socket rests this long after such a failure, as its connection stays queued.
+/// A listening socket that has no room for its next connection rests at least this long, unless room
+/// is made.
 pub(super) const ACCEPT_REST: Duration = ms(50);

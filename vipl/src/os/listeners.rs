@@ -1,16 +1,17 @@
-//! Who listens in this network namespace. Without `/proc`, nobody seems to.
+//! What `/proc` says of who listens in this network namespace, and of the load. Without it, nobody
+//! seems to listen or run.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::net::IpAddr;
 
-use super::fork::Fd;
+use super::fork::{Fd, without_fork};
 
 /// The address of each TCP socket that listens on `port`.
 pub(crate) fn tcp(port: u16) -> Vec<IpAddr> {
     const LISTEN: &str = "0A";
     // Listeners come first, and the kernel makes only as many lines as are read.
     let listening = |table| {
-        lines(table, 512).skip(1).map_while(|line| {
+        lines(&format!("thread-self/net/{table}"), 512).skip(1).map_while(|line| {
             let columns: Vec<_> = line.split_whitespace().collect();
             (*columns.get(3)? == LISTEN).then(|| columns[1].to_owned())
         })
@@ -31,12 +32,22 @@ fn parse_ip(hex: &str) -> Option<IpAddr> {
 /// The abstract Unix socket names that start with `prefix`.
 pub(crate) fn abstract_names(prefix: &str) -> Vec<String> {
     let name = |line: String| Some(line.rsplit_once(" @")?.1.to_owned());
-    lines("unix", 64 << 10).filter_map(name).filter(|name| name.starts_with(prefix)).collect()
+    lines("thread-self/net/unix", 64 << 10)
+        .filter_map(name)
+        .filter(|name| name.starts_with(prefix))
+        .collect()
+}
+
+/// How many threads of the whole machine want each processor just now.
+pub(crate) fn threads_per_processor() -> u32 {
+    let runnable = |line: String| line.split([' ', '/']).nth(3)?.parse::<u32>().ok();
+    // SAFETY: it takes no pointer.
+    let processors = without_fork(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) });
+    lines("loadavg", 128).next().and_then(runnable).unwrap_or_default() / processors.max(1) as u32
 }
 
 fn lines(table: &str, buffer: usize) -> impl Iterator<Item = String> + use<> {
-    let file =
-        Fd::open(|| std::fs::File::open(format!("/proc/thread-self/net/{table}")).map(Into::into));
+    let file = Fd::open(|| std::fs::File::open(format!("/proc/{table}")).map(Into::into));
     let lines = file
         .into_iter()
         .flat_map(move |file| BufReader::with_capacity(buffer, Table(file)).split(b'\n'));

@@ -16,6 +16,7 @@ use super::pacer::{FailureKind, Pacer};
 use crate::connect::context::Context;
 use crate::connect::descriptors::{NotOpened, Purpose};
 use crate::connect::message::Packet;
+use crate::connect::overload;
 use crate::connect::request::{Id, new_id};
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::{GREETING_LEAST, RECHECK_MOST, RECHECK_SHARE, WINDOW, WINDOW_SLOT};
@@ -259,7 +260,7 @@ impl Connector {
         let wanted = self.queue.len().min(WINDOW.saturating_sub(self.window.len()));
         let opened: Vec<_> = self.ungreeted.iter().map(|&(_, at)| at).collect();
         let established = |since| established_since(&self.ungreeted, Some(since));
-        let mut plan = self.pacer.plan(cx.now, wanted, &opened, established);
+        let mut plan = self.pacer.plan(cx.now, wanted, &opened, established, overload::stretch);
         if self.is_fallback {
             plan.open = plan.open.min(wanted);
         }

@@ -16,6 +16,8 @@ pub(super) struct Pacer {
     /// The longest that a greeting has taken, which each quicker one wears down.
     slowest: Option<Duration>,
     round_trip: Duration,
+    /// The highest overload since the last greeting, or 0.
+    stretch: u32,
     failing: Option<Failing>,
 }
 
@@ -68,13 +70,15 @@ impl Plan {
 
 impl Pacer {
     /// `opened` is when each ungreeted connection was, oldest first. `established_since` gives the
-    /// round trip of any that TCP has set up, among those opened at a time or later.
+    /// round trip of any that TCP has set up, among those opened at a time or later. `stretch` gives
+    /// the factor for this machine's load.
     pub(super) fn plan(
         &mut self,
         now: Instant,
         wanted: usize,
         opened: &[Instant],
         established_since: impl FnOnce(Instant) -> Option<Duration>,
+        stretch: impl FnOnce() -> u32,
     ) -> Plan {
         match self.state {
             _ if wanted == 0 => return Plan::default(),
@@ -82,6 +86,11 @@ impl Pacer {
             _ => {}
         }
         let quiet_since = self.quiet_since(opened.first().copied()).unwrap_or(now);
+        // A crowd that delays the first greeting may have dispersed by the time that it is overdue.
+        let is_first = opened.is_empty() && !self.is_greeting(now) && self.failing.is_none();
+        if is_first || now >= quiet_since + self.patience() {
+            self.stretch = self.stretch.max(stretch());
+        }
         if now < quiet_since + self.patience() {
             self.state = State::Steady;
             return self.top_up(now, wanted, opened, quiet_since);
@@ -105,10 +114,15 @@ impl Pacer {
         let (size, period) = match quiet.saturating_sub(2 * round_trip) {
             _ if quiet < self.patience() => return Plan::wait(quiet_since + self.patience()),
             _ if rounds.spent >= BURST_BUDGET => (RARE_BURST, RARE_ROUND),
-            waited if waited < BURST_AFTER => (1, SLOW_ROUND),
+            waited if waited < BURST_AFTER * self.stretch => (1, SLOW_ROUND),
             _ => ((4 * rounds.size).min(BURST), QUICK_ROUND),
         };
-        self.round(now, Rounds { size, ..rounds }, period + 2 * round_trip, 2 * size + 2)
+        self.round(
+            now,
+            Rounds { size, ..rounds },
+            period * self.stretch + 2 * round_trip,
+            2 * size + 2,
+        )
     }
 
     /// One connection finds out whether the host is there. Once it greets, each request gets one.
@@ -120,11 +134,13 @@ impl Pacer {
         quiet_since: Instant,
     ) -> Plan {
         let fresh = &opened[opened.partition_point(|&at| at + self.patience() <= now)..];
-        let is_greeting =
-            self.failing.is_none() && self.last_greeting.is_some_and(|at| now < at + CACHE_LIFE);
-        let open = if is_greeting { wanted } else { 1 }.saturating_sub(fresh.len());
+        let open = if self.is_greeting(now) { wanted } else { 1 }.saturating_sub(fresh.len());
         let watched = fresh.first().map_or(quiet_since, |&at| at.min(quiet_since));
         Plan { open, surplus: Some(2 * WINDOW), wake: Some(watched + self.patience()) }
+    }
+
+    fn is_greeting(&self, now: Instant) -> bool {
+        self.failing.is_none() && self.last_greeting.is_some_and(|at| now < at + CACHE_LIFE)
     }
 
     fn round(&mut self, now: Instant, rounds: Rounds, period: Duration, surplus: usize) -> Plan {
@@ -142,7 +158,7 @@ impl Pacer {
     pub(super) fn patience(&self) -> Duration {
         let measured =
             self.slowest.map(|slowest| (4 * slowest).clamp(GREETING_LEAST, GREETING_MOST));
-        measured.unwrap_or(GREETING_UNKNOWN) + 2 * self.round_trip
+        measured.unwrap_or(GREETING_UNKNOWN) * self.stretch.max(1) + 2 * self.round_trip
     }
 
     pub(super) fn round_trip(&self) -> Duration {
@@ -156,7 +172,7 @@ impl Pacer {
     pub(super) fn on_greeting(&mut self, now: Instant, opened: Instant, round_trip: Duration) {
         let worn = self.slowest.unwrap_or_default() * 15 / 16;
         self.slowest = Some(worn.max(now - opened));
-        (self.state, self.failing) = (State::Steady, None);
+        (self.state, self.failing, self.stretch) = (State::Steady, None, 0);
         (self.last_greeting, self.round_trip) = (Some(now), round_trip);
     }
 
@@ -177,7 +193,7 @@ impl Pacer {
 
     /// No request waits any more, so the next one need not sit out a pause that others earned.
     pub(super) fn on_idle(&mut self) {
-        self.state = State::Steady;
+        (self.state, self.stretch) = (State::Steady, 0);
     }
 }
 
@@ -197,7 +213,7 @@ mod tests {
                 let round_trip = round_trip? * MS;
                 opened.iter().any(|&at| at >= since && at + round_trip <= now).then_some(round_trip)
             };
-            let plan = pacer.plan(now, wanted, &opened, established);
+            let plan = pacer.plan(now, wanted, &opened, established, || 1);
             opened.extend(std::iter::repeat_n(now, plan.open));
             now = plan.wake.filter(|&wake| wake > now).expect("it wakes later");
         }
@@ -223,6 +239,13 @@ mod tests {
         assert_eq!((before(150), before(200)), (1, 2));
         assert!((64f64 / 65.).powi(before(500) as i32) < 1e-5);
         assert!(opened.len() < 900);
+    }
+
+    #[test]
+    fn a_crowded_machine_is_not_made_more_so() {
+        let mut pacer = Pacer { stretch: MOST_STRETCH, ..Pacer::default() };
+        let opened = ungreeted(&mut pacer, 1, Some(0), 4000);
+        assert!(opened[1] > 1000 && opened.len() > 500, "{opened:?}");
     }
 
     #[test]

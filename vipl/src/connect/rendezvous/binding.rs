@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::acceptor::Acceptor;
 use super::watch::BindingWatch;
@@ -28,7 +28,8 @@ pub(crate) struct Binding {
     backlogs: VecDeque<Arc<Backlog>>,
     /// Authenticated requests for which there is no waiter yet, oldest first.
     held: BTreeSet<Id>,
-    last_served: Option<Instant>,
+    /// When a request last went to a waiter, and how long the program may take to wait again.
+    last_served: Option<(Instant, Duration)>,
     idle_since: Option<Instant>,
 }
 
@@ -90,7 +91,7 @@ impl Binding {
 
     /// Whether the program is working through its requests, so that a held one's turn will come.
     pub(crate) fn is_serving(&self, now: Instant) -> bool {
-        self.last_served.is_some_and(|at| now < at + HOLD)
+        self.last_served.is_some_and(|(at, patience)| now < at + patience)
     }
 
     pub(crate) fn add_rival(&mut self, mut rival: HandshakeSocket) {
@@ -196,7 +197,9 @@ impl Binding {
         {
             if offer(cx, request, &backlog) {
                 self.held.pop_first();
-                (has_served, self.last_served) = (true, Some(cx.now));
+                // A second request shows that the program waits in a loop.
+                let patience = if self.last_served.is_some() { OVERLOAD_SLACK } else { HOLD };
+                (has_served, self.last_served) = (true, Some((cx.now, patience)));
             }
             if backlog.has_room() {
                 self.backlogs.push_back(backlog);

@@ -9,9 +9,10 @@ use super::handoff::{Handoff, HandoffStep};
 use super::port::Port;
 use crate::connect::context::Context;
 use crate::connect::message::Packet;
+use crate::connect::overload;
 use crate::connect::request::{Id, new_id};
 use crate::connect::socket::HandshakeSocket;
-use crate::connect::tuning::ACCEPTS_PER_TURN;
+use crate::connect::tuning::{ACCEPT_REST, ACCEPTS_PER_TURN, EVICTION_GRACE};
 use crate::os::socket::Socket;
 use crate::via::attributes::Transport;
 use crate::via::error::{Error, Result, warn_once};
@@ -127,7 +128,9 @@ impl Gateway {
                 Accepted::Later => {
                     port.pause();
                     self.awaits_room = true;
-                    cx.timers.set(port.id(), self.admission.next_evictable());
+                    let soonest = cx.now + ACCEPT_REST;
+                    cx.timers
+                        .set(port.id(), self.admission.next_evictable().map(|at| at.max(soonest)));
                     break;
                 }
                 Accepted::Exhausted(error) => {
@@ -141,7 +144,11 @@ impl Gateway {
 
     /// Says whether there was a client to evict.
     fn evict(&mut self, cx: &mut Context, events: &mut Vec<GatewayEvent>) -> bool {
-        let Some(id) = self.admission.evictable(cx.now) else { return false };
+        let overdue = self.admission.evictable(cx.now).and_then(|_| {
+            self.admission
+                .evictable(cx.now.checked_sub(EVICTION_GRACE * (overload::stretch() - 1))?)
+        });
+        let Some(id) = overdue else { return false };
         tracing::debug!(id, "an overdue client makes room");
         self.admission.remove(id);
         cx.forget(id);
