@@ -27,7 +27,7 @@ endif
 comma := ,
 RPATH := $(if $(filter /usr/lib% /lib%,$(LIBDIR)),, -Wl$(comma)-rpath$(comma)$${libdir})
 
-.PHONY: all build install uninstall stage deb test test-hosts test-guest test-nic test-package test-release test-toolchains tsan asan soak fuzz bench clean
+.PHONY: all build install uninstall stage deb test test-hosts test-guest test-families test-nic test-package test-release test-toolchains tsan asan soak fuzz bench clean
 
 all: build $(OUT)/libvipl.a
 
@@ -96,9 +96,20 @@ test-hosts: stage
 test-guest:
 	tests/guest/run
 
+test-families:
+	tests/guest/run families
+
+# With PEER=wait on one host and PEER=ADDRESS on another, it tests the path between them.
+test-nic: SHELL := bash
 test-nic:
 	$(if $(DEVICE),,$(error name the RDMA device, as in: make test-nic DEVICE=mlx5_0))
-	TEST_VIPL_TRANSPORTS=verbs TEST_VIPL_DEVICE=$(DEVICE) $(CARGO) test --locked --workspace --features vipl/verbs --test conformance
+	$(if $(FEATURES),,$(error verbs cannot be built))
+ifeq ($(PEER),)
+	TEST_VIPL_TRANSPORTS=verbs TEST_VIPL_DEVICE=$(DEVICE) $(CARGO_TEST) --test conformance -- $(CASES)
+else
+	mkdir -p $(TARGET)
+	set -o pipefail; $(CARGO_TEST) --release --test nic -- $(DEVICE) $(filter-out wait,$(PEER)) | tee $(TARGET)/nic-report.txt
+endif
 
 test-package: stage
 	$(CARGO_TEST) --test package -- $(CASES)

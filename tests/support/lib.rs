@@ -17,12 +17,14 @@ mod runner;
 pub mod safe;
 pub mod script;
 mod settings;
+#[allow(missing_docs, reason = "most names in a rig say all that there is to say")]
+pub mod verbs;
 mod wait;
 
 pub use case::Case;
 pub use event_loop::{EventLoop, is_readable};
 pub use peer::{Peer, two};
-pub use process::{Holdings, allow_many_files, command, open_fds, succeed, threads};
+pub use process::{Holdings, allow_many_files, command, open_fds, spawn, succeed, threads};
 pub use runner::{run, run_installed};
 pub use settings::{home, port, prefix, reserve_port, set, setting, transport, unset};
 pub use wait::{PATIENCE, eventually, until};

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use nix::sys::signal::{Signal, kill};
@@ -34,6 +35,11 @@ pub fn two(first: impl FnOnce(&Peer), second: impl FnOnce(&Peer)) {
 }
 
 impl Peer {
+    /// A process on another host, at the other end of a stream socket.
+    pub fn over(socket: OwnedFd) -> Self {
+        Self { line: socket.into(), child: None.into() }
+    }
+
     /// Sends a number.
     #[track_caller]
     pub fn tell(&self, value: u64) {

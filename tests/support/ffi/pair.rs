@@ -31,7 +31,21 @@ pub fn connected_with(
     client: impl FnOnce(&End),
     server: impl FnOnce(&End),
 ) {
-    let run = |peer: &Peer, is_client, work: Box<dyn FnOnce(&End) + '_>| {
+    two(
+        |peer| End::run(peer, true, level, &make, client),
+        |peer| End::run(peer, false, level, &make, server),
+    );
+}
+
+impl End<'_> {
+    /// One process's part of `connected_with`.
+    pub fn run(
+        peer: &Peer,
+        is_client: bool,
+        level: u16,
+        make: impl Fn(&Nic) -> Vi,
+        work: impl FnOnce(&End),
+    ) {
         let nic = Nic::beside(peer);
         let end = End { vi: make(&nic), nic, peer, level, is_client };
         end.join(end.vi);
@@ -41,11 +55,8 @@ pub fn connected_with(
         if !(is_client && peer.has_ended()) {
             peer.meet();
         }
-    };
-    two(|peer| run(peer, true, Box::new(client)), |peer| run(peer, false, Box::new(server)));
-}
+    }
 
-impl End<'_> {
     /// Connects a VI to the one for which the peer calls this.
     pub fn join(&self, vi: Vi) -> Vi {
         if self.is_client {

@@ -6,18 +6,19 @@ use tracing::debug;
 
 use super::context::Context;
 use super::descriptors::{NotOpened, Permit, Purpose};
-use super::handshake::ServerHandshake;
+use super::handshake::{AuthenticatedRequest, ServerHandshake};
 use super::message::{Packet, Refusal};
 use super::request::{Id, Mode};
 use super::socket::{Family, HandshakeSocket, PendingPipe};
 use super::tuning::{HOLD, POLL};
 use crate::os::fork::Fd;
-use crate::os::park::Deadline;
+use crate::os::park::{Deadline, earliest};
 use crate::os::socket::is_congestion;
-use crate::transport::VerbsAddress;
 use crate::transport::shm::{Rings, Side};
 use crate::transport::verbs::Candidate;
+use crate::transport::{Probed, VerbsAddress, VerbsAttempt};
 use crate::via::attributes::{Transport, Transports, ViAttributes};
+use crate::via::capabilities::Capabilities;
 use crate::via::error::{Error, ErrorKind, warn_once};
 use crate::via::handle::Handle;
 
@@ -42,6 +43,7 @@ pub(super) struct Answer {
     taker: Taker,
     /// Those that both ends allow.
     transports: Transports,
+    capabilities: Capabilities,
     began: Instant,
     stage: Stage,
 }
@@ -56,14 +58,16 @@ enum Stage {
         permit: Permit,
     },
     Proposed(Box<Candidate>),
-    /// A packet is on its way over verbs, to show that the path works.
+    /// Packets are on their way over verbs, to show that the path works.
     Probing(Box<Candidate>),
     Accepted(PendingPipe),
 }
 
 impl Answer {
-    pub(super) fn new(id: Id, taker: Taker, transports: Transports, now: Instant) -> Self {
-        Self { id, taker, transports, began: now, stage: Stage::Unprepared }
+    pub(super) fn new(id: Id, taker: Taker, request: &AuthenticatedRequest, cx: &Context) -> Self {
+        let (transports, capabilities) =
+            (request.transports, cx.extension.agreed_with(&request.extension));
+        Self { id, taker, transports, capabilities, began: cx.now, stage: Stage::Unprepared }
     }
 
     pub(super) fn taker(&self) -> &Taker {
@@ -133,15 +137,18 @@ impl Answer {
                     Err(_) => return Err(HANG_UP),
                 }
             }
-            Stage::Probing(mut candidate) => match candidate.probe() {
-                None => {
-                    cx.timers.set(self.id, cx.now + POLL);
+            Stage::Probing(mut candidate) => match candidate.probe(cx.now) {
+                Probed::Pending(until) => {
+                    cx.timers.set(self.id, earliest(until, self.taker.deadline));
                     Stage::Probing(candidate)
                 }
-                Some(Ok(())) => {
+                Probed::Works => {
                     self.accept(cx, socket, handshake, PendingPipe::Verbs(candidate))?
                 }
-                Some(Err(why)) => self.fall_back(cx, socket, handshake, &why)?,
+                Probed::Fails(why) => {
+                    let next = cx.verbs.propose_again(*candidate, why, cx.now);
+                    self.send_proposal(cx, socket, handshake, next)?
+                }
             },
             waiting @ (Stage::Proposed(_) | Stage::Accepted(_)) => waiting,
         };
@@ -154,12 +161,29 @@ impl Answer {
         socket: &HandshakeSocket,
         handshake: &mut ServerHandshake,
     ) -> Next {
-        let Some(source) =
-            socket.raw().local_ip().filter(|_| self.transports.has(Transport::Verbs))
-        else {
+        let ends = socket.raw().local_ip().zip(socket.raw().peer_address().map(|peer| peer.ip()));
+        let Some((local, remote)) = ends.filter(|_| self.transports.has(Transport::Verbs)) else {
             return self.accept(cx, socket, handshake, PendingPipe::Tcp);
         };
-        match cx.verbs.prepare(source, self.taker.vi.0) {
+        let attempt = VerbsAttempt {
+            local,
+            remote,
+            token: self.id,
+            allows_tcp: self.transports.has(Transport::Tcp),
+            takes_more_proposals: self.capabilities.contains(Capabilities::MORE_PROPOSALS),
+        };
+        let first = cx.verbs.propose(attempt, cx.now);
+        self.send_proposal(cx, socket, handshake, first)
+    }
+
+    fn send_proposal(
+        &self,
+        cx: &Context,
+        socket: &HandshakeSocket,
+        handshake: &mut ServerHandshake,
+        proposal: Result<Candidate, String>,
+    ) -> Next {
+        match proposal {
             Ok(candidate) => {
                 debug!("proposing verbs");
                 socket.write(&handshake.propose(&candidate.address())).or(Err(HANG_UP))?;
@@ -181,9 +205,12 @@ impl Answer {
             return Err(HANG_UP);
         };
         let address = address.ok_or_else(|| "the peer cannot use it; see its log".to_owned());
-        self.stage = match address.and_then(|address| candidate.connect(&address)) {
+        self.stage = match address.and_then(|address| candidate.on_counter(&address, cx.now)) {
             Ok(()) => Stage::Probing(candidate),
-            Err(why) => self.fall_back(cx, socket, handshake, &why)?,
+            Err(why) => {
+                let next = cx.verbs.propose_again(*candidate, why, cx.now);
+                self.send_proposal(cx, socket, handshake, next)?
+            }
         };
         self.start(cx, socket, handshake)
     }

@@ -65,10 +65,15 @@ impl<T> Cached<T> {
 }
 
 impl Context {
-    pub(super) fn new(config: DeviceConfig, poller: Arc<Poller>, verbs_token: Token) -> Self {
-        let (now, zero_copy) = (Instant::now(), config.settings.zero_copy);
+    pub(super) fn new(config: DeviceConfig, poller: Arc<Poller>, verbs_tokens: [Token; 3]) -> Self {
+        let now = Instant::now();
         Self {
-            verbs: Verbs::new(&poller, verbs_token, config.rdma_port.clone(), zero_copy),
+            verbs: Verbs::new(
+                &poller,
+                verbs_tokens,
+                config.rdma_port.clone(),
+                config.settings.verbs,
+            ),
             extension: Extension::ours(config.launcher.as_ref().map(LauncherJob::digest)),
             descriptors: Descriptors::new(poller.clone(), now),
             config,

@@ -235,9 +235,9 @@ impl<Resolve: FnOnce() -> Vec<IpAddr>> Host<'_, Resolve> {
         let device = interfaces::rdma_devices()
             .into_iter()
             .find(|known| known.eq_ignore_ascii_case(device))?;
-        let own = interfaces::interface_of_rdma_port(&device, port)
-            .and_then(|name| self.address_on(&name));
-        let choice = match own.filter(|choice| !choice.interface.is_link_local()) {
+        let own = interfaces::interfaces_of_rdma_port(&device, port)
+            .find_map(|name| self.address_on(&name).filter(|it| !it.interface.is_link_local()));
+        let choice = match own {
             Some(choice) => choice,
             // InfiniBand needs no IP address of its own: any interface can carry the set-up.
             None if interfaces::is_infiniband_port(&device, port) => self.default_choice(),

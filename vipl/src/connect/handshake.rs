@@ -181,7 +181,7 @@ impl ClientHandshake {
     ) -> Option<(Progress, ClientEvent)> {
         match (progress, packet.kind) {
             (Progress::Held, kind::TAKEN) => Some((Progress::Taken, ClientEvent::Taken)),
-            (Progress::Taken, kind::PROPOSAL) if !is_local => {
+            (Progress::Taken | Progress::Countered, kind::PROPOSAL) if !is_local => {
                 Some((Progress::Proposed, ClientEvent::Proposal(packet.body())))
             }
             (Progress::Taken | Progress::Countered, kind::ACCEPT) => {

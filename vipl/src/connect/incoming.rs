@@ -282,7 +282,7 @@ impl Incoming {
         let _span = self.span.clone().entered();
         debug!(vi = %taker.vi, "accepting");
         let Some(request) = self.request().cloned() else { return HANG_UP };
-        let mut answer = Box::new(Answer::new(self.id, taker, request.transports, cx.now));
+        let mut answer = Box::new(Answer::new(self.id, taker, &request, cx));
         let step = answer.start(cx, &self.socket, &mut self.handshake).into();
         self.stage = Stage::Answering { request, answer };
         step

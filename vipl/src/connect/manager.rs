@@ -36,7 +36,6 @@ use crate::via::handle::Handle;
 
 pub(crate) struct ConnectionManager {
     cx: Context,
-    verbs_token: Token,
     outgoing: FxHashMap<Id, Outgoing>,
     /// Peer requests by their two addresses. Equal ones share a name, and so take turns.
     peer_requests: FxHashMap<(Discriminator, Address), BTreeSet<Id>>,
@@ -46,16 +45,14 @@ pub(crate) struct ConnectionManager {
     binding_ids: FxHashMap<String, Id>,
     gateway: Gateway,
     pub(crate) outcomes: Vec<Outcome>,
-    /// VIs whose RDMA device has reported something.
+    /// VIs for which an RDMA device has something.
     pub(crate) troubled: Vec<Token>,
 }
 
 impl ConnectionManager {
     pub(crate) fn new(config: DeviceConfig, poller: Arc<Poller>) -> Self {
-        let verbs_token = new_id();
         Self {
-            cx: Context::new(config, poller, verbs_token),
-            verbs_token,
+            cx: Context::new(config, poller, [(); 3].map(|()| new_id())),
             outgoing: FxHashMap::default(),
             peer_requests: FxHashMap::default(),
             connectors: Connectors::default(),
@@ -116,8 +113,10 @@ impl ConnectionManager {
             }
         } else if let Some(events) = self.gateway.advance(&mut self.cx, id) {
             self.on_gateway_events(events);
-        } else if id == self.verbs_token {
-            self.troubled.extend(self.cx.verbs.on_event());
+        } else {
+            self.cx.verbs.on_event(id, &mut self.troubled);
+            let probes = self.troubled.extract_if(.., |token| !Handle::is_one(*token));
+            probes.for_each(|attempt| self.cx.wake(attempt));
         }
     }
 

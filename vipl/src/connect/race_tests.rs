@@ -47,7 +47,7 @@ impl End {
             port: host.port(),
             key_file: None,
             job: job.into(),
-            zero_copy: false,
+            verbs: Default::default(),
             strict: false,
             rnr_timeout: Duration::ZERO,
         };

@@ -136,7 +136,7 @@ impl HandshakeSocket {
                 AnyPipe::Shm(Box::new(ShmPipe::new(rings, self.socket, side)))
             }
             PendingPipe::Tcp => AnyPipe::Tcp(Box::new(TcpPipe::new(self.socket))),
-            PendingPipe::Verbs(candidate) => AnyPipe::Verbs(candidate.into_pipe(self.socket)),
+            PendingPipe::Verbs(candidate) => AnyPipe::Verbs(candidate.into_pipe(self.socket, vi)),
         }
     }
 }

@@ -10,12 +10,28 @@ use super::frame::{Header, Malformed, flag, kind};
 use super::in_flight::{CompletesOn, InFlightQueue};
 use super::rules;
 use crate::os::span::Span;
-use crate::transport::{AnyPipe, Direct, DirectAccess, Grant, Opcode, RemoteKey, Transfer};
+use crate::transport::{
+    AnyPipe, Direct, DirectAccess, Grant, Opcode, Protection, RemoteKey, Transfer,
+};
 use crate::via::attributes::Access;
 use crate::via::region::{self, MemHandle};
 
 /// A shorter send is not worth asking the peer for its buffer.
 const DIRECT_SEND: usize = 64 << 10;
+
+/// Tells a pipe with keys what the VI allows now.
+pub(super) fn update_protection(pipe: &mut AnyPipe, endpoint: &Endpoint) {
+    if let Some(pipe) = pipe.key_exchange() {
+        let (nic, ptag) = (endpoint.pins.nic(), endpoint.pins.ptag());
+        pipe.set_protection(Some(Protection { nic, ptag, access: endpoint.attributes.access }));
+    }
+}
+
+/// Ends direct access in both directions, for good.
+pub(super) fn end_direct_access(pipe: &mut AnyPipe) {
+    pipe.key_exchange().into_iter().for_each(|pipe| pipe.set_protection(None));
+    pipe.direct().into_iter().for_each(|pipe| pipe.revoke(None));
+}
 
 /// Where the next descriptor stands with direct access.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -246,22 +262,24 @@ impl Target {
         pipe: &mut AnyPipe,
         ask: &Header,
     ) -> Answer {
+        update_protection(pipe, endpoint);
         let Some(pipe) = pipe.key_exchange() else { return Answer::Key(RemoteKey::default()) };
         let grant = match ask.flags {
-            kind::SEND => self.grant_receive(endpoint, ask.len()),
+            kind::SEND => Self::grant_receive(endpoint, ask.len()),
             _ => self.grant(endpoint, ask.region.get()),
         };
-        Answer::Key(pipe.answer(ask.immediate.get(), grant))
+        let key = pipe.answer(ask.immediate.get(), grant);
+        self.has_granted_receive |= ask.flags == kind::SEND && key.access != 0;
+        Answer::Key(key)
     }
 
     /// The next receive's buffer, if it takes a message of that length in one piece.
-    fn grant_receive(&mut self, endpoint: &mut Endpoint, length: usize) -> Option<Grant> {
+    fn grant_receive(endpoint: &mut Endpoint, length: usize) -> Option<Grant> {
         let (receive, mut buffers) = (endpoint.next_receive()?, Buffers::default());
         rules::list_recv(endpoint, receive, length, &mut buffers).ok()?;
         let (&[span], &[region]) = (buffers.cursor.rest(), &buffers.regions[..]) else {
             return None;
         };
-        self.has_granted_receive = true;
         Some(Grant { region, span, access: Access::WRITE, for_receive: true })
     }
 

@@ -304,6 +304,10 @@ impl Link {
         self.state.pipe().is_some_and(|pipe| pipe.arm(interest))
     }
 
+    pub(crate) fn disarm(&mut self) {
+        self.state.pipe().into_iter().for_each(AnyPipe::disarm);
+    }
+
     /// Keeps the promise of `Flush::Deferred`.
     pub(crate) fn flush(&mut self) {
         self.state.pipe().into_iter().for_each(|pipe| pipe.flush());
@@ -385,6 +389,9 @@ impl Link {
             pipe.revoke(region);
         }
         release(endpoint);
+        if let State::Open { pipe, .. } = &mut self.state {
+            direct::update_protection(pipe, endpoint);
+        }
         let mut link = Context { endpoint, flow: &mut self.flow, sender: &mut self.sender };
         self.receiver.on_unpinned(&mut link);
     }
@@ -502,7 +509,7 @@ impl Link {
 
     fn revoke(&mut self, endpoint: &mut Endpoint, end: End, origin: Origin) {
         let mut pipe = self.state.take_pipe().expect("the link is open");
-        pipe.published_grants().into_iter().for_each(|pipe| pipe.revoke(None));
+        direct::end_direct_access(&mut pipe);
         (self.state, self.is_idle) = (State::Revoking { pipe, end, origin }, false);
         self.advance_end(endpoint);
     }
@@ -556,7 +563,7 @@ impl Link {
 
     fn linger(&mut self, end: End, fault: Option<Fault>, timeout: DrainTimeout) -> Option<Linger> {
         let mut pipe = self.state.take_pipe()?;
-        pipe.direct().into_iter().for_each(|pipe| pipe.revoke(None));
+        direct::end_direct_access(&mut pipe);
         let last = match end {
             End::BrokenHere => {
                 let flags = fault.map_or(0, |fault| fault as u8);

@@ -6,7 +6,7 @@
 use zerocopy::IntoBytes;
 
 use super::buffers::Buffers;
-use super::direct::{Initiator, Step};
+use super::direct::{Initiator, Step, update_protection};
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
 use super::frame::{HEADER, Header, Malformed, flag, kind};
@@ -264,6 +264,7 @@ impl Sender {
         }
         let (request, Buffers { cursor, regions }) = (work.request, &self.staging);
         let step = self.direct.rule_out(&request, &self.in_flight).unwrap_or_else(|| {
+            update_protection(pipe, endpoint);
             // A device's atomics need not be atomic with the processor's, so none is asked.
             let pipe = match request.atomic() {
                 Some(_) => pipe.published_grants().map(|pipe| pipe as &mut dyn DirectAccess),

@@ -143,17 +143,26 @@ pub(crate) fn rdma_devices() -> Vec<String> {
     names
 }
 
-/// The network interface behind a port of an RDMA device: the Ethernet interface of RoCE, or the
-/// IPoIB interface of InfiniBand.
-pub(crate) fn interface_of_rdma_port(device: &str, port: u8) -> Option<String> {
+/// The network interfaces behind a port of an RDMA device. On RoCE they are those of its GIDs, among
+/// which are bonds and VLANs. On InfiniBand they are those of IPoIB.
+pub(crate) fn interfaces_of_rdma_port(
+    device: &str,
+    port: u8,
+) -> impl Iterator<Item = String> + use<> {
     let root = format!("/sys/class/infiniband/{device}");
     let read = |path: String| Some(std::fs::read_to_string(path).ok()?.trim().to_owned());
-    read(format!("{root}/ports/{port}/gid_attrs/ndevs/0")).or_else(|| {
-        let names = std::fs::read_dir(format!("{root}/device/net")).ok()?.flatten();
-        names.map(|entry| entry.file_name().to_string_lossy().into_owned()).find(|name| {
-            read(format!("{root}/device/net/{name}/dev_port")) == Some((port - 1).to_string())
-        })
-    })
+    let entries = std::fs::read_dir(format!("{root}/device/net")).into_iter().flatten().flatten();
+    let mut own: Vec<_> =
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    own.retain(|name| {
+        read(format!("{root}/device/net/{name}/dev_port")) == Some((port - 1).to_string())
+    });
+    own.sort();
+    let has_gids = std::path::Path::new(&format!("{root}/ports/{port}")).exists();
+    let places = if has_gids && !is_infiniband_port(device, port) { 0..256 } else { 0..0 };
+    places
+        .filter_map(move |index| read(format!("{root}/ports/{port}/gid_attrs/ndevs/{index}")))
+        .chain(own)
 }
 
 pub(crate) fn is_infiniband_port(device: &str, port: u8) -> bool {

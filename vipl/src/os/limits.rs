@@ -10,6 +10,24 @@ fn soft(resource: u32) -> Option<u64> {
     Some(limit.rlim_cur).filter(|&limit| limit != libc::RLIM_INFINITY)
 }
 
+/// How many bytes the process may pin.
+#[cfg(feature = "verbs")]
+pub(crate) fn locked_memory() -> usize {
+    soft(libc::RLIMIT_MEMLOCK as _).map_or(usize::MAX, |limit| limit as usize)
+}
+
+#[cfg(feature = "verbs")]
+pub(super) fn page_size() -> usize {
+    // SAFETY: it touches no memory.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+#[cfg(feature = "verbs")]
+pub(crate) fn physical_memory() -> usize {
+    // SAFETY: it touches no memory.
+    (unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize).saturating_mul(page_size())
+}
+
 /// Making a file longer than the limit raises SIGXFSZ, even if the file is only in memory.
 pub(super) fn check_file_size(len: usize) -> io::Result<()> {
     match soft(libc::RLIMIT_FSIZE as _) {

@@ -71,6 +71,19 @@ impl Mapping {
         })
     }
 
+    /// Zeroed memory that is no file's, and that a forked child has no share in.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn private(len: usize) -> io::Result<Self> {
+        let size = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start = unsafe { mman::mmap_anonymous(None, size, access, MapFlags::MAP_PRIVATE) }
+            .map_err(|error| limits::mapping_error(error.into()))?;
+        let mapping = Self(Span::new(start.as_ptr().expose_provenance(), len));
+        mapping.advise(mapping.0, MmapAdvise::MADV_DONTFORK)?;
+        Ok(mapping)
+    }
+
     fn unlock(&self) {
         // SAFETY: the range is the mapping, and its contents stay.
         let _ = unsafe { mman::munlock(start_of(self.0), self.0.len) };

@@ -11,6 +11,10 @@ pub(crate) mod interfaces;
 pub(crate) mod limits;
 pub(crate) mod listeners;
 pub(crate) mod mapping;
+#[cfg(feature = "verbs")]
+mod maps;
+#[cfg(feature = "verbs")]
+pub(crate) mod memory_monitor;
 pub(crate) mod park;
 pub(crate) mod pipe_socket;
 pub(crate) mod poller;
@@ -25,6 +29,8 @@ pub(crate) mod stderr;
 pub(crate) mod sync;
 pub(crate) mod thread;
 pub(crate) mod unwind;
+#[cfg(feature = "verbs")]
+mod userfault;
 
 use std::io;
 

@@ -38,6 +38,12 @@ impl Flag {
         event_fd(0).map(Fd::lent).map(Self)
     }
 
+    /// One that stays within the library.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn private() -> io::Result<Self> {
+        event_fd(0).map(Self)
+    }
+
     pub(crate) fn raise(&self) {
         let _ = uncancelled(|| nix::unistd::write(&self.0, &1u64.to_ne_bytes()));
     }

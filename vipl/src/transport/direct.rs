@@ -1,12 +1,17 @@
 //! The seam for direct access: transfers between the two programs' memory that bypass the pipe.
 
-use zerocopy::little_endian::{U32, U64};
+use std::net::IpAddr;
+
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::pipe::{Batched, Pipe};
+use crate::os::park::Deadline;
+use crate::os::poller::Token;
 use crate::os::span::Span;
 use crate::via::atomic::Atomic;
 use crate::via::attributes::Access;
+use crate::via::handle::Handle;
 use crate::via::region::MemHandle;
 
 /// What all direct access has in common.
@@ -42,6 +47,10 @@ pub(crate) trait PublishedGrants: DirectAccess {
 
 /// Direct access by a device, which needs keys that the initiator asks the target for.
 pub(crate) trait KeyExchange: DirectAccess {
+    /// Says what the VI's peer may reach, before any transfer and after any change. With `None`,
+    /// all direct access in both directions has ended when this returns, and nothing is waited for.
+    fn set_protection(&mut self, protection: Option<Protection>);
+
     /// Whether the oldest started transfer succeeded, once it has ended. A failure ends them all.
     fn outcome(&mut self) -> Option<bool>;
 
@@ -56,7 +65,18 @@ pub(crate) trait KeyExchange: DirectAccess {
 }
 
 /// A pipe over an RDMA device. It is a trait, since a build may have no such transport.
-pub(crate) trait RdmaPipe: Pipe + Batched + KeyExchange {}
+pub(crate) trait RdmaPipe: Pipe + Batched + KeyExchange {
+    /// Its callers are polling, so it needs no event until it is armed again.
+    fn disarm(&mut self);
+}
+
+/// VIs for which this is the same give their peers the same access to every region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Protection {
+    pub(crate) nic: Handle,
+    pub(crate) ptag: Handle,
+    pub(crate) access: Access,
+}
 
 /// Permission for the peer to touch memory directly.
 #[derive(Clone, Copy, Debug)]
@@ -84,7 +104,7 @@ pub(crate) struct RemoteKey {
 pub(crate) enum Opcode {
     Write,
     Read,
-    /// A write into the peer's next receive.
+    /// A message, straight into the peer's next receive.
     Send,
     /// The local span holds its operands. Only a pipe with published grants is asked for one.
     Atomic(Atomic),
@@ -133,4 +153,37 @@ pub(crate) struct VerbsAddress {
     pub(crate) mtu: u8,
     pub(crate) reads: u8,
     pub(crate) is_ethernet: u8,
+    /// The first release leaves this and the rest zero.
+    pub(crate) revision: u8,
+    pub(crate) needs_global_header: u8,
+    /// In a counter-proposal: how many more ports the requester could try.
+    pub(crate) other_ports: u8,
+    /// How many messages it has room for, and how long each may be.
+    pub(crate) credits: u8,
+    pub(crate) message_size: U16,
+    pub(crate) partition: U16,
+    /// The sequence number of its first packet.
+    pub(crate) psn: U32,
+    pub(crate) longest_message: U32,
+}
+
+/// What the verbs transport is told of a connection that is being set up.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+pub(crate) struct VerbsAttempt {
+    /// The addresses of its socket.
+    pub(crate) local: IpAddr,
+    pub(crate) remote: IpAddr,
+    /// Reported when its probe has more to do.
+    pub(crate) token: Token,
+    pub(crate) allows_tcp: bool,
+    pub(crate) takes_more_proposals: bool,
+}
+
+#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+pub(crate) enum Probed {
+    /// Ask again when the attempt's token is reported, or at that time.
+    Pending(Deadline),
+    Works,
+    Fails(String),
 }

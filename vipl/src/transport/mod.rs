@@ -12,8 +12,8 @@ pub(crate) mod verbs;
 use std::ops::{Deref, DerefMut};
 
 pub(crate) use self::direct::{
-    Direct, DirectAccess, Grant, KeyExchange, Opcode, PublishedGrants, RdmaPipe, RemoteKey,
-    Transfer, VerbsAddress,
+    Direct, DirectAccess, Grant, KeyExchange, Opcode, Probed, Protection, PublishedGrants,
+    RdmaPipe, RemoteKey, Transfer, VerbsAddress, VerbsAttempt,
 };
 pub(crate) use self::pipe::{
     Batched, CallerWakeup, Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags,
@@ -31,6 +31,15 @@ pub(crate) enum AnyPipe {
 }
 
 impl AnyPipe {
+    /// Its callers are polling. TCP stays armed until its next event.
+    pub(crate) fn disarm(&mut self) {
+        match self {
+            Self::Shm(pipe) => pipe.disarm(),
+            Self::Verbs(pipe) => pipe.disarm(),
+            Self::Tcp(_) => {}
+        }
+    }
+
     /// The type is static, as a dynamic call would cost a good part of a short message.
     #[inline(always)]
     pub(crate) fn inline(&mut self) -> Option<&mut (impl InlinePipe + PublishedGrants + use<>)> {

@@ -6,6 +6,9 @@ bitflags::bitflags! {
     pub(crate) struct Capabilities: u32 {
         /// The frames `FETCH_ADD` and `COMPARE_SWAP`.
         const ATOMICS = 1;
+        /// It answers a further proposal of verbs after one has failed, on the port and partition
+        /// that suit the proposal.
+        const MORE_PROPOSALS = 2;
     }
 }
 

@@ -6,7 +6,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::attributes::{Access, MemAttributes};
+use super::attributes::Access;
 use super::descriptor::{ALIGNMENT, DescriptorAddress, Pinned};
 use super::handle::Handle;
 use super::path::Path;
@@ -65,6 +65,10 @@ impl Pins {
         self.vi
     }
 
+    pub(crate) fn nic(&self) -> Handle {
+        self.nic
+    }
+
     pub(crate) fn ptag(&self) -> Handle {
         self.ptag
     }
@@ -121,13 +125,8 @@ impl Pins {
             return Some(*pin);
         }
         let (pin, place) = region::with(handle, |region| {
-            let MemAttributes { ptag, access } = region.attributes;
-            let tag_fits = self.ptag.is_null() || self.ptag == ptag;
-            // Old programs send from untagged memory on tagged VIs. That gives the peer no rights.
-            let access = if tag_fits { access } else { Access::NONE };
-            (!region.retired && region.nic == self.nic && (tag_fits || ptag.is_null())).then(|| {
-                (Pin { span: region.span, access, handle }, region.pinned_by.insert(self.vi))
-            })
+            let access = region.access_for(self.nic, self.ptag)?;
+            Some((Pin { span: region.span, access, handle }, region.pinned_by.insert(self.vi)))
         })??;
         self.held.insert(handle, (pin, place));
         Some(pin)

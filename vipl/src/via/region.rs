@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use slab::Slab;
 
-use super::attributes::MemAttributes;
+use super::attributes::{Access, MemAttributes};
 use super::handle::Handle;
 use crate::os::fork::{Fd, PerProcess};
 use crate::os::span::Span;
@@ -44,6 +44,21 @@ pub(crate) struct Region {
     pub(crate) retired: bool,
     /// The VIs that hold a pin. Only a VI itself removes its entry, under its own lock.
     pub(crate) pinned_by: Slab<Handle>,
+}
+
+impl Region {
+    /// What the region allows the peers of a VI with that tag. `None` if the VI itself may not use it.
+    pub(crate) fn access_for(&self, nic: Handle, vi_ptag: Handle) -> Option<Access> {
+        let MemAttributes { ptag, access } = self.attributes;
+        if self.retired || self.nic != nic {
+            None
+        } else if vi_ptag.is_null() || vi_ptag == ptag {
+            Some(access)
+        } else {
+            // Old programs send from untagged memory on tagged VIs. That gives the peer no rights.
+            ptag.is_null().then_some(Access::NONE)
+        }
+    }
 }
 
 type Slot = Lock<Option<(MemHandle, Box<Region>)>>;

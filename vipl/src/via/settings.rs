@@ -69,8 +69,44 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "VIPL_ZERO_COPY",
         default: "0",
-        help: "on verbs, let the NIC keep any registered memory pinned",
-        parse: |settings, value| switch(value).map(|on| settings.zero_copy = on),
+        help: "on verbs, promise that no registered memory is unmapped, so that any can be pinned",
+        parse: |settings, value| switch(value).map(|on| settings.verbs.zero_copy = on),
+    },
+    Setting {
+        name: "VIPL_TRAFFIC_CLASS",
+        default: "0",
+        help: "on RoCE, the traffic class, which is 4 times the DSCP",
+        parse: |settings, value| {
+            let class = number(value).ok_or("a number from 0 to 255");
+            class.map(|class| settings.verbs.traffic_class = class)
+        },
+    },
+    Setting {
+        name: "VIPL_SERVICE_LEVEL",
+        default: "0",
+        help: "on verbs, the service level, which on RoCE is the VLAN priority",
+        parse: |settings, value| {
+            let level = number(value).filter(|&level| level < 16).ok_or("a number from 0 to 15");
+            level.map(|level| settings.verbs.service_level = level)
+        },
+    },
+    Setting {
+        name: "VIPL_GID_INDEX",
+        default: "chosen by address",
+        help: "on verbs, the entry of the port's GID table to send from",
+        parse: |settings, value| {
+            let index = number(value).ok_or("a number from 0 to 255");
+            index.map(|index| settings.verbs.gid_index = Some(index))
+        },
+    },
+    Setting {
+        name: "VIPL_PKEY",
+        default: "that of IPoIB, or the first full member's",
+        help: "on InfiniBand, the key of the partition",
+        parse: |settings, value| {
+            let key = number::<u16>(value).filter(|key| key & 0x7fff != 0);
+            key.map(|key| settings.verbs.pkey = Some(key)).ok_or("a partition key, such as 0x8001")
+        },
     },
     Setting {
         name: "VIPL_RNR_TIMEOUT",
@@ -125,9 +161,18 @@ pub(crate) struct Settings {
     pub(crate) port: u16,
     pub(crate) key_file: Option<PathBuf>,
     pub(crate) job: String,
-    pub(crate) zero_copy: bool,
+    pub(crate) verbs: VerbsSettings,
     pub(crate) rnr_timeout: Duration,
     pub(crate) strict: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct VerbsSettings {
+    pub(crate) zero_copy: bool,
+    pub(crate) traffic_class: u8,
+    pub(crate) service_level: u8,
+    pub(crate) gid_index: Option<u8>,
+    pub(crate) pkey: Option<u16>,
 }
 
 impl Settings {
@@ -149,7 +194,7 @@ impl Settings {
             port: 20_000 + (os::user_id() % 10_000) as u16,
             key_file: None,
             job: String::new(),
-            zero_copy: false,
+            verbs: VerbsSettings::default(),
             rnr_timeout: Duration::from_millis(100),
             strict: false,
         };
@@ -208,6 +253,13 @@ fn switch(value: &str) -> Result<bool, &'static str> {
         "0" | "n" | "no" | "off" | "false" => Ok(false),
         _ => Err("1 or 0"),
     }
+}
+
+/// A number in decimal, or after `0x` in hexadecimal.
+fn number<T: TryFrom<u32>>(value: &str) -> Option<T> {
+    let value = squeezed(value);
+    let (digits, radix) = value.strip_prefix("0x").map_or((&*value, 10), |digits| (digits, 16));
+    u32::from_str_radix(digits, radix).ok()?.try_into().ok()
 }
 
 fn duration(value: &str) -> Result<Duration, &'static str> {

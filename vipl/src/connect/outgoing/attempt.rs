@@ -289,14 +289,15 @@ impl Outgoing {
         self.search.leave_connector(cx, connectors);
         let handshake = self.identity.local_handshake(cx, &self.params, self.search.holds(cx.now));
         self.note_socket(cx.now);
-        self.stage = Stage::Handshaking(Box::new(Exchange::new(socket, handshake, cx.now)));
+        self.stage =
+            Stage::Handshaking(Box::new(Exchange::new(self.id, socket, handshake, cx.now)));
     }
 
     fn on_greeting(&mut self, cx: &mut Context, greeted: Greeted) -> Result<Step> {
         let (Greeted { socket, packet, overtaken }, holds) = (greeted, self.search.holds(cx.now));
         debug!(overtaken, "greeted at the port");
         let handshake = self.identity.remote_handshake(cx, &self.params, holds, overtaken)?;
-        let mut exchange = Exchange::new(socket, handshake, cx.now);
+        let mut exchange = Exchange::new(self.id, socket, handshake, cx.now);
         let step = exchange.on_packet(cx, &self.params, &packet);
         self.note_socket(cx.now);
         self.stage = Stage::Handshaking(Box::new(exchange));

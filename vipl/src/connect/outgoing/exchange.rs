@@ -9,10 +9,11 @@ use super::obstacle::Obstacle;
 use crate::connect::context::Context;
 use crate::connect::handshake::{ClientEvent, ClientHandshake};
 use crate::connect::message::{Extension, Foreign, Packet, Refusal};
-use crate::connect::request::{ConnectParams, Connection, Peer, Session};
+use crate::connect::request::{ConnectParams, Connection, Id, Peer, Session};
 use crate::connect::socket::{Family, HandshakeSocket, PendingPipe};
 use crate::connect::tuning::HOLD;
 use crate::os::socket::is_out_of_descriptors;
+use crate::transport::VerbsAttempt;
 use crate::transport::shm::{Rings, Side};
 use crate::transport::verbs::Candidate;
 use crate::via::attributes::{Transport, ViAttributes};
@@ -22,6 +23,8 @@ use crate::via::error::{Error, warn_once};
 const REPLY: Duration = HOLD.saturating_add(Duration::from_millis(500));
 
 pub(super) struct Exchange {
+    /// The attempt's.
+    id: Id,
     socket: HandshakeSocket,
     handshake: ClientHandshake,
     candidate: Option<Candidate>,
@@ -57,8 +60,13 @@ pub(super) enum End {
 }
 
 impl Exchange {
-    pub(super) fn new(socket: HandshakeSocket, handshake: ClientHandshake, now: Instant) -> Self {
-        Self { socket, handshake, candidate: None, last_heard: now, is_queued: false }
+    pub(super) fn new(
+        id: Id,
+        socket: HandshakeSocket,
+        handshake: ClientHandshake,
+        now: Instant,
+    ) -> Self {
+        Self { id, socket, handshake, candidate: None, last_heard: now, is_queued: false }
     }
 
     pub(super) fn handshake(&self) -> &ClientHandshake {
@@ -86,6 +94,9 @@ impl Exchange {
     }
 
     pub(super) fn read(&mut self, cx: &mut Context, params: &ConnectParams) -> Step {
+        if let Some(candidate) = &mut self.candidate {
+            candidate.probe(cx.now);
+        }
         match self.socket.read() {
             Ok(None) => Step::Pending,
             Ok(Some(packet)) => self.on_packet(cx, params, &packet),
@@ -114,12 +125,17 @@ impl Exchange {
             }
             ClientEvent::Proposal(address) => {
                 debug!("verbs is proposed");
-                let source = self.socket.raw().local_ip().unwrap_or(cx.config.host.ip());
-                let prepared = cx.verbs.prepare(source, params.vi.0);
-                self.candidate = prepared
-                    .and_then(|mut candidate| candidate.connect(&address).map(|()| candidate))
-                    .inspect_err(|why| warn_once!("verbs cannot be used, as {why}"))
-                    .ok();
+                self.pass_over_candidate(cx);
+                let attempt = VerbsAttempt {
+                    local: self.socket.raw().local_ip().unwrap_or(cx.config.host.ip()),
+                    remote: params.remote.host.ip(),
+                    token: self.id,
+                    allows_tcp: cx.config.settings.transports.has(Transport::Tcp),
+                    takes_more_proposals: true,
+                };
+                let countered = cx.verbs.counter(attempt, &address, cx.now);
+                self.candidate =
+                    countered.inspect_err(|why| warn_once!("verbs cannot be used, as {why}")).ok();
                 let counter =
                     self.handshake.counter(self.candidate.as_ref().map(Candidate::address));
                 self.send(&counter)
@@ -140,7 +156,13 @@ impl Exchange {
         self.socket.write(packet).map_or(Step::Ended(End::HungUp), |()| Step::Pending)
     }
 
-    fn pipe(&mut self, cx: &Context, transport: Transport) -> Result<PendingPipe, End> {
+    fn pass_over_candidate(&mut self, cx: &mut Context) {
+        if let Some(candidate) = self.candidate.take() {
+            cx.verbs.on_passed_over(candidate, cx.now);
+        }
+    }
+
+    fn pipe(&mut self, cx: &mut Context, transport: Transport) -> Result<PendingPipe, End> {
         let no_rings = |error: io::Error| {
             if is_out_of_descriptors(&error) && cx.descriptors.may_recover(cx.now) {
                 End::HungUp
@@ -155,7 +177,15 @@ impl Exchange {
                 let rings = self.socket.take_enclosed().and_then(|file| Rings::open(&file));
                 rings.map(|rings| PendingPipe::Shm(rings, Side::Requester)).map_err(no_rings)
             }
-            Transport::Tcp => Ok(PendingPipe::Tcp),
+            Transport::Tcp => {
+                if self.candidate.is_some() {
+                    warn_once!(
+                        "TCP is used in place of verbs, as the path did not pass its probe; the peer's log says why"
+                    );
+                }
+                self.pass_over_candidate(cx);
+                Ok(PendingPipe::Tcp)
+            }
             Transport::Verbs => {
                 self.candidate.take().map(|it| PendingPipe::Verbs(it.into())).ok_or(End::HungUp)
             }

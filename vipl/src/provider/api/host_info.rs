@@ -40,9 +40,8 @@ pub fn host_info() -> Result<HostInfo> {
                 format!("memfd_create fails: {error}; allow it in the container's seccomp profile")
             }),
         Transport::Tcp => check_network(&config),
-        Transport::Verbs => {
-            verbs::survey().and_then(|ports| check_network(&config).map(|_| ports.join(", ")))
-        }
+        Transport::Verbs => verbs::survey(config.settings.verbs)
+            .and_then(|ports| check_network(&config).map(|_| ports)),
     };
     Ok(HostInfo {
         protocol: VERSION,

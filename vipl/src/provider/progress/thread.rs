@@ -86,7 +86,6 @@ impl Progress {
                 });
             }
             let mut wake = earliest(self.manager.run_timers(now), self.stat.handle_timeout(now));
-            self.unfinished.extend(self.manager.troubled.drain(..).map(Handle));
             self.manager.outcomes.drain(..).for_each(deliver);
 
             if !self.watched.is_empty() || !self.watched_cqs.is_empty() {
@@ -106,6 +105,7 @@ impl Progress {
                     self.manager.advance(token);
                     // The VI must have its pipe before the pipe's first event is read.
                     self.manager.outcomes.drain(..).for_each(deliver);
+                    self.unfinished.extend(self.manager.troubled.drain(..).map(Handle));
                 }
             }
         }

@@ -90,11 +90,8 @@ impl Vi {
         }
     }
 
-    /// Any other pipe stays armed until its next event.
     fn disarm(&mut self) {
-        if let Some(pipe) = self.connection.link().and_then(|link| link.selective_wakeup()) {
-            pipe.disarm();
-        }
+        self.connection.link().into_iter().for_each(|link| link.disarm());
     }
 
     /// A receive has turned up for a message that was waiting.

@@ -1,19 +1,19 @@
 //! The verbs transport of a build that has none.
 
-use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::os::interfaces;
 use crate::os::poller::{Poller, Token, Watched};
 use crate::os::socket::Socket;
-use crate::transport::direct::{RdmaPipe, VerbsAddress};
+use crate::transport::direct::{Probed, RdmaPipe, VerbsAddress, VerbsAttempt};
 use crate::via::error::warn_once;
+use crate::via::settings::VerbsSettings;
 
 const ABSENT: &str =
     "this build has no verbs support; build with `make`, or with the Cargo feature `verbs`";
 
-/// The RDMA ports that could carry a connection.
-pub(crate) fn survey() -> Result<Vec<String>, String> {
+pub(crate) fn survey(_: VerbsSettings) -> Result<String, String> {
     Err(ABSENT.into())
 }
 
@@ -22,9 +22,9 @@ pub(crate) struct Verbs;
 impl Verbs {
     pub(crate) fn new(
         _: &Arc<Poller>,
-        _: Token,
-        _port: Option<(String, u8)>,
-        _zero_copy: bool,
+        _: [Token; 3],
+        _: Option<(String, u8)>,
+        _: VerbsSettings,
     ) -> Self {
         Self
     }
@@ -33,16 +33,36 @@ impl Verbs {
         if let Some(device) = interfaces::rdma_devices().first() {
             warn_once!("the RDMA device {device} is not used: {ABSENT}");
         }
-        survey().map(drop)
-    }
-
-    pub(crate) fn prepare(&mut self, _source: IpAddr, _: Token) -> Result<Candidate, String> {
         Err(ABSENT.into())
     }
 
-    pub(crate) fn on_event(&mut self) -> Vec<Token> {
-        Vec::new()
+    pub(crate) fn propose(&mut self, _: VerbsAttempt, _: Instant) -> Result<Candidate, String> {
+        Err(ABSENT.into())
     }
+
+    pub(crate) fn propose_again(
+        &mut self,
+        failed: Candidate,
+        _: String,
+        _: Instant,
+    ) -> Result<Candidate, String> {
+        match failed {}
+    }
+
+    pub(crate) fn counter(
+        &mut self,
+        _: VerbsAttempt,
+        _: &VerbsAddress,
+        _: Instant,
+    ) -> Result<Candidate, String> {
+        Err(ABSENT.into())
+    }
+
+    pub(crate) fn on_passed_over(&mut self, answer: Candidate, _: Instant) {
+        match answer {}
+    }
+
+    pub(crate) fn on_event(&mut self, _: Token, _: &mut Vec<Token>) {}
 }
 
 pub(crate) enum Candidate {}
@@ -52,15 +72,15 @@ impl Candidate {
         match *self {}
     }
 
-    pub(crate) fn connect(&mut self, _: &VerbsAddress) -> Result<(), String> {
+    pub(crate) fn on_counter(&mut self, _: &VerbsAddress, _: Instant) -> Result<(), String> {
         match *self {}
     }
 
-    pub(crate) fn probe(&mut self) -> Option<Result<(), String>> {
+    pub(crate) fn probe(&mut self, _: Instant) -> Probed {
         match *self {}
     }
 
-    pub(crate) fn into_pipe(self, _: Watched<Arc<Socket>>) -> Box<dyn RdmaPipe> {
+    pub(crate) fn into_pipe(self, _: Watched<Arc<Socket>>, _: Token) -> Box<dyn RdmaPipe> {
         match self {}
     }
 }

@@ -1,94 +1,264 @@
-//! Picks the device, port and GID for a connection, from what the kernel lists.
+//! Which ports could carry a connection, and which are best, from what the kernel lists.
 
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv6Addr};
+use std::ops::Range;
 
-use crate::os::interfaces::{is_infiniband_port, rdma_devices};
+const DEVICES: &str = "/sys/class/infiniband";
+const NODES: &str = "/sys/class/infiniband_verbs";
 
-#[derive(Clone)]
-pub(super) struct Port {
-    pub(super) device: String,
-    pub(super) number: u8,
-    pub(super) is_ethernet: bool,
-}
+/// In a partition key: its holder may talk to every member, and not only to full ones.
+const FULL_MEMBER: u16 = 0x8000;
 
-fn read(device: &str, path: &str) -> Option<String> {
-    Some(
-        std::fs::read_to_string(format!("/sys/class/infiniband/{device}/{path}"))
-            .ok()?
-            .trim()
-            .to_owned(),
-    )
-}
+/// The files of the system.
+pub(super) trait Files {
+    fn read(&self, path: &str) -> io::Result<String>;
 
-/// The ports that could carry a connection, or why there are none.
-pub(super) fn usable(named: Option<&(String, u8)>) -> Result<Vec<Port>, String> {
-    let (mut ports, mut obstacles) = (Vec::new(), Vec::new());
-    for device in
-        rdma_devices().into_iter().filter(|device| named.is_none_or(|(name, _)| name == device))
-    {
-        if read(&device, "node_type").is_some_and(|kind| kind.contains("RNIC")) {
-            obstacles.push(format!("{device} is an iWARP device, which is not supported"));
-            continue;
-        }
-        let states = (1..=u8::MAX)
-            .map_while(|number| Some((number, read(&device, &format!("ports/{number}/state"))?)));
-        for (number, state) in
-            states.filter(|(number, _)| named.is_none_or(|(_, port)| port == number))
-        {
-            match state.ends_with("ACTIVE") {
-                true => ports.push(Port { device: device.clone(), number, is_ethernet: !is_infiniband_port(&device, number) }),
-                false => obstacles.push(format!("port {number} of {device} is down; check its cable, interface and subnet manager")),
+    /// The names in a folder, in any order.
+    fn list(&self, path: &str) -> io::Result<Vec<String>>;
+
+    fn exists(&self, path: &str) -> bool;
+
+    /// An entry that is absent or unused reads as empty. Any other failure is the truth to tell.
+    fn entry(&self, path: &str) -> io::Result<String> {
+        match self.read(path) {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
+                Ok(String::new())
             }
+            text => Ok(text?.trim().to_owned()),
         }
     }
-    match (ports.is_empty(), obstacles.is_empty()) {
-        (false, _) => Ok(ports),
-        (true, true) => {
-            Err("this host has no RDMA device; load its driver, or add one with `rdma link add`"
-                .into())
-        }
-        (true, false) => Err(obstacles.join("; ")),
+
+    fn sorted(&self, path: &str) -> io::Result<Vec<String>> {
+        let is_absent = |error: &io::Error| error.kind() == ErrorKind::NotFound;
+        let mut names = self
+            .list(path)
+            .or_else(|error| if is_absent(&error) { Ok(Vec::new()) } else { Err(error) })?;
+        names.sort();
+        Ok(names)
     }
 }
 
-impl Port {
-    /// The index and value of the first GID that `wanted` picks. On Ethernet, only RoCE v2 counts.
-    fn gid(&self, wanted: impl Fn(Ipv6Addr) -> bool) -> Option<(u8, Ipv6Addr)> {
-        let entry = |table: &str, index: u8| {
-            read(&self.device, &format!("ports/{}/{table}/{index}", self.number))
+pub(super) struct System;
+
+impl Files for System {
+    fn read(&self, path: &str) -> io::Result<String> {
+        std::fs::read_to_string(path)
+    }
+
+    fn list(&self, path: &str) -> io::Result<Vec<String>> {
+        std::fs::read_dir(path)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    }
+
+    fn exists(&self, path: &str) -> bool {
+        std::path::Path::new(path).exists()
+    }
+}
+
+/// A device's name, and the number of a port of it.
+pub(super) type PortName = (String, u8);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum LinkLayer {
+    InfiniBand,
+    Ethernet,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Port {
+    pub(super) name: PortName,
+    pub(super) link: LinkLayer,
+    pub(super) gigabits: f32,
+}
+
+/// Each port that is allowed, or why it or its device cannot be used.
+pub(super) fn list(
+    files: &impl Files,
+    named: Option<&PortName>,
+) -> io::Result<Vec<Result<Port, String>>> {
+    let mut nodes = Vec::new();
+    for node in files.sorted(NODES)?.into_iter().filter(|name| name.starts_with("uverbs")) {
+        nodes.push((
+            files.entry(&format!("{NODES}/{node}/ibdev"))?,
+            format!("/dev/infiniband/{node}"),
+        ));
+    }
+    let mut found = Vec::new();
+    for device in files
+        .sorted(DEVICES)?
+        .into_iter()
+        .filter(|device| named.is_none_or(|(name, _)| name == device))
+    {
+        let obstacle = match nodes.iter().find(|(owner, _)| *owner == device) {
+            _ if files.entry(&format!("{DEVICES}/{device}/node_type"))?.contains("RNIC") => {
+                format!("{device} is an iWARP device, which is not supported")
+            }
+            None => format!("{device} has no device node; load the module ib_uverbs"),
+            Some((_, node)) if !files.exists(node) => {
+                format!("the node of {device}, {node}, is missing; in a container, pass it in")
+            }
+            Some(_) => {
+                let numbers = files.sorted(&format!("{DEVICES}/{device}/ports"))?;
+                let numbers = numbers.iter().filter_map(|number| number.parse().ok());
+                for number in numbers.filter(|number| named.is_none_or(|(_, port)| port == number))
+                {
+                    found.push(read_port(files, (device.clone(), number))?);
+                }
+                continue;
+            }
         };
-        // The table may have gaps, but not long ones.
-        let mut gap = 0;
-        let gids = (0..=u8::MAX).map(|index| {
-            (
-                index,
-                entry("gids", index)
-                    .and_then(|gid| gid.parse().ok())
-                    .unwrap_or(Ipv6Addr::UNSPECIFIED),
-            )
-        });
-        let gids = gids.take_while(|(_, gid)| {
-            gap = if gid.is_unspecified() { gap + 1 } else { 0 };
-            gap < 16
-        });
-        gids.filter(|&(_, gid)| !gid.is_unspecified() && wanted(gid)).find(|&(index, _)| {
-            !self.is_ethernet
-                || entry("gid_attrs/types", index).is_some_and(|kind| kind.contains("v2"))
-        })
+        found.push(Err(obstacle));
     }
+    Ok(found)
 }
 
-/// A RoCE port that has the connection's source address, or else an InfiniBand port. Within one
-/// host, any port will do.
-pub(super) fn choose(ports: &[Port], source: IpAddr) -> Result<(Port, u8, Ipv6Addr), String> {
-    let find = |is_ethernet: bool, wanted: &dyn Fn(Ipv6Addr) -> bool| {
-        ports
-            .iter()
-            .filter(|port| port.is_ethernet == is_ethernet)
-            .find_map(|port| port.gid(wanted).map(|(index, gid)| (port.clone(), index, gid)))
-    };
-    find(true, &|gid| gid.to_canonical() == source)
-        .or_else(|| find(false, &|_| true))
-        .or_else(|| find(true, &|gid| source.is_loopback() && !gid.is_unicast_link_local()))
-        .ok_or_else(|| format!("no active RoCE v2 port has the address {source}, by which the peer is reached; name the peer by its address on the RDMA network"))
+fn path((device, number): &PortName, file: &str) -> String {
+    format!("{DEVICES}/{device}/ports/{number}/{file}")
 }
+
+pub(super) fn no_reliable_connections(device: &str) -> String {
+    format!("{device} has no reliable connections, which VIs need")
+}
+
+pub(super) fn is_down((device, number): &PortName) -> String {
+    format!("port {number} of {device} is down; check its cable, interface and subnet manager")
+}
+
+fn read_port(files: &impl Files, name: PortName) -> io::Result<Result<Port, String>> {
+    let read = |file| files.entry(&path(&name, file));
+    let link = match read("link_layer")?.as_str() {
+        "InfiniBand" => LinkLayer::InfiniBand,
+        "Ethernet" => LinkLayer::Ethernet,
+        // As on EFA.
+        _ => return Ok(Err(no_reliable_connections(&name.0))),
+    };
+    if !read("state")?.ends_with(": ACTIVE") {
+        return Ok(Err(is_down(&name)));
+    }
+    let gigabits =
+        read("rate")?.split(' ').next().and_then(|rate| rate.parse().ok()).unwrap_or(0.0);
+    Ok(Ok(Port { name, link, gigabits }))
+}
+
+/// A port, and the address that a connection would use on it.
+#[derive(Clone, Debug)]
+pub(super) struct Source {
+    pub(super) port: Port,
+    pub(super) gid_index: u8,
+    pub(super) gid: Ipv6Addr,
+    /// Set if the socket goes through this port's IPoIB interface.
+    pub(super) ipoib_partition: Option<u16>,
+}
+
+/// The first GID among those places of a port's table that `is_wanted`. Each address that has been
+/// deleted leaves a gap there.
+fn find_gid(
+    files: &impl Files,
+    port: &Port,
+    places: Range<usize>,
+    mut is_wanted: impl FnMut(usize, Ipv6Addr) -> io::Result<bool>,
+) -> io::Result<Option<Source>> {
+    for index in places {
+        let Ok(gid) = files.entry(&path(&port.name, &format!("gids/{index}")))?.parse::<Ipv6Addr>()
+        else {
+            break;
+        };
+        if gid.to_bits() as u64 != 0 && is_wanted(index, gid)? {
+            return Ok(Some(Source {
+                port: port.clone(),
+                gid_index: index as u8,
+                gid,
+                ipoib_partition: None,
+            }));
+        }
+    }
+    Ok(None)
+}
+
+/// The ports for a connection whose socket has the address `local` on `interface`, best first: the
+/// one behind that interface if it is IPoIB, and then by speed. A RoCE port must have the address,
+/// unless the user has named the place of its GID. Within one host, any port will do.
+pub(super) fn rank(
+    files: &impl Files,
+    ports: &[Port],
+    (local, interface): (IpAddr, Option<&str>),
+    gid_index: Option<u8>,
+) -> io::Result<Vec<Source>> {
+    let mut sources = Vec::new();
+    for port in
+        ports.iter().filter(|port| port.link == LinkLayer::InfiniBand || gid_index.is_some())
+    {
+        let index = usize::from(gid_index.unwrap_or(0));
+        sources.extend(find_gid(files, port, index..index + 1, |_, _| Ok(true))?);
+    }
+    // A queue pair can name no later place. Reading them all is slow, and seldom needed.
+    for places in [0..16, 16..256] {
+        if gid_index.is_some()
+            || sources.iter().any(|source| source.port.link == LinkLayer::Ethernet)
+        {
+            break;
+        }
+        for port in ports.iter().filter(|port| port.link == LinkLayer::Ethernet) {
+            sources.extend(find_gid(files, port, places.clone(), |index, gid| {
+                let fits = gid.to_canonical() == local
+                    || (local.is_loopback() && !gid.is_unicast_link_local());
+                Ok(fits
+                    && files
+                        .entry(&path(&port.name, &format!("gid_attrs/types/{index}")))?
+                        .ends_with("v2"))
+            })?);
+        }
+    }
+    if let Some(interface) = interface {
+        // The address of an IPoIB interface ends in its port's GUID, on a bond or a partition too.
+        let address = files.entry(&format!("/sys/class/net/{interface}/address"))?.replace(':', "");
+        let partition = parse_pkey(&files.entry(&format!("/sys/class/net/{interface}/pkey"))?);
+        let is_behind = |source: &&mut Source| {
+            source.port.link == LinkLayer::InfiniBand
+                && address.ends_with(&format!("{:016x}", source.gid.to_bits() as u64))
+        };
+        sources
+            .iter_mut()
+            .filter(is_behind)
+            .for_each(|source| source.ipoib_partition = Some(partition));
+    }
+    let has_address = |source: &Source| source.gid.to_canonical() == local;
+    sources.sort_by(|a, b| {
+        (b.ipoib_partition.is_some().cmp(&a.ipoib_partition.is_some()))
+            .then(b.port.gigabits.total_cmp(&a.port.gigabits))
+            .then(has_address(b).cmp(&has_address(a)))
+    });
+    Ok(sources)
+}
+
+fn parse_pkey(text: &str) -> u16 {
+    u16::from_str_radix(text.trim_start_matches("0x"), 16).unwrap_or(0)
+}
+
+/// The index and value of a port's key for that partition, or if it is 0, for any. A key of a full
+/// member is taken first, as two limited members cannot talk to each other.
+pub(super) fn find_pkey(
+    files: &impl Files,
+    port: &PortName,
+    partition: u16,
+) -> io::Result<Option<(u16, u16)>> {
+    let (wanted, mut limited) = (partition & !FULL_MEMBER, None);
+    for index in 0..=u16::MAX {
+        let text = files.entry(&path(port, &format!("pkeys/{index}")))?;
+        let key = parse_pkey(&text);
+        let fits = key & !FULL_MEMBER != 0 && (wanted == 0 || wanted == key & !FULL_MEMBER);
+        match fits {
+            _ if text.is_empty() => break,
+            true if key & FULL_MEMBER != 0 => return Ok(Some((index, key))),
+            true => limited = limited.or(Some((index, key))),
+            false => {}
+        }
+    }
+    Ok(limited)
+}
+
+#[cfg(test)]
+#[path = "ports_tests.rs"]
+mod tests;

@@ -1,26 +1,51 @@
-//! Queue pairs, and the requests that are posted to them.
+//! Reliable-connected queue pairs, and the requests that are posted to them.
 
 use std::ffi::c_int;
 use std::mem::zeroed;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
 
-use rdma_sys::*;
+use rdma_sys::{ibv_qp_attr_mask as mask, *};
 
-use super::{Domain, Owned, Rights, api, checked};
-use crate::os::span::Span;
-use crate::transport::direct::VerbsAddress;
+use super::completion::Cq;
+use super::library::{Owned, api, checked};
+use super::memory::{Pd, Rights, Segment, Srq};
+use crate::os::caller::uncancelled;
+
+/// A device refuses more than it has, and does not say how much that is. These suit mlx5 and qedr,
+/// then irdma, bnxt_re and erdma, and then the first irdma.
+const INLINE_SIZES: [u32; 3] = [220, 96, 48];
+
+/// What a queue pair holds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capacity {
+    pub(crate) sends: usize,
+    pub(crate) receives: usize,
+    /// In one send. A receive has one.
+    pub(crate) segments: usize,
+}
 
 /// The way from a local port to a peer's.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Path {
     pub(crate) port: u8,
     pub(crate) gid_index: u8,
-    pub(crate) own: VerbsAddress,
-    pub(crate) peer: VerbsAddress,
+    pub(crate) pkey_index: u16,
+    pub(crate) service_level: u8,
+    pub(crate) traffic_class: u8,
+    pub(crate) peer_lid: u16,
+    pub(crate) peer_gid: [u8; 16],
+    pub(crate) has_global_header: bool,
+    /// As `enum ibv_mtu`.
+    pub(crate) mtu: u8,
+    pub(crate) reads: u8,
+    pub(crate) longest_message: usize,
+    /// The first packet sequence numbers: ours, and the peer's.
+    pub(crate) psn: [u32; 2],
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verb {
     Send { immediate: u32 },
     Write { address: usize, key: u32 },
@@ -28,85 +53,117 @@ pub(crate) enum Verb {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Work {
-    pub(crate) verb: Verb,
-    pub(crate) local: Span,
-    /// `None` if the bytes are short enough to be copied into the request.
-    pub(crate) local_key: Option<u32>,
+pub(crate) struct Request<'a> {
     pub(crate) id: u64,
+    pub(crate) verb: Verb,
+    pub(crate) local: &'a [Segment],
     pub(crate) is_signalled: bool,
+    /// It waits for the reads before it.
+    pub(crate) is_fenced: bool,
 }
 
+/// Once it is dropped, the device no longer touches memory for it.
 pub(crate) struct QueuePair {
     pub(crate) number: u32,
-    pub(crate) inline_limit: usize,
+    pub(crate) granted: Capacity,
+    inline_limit: usize,
     qp: Owned<ibv_qp>,
-    _domain: Arc<Domain>,
-}
-
-impl Domain {
-    /// Makes a reliable-connected queue pair. Only a target of direct access lets its peer read.
-    /// Any lets it write, which the probe of a new connection does with no bytes.
-    pub(crate) fn queue_pair(
-        self: &Arc<Self>,
-        port: u8,
-        depths: [usize; 2],
-        is_target: bool,
-    ) -> io::Result<QueuePair> {
-        use ibv_qp_attr_mask as mask;
-        // SAFETY: all-zero is valid for both structures, and the objects named in them are live.
-        unsafe {
-            let mut wanted: ibv_qp_init_attr = zeroed();
-            (wanted.send_cq, wanted.recv_cq, wanted.qp_type) =
-                (self.cq.raw(), self.cq.raw(), ibv_qp_type::IBV_QPT_RC);
-            let mut create = |max_inline_data| {
-                wanted.cap = ibv_qp_cap {
-                    max_send_wr: depths[0] as u32,
-                    max_recv_wr: depths[1] as u32,
-                    max_send_sge: 1,
-                    max_recv_sge: 1,
-                    max_inline_data,
-                };
-                Owned::new((api().ibv_create_qp)(self.pd.raw(), &mut wanted), api().ibv_destroy_qp)
-                    .map(|qp| (qp, max_inline_data as usize))
-            };
-            let (qp, inline_limit) = create(220).or_else(|_| create(32))?;
-            let mut attributes: ibv_qp_attr = zeroed();
-            (attributes.qp_state, attributes.port_num) = (ibv_qp_state::IBV_QPS_INIT, port);
-            attributes.qp_access_flags =
-                Rights { remote_write: true, remote_read: is_target, ..Rights::default() }.bits();
-            let fields = mask::IBV_QP_STATE
-                | mask::IBV_QP_PKEY_INDEX
-                | mask::IBV_QP_PORT
-                | mask::IBV_QP_ACCESS_FLAGS;
-            checked((api().ibv_modify_qp)(qp.raw(), &mut attributes, fields.0 as c_int))?;
-            Ok(QueuePair { number: (*qp.raw()).qp_num, inline_limit, qp, _domain: self.clone() })
-        }
-    }
+    _parents: (Arc<Pd>, Arc<Cq>, Option<Arc<Srq>>),
 }
 
 impl QueuePair {
-    pub(crate) fn connect(&self, path: &Path, peer_number: u32) -> io::Result<()> {
-        use ibv_qp_attr_mask as mask;
-        // SAFETY: all-zero is valid for the structure.
-        let mut attributes: ibv_qp_attr = unsafe { zeroed() };
-        (attributes.path_mtu, attributes.dest_qp_num) =
-            (path.own.mtu.min(path.peer.mtu).into(), peer_number);
-        attributes.max_rd_atomic = path.own.reads.min(path.peer.reads);
-        attributes.max_dest_rd_atomic = attributes.max_rd_atomic;
-        // Each try waits about half a second, and Soft-RoCE takes 7 retries to mean no limit. A
-        // receive is only ever briefly missing.
-        (
-            attributes.timeout,
-            attributes.retry_cnt,
-            attributes.rnr_retry,
-            attributes.min_rnr_timer,
-        ) = (17, 6, 7, 12);
-        let route = &mut attributes.ah_attr;
-        (route.port_num, route.dlid, route.is_global) =
-            (path.port, path.peer.lid.get() as u16, path.own.is_ethernet);
-        (route.grh.dgid, route.grh.sgid_index, route.grh.hop_limit) =
-            (ibv_gid { raw: path.peer.gid }, path.gid_index, 64);
+    /// It may be granted less than `wanted`, and is never taken to have more.
+    pub(crate) fn new(
+        pd: &Arc<Pd>,
+        cq: &Arc<Cq>,
+        srq: Option<&Arc<Srq>>,
+        wanted: Capacity,
+    ) -> io::Result<Self> {
+        let (limits, inline_limit) = (pd.context.limits, &pd.context.inline_limit);
+        let create = |max_inline_data| {
+            let asked = ibv_qp_cap {
+                max_send_wr: wanted.sends.min(limits.queue_depth) as u32,
+                max_recv_wr: wanted.receives.min(limits.queue_depth) as u32,
+                max_send_sge: wanted.segments.min(limits.segments) as u32,
+                max_recv_sge: srq.is_none().into(),
+                max_inline_data,
+            };
+            let mut attributes = ibv_qp_init_attr {
+                qp_context: ptr::null_mut(),
+                send_cq: cq.cq.raw(),
+                recv_cq: cq.cq.raw(),
+                srq: srq.map_or(ptr::null_mut(), |srq| srq.srq.raw()),
+                cap: asked,
+                qp_type: ibv_qp_type::IBV_QPT_RC,
+                sq_sig_all: 0,
+            };
+            // SAFETY: the objects that are named are live, and the result keeps them.
+            let made =
+                uncancelled(|| unsafe { (api().ibv_create_qp)(pd.pd.raw(), &mut attributes) });
+            let (qp, given) = (Owned::new(made, api().ibv_destroy_qp)?, attributes.cap);
+            inline_limit.store(max_inline_data, Relaxed);
+            Ok(Self {
+                // SAFETY: it has just been made.
+                number: unsafe { (*made).qp_num },
+                granted: Capacity {
+                    sends: asked.max_send_wr.min(given.max_send_wr) as usize,
+                    receives: asked.max_recv_wr.min(given.max_recv_wr) as usize,
+                    segments: asked.max_send_sge.min(given.max_send_sge) as usize,
+                },
+                inline_limit: max_inline_data.min(given.max_inline_data) as usize,
+                qp,
+                _parents: (pd.clone(), cq.clone(), srq.cloned()),
+            })
+        };
+        let mut sizes = INLINE_SIZES.into_iter().filter(|&size| size <= inline_limit.load(Relaxed));
+        sizes.find_map(|size| create(size).ok()).map_or_else(|| create(0), Ok)
+    }
+
+    /// It neither allocates nor frees, in any provider.
+    fn modify(&self, attributes: &mut ibv_qp_attr, fields: mask) -> io::Result<()> {
+        // SAFETY: the queue pair is live.
+        checked(uncancelled(|| unsafe {
+            (api().ibv_modify_qp)(self.qp.raw(), attributes, fields.0 as c_int)
+        }))
+    }
+
+    /// Makes it ready to send. Only the rights of memory regions protect memory: bnxt_re, irdma and
+    /// mana ignore some or all of the queue pair's own.
+    pub(crate) fn connect(&self, path: &Path, peer: u32, rights: Rights) -> io::Result<()> {
+        let mut attributes = ibv_qp_attr {
+            port_num: path.port,
+            pkey_index: path.pkey_index,
+            qp_access_flags: (rights | Rights::LOCAL_WRITE).bits(),
+            path_mtu: path.mtu.into(),
+            dest_qp_num: peer,
+            sq_psn: path.psn[0],
+            rq_psn: path.psn[1],
+            max_rd_atomic: path.reads,
+            max_dest_rd_atomic: path.reads,
+            // Each try waits about half a second, and Soft-RoCE takes 7 retries to mean no limit.
+            timeout: 17,
+            retry_cnt: 6,
+            // A peer with no receive buffer is asked again every 0.64 ms, without limit.
+            rnr_retry: 7,
+            min_rnr_timer: 12,
+            ah_attr: ibv_ah_attr {
+                grh: ibv_global_route {
+                    dgid: ibv_gid { raw: path.peer_gid },
+                    flow_label: 0,
+                    sgid_index: path.gid_index,
+                    hop_limit: 64,
+                    traffic_class: path.traffic_class,
+                },
+                dlid: path.peer_lid,
+                sl: path.service_level,
+                src_path_bits: 0,
+                static_rate: 0,
+                is_global: path.has_global_header.into(),
+                port_num: path.port,
+            },
+            ..no_attributes()
+        };
+        let local = mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_ACCESS_FLAGS;
         let receiving = mask::IBV_QP_AV
             | mask::IBV_QP_PATH_MTU
             | mask::IBV_QP_DEST_QPN
@@ -118,82 +175,94 @@ impl QueuePair {
             | mask::IBV_QP_RNR_RETRY
             | mask::IBV_QP_SQ_PSN
             | mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        [(ibv_qp_state::IBV_QPS_RTR, receiving), (ibv_qp_state::IBV_QPS_RTS, sending)]
-            .into_iter()
-            .try_for_each(|(state, fields)| {
-                attributes.qp_state = state;
-                // SAFETY: the queue pair is live.
-                checked(unsafe {
-                    (api().ibv_modify_qp)(
-                        self.qp.raw(),
-                        &mut attributes,
-                        (fields | mask::IBV_QP_STATE).0 as c_int,
-                    )
-                })
-            })
+        let steps = [
+            (ibv_qp_state::IBV_QPS_INIT, local),
+            (ibv_qp_state::IBV_QPS_RTR, receiving),
+            (ibv_qp_state::IBV_QPS_RTS, sending),
+        ];
+        steps.into_iter().try_for_each(|(state, fields)| {
+            attributes.qp_state = state;
+            self.modify(&mut attributes, fields | mask::IBV_QP_STATE)
+        })
     }
 
-    /// Posts a chain of requests with one call.
+    /// Has the peer's further RDMA refused, where the device obeys that.
+    pub(crate) fn refuse_rdma(&self) {
+        let _ = self.modify(&mut no_attributes(), mask::IBV_QP_ACCESS_FLAGS);
+    }
+
+    /// Ends all its work, by putting it in the error state.
+    pub(crate) fn stop(&self) {
+        let mut attributes = ibv_qp_attr { qp_state: ibv_qp_state::IBV_QPS_ERR, ..no_attributes() };
+        let _ = self.modify(&mut attributes, mask::IBV_QP_STATE);
+    }
+
+    /// Posts a chain of at most `MOST` requests with one call.
     ///
     /// # Safety
-    /// Each local span is valid until its request ends, or if it has no key, for this call.
+    /// Each segment is valid until its request ends.
     #[inline]
-    pub(crate) unsafe fn post<const MOST: usize>(&self, chain: &[Work]) -> io::Result<()> {
-        // SAFETY: all-zero is valid for both structures.
-        let (mut requests, mut pieces): ([ibv_send_wr; MOST], [ibv_sge; MOST]) =
-            unsafe { (zeroed(), zeroed()) };
-        let (first, first_piece) = (requests[..chain.len()].as_mut_ptr(), pieces.as_mut_ptr());
-        for (index, work) in chain.iter().enumerate() {
-            // SAFETY: the arrays are at least as long as the chain.
-            let (request, piece) =
-                unsafe { (&mut *first.add(index), &mut *first_piece.add(index)) };
-            *piece = ibv_sge {
-                addr: work.local.address as u64,
-                length: work.local.len as u32,
-                lkey: work.local_key.unwrap_or(0),
-            };
-            (request.wr_id, request.sg_list, request.num_sge) =
-                (work.id, first_piece.wrapping_add(index), (work.local.len != 0).into());
-            request.next = if index + 1 < chain.len() {
-                first.wrapping_add(index + 1)
-            } else {
-                ptr::null_mut()
-            };
-            request.send_flags =
-                if work.is_signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 }
-                    | if work.local_key.is_none() { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
-            request.opcode = match work.verb {
-                Verb::Send { .. } => ibv_wr_opcode::IBV_WR_SEND_WITH_IMM,
-                Verb::Write { .. } => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
-                Verb::Read { .. } => ibv_wr_opcode::IBV_WR_RDMA_READ,
-            };
-            match work.verb {
-                Verb::Send { immediate } => {
-                    request.imm_data_invalidated_rkey_union.imm_data = immediate.to_be()
-                }
-                Verb::Write { address, key } | Verb::Read { address, key } => {
-                    request.wr.rdma = rdma_t { remote_addr: address as u64, rkey: key }
-                }
+    pub(crate) unsafe fn post<'a, const MOST: usize>(
+        &self,
+        chain: impl IntoIterator<Item = Request<'a>>,
+    ) -> io::Result<()> {
+        let mut room = [const { std::mem::MaybeUninit::<ibv_send_wr>::uninit() }; MOST];
+        let (mut first, mut places) = (ptr::null_mut(), room.iter_mut());
+        let mut link: *mut *mut ibv_send_wr = &raw mut first;
+        for request in chain {
+            let place: *mut _ = places.next().expect("the chain fits").write(self.encode(&request));
+            // SAFETY: `link` is `first`, or in the request before this one.
+            unsafe {
+                *link = place;
+                link = &raw mut (*place).next;
             }
         }
         // SAFETY: the chain is whole, and the caller vouches for the memory.
-        checked(unsafe { ibv_post_send(self.qp.raw(), first, &mut ptr::null_mut()) })
+        let post = || unsafe { ibv_post_send(self.qp.raw(), first, &mut ptr::null_mut()) };
+        // On hfi1 and Soft-RoCE it is a `write`.
+        checked(uncancelled(post))
+    }
+
+    #[inline]
+    fn encode(&self, request: &Request<'_>) -> ibv_send_wr {
+        // SAFETY: all-zero is valid for the structure.
+        let mut raw: ibv_send_wr = unsafe { zeroed() };
+        (raw.wr_id, raw.num_sge) = (request.id, request.local.len() as c_int);
+        raw.sg_list = request.local.as_ptr().cast_mut().cast();
+        raw.opcode = match request.verb {
+            Verb::Send { immediate } => {
+                raw.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
+                ibv_wr_opcode::IBV_WR_SEND_WITH_IMM
+            }
+            Verb::Write { address, key } => {
+                raw.wr.rdma = rdma_t { remote_addr: address as u64, rkey: key };
+                ibv_wr_opcode::IBV_WR_RDMA_WRITE
+            }
+            Verb::Read { address, key } => {
+                raw.wr.rdma = rdma_t { remote_addr: address as u64, rkey: key };
+                ibv_wr_opcode::IBV_WR_RDMA_READ
+            }
+        };
+        let is_inline = !matches!(request.verb, Verb::Read { .. })
+            && matches!(request.local, [only] if only.span().len <= self.inline_limit);
+        let flag = |is_set, flag: ibv_send_flags| if is_set { flag.0 } else { 0 };
+        raw.send_flags = flag(request.is_signalled, ibv_send_flags::IBV_SEND_SIGNALED)
+            | flag(request.is_fenced, ibv_send_flags::IBV_SEND_FENCE)
+            | flag(is_inline, ibv_send_flags::IBV_SEND_INLINE);
+        raw
     }
 
     /// # Safety
-    /// The span may be written until the receive ends.
+    /// The segment may be written until the receive ends.
     #[inline]
-    pub(crate) unsafe fn post_receive(
-        &self,
-        id: u64,
-        span: Span,
-        local_key: u32,
-    ) -> io::Result<()> {
-        let mut piece =
-            ibv_sge { addr: span.address as u64, length: span.len as u32, lkey: local_key };
-        let mut request =
-            ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut piece, num_sge: 1 };
+    pub(crate) unsafe fn post_receive(&self, id: u64, mut into: Segment) -> io::Result<()> {
+        let mut request = into.as_receive(id);
         // SAFETY: as the caller promises.
         checked(unsafe { ibv_post_recv(self.qp.raw(), &mut request, &mut ptr::null_mut()) })
     }
+}
+
+fn no_attributes() -> ibv_qp_attr {
+    // SAFETY: all-zero is valid for the structure.
+    unsafe { zeroed() }
 }

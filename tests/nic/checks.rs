@@ -1,0 +1,182 @@
+//! What is tried between the two hosts. Both run each function, and the client's output is reported.
+
+use std::time::{Duration, Instant};
+
+use vipl_tests::ffi::*;
+use vipl_tests::verbs::*;
+
+pub struct Check {
+    pub name: &'static str,
+    pub level: u16,
+    /// It is told whether this is the client.
+    pub run: fn(&End, bool),
+}
+
+const fn check(name: &'static str, level: u16, run: fn(&End, bool)) -> Check {
+    Check { name, level, run }
+}
+
+pub const CHECKS: &[Check] = &[
+    check("Sends, writes and reads of every size", RECEPTION, |end, _| {
+        exercise(end, Nic::target, &SIZES)
+    }),
+    check("The same in memory from VipxAllocMem", DELIVERY, |end, _| {
+        exercise(end, Nic::allocated, &SIZES)
+    }),
+    check("The last word of a write lands last", DELIVERY, the_last_word_lands_last),
+    check("RDMA into ordinary memory of a stopped target", RECEPTION, the_target_is_stopped),
+    check("Memory is replaced under a live registration", RECEPTION, memory_is_replaced),
+    check("Nothing lands after a deregistration", RECEPTION, |end, is_client| {
+        withdraw_under_writes(end, is_client, |target| end.deregister(target))
+    }),
+    check("Nothing lands after a VI loses its rights", RECEPTION, |end, is_client| {
+        withdraw_under_writes(end, is_client, |_| forbid_writes(end))
+    }),
+    check("Nothing lands after a disconnect", RECEPTION, |end, is_client| {
+        withdraw_under_writes(end, is_client, |_| end.vi.disconnect())
+    }),
+    check("64 connections share one region", DELIVERY, many_connections),
+    check("Latency of an 8 B send, one way", DELIVERY, latency),
+    check("Stream of 8 B sends", DELIVERY, |end, is_client| stream(end, is_client, None, 8)),
+    check("Stream of 32 KiB sends", DELIVERY, |end, is_client| {
+        stream(end, is_client, None, 32 * KIB)
+    }),
+    check("Stream of 1 MiB sends", DELIVERY, |end, is_client| stream(end, is_client, None, MIB)),
+    check("Stream of 1 MiB writes", DELIVERY, |end, is_client| {
+        stream(end, is_client, Some(VIP_CONTROL_OP_RDMAWRITE), MIB)
+    }),
+    check("Stream of 1 MiB reads", DELIVERY, |end, is_client| {
+        stream(end, is_client, Some(VIP_CONTROL_OP_RDMAREAD), MIB)
+    }),
+];
+
+/// Repeats a batch at both ends for a second of the client's, and gives the median time of one.
+/// Each end's `prepare` comes before the other's `batch`.
+fn repeat(
+    end: &End,
+    is_client: bool,
+    mut prepare: impl FnMut(),
+    mut batch: impl FnMut(),
+) -> Duration {
+    let (began, mut times) = (Instant::now(), Vec::new());
+    loop {
+        prepare();
+        let goes_on = times.len() < 3 || began.elapsed() < Duration::from_secs(1);
+        end.peer.tell(goes_on.into());
+        let peer_goes_on = end.peer.hear() == 1;
+        if !(if is_client { goes_on } else { peer_goes_on }) {
+            times.sort();
+            return times[times.len() / 2];
+        }
+        let start = Instant::now();
+        batch();
+        times.push(start.elapsed());
+    }
+}
+
+/// Spins, as programs that care about time do.
+fn reap(end: &End, queue: Queue) {
+    let code = std::iter::repeat_with(|| end.vi.done(queue).0).find(|&code| code != VIP_NOT_DONE);
+    assert_eq!(code, Some(VIP_SUCCESS));
+}
+
+fn the_last_word_lands_last(end: &End, is_client: bool) {
+    const LEN: usize = 20 * KIB;
+    let (target, source) = (end.target(LEN).tell(end.peer), end.memory(LEN));
+    let (write, mut round) =
+        (end.rdma(VIP_CONTROL_OP_RDMAWRITE, Segment::hear(end.peer), &[source]), 0u64);
+    let volley = || {
+        for _ in 0..50 {
+            round += 1;
+            let expected = round.to_ne_bytes().repeat(LEN / 8);
+            for writes in [is_client, !is_client] {
+                if writes {
+                    source.set(&expected);
+                    end.sent(end.vi.post(Send, write), WRITTEN);
+                } else {
+                    until("the last word", || (0..1000).any(|_| target.last_word() == round));
+                    // Backwards, to look first where late bytes would be.
+                    assert!(target.bytes().iter().rev().eq(expected.iter().rev()));
+                }
+            }
+        }
+    };
+    repeat(end, is_client, || (), volley);
+    println!("{round} rounds");
+}
+
+fn the_target_is_stopped(end: &End, is_client: bool) {
+    let target = end.target(MIB).tell(end.peer);
+    let remote = Segment::hear(end.peer);
+    if is_client {
+        end.sent(end.read(remote, &[end.memory(8)]), READ);
+    }
+    end.meet();
+    if is_client {
+        // The server's parent answers these two.
+        end.meet();
+        write_and_read_back(end, remote);
+        end.meet();
+    } else {
+        call!(libc::raise(libc::SIGSTOP));
+        target.assert_holds(MIB);
+    }
+}
+
+fn memory_is_replaced(end: &End, _: bool) {
+    let region = end.target(MIB);
+    let buffers = Buffers::new(end, region);
+    for round in 0..8 {
+        buffers.exchange(end, end.vi, MIB / 4, round);
+        match round {
+            ..6 => map_at(region, libc::MAP_FIXED),
+            _ => assert_eq!(call!(libc::madvise(region.pointer(), MIB, libc::MADV_DONTNEED)), 0),
+        }
+    }
+}
+
+fn many_connections(end: &End, _: bool) {
+    let began = Instant::now();
+    let vis = [(); 64].map(|()| end.join(end.nic.vi(DELIVERY)));
+    let (each, buffers) = (began.elapsed() / 64, Buffers::new(end, end.target(MIB)));
+    vis.into_iter().enumerate().for_each(|(round, vi)| buffers.exchange(end, vi, 4 * KIB, round));
+    println!("{each:.1?} each, {} KiB pinned", pinned_bytes() / KIB);
+}
+
+fn latency(end: &End, is_client: bool) {
+    const ROUNDS: u32 = 200;
+    let [send, receive] = [(); 2].map(|()| end.descriptor(0, &[end.memory(8)]));
+    end.vi.post(Recv, receive);
+    let volley = || {
+        for sends in [is_client, !is_client].repeat(ROUNDS as usize) {
+            if sends {
+                end.vi.post(Send, send);
+                reap(end, Send);
+            } else {
+                reap(end, Recv);
+                end.vi.post(Recv, receive);
+            }
+        }
+    };
+    println!("{:.2?}", repeat(end, is_client, || (), volley) / (2 * ROUNDS));
+}
+
+/// With no kind of RDMA, it is of sends.
+fn stream(end: &End, is_client: bool, rdma: Option<u16>, len: usize) {
+    let (memory, count) = (end.target(len).tell(end.peer), (8 * MIB / len).min(1000));
+    let remote = Segment::hear(end.peer);
+    let work = |_| {
+        rdma.map_or_else(|| end.descriptor(0, &[memory]), |kind| end.rdma(kind, remote, &[memory]))
+    };
+    let work: Vec<_> = (0..if is_client || rdma.is_none() { count } else { 0 }).map(work).collect();
+    let queue = if is_client { Send } else { Recv };
+    let post = |is_due: bool| {
+        work.iter().filter(|_| is_due).for_each(|&work| _ = end.vi.post(queue, work))
+    };
+    let batch = || {
+        post(is_client);
+        work.iter().for_each(|_| reap(end, queue));
+    };
+    let rate = count as f64 / repeat(end, is_client, || post(!is_client), batch).as_secs_f64();
+    println!("{:.3} M/s, {:.3} GB/s", rate / 1e6, rate * len as f64 / 1e9);
+}

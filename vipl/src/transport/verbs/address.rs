@@ -1,0 +1,172 @@
+//! What two ends tell each other of their ports, and the path that follows from it.
+
+use super::buffers::{LARGE, SMALL, Window};
+use super::sys::Path;
+use crate::transport::direct::VerbsAddress;
+
+/// How much of the verbs protocol a peer has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Revision {
+    /// That of the first release, whose address ends after `is_ethernet`.
+    First,
+    /// It has sent its window and its first sequence number, echoes the probe, takes large sends
+    /// as sends, and is told of a closed target.
+    Second,
+}
+
+impl Revision {
+    pub(super) const OURS: u8 = 1;
+
+    pub(super) fn of(address: &VerbsAddress) -> Self {
+        if address.revision == 0 { Self::First } else { Self::Second }
+    }
+}
+
+/// The bytes in a packet, from an `enum ibv_mtu`.
+pub(super) fn mtu_bytes(mtu: u8) -> usize {
+    128 << mtu
+}
+
+/// The subnet prefix of an InfiniBand GID.
+pub(super) fn subnet(gid: &[u8; 16]) -> &[u8] {
+    &gid[..8]
+}
+
+fn window(address: &VerbsAddress) -> Window {
+    Window {
+        credits: address.credits.into(),
+        message_size: usize::from(address.message_size.get()).min(LARGE),
+    }
+}
+
+/// Completes `local`, which has what the peer has no say in. Also gives each end's window.
+pub(super) fn agree(
+    local: Path,
+    own: &VerbsAddress,
+    peer: &VerbsAddress,
+) -> Result<(Path, [Window; 2]), String> {
+    if peer.is_ethernet != own.is_ethernet {
+        return Err("one end has InfiniBand and the other RoCE".into());
+    }
+    let (psn, windows, longest) = match Revision::of(peer) {
+        Revision::First => ([0, 0], [Window::FULL; 2], own.longest_message),
+        Revision::Second => {
+            let psn = [own.psn, peer.psn].map(|psn| psn.get() % PSNS);
+            (psn, [window(own), window(peer)], own.longest_message.min(peer.longest_message))
+        }
+    };
+    let is_valid =
+        (1..=5).contains(&peer.mtu) && windows[1].credits != 0 && windows[1].message_size >= SMALL;
+    if !is_valid || (longest.get() as usize) < LARGE {
+        return Err("the peer's port has limits that no connection fits".into());
+    }
+    // The probe is a message, and must fill a packet.
+    let fits = |&mtu: &u8| windows.iter().all(|window| mtu_bytes(mtu) <= window.message_size);
+    let is_routed = subnet(&own.gid) != subnet(&peer.gid);
+    let path = Path {
+        peer_lid: peer.lid.get() as u16,
+        peer_gid: peer.gid,
+        has_global_header: is_routed
+            || own.is_ethernet | own.needs_global_header | peer.needs_global_header != 0,
+        mtu: (1..=own.mtu.min(peer.mtu)).rfind(fits).unwrap_or(1),
+        reads: own.reads.min(peer.reads),
+        longest_message: longest.get() as usize,
+        psn,
+        ..local
+    };
+    Ok((path, windows))
+}
+
+/// Sequence numbers have 24 bits, as do the numbers of queue pairs.
+const PSNS: u32 = 1 << 24;
+
+/// Names the two queue pairs of one direction of direct access: the initiator's number, below a
+/// count that tells a reused number apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct PairName(pub(super) u32);
+
+impl PairName {
+    pub(super) fn new(count: u8, queue_pair: u32) -> Self {
+        Self(u32::from(count) << 24 | queue_pair)
+    }
+
+    pub(super) fn count(self) -> u8 {
+        (self.0 >> 24) as u8
+    }
+
+    pub(super) fn queue_pair(self) -> u32 {
+        self.0 % PSNS
+    }
+
+    /// A device does not check whom a packet is from. So each pair starts at sequence numbers of its
+    /// own, lest a late packet for an earlier queue pair with the same number take effect.
+    pub(super) fn path(self, connection: &Path) -> Path {
+        let step = if connection.psn == [0, 0] { 0 } else { u32::from(self.count()) * 0x9e_3779 };
+        Path { psn: connection.psn.map(|psn| psn.wrapping_add(step) % PSNS), ..*connection }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn infiniband(subnet: u8) -> VerbsAddress {
+        VerbsAddress {
+            gid: [subnet; 16],
+            mtu: 5,
+            reads: 16,
+            revision: Revision::OURS,
+            psn: 77.into(),
+            credits: 16,
+            message_size: 8192.into(),
+            longest_message: (1 << 30).into(),
+            ..VerbsAddress::default()
+        }
+    }
+
+    fn path_to(peer: VerbsAddress) -> Path {
+        agree(Path::default(), &infiniband(1), &peer).unwrap().0
+    }
+
+    #[test]
+    fn infiniband_has_a_global_header_only_when_routed_or_demanded() {
+        assert!(!path_to(infiniband(1)).has_global_header);
+        assert!(path_to(infiniband(2)).has_global_header);
+        assert!(
+            path_to(VerbsAddress { needs_global_header: 1, ..infiniband(1) }).has_global_header
+        );
+    }
+
+    #[test]
+    fn the_lesser_end_sets_each_limit() {
+        let peer = VerbsAddress {
+            reads: 1,
+            message_size: 2048.into(),
+            longest_message: 65536.into(),
+            ..infiniband(1)
+        };
+        let path = path_to(peer);
+        assert_eq!((path.reads, mtu_bytes(path.mtu), path.longest_message), (1, 2048, 65536));
+    }
+
+    #[test]
+    fn the_first_release_gets_the_window_and_sequence_numbers_that_it_assumes() {
+        let own = VerbsAddress { credits: 2, message_size: 1024.into(), ..infiniband(1) };
+        let peer = VerbsAddress { gid: [1; 16], mtu: 5, reads: 16, ..VerbsAddress::default() };
+        let (path, windows) = agree(Path::default(), &own, &peer).unwrap();
+        assert_eq!((windows, PairName::new(3, 9).path(&path).psn), ([Window::FULL; 2], [0, 0]));
+    }
+
+    #[test]
+    fn a_senseless_address_is_refused() {
+        let good = infiniband(1);
+        let bad = [
+            VerbsAddress { mtu: 200, ..good },
+            VerbsAddress { credits: 0, ..good },
+            VerbsAddress { message_size: 8.into(), ..good },
+            VerbsAddress { longest_message: 0.into(), ..good },
+            VerbsAddress { is_ethernet: 1, ..good },
+        ];
+        assert!(bad.iter().all(|peer| agree(Path::default(), &good, peer).is_err()));
+    }
+}

@@ -1,0 +1,115 @@
+//! A rail, before the two ends have agreed to use it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::address::{Revision, agree, mtu_bytes};
+use super::pipe::VerbsPipe;
+use super::ports::PortName;
+use super::probe::{Backlog, Probe};
+use super::rail::Rail;
+use super::sys::{Path, explain};
+use super::worker::IfBusy;
+use crate::os::poller::{Token, Watched};
+use crate::os::socket::Socket;
+use crate::transport::direct::{Probed, RdmaPipe, VerbsAddress, VerbsAttempt};
+
+enum Stage {
+    Proposed,
+    Probing(Probe),
+    Echoing(Backlog),
+}
+
+pub(crate) struct Candidate {
+    rail: Rail,
+    stage: Stage,
+    own: VerbsAddress,
+    local: Path,
+    pub(super) port: PortName,
+    /// Known once the queue pair has been connected.
+    pub(super) peer: Option<VerbsAddress>,
+    pub(super) attempt: VerbsAttempt,
+    /// The acceptor's earlier proposals in this attempt, and whether each may be made again.
+    pub(super) earlier: Vec<(PortName, bool)>,
+}
+
+impl Candidate {
+    pub(super) fn new(
+        rail: Rail,
+        own: VerbsAddress,
+        local: Path,
+        port: PortName,
+        attempt: VerbsAttempt,
+    ) -> Self {
+        Self {
+            rail,
+            stage: Stage::Proposed,
+            own,
+            local,
+            port,
+            peer: None,
+            attempt,
+            earlier: Vec::new(),
+        }
+    }
+
+    pub(crate) fn address(&self) -> VerbsAddress {
+        self.own
+    }
+
+    fn connect(&mut self, peer: &VerbsAddress) -> Result<Path, String> {
+        let (path, windows) = agree(self.local, &self.own, peer)?;
+        self.peer = Some(*peer);
+        self.rail
+            .connect(path, (Revision::of(peer), peer.queue_pair.get()), windows)
+            .map_err(|error| explain("the queue pair cannot reach its peer", &error))?;
+        Ok(path)
+    }
+
+    /// The requester's part: it connects to the proposal, and has `other_ports` left to try.
+    pub(super) fn on_proposal(
+        &mut self,
+        peer: &VerbsAddress,
+        other_ports: usize,
+    ) -> Result<(), String> {
+        self.connect(peer)?;
+        self.own.other_ports = other_ports.min(u8::MAX.into()) as u8;
+        // The first release sends nothing until the connection is made, and that is not for us.
+        if Revision::of(peer) == Revision::Second {
+            self.stage = Stage::Echoing(Backlog::default());
+            self.rail.member.arm();
+        }
+        Ok(())
+    }
+
+    /// The acceptor's part: it connects to the counter-proposal, and starts the probe.
+    pub(crate) fn on_counter(&mut self, peer: &VerbsAddress, now: Instant) -> Result<(), String> {
+        let path = self.connect(peer)?;
+        self.stage = Stage::Probing(match Revision::of(peer) {
+            Revision::First => Probe::without_data(&mut self.rail.messages, now),
+            Revision::Second => Probe::new(mtu_bytes(path.mtu), path.psn[0], now),
+        });
+        Ok(())
+    }
+
+    /// Does this end's part of the probe. The attempt's token is reported when there is more to do.
+    pub(crate) fn probe(&mut self, now: Instant) -> Probed {
+        self.rail.member.arm();
+        self.rail.collect(IfBusy::Wait);
+        let messages = &mut self.rail.messages;
+        match &mut self.stage {
+            Stage::Proposed => Probed::Pending(None),
+            Stage::Echoing(backlog) => {
+                backlog.echo(messages);
+                Probed::Pending(None)
+            }
+            Stage::Probing(probe) => probe.advance(messages, now, self.attempt.allows_tcp),
+        }
+    }
+
+    /// From here on, its completions are reported under the VI's token.
+    pub(crate) fn into_pipe(self, socket: Watched<Arc<Socket>>, vi: Token) -> Box<dyn RdmaPipe> {
+        self.rail.member.rename(vi);
+        Box::new(VerbsPipe::new(self.rail, socket))
+    }
+}

@@ -1,0 +1,159 @@
+//! One path to the peer: a device, a port, and the queue pairs that go through it. It knows nothing
+//! of the connection's socket.
+
+use std::io;
+use std::sync::Arc;
+
+use super::address::{PairName, Revision};
+use super::buffers::Window;
+use super::cache::Cache;
+use super::device::Device;
+use super::initiator::Initiator;
+use super::messages::Messages;
+use super::sys::Path;
+use super::target::Target;
+use super::worker::{Completions, IfBusy, Member};
+use crate::transport::direct::{Direct, Grant, Protection, RemoteKey, Transfer};
+use crate::transport::pipe::Failure;
+use crate::via::region::MemHandle;
+
+/// The fields are dropped in order: queue pairs before the memory that they touch.
+pub(super) struct Rail {
+    pub(super) initiator: Initiator,
+    target: Target,
+    pub(super) messages: Messages,
+    cache: Cache,
+    pub(super) member: Member,
+    device: Arc<Device>,
+    path: Path,
+    peer: Revision,
+    completions: Completions,
+}
+
+impl Rail {
+    pub(super) fn new(device: Arc<Device>, member: Member) -> io::Result<Self> {
+        Ok(Self {
+            initiator: Initiator::default(),
+            target: Target::default(),
+            messages: Messages::new(&member)?,
+            cache: Cache::new(device.domains.clone(), None),
+            member,
+            device,
+            path: Path::default(),
+            peer: Revision::First,
+            completions: Completions::new(),
+        })
+    }
+
+    pub(super) fn connect(
+        &mut self,
+        path: Path,
+        (peer, queue_pair): (Revision, u32),
+        windows: [Window; 2],
+    ) -> io::Result<()> {
+        (self.path, self.peer) = (path, peer);
+        self.messages.connect(&path, queue_pair, windows)
+    }
+
+    /// Takes in what the device has done.
+    #[inline]
+    pub(super) fn collect(&mut self, if_busy: IfBusy) {
+        if self.member.poll(&mut self.completions, if_busy).is_err() {
+            self.messages.failure.get_or_insert(Failure::Device);
+        }
+        if !self.completions.is_empty() {
+            self.on_completions();
+        }
+        if self.member.take_alert() {
+            self.on_alert();
+        }
+    }
+
+    fn on_completions(&mut self) {
+        for (serial, completion) in self.completions.drain(..) {
+            if serial == self.messages.queue_pair.serial {
+                if let Some(count) = self.messages.on_completion(&completion) {
+                    self.initiator.on_target_closed(count);
+                }
+            } else if Some(serial) == self.initiator.serial() {
+                self.initiator.on_completion(&completion);
+            } else if Some(serial) == self.target.serial() {
+                self.target.on_completion();
+            }
+        }
+        self.messages.report();
+    }
+
+    #[cold]
+    fn on_alert(&mut self) {
+        if self.device.has_failed() {
+            self.messages.failure = Some(Failure::Device);
+        }
+        if self.target.is_stopped() {
+            self.close_target();
+            self.cache.drop_lost();
+        }
+    }
+
+    fn close_target(&mut self) {
+        if let (Some(name), Revision::Second) = (self.target.close(), self.peer) {
+            self.messages.announce_closed_target(name.count());
+        }
+    }
+}
+
+/// Direct access.
+impl Rail {
+    /// # Safety
+    /// As for `DirectAccess::start`.
+    pub(super) unsafe fn start(&mut self, transfer: &Transfer<'_>) -> Direct {
+        let peer = (&self.path, self.peer);
+        // SAFETY: as the caller promises.
+        unsafe { self.initiator.start(transfer, &mut self.cache, &self.member, peer) }
+    }
+
+    pub(super) fn learn(&mut self, key: RemoteKey) {
+        self.initiator.learn(key, &self.path);
+    }
+
+    pub(super) fn answer(&mut self, name: PairName, grant: Grant) -> Option<RemoteKey> {
+        self.target.answer(name, grant, &mut self.cache, &self.member, (&self.path, self.peer))
+    }
+
+    pub(super) fn relies_on(&self, region: MemHandle) -> bool {
+        self.cache.has(region) || self.initiator.is_touching(Some(region))
+    }
+
+    /// Stops touching one region or all, at once. The peer's keys end with the registration, when
+    /// every connection that holds it has done this.
+    pub(super) fn revoke(&mut self, region: Option<MemHandle>) {
+        if self.initiator.is_touching(region) {
+            self.initiator.reset();
+        }
+        self.revoke_receive(region);
+        self.cache.forget(region);
+    }
+
+    /// A receive that has been posted can be taken back only with its queue pair.
+    pub(super) fn revoke_receive(&mut self, region: Option<MemHandle>) {
+        if self.target.has_receive_in(region) {
+            self.collect(IfBusy::Wait);
+        }
+        if self.target.has_receive_in(region) {
+            self.close_target();
+        }
+    }
+
+    /// Queue pairs cannot change their domain, so they go.
+    pub(super) fn set_protection(&mut self, protection: Option<Protection>) {
+        if self.cache.protection() != protection {
+            self.initiator.reset();
+            match protection {
+                Some(_) => self.close_target(),
+                // The peer is about to hear of the end.
+                None => self.target = Target::default(),
+            }
+            self.cache = Cache::new(self.device.domains.clone(), protection);
+        }
+    }
+}

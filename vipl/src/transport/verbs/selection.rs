@@ -1,0 +1,221 @@
+//! Which port a connection tries next. It keeps what the kernel has listed, and what has failed.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::address::subnet;
+use super::ports::{self, LinkLayer, Port, PortName, Source, System};
+use super::sys::{explain, is_installed};
+use crate::os::interfaces;
+use crate::transport::direct::{VerbsAddress, VerbsAttempt};
+
+/// How long a list of ports is trusted, unless an open device reports a change.
+const LISTED_FOR: Duration = Duration::from_secs(30);
+
+/// An obstacle may be mended at any moment, and nothing reports that.
+const OBSTACLE_FOR: Duration = Duration::from_secs(2);
+
+/// How long a path that has failed its probe is passed over. Each probe of it costs seconds.
+const FAILED_FOR: Duration = Duration::from_secs(60);
+
+/// The ports that could carry a connection, and why the others cannot.
+pub(super) fn read_ports(named: Option<&PortName>) -> Result<(Vec<Port>, Vec<String>), String> {
+    let listed = ports::list(&System, named)
+        .map_err(|error| explain("the RDMA devices cannot be listed", &error))?;
+    let obstacles: Vec<_> = listed.iter().filter_map(|port| port.clone().err()).collect();
+    let ports: Vec<_> = listed.into_iter().flatten().collect();
+    match (ports.is_empty(), obstacles.is_empty()) {
+        (true, true) => {
+            Err("this host has no RDMA device; load its driver, or add one with `rdma link add`"
+                .into())
+        }
+        (true, false) => Err(obstacles.join("; ")),
+        // Only where there is a device is it worth loading the library.
+        _ if is_installed() => Ok((ports, obstacles)),
+        _ => Err("libibverbs is not installed; install libibverbs1 and ibverbs-providers".into()),
+    }
+}
+
+/// A local port, the peer's host, and for the requester, the GID that was proposed.
+type PathKey = (PortName, IpAddr, Option<[u8; 16]>);
+
+#[derive(Default)]
+pub(super) struct Selection {
+    named: Option<PortName>,
+    gid_index: Option<u8>,
+    /// By the socket's own address, with the time until which each holds.
+    sources: FxHashMap<IpAddr, (Result<Vec<Source>, String>, Instant)>,
+    failures: FxHashMap<PathKey, (String, Instant)>,
+}
+
+impl Selection {
+    pub(super) fn new(named: Option<PortName>, gid_index: Option<u8>) -> Self {
+        Self { named, gid_index, ..Self::default() }
+    }
+
+    pub(super) fn named(&self) -> Option<&PortName> {
+        self.named.as_ref()
+    }
+
+    /// Ports or addresses may have changed.
+    pub(super) fn forget_ports(&mut self) {
+        self.sources.clear();
+    }
+
+    fn read_sources(&self, local: IpAddr) -> Result<Vec<Source>, String> {
+        let (ports, _) = read_ports(self.named.as_ref())?;
+        let all = interfaces::list().unwrap_or_default();
+        let interface = all.iter().find(|entry| entry.ip == local).map(|entry| entry.name.as_str());
+        let sources = ports::rank(&System, &ports, (local, interface), self.gid_index)
+            .map_err(|error| explain("the addresses of the RDMA ports cannot be read", &error))?;
+        match (sources.is_empty(), self.gid_index) {
+            (false, _) => Ok(sources),
+            (true, Some(index)) => {
+                Err(format!("no active RDMA port has a GID at VIPL_GID_INDEX={index}"))
+            }
+            (true, None) => Err(format!(
+                "no active RoCE v2 port has the address {local}, by which the peer is reached; name the peer by its address on the RDMA network"
+            )),
+        }
+    }
+
+    fn sources(&mut self, local: IpAddr, now: Instant) -> Result<Vec<Source>, String> {
+        if self.sources.get(&local).is_none_or(|(_, until)| now >= *until) {
+            let sources = self.read_sources(local);
+            let until = now + if sources.is_ok() { LISTED_FOR } else { OBSTACLE_FOR };
+            self.sources.insert(local, (sources, until));
+        }
+        self.sources[&local].0.clone()
+    }
+
+    pub(super) fn on_failure(&mut self, path: PathKey, why: &str, now: Instant) {
+        self.failures.retain(|_, (_, until)| now < *until);
+        self.failures.insert(path, (why.into(), now + FAILED_FOR));
+    }
+
+    fn failure(&self, path: &PathKey, now: Instant) -> Option<&str> {
+        self.failures.get(path).filter(|(_, until)| now < *until).map(|(why, _)| why.as_str())
+    }
+
+    /// What the acceptor may propose, best first. It is not empty.
+    pub(super) fn for_proposal(
+        &mut self,
+        attempt: &VerbsAttempt,
+        now: Instant,
+    ) -> Result<Vec<Source>, String> {
+        let mut sources = self.sources(attempt.local, now)?;
+        if !attempt.takes_more_proposals {
+            // The first release answers with RoCE wherever it can.
+            sources.sort_by_key(|source| source.port.link != LinkLayer::Ethernet);
+        }
+        let failure =
+            |source: &Source| self.failure(&(source.port.name.clone(), attempt.remote, None), now);
+        sources.sort_by_key(|source| failure(source).is_some());
+        // Where nothing else is allowed, even a path that has failed is worth another try.
+        match failure(&sources[0]).filter(|_| attempt.allows_tcp) {
+            Some(why) => Err(why.into()),
+            None => Ok(sources
+                .iter()
+                .filter(|source| failure(source).is_none() || !attempt.allows_tcp)
+                .cloned()
+                .collect()),
+        }
+    }
+
+    /// What the requester may answer with, best first, and how many of those have not failed.
+    pub(super) fn for_counter(
+        &mut self,
+        attempt: &VerbsAttempt,
+        proposal: &VerbsAddress,
+        now: Instant,
+    ) -> Result<(Vec<Source>, usize), String> {
+        let mut sources = self.sources(attempt.local, now)?;
+        sources.retain(|source| {
+            (source.port.link == LinkLayer::Ethernet) == (proposal.is_ethernet != 0)
+        });
+        let has_failed = |source: &Source| {
+            self.failure(&(source.port.name.clone(), attempt.remote, Some(proposal.gid)), now)
+                .is_some()
+        };
+        sources.sort_by_key(|source| {
+            (has_failed(source), subnet(&source.gid.octets()) != subnet(&proposal.gid))
+        });
+        let untried = sources.iter().filter(|source| !has_failed(source)).count();
+        if sources.is_empty() {
+            Err("one end has InfiniBand and the other RoCE".into())
+        } else {
+            Ok((sources, untried))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOST: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
+    const ATTEMPT: VerbsAttempt = VerbsAttempt {
+        local: HOST,
+        remote: HOST,
+        token: 1,
+        allows_tcp: true,
+        takes_more_proposals: true,
+    };
+
+    /// Ports `a` and `b` on two InfiniBand subnets, and `c` on Ethernet.
+    fn selection(now: Instant) -> Selection {
+        let source = |(name, link, gid): (&str, _, &str)| Source {
+            port: Port { name: (name.into(), 1), link, gigabits: 100.0 },
+            gid_index: 0,
+            gid: gid.parse().unwrap(),
+            ipoib_partition: None,
+        };
+        let ports = [
+            ("a", LinkLayer::InfiniBand, "fe80::1"),
+            ("b", LinkLayer::InfiniBand, "fec0::1"),
+            ("c", LinkLayer::Ethernet, "::2"),
+        ];
+        let listed = (Ok(ports.map(source).into()), now + 10 * FAILED_FOR);
+        Selection { sources: [(HOST, listed)].into_iter().collect(), ..Selection::default() }
+    }
+
+    fn names(sources: Vec<Source>) -> String {
+        sources.into_iter().map(|source| source.port.name.0).collect()
+    }
+
+    #[test]
+    fn a_failed_path_is_passed_over_for_a_while_if_tcp_can_stand_in() {
+        let now = Instant::now();
+        let mut selection = selection(now);
+        let first_release = VerbsAttempt { takes_more_proposals: false, ..ATTEMPT };
+        assert_eq!(selection.for_proposal(&first_release, now).map(names).unwrap(), "cab");
+        selection.on_failure((("a".into(), 1), HOST, None), "cut", now);
+        assert_eq!(selection.for_proposal(&ATTEMPT, now).map(names).unwrap(), "bc");
+        let demanded = VerbsAttempt { allows_tcp: false, ..ATTEMPT };
+        assert_eq!(selection.for_proposal(&demanded, now).map(names).unwrap(), "bca");
+        ["b", "c"]
+            .into_iter()
+            .for_each(|name| selection.on_failure(((name.into(), 1), HOST, None), "cut", now));
+        assert_eq!(selection.for_proposal(&ATTEMPT, now).unwrap_err(), "cut");
+        assert_eq!(selection.for_proposal(&ATTEMPT, now + FAILED_FOR).map(names).unwrap(), "abc");
+    }
+
+    #[test]
+    fn the_answer_is_on_the_proposals_subnet_until_that_has_failed() {
+        let now = Instant::now();
+        let mut selection = selection(now);
+        let gid = "fec0::9".parse::<std::net::Ipv6Addr>().unwrap().octets();
+        let answer = |selection: &mut Selection| {
+            let proposal = VerbsAddress { gid, ..VerbsAddress::default() };
+            selection
+                .for_counter(&ATTEMPT, &proposal, now)
+                .map(|(sources, untried)| (names(sources), untried))
+                .unwrap()
+        };
+        assert_eq!(answer(&mut selection), ("ba".into(), 2));
+        selection.on_failure((("b".into(), 1), HOST, Some(gid)), "cut", now);
+        assert_eq!(answer(&mut selection), ("ab".into(), 1));
+    }
+}

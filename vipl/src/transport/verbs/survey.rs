@@ -1,0 +1,62 @@
+//! What `vipl info` says of the RDMA ports. Each is tried as far as that is possible without a peer.
+
+use std::io;
+use std::sync::Arc;
+
+use super::buffers::{Budget, SharedBuffers};
+use super::ports::{LinkLayer, Port, no_reliable_connections};
+use super::selection::read_ports;
+use super::sys::{
+    Capacity, CompletionChannel, Context, Cq, ForkSafety, Pd, QueuePair, explain, fork_safety,
+};
+use crate::os::limits;
+use crate::os::memory_monitor::MemoryMonitor;
+use crate::via::settings::VerbsSettings;
+
+/// Why a device cannot carry a connection, from the error with which making one failed.
+pub(super) fn obstacle(device: &str, error: &io::Error) -> String {
+    match error.raw_os_error() {
+        Some(libc::EOPNOTSUPP) => no_reliable_connections(device),
+        _ => explain(&format!("no queue pair can be made on {device}"), error),
+    }
+}
+
+fn try_port(port: &Port) -> Result<String, String> {
+    let (device, number) = &port.name;
+    let context = Context::open(device)
+        .map_err(|error| explain(&format!("{device} cannot be opened"), &error))?;
+    let context = Arc::new(context);
+    let try_objects = || {
+        let (pd, cq) = (Pd::new(&context)?, Cq::new(&CompletionChannel::new(&context)?, 2, 0)?);
+        QueuePair::new(&pd, &cq, None, Capacity { sends: 1, receives: 1, segments: 1 })?;
+        SharedBuffers::new(&pd, &Budget::new(limits::locked_memory()))?;
+        context.port(*number)
+    };
+    let mtu =
+        super::address::mtu_bytes(try_objects().map_err(|error| obstacle(device, &error))?.mtu);
+    let link = if port.link == LinkLayer::Ethernet { "RoCE v2" } else { "InfiniBand" };
+    Ok(format!("{device}:{number} ({link}) at {} Gb/s with an MTU of {mtu}", port.gigabits))
+}
+
+/// The ports that could carry a connection, and then whatever else the user should know.
+pub(crate) fn survey(settings: VerbsSettings) -> Result<String, String> {
+    let (ports, mut obstacles) = read_ports(None)?;
+    let usable: Vec<_> = ports
+        .iter()
+        .filter_map(|port| try_port(port).map_err(|why| obstacles.push(why)).ok())
+        .collect();
+    if usable.is_empty() {
+        return Err(obstacles.join("; "));
+    }
+    let staging = match fork_safety() {
+        ForkSafety::Unsafe => Some("this kernel does not keep pinned pages through a fork".into()),
+        _ if settings.zero_copy => None,
+        ForkSafety::NotInherited => Some("RDMAV_FORK_SAFE is set".into()),
+        ForkSafety::CopiedByKernel => {
+            MemoryMonitor::get().err().map(|error| format!("userfaultfd cannot be used: {error}"))
+        }
+    };
+    let notes = obstacles.into_iter().map(|why| format!("not used: {why}"));
+    let notes = notes.chain(staging.map(|why| format!("ordinary memory is copied, as {why}")));
+    Ok([usable.join(", ")].into_iter().chain(notes).collect::<Vec<_>>().join("; "))
+}

@@ -1,0 +1,134 @@
+//! Completion queues, and the channel that reports on them.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::{io, ptr};
+
+use rdma_sys::*;
+
+use super::context::Context;
+use super::library::{ForeignFd, Owned, api};
+use crate::os::caller::uncancelled;
+use crate::os::fork::above_standard_descriptors;
+use crate::os::socket::would_block;
+
+pub(crate) const POLL_BATCH: usize = 16;
+
+/// What a request was is told by its id, and never by the opcode: some versions of irdma report
+/// every receive with immediate data as an RDMA write.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Completion {
+    pub(crate) id: u64,
+    pub(crate) queue_pair: u32,
+    pub(crate) succeeded: bool,
+    /// These two mean something only for a receive that succeeded.
+    pub(crate) len: u32,
+    pub(crate) immediate: u32,
+}
+
+/// Room for one poll. It is kept, as a provider writes only some fields of each entry.
+pub(crate) struct Batch([ibv_wc; POLL_BATCH]);
+
+impl Default for Batch {
+    fn default() -> Self {
+        // SAFETY: all-zero is valid for the structure.
+        Self(unsafe { std::mem::zeroed() })
+    }
+}
+
+pub(crate) struct CompletionChannel {
+    events: ForeignFd,
+    channel: Owned<ibv_comp_channel>,
+    context: Arc<Context>,
+}
+
+impl CompletionChannel {
+    pub(crate) fn new(context: &Arc<Context>) -> io::Result<Arc<Self>> {
+        // SAFETY: the context is live, and the result keeps it.
+        unsafe {
+            let made = above_standard_descriptors(|| {
+                (api().ibv_create_comp_channel)(context.context.raw())
+            });
+            let channel = Owned::new(made, api().ibv_destroy_comp_channel)?;
+            let events = ForeignFd::new((*channel.raw()).fd);
+            Ok(Arc::new(Self { events, channel, context: context.clone() }))
+        }
+    }
+
+    /// The number of a CQ that has reported. An error means that the device has failed.
+    pub(crate) fn take_event(&self) -> io::Result<Option<usize>> {
+        let (mut cq, mut number) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live, and each event is acknowledged at once.
+        unsafe {
+            if (api().ibv_get_cq_event)(self.channel.raw(), &mut cq, &mut number) != 0 {
+                let error = io::Error::last_os_error();
+                return if would_block(&error) { Ok(None) } else { Err(error) };
+            }
+            (api().ibv_ack_cq_events)(cq, 1);
+        }
+        Ok(Some(number.addr()))
+    }
+}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.borrow()
+    }
+}
+
+pub(crate) struct Cq {
+    pub(super) cq: Owned<ibv_cq>,
+    _channel: Arc<CompletionChannel>,
+}
+
+impl Cq {
+    /// `number` names it in the channel's events.
+    pub(crate) fn new(
+        channel: &Arc<CompletionChannel>,
+        entries: usize,
+        number: usize,
+    ) -> io::Result<Arc<Self>> {
+        let (context, number) =
+            (channel.context.context.raw(), ptr::without_provenance_mut(number));
+        // SAFETY: the context and the channel are live, and the result keeps them.
+        let made = unsafe {
+            (api().ibv_create_cq)(context, entries as i32, number, channel.channel.raw(), 0)
+        };
+        Ok(Arc::new(Self {
+            cq: Owned::new(made, api().ibv_destroy_cq)?,
+            _channel: channel.clone(),
+        }))
+    }
+
+    /// Passes on a batch of completions, and says how many. An error means that the device has failed.
+    #[inline]
+    pub(crate) fn poll(
+        &self,
+        entries: &mut Batch,
+        mut take: impl FnMut(Completion),
+    ) -> io::Result<usize> {
+        // SAFETY: the array has room for a batch.
+        let count =
+            unsafe { ibv_poll_cq(self.cq.raw(), POLL_BATCH as i32, entries.0.as_mut_ptr()) };
+        let count = usize::try_from(count).map_err(|_| io::ErrorKind::Other)?;
+        for entry in &entries.0[..count] {
+            let has_immediate = entry.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+            // SAFETY: both fields of the union are plain numbers.
+            let immediate = unsafe { entry.imm_data_invalidated_rkey_union.imm_data };
+            take(Completion {
+                id: entry.wr_id,
+                queue_pair: entry.qp_num,
+                succeeded: entry.status == ibv_wc_status::IBV_WC_SUCCESS,
+                len: entry.byte_len,
+                immediate: if has_immediate { u32::from_be(immediate) } else { 0 },
+            });
+        }
+        Ok(count)
+    }
+
+    /// Has the next completion cause one event.
+    pub(crate) fn request_event(&self) {
+        // SAFETY: the CQ is live.
+        uncancelled(|| unsafe { ibv_req_notify_cq(self.cq.raw(), 0) });
+    }
+}

@@ -1,0 +1,356 @@
+//! A completion queue that several connections share, as in a worker of UCX.
+//!
+//! Whoever polls it hands the other connections their completions, and has the progress thread serve
+//! those that are armed. While a caller is polling, the queue itself is left unarmed, or each of its
+//! messages would cost an interrupt. That caller's VI is visited at every tick, and once it is no
+//! longer polled it is armed, and the queue with it.
+
+use std::io;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::buffers::{SHARED_RECEIVE, SharedBuffers};
+use super::sys::{
+    Batch, Capacity, Completion, CompletionChannel, Cq, POLL_BATCH, Pd, QueuePair, Srq,
+};
+use crate::os::poller::{Flag, Token};
+use crate::os::sync::Lock;
+
+const CQ_ENTRIES: usize = 4095;
+
+/// The most requests that the queue pairs of one connection have outstanding, with and without
+/// receives of its own. When a queue pair fails, each of them becomes a completion.
+const ENTRIES_EACH: usize = 56;
+const OWN_RECEIVES: usize = 18;
+
+/// Tells apart queue pairs that have had the same number.
+pub(super) type Serial = u64;
+
+pub(super) type Completions = Vec<(Serial, Completion)>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mode {
+    /// It will be served, and has no need to hear of more.
+    Due,
+    Armed,
+    Polled,
+}
+
+/// What reaches a connection without its lock.
+pub(super) struct Inbox {
+    completions: Lock<Completions>,
+    has_completions: AtomicBool,
+    has_alert: AtomicBool,
+    wakeup: Arc<Wakeup>,
+}
+
+impl Inbox {
+    /// Has the connection served, and look at its device and its target. It does not allocate.
+    pub(super) fn alert(&self) {
+        self.has_alert.store(true, Release);
+        self.wakeup.has_alerts.store(true, Release);
+        self.wakeup.flag.raise();
+    }
+}
+
+/// Wakes the progress thread on behalf of a device.
+pub(super) struct Wakeup {
+    pub(super) flag: Arc<Flag>,
+    pub(super) has_alerts: AtomicBool,
+}
+
+struct Slot {
+    inbox: Arc<Inbox>,
+    token: Token,
+    mode: Mode,
+}
+
+#[derive(Default)]
+struct State {
+    members: Slab<Slot>,
+    /// By queue pair number: its serial and its member.
+    routes: FxHashMap<u32, (Serial, usize)>,
+    serials: Serial,
+    armed: usize,
+    polled: usize,
+    /// Every completion that is still in the queue has an event on its way.
+    expects_event: bool,
+    due: Vec<Token>,
+    batch: Batch,
+}
+
+impl State {
+    fn set_mode(&mut self, member: usize, mode: Mode) {
+        let old = std::mem::replace(&mut self.members[member].mode, mode);
+        self.armed =
+            self.armed + usize::from(mode == Mode::Armed) - usize::from(old == Mode::Armed);
+        self.polled =
+            self.polled + usize::from(mode == Mode::Polled) - usize::from(old == Mode::Polled);
+    }
+}
+
+pub(super) struct Worker {
+    cq: Arc<Cq>,
+    state: Lock<State>,
+    capacity: usize,
+    pub(super) buffers: Arc<SharedBuffers>,
+    wakeup: Arc<Wakeup>,
+}
+
+impl Worker {
+    /// `number` names it in the channel's events.
+    pub(super) fn new(
+        channel: &Arc<CompletionChannel>,
+        number: usize,
+        buffers: Arc<SharedBuffers>,
+        wakeup: &Arc<Wakeup>,
+    ) -> io::Result<Arc<Self>> {
+        let entries = CQ_ENTRIES.min(buffers.pd.context.limits.cq_entries);
+        let capacity = match &buffers.receives {
+            Some(receives) => (entries - receives.srq.depth) / ENTRIES_EACH,
+            None => entries / (ENTRIES_EACH + OWN_RECEIVES),
+        };
+        if capacity == 0 {
+            return Err(io::Error::other("its completion queues are too short"));
+        }
+        let (cq, state) = (Cq::new(channel, entries, number)?, Lock::default());
+        Ok(Arc::new(Self { cq, state, capacity, buffers, wakeup: wakeup.clone() }))
+    }
+
+    /// How many connections it has, unless it has room for no more.
+    pub(super) fn load(&self) -> Option<usize> {
+        Some(self.state.lock().members.len()).filter(|&members| members < self.capacity)
+    }
+
+    /// Empties the queue, and says whether it held anything. Those of `own` bypass its inbox.
+    #[inline]
+    fn drain(
+        &self,
+        state: &mut State,
+        mut own: Option<(usize, &mut Completions)>,
+    ) -> io::Result<bool> {
+        let State { members, routes, armed, due, batch, .. } = state;
+        let mut route = |completion: Completion| {
+            if let (Some(receives), SHARED_RECEIVE..) = (&self.buffers.receives, completion.id) {
+                receives.on_completed((completion.id - SHARED_RECEIVE) as usize);
+            }
+            let Some(&(serial, member)) = routes.get(&completion.queue_pair) else {
+                return self.discard(&completion);
+            };
+            let slot = &mut members[member];
+            match &mut own {
+                Some((own, completions)) if *own == member => {
+                    completions.push((serial, completion))
+                }
+                _ => {
+                    let mut completions = slot.inbox.completions.lock();
+                    completions.push((serial, completion));
+                    slot.inbox.has_completions.store(true, Release);
+                }
+            }
+            if slot.mode == Mode::Armed {
+                (slot.mode, *armed) = (Mode::Due, *armed - 1);
+                due.push(slot.token);
+            }
+        };
+        let mut count = self.cq.poll(batch, &mut route)?;
+        let found = count != 0;
+        while count == POLL_BATCH {
+            count = self.cq.poll(batch, &mut route)?;
+        }
+        Ok(found)
+    }
+
+    /// Drains it for anybody but the progress thread, who must hear of those that became due.
+    #[inline]
+    fn drain_and_wake(
+        &self,
+        state: &mut State,
+        own: Option<(usize, &mut Completions)>,
+    ) -> io::Result<()> {
+        let was_quiet = state.due.is_empty();
+        let drained = self.drain(state, own);
+        if was_quiet && !state.due.is_empty() && !state.expects_event {
+            self.wakeup.flag.raise();
+        }
+        drained.map(drop)
+    }
+
+    /// Nobody wants the completion, but a shared buffer must go back.
+    #[cold]
+    fn discard(&self, completion: &Completion) {
+        if let (Some(receives), SHARED_RECEIVE..) = (&self.buffers.receives, completion.id) {
+            let _ = receives.post((completion.id - SHARED_RECEIVE) as usize);
+        }
+    }
+
+    /// What came before the request causes no event, so the queue is drained after it.
+    fn request_event(&self, state: &mut State) {
+        if !state.expects_event {
+            self.cq.request_event();
+            let _ = self.drain_and_wake(state, None);
+            state.expects_event = true;
+        }
+    }
+
+    /// The queue has reported. Adds the connections that are to be served.
+    pub(super) fn on_event(&self, due: &mut Vec<Token>) {
+        let state = &mut *self.state.lock();
+        state.expects_event = false;
+        let was_missed = self.drain(state, None).unwrap_or(false);
+        if state.armed != 0 && (was_missed || state.polled == 0) {
+            self.cq.request_event();
+            let _ = self.drain(state, None);
+            state.expects_event = true;
+        }
+        due.append(&mut state.due);
+    }
+
+    /// The device's flag has been raised. Adds the connections that are to be served.
+    pub(super) fn on_wakeup(&self, has_alerts: bool, due: &mut Vec<Token>) {
+        let mut state = self.state.lock();
+        due.append(&mut state.due);
+        if has_alerts {
+            let alerted =
+                state.members.iter().filter(|(_, slot)| slot.inbox.has_alert.load(Acquire));
+            due.extend(alerted.map(|(_, slot)| slot.token));
+        }
+    }
+
+    /// Alerts every connection, and adds it to those that are to be served.
+    pub(super) fn alert_all(&self, due: &mut Vec<Token>) {
+        for (_, slot) in &self.state.lock().members {
+            slot.inbox.has_alert.store(true, Release);
+            due.push(slot.token);
+        }
+    }
+
+    /// `token` is how the connection is named when it is to be served.
+    pub(super) fn join(self: &Arc<Self>, token: Token) -> Member {
+        let (completions, has_completions, has_alert) = Default::default();
+        let wakeup = self.wakeup.clone();
+        let inbox = Arc::new(Inbox { completions, has_completions, has_alert, wakeup });
+        let key =
+            self.state.lock().members.insert(Slot { inbox: inbox.clone(), token, mode: Mode::Due });
+        Member { worker: self.clone(), key, inbox }
+    }
+}
+
+/// A connection's place in a worker. It outlives the connection's queue pairs.
+pub(super) struct Member {
+    pub(super) worker: Arc<Worker>,
+    key: usize,
+    pub(super) inbox: Arc<Inbox>,
+}
+
+/// What a poll does if another thread is at the queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum IfBusy {
+    /// That thread will hand over what it finds.
+    Skip,
+    Wait,
+}
+
+impl Member {
+    /// Adds the connection's completions, in order. An error means that the device has failed.
+    #[inline]
+    pub(super) fn poll(&self, into: &mut Completions, if_busy: IfBusy) -> io::Result<()> {
+        let state = &self.worker.state;
+        let state = if if_busy == IfBusy::Wait { Some(state.lock()) } else { state.try_lock() };
+        if self.inbox.has_completions.load(Acquire) {
+            let mut completions = self.inbox.completions.lock();
+            into.append(&mut completions);
+            self.inbox.has_completions.store(false, Relaxed);
+        }
+        state.map_or(Ok(()), |mut state| {
+            self.worker.drain_and_wake(&mut state, Some((self.key, into)))
+        })
+    }
+
+    #[inline]
+    pub(super) fn take_alert(&self) -> bool {
+        self.inbox.has_alert.load(Relaxed) && self.inbox.has_alert.swap(false, Acquire)
+    }
+
+    /// Has the connection served at its next completion. A poll must follow.
+    pub(super) fn arm(&self) {
+        let state = &mut *self.worker.state.lock();
+        state.set_mode(self.key, Mode::Due);
+        self.worker.request_event(state);
+        state.set_mode(self.key, Mode::Armed);
+    }
+
+    /// Its callers are polling, and it will be armed within a tick of their stopping.
+    pub(super) fn disarm(&self) {
+        self.worker.state.lock().set_mode(self.key, Mode::Polled);
+    }
+
+    pub(super) fn rename(&self, token: Token) {
+        let mut state = self.worker.state.lock();
+        state.set_mode(self.key, Mode::Due);
+        state.members[self.key].token = token;
+    }
+
+    pub(super) fn queue_pair(
+        &self,
+        pd: &Arc<Pd>,
+        srq: Option<&Arc<Srq>>,
+        wanted: Capacity,
+    ) -> io::Result<RoutedQueuePair> {
+        let queue_pair = QueuePair::new(pd, &self.worker.cq, srq, wanted)?;
+        let state = &mut *self.worker.state.lock();
+        // An earlier queue pair with this number may have left completions behind.
+        self.worker.drain_and_wake(state, None)?;
+        state.serials += 1;
+        state.routes.insert(queue_pair.number, (state.serials, self.key));
+        let (serial, worker) = (state.serials, self.worker.clone());
+        Ok(RoutedQueuePair { queue_pair, serial, takes_shared_buffers: srq.is_some(), worker })
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        let state = &mut *self.worker.state.lock();
+        state.set_mode(self.key, Mode::Due);
+        state.members.remove(self.key);
+        self.inbox.completions.lock().iter().for_each(|(_, left)| self.worker.discard(left));
+        // The others may have relied on its polls.
+        if state.armed != 0 {
+            self.worker.request_event(state);
+        }
+    }
+}
+
+/// A queue pair whose completions go to a member.
+pub(super) struct RoutedQueuePair {
+    queue_pair: QueuePair,
+    pub(super) serial: Serial,
+    takes_shared_buffers: bool,
+    worker: Arc<Worker>,
+}
+
+impl Deref for RoutedQueuePair {
+    type Target = QueuePair;
+
+    #[inline]
+    fn deref(&self) -> &QueuePair {
+        &self.queue_pair
+    }
+}
+
+impl Drop for RoutedQueuePair {
+    fn drop(&mut self) {
+        // Destroying it may wipe its completions, and with them all word of the buffers they name.
+        if self.takes_shared_buffers {
+            self.queue_pair.stop();
+        }
+        let state = &mut *self.worker.state.lock();
+        state.routes.remove(&self.queue_pair.number);
+        let _ = self.worker.drain_and_wake(state, None);
+    }
+}
