@@ -81,7 +81,7 @@ fn writes_and_reads_of_any_size_keep_the_bytes() {
                     assert!(room[..count] == bytes[at..][..count]);
                     at += count;
                 }
-                assert_eq!(rest(&mut reader), []);
+                assert_eq!(rest(&mut reader), b"");
             });
         },
         |_, stream| {
@@ -105,7 +105,7 @@ fn a_half_closed_stream_still_answers() {
             assert_eq!(stream.write(b"x").unwrap_err().kind(), BrokenPipe);
             assert_eq!(rest(&mut stream), b"one+two");
             eventually("the peer to go", || stream.close_reason().is_some());
-            assert_eq!(rest(&mut stream), []);
+            assert_eq!(rest(&mut stream), b"");
         },
     );
 }
@@ -144,7 +144,7 @@ fn a_write_to_a_closed_peer_fails() {
             let error = io::copy(&mut io::repeat(0), &mut stream).unwrap_err();
             assert_eq!((error.kind(), reason(&error)), (BrokenPipe, CloseReason::PeerDisconnected));
             assert!(stream.flush().is_err() && stream.shutdown_write().is_err());
-            assert_eq!(rest(stream), []);
+            assert_eq!(rest(stream), b"");
         },
         |peer, _stream| peer.meet(),
     );
@@ -319,7 +319,7 @@ fn a_stream_outlasts_a_suspension() {
         },
         |_, mut stream| {
             stream.write_all(&pattern(1, LEN)).unwrap();
-            assert_eq!(rest(stream), []);
+            assert_eq!(rest(stream), b"");
         },
     );
 }

@@ -26,6 +26,7 @@ fn configurations() -> (Arc<ServerConfig>, Arc<ClientConfig>) {
     let (certificate, mut roots) = (made.cert.der().clone(), RootCertStore::empty());
     roots.add(certificate.clone()).unwrap();
     let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
+    #[expect(deprecated, reason = "the other provider takes minutes to compile")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let server = ServerConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()
