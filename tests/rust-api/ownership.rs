@@ -222,7 +222,7 @@ const _: fn() = || {
     shareable::<(Nic, Ptag, Vi, ViBuilder, SendQueue, RecvQueue, Cq, Srq, Listener, Request)>();
     shareable::<(Buffer, Region, RemoteAddress, Descriptor, Completion, CqEntry, ErrorEvent)>();
     shareable::<(Address, ViId, ViAttributes, Error, Refused<Descriptor>, Refused<Vi>)>();
-    shareable::<(Pool, SharedVi, Transfer, NicBuilder, CloseReason)>();
+    shareable::<(Pool, SharedVi, SharedSendQueue, Transfer, NicBuilder, CloseReason)>();
     shareable::<(Stream, StreamReader, StreamWriter, StreamListener)>();
 
     fn unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}

@@ -14,6 +14,7 @@ suite! {
     [
         each_of_many_tasks_gets_its_own_read,
         transfers_are_awaited_in_any_order,
+        many_threads_answer_what_one_receives,
         an_unpolled_transfer_holds_up_no_other,
         abandoned_transfers_go_on_and_free_their_buffers,
         the_end_of_the_connection_fails_every_transfer,
@@ -79,6 +80,37 @@ fn transfers_are_awaited_in_any_order() {
             }
         },
         |_, nic, mut vi| assert_eq!(echo(nic, &mut vi), COUNT),
+    );
+}
+
+fn many_threads_answer_what_one_receives() {
+    const COUNT: u32 = 50;
+    pair(
+        |_, _, vi| {
+            vi.post_recv(vec![0; 1]).unwrap();
+            let (sender, mut receiver) = vi.split();
+            let sender = &sender.into_shared().unwrap();
+            std::thread::scope(|scope| {
+                while let Ok(request) = receiver.recv_up_to(usize::MAX) {
+                    let answer = Descriptor::from(request.data().len().to_string());
+                    scope.spawn(move || {
+                        sender.send(answer.immediate(request.immediate().unwrap())).wait().unwrap()
+                    });
+                }
+            });
+        },
+        |_, _, mut vi| {
+            for count in 0..COUNT {
+                vi.send(Descriptor::from(vec![0; count as usize * 1000]).immediate(count)).unwrap();
+            }
+            for _ in 0..COUNT {
+                let answer = vi.recv_up_to(5).unwrap();
+                assert_eq!(
+                    answer.data(),
+                    (answer.immediate().unwrap() * 1000).to_string().as_bytes()
+                );
+            }
+        },
     );
 }
 

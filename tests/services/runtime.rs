@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
-use vipl::Nic;
+use vipl::{Address, Nic};
 use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, pattern};
 
@@ -65,7 +65,9 @@ fn the_runtime_itself_wakes_a_reader() {
     streams(
         async |peer, mut stream| {
             let nic = Nic::builder().tokio(true).open().unwrap();
-            let mut vi = accept(&listen(peer, &nic), &nic.vi());
+            let listener = nic.listen("messages").unwrap();
+            peer.tell_host(nic.host());
+            let mut vi = accept(&listener, &nic.vi());
             let (deadline, mut count) = (Instant::now() + PATIENCE, [0; 2]);
             while count.iter().any(|&count| count < 5) {
                 assert!(Instant::now() < deadline, "the runtime woke them {count:?} times");
@@ -75,7 +77,7 @@ fn the_runtime_itself_wakes_a_reader() {
             }
         },
         async |peer, mut stream| {
-            let mut vi = connect(&address(peer), &nic().vi());
+            let mut vi = connect(&Address::new(peer.hear_host(), "messages").unwrap(), &nic().vi());
             while stream.read_u8().await.is_ok() {
                 std::thread::sleep(PAUSE);
                 stream.write_u8(0).await.unwrap();

@@ -43,14 +43,17 @@ fn name() -> ServerName<'static> {
     "service".try_into().unwrap()
 }
 
+/// Each end keeps its stream until both have sent their `close_notify`, which is a write.
 fn https_runs_over_it() {
     let (server, client) = configurations();
     streams(
-        async |_, stream| {
-            http::serve(TlsAcceptor::from(server).accept(stream).await.unwrap()).await
+        async |peer, mut stream| {
+            http::serve(TlsAcceptor::from(server).accept(&mut stream).await.unwrap()).await;
+            peer.meet();
         },
-        async |_, stream| {
-            http::ask(TlsConnector::from(client).connect(name(), stream).await.unwrap()).await
+        async |peer, mut stream| {
+            http::ask(TlsConnector::from(client).connect(name(), &mut stream).await.unwrap()).await;
+            peer.meet();
         },
     );
 }

@@ -19,7 +19,7 @@ use crate::{Nic, Ptag, Refused};
 /// | For | Use |
 /// |---|---|
 /// | new memory | [`Nic::buffer`], or a [`Pool`](crate::Pool) if you need many |
-/// | a `Vec<u8>`, `Box<[u8]>`, `Bytes` or `BytesMut` | `Buffer::from`, or post it as it is |
+/// | a `Vec<u8>`, `String`, `Box<[u8]>`, `Bytes` or `BytesMut` | `Buffer::from`, or post it as it is |
 /// | other memory of yours, such as a mapped file | [`from_owner`](Self::from_owner), [`from_read_only`](Self::from_read_only) |
 ///
 /// Your own memory is not copied. It is registered when it is first posted, with the tag of that
@@ -225,6 +225,13 @@ impl Block {
 impl From<Vec<u8>> for Buffer {
     fn from(bytes: Vec<u8>) -> Self {
         Self::from_owner(bytes)
+    }
+}
+
+/// The buffer is made from the string's `Vec<u8>`.
+impl From<String> for Buffer {
+    fn from(text: String) -> Self {
+        text.into_bytes().into()
     }
 }
 

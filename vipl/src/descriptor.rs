@@ -16,7 +16,7 @@ use crate::via::error::{Error, Result};
 use crate::{Fault, Operation, Ptag, Refused, RemoteAddress, WorkQueue};
 
 /// Work for a queue: one or more buffers, and what to do with them. A plain [`Buffer`] converts to
-/// a send or a receive, and so do `Vec<u8>`, `Box<[u8]>`, `Bytes` and `BytesMut`.
+/// a send or a receive, and so do `Vec<u8>`, `String`, `Box<[u8]>`, `Bytes` and `BytesMut`.
 #[doc(alias = "VIP_DESCRIPTOR")]
 pub struct Descriptor(Buffer);
 
@@ -30,6 +30,12 @@ impl From<Buffer> for Descriptor {
 impl From<Vec<u8>> for Descriptor {
     fn from(bytes: Vec<u8>) -> Self {
         Self::new(bytes.into())
+    }
+}
+
+impl From<String> for Descriptor {
+    fn from(text: String) -> Self {
+        Self::new(text.into())
     }
 }
 

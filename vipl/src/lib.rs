@@ -33,7 +33,7 @@
 //! | send memory of yours, or reuse buffers | [`Buffer::from_owner`] and its kin, and [`Pool`] |
 //! | receive a message of unknown size | [`Vi::recv_up_to`] |
 //! | carry HTTP, gRPC, TLS or other bytes | [`Stream`] and [`StreamListener`] |
-//! | use one VI from many tasks | [`SharedVi`] |
+//! | use one VI from many tasks | [`SharedVi`], or [`SharedSendQueue`] beside a [`RecvQueue`] |
 //! | serve many VIs from one thread | [`Cq`], and [`Srq`] for one pool of buffers |
 //! | let a peer read or write memory | [`Region`], and [`Descriptor::rdma_write`] at the peer |
 //! | change a word of a peer's memory atomically | [`Descriptor::fetch_add`], [`Descriptor::compare_swap`] |
@@ -111,7 +111,7 @@ pub use crate::ptag::Ptag;
 pub use crate::refused::Refused;
 pub use crate::region::Region;
 pub use crate::remote_address::RemoteAddress;
-pub use crate::shared_vi::SharedVi;
+pub use crate::shared_vi::{SharedSendQueue, SharedVi};
 pub use crate::split::{RecvQueue, SendQueue};
 pub use crate::srq::Srq;
 pub use crate::stream::{Stream, StreamListener, StreamReader, StreamWriter};

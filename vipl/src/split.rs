@@ -10,7 +10,7 @@ use crate::{Address, CloseReason, Completion, Descriptor, Refused, Vi, ViId, ViS
 
 /// The half of a VI that sends. See [`Vi::split`].
 #[derive(Debug)]
-pub struct SendQueue(Vi);
+pub struct SendQueue(pub(crate) Vi);
 
 /// The half of a VI that receives. See [`Vi::split`].
 #[derive(Debug)]

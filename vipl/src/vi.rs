@@ -218,13 +218,17 @@ impl Vi {
     }
 
     /// For those who take over the queues, and would not know what to do with an earlier descriptor.
-    pub(crate) fn check_drained(&self) -> Result<()> {
-        match provider::query_vi(self.0.handle)?.depths {
-            [0, 0] => Ok(()),
-            [sends, receives] => Err(Error::state(format!(
-                "the VI still holds {sends} sends and {receives} receives; take their completions first"
-            ))),
-        }
+    pub(crate) fn check_drained(&self, queues: &[WorkQueue]) -> Result<()> {
+        let depths = provider::query_vi(self.0.handle)?.depths;
+        queues.iter().try_for_each(|&queue| match depths[queue as usize] {
+            0 => Ok(()),
+            count => {
+                let what = if queue == WorkQueue::Send { "sends" } else { "receives" };
+                Err(Error::state(format!(
+                    "the VI still holds {count} {what}; take their completions first"
+                )))
+            }
+        })
     }
 
     /// What carries the connection, from when it is made until the VI is idle again.

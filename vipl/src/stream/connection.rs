@@ -25,7 +25,7 @@ pub(super) fn check(vi: &Vi) -> Result<()> {
     }
     provider::check_can_wait(vi.0.handle, WorkQueue::Send)?;
     provider::check_can_wait(vi.0.handle, WorkQueue::Recv)?;
-    vi.check_drained()
+    vi.check_drained(&[WorkQueue::Send, WorkQueue::Recv])
 }
 
 /// The error of a read or write that the end of the connection has cut short. It holds the reason.
