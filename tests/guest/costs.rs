@@ -16,6 +16,7 @@ suite! {
         allocated_memory_needs_no_cpu_at_the_target,
         allocated_memory_needs_none_even_if_the_source_is_staged,
         zero_copy_needs_no_cpu_at_the_target_nor_userfaultfd,
+        rdma_needs_no_cpu_after_a_message_has_been_received,
         a_large_send_is_not_copied,
     ]
 }
@@ -159,6 +160,30 @@ fn zero_copy_needs_no_cpu_at_the_target_nor_userfaultfd() {
     set("VIPL_ZERO_COPY", "1");
     forbid_userfaultfd(REFUSED);
     with_a_stopped_target(Nic::target);
+}
+
+/// Below Reliable Reception, nothing else would acknowledge the message.
+fn rdma_needs_no_cpu_after_a_message_has_been_received() {
+    connected(
+        DELIVERY,
+        |end| {
+            let remote = Segment::hear(end.peer);
+            end.sent(end.read(remote, &[end.memory(8)]), READ);
+            end.settle();
+            let reply = end.recv(&[]);
+            end.meet();
+            end.received(reply, RECEIVED);
+            end.peer.stop();
+            write_and_read_back(end, remote);
+            end.peer.resume();
+        },
+        |end| {
+            end.target(64 * KIB).tell(end.peer);
+            end.settle();
+            end.meet();
+            end.sent(end.send(&[]), SENT);
+        },
+    );
 }
 
 /// The device has its own way to pinned pages, where the processor would fault.

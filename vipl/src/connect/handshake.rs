@@ -45,7 +45,7 @@ impl Authenticator {
     }
 
     fn sign(&mut self, from: u8, mut packet: Packet) -> Packet {
-        self.sent += 1;
+        self.sent = self.sent.saturating_add(1);
         if let Some(mac) = self.mac(from, self.sent, &packet) {
             packet.mac = mac.finalize().into_bytes().into();
         }

@@ -19,6 +19,10 @@ use crate::via::region::{self, MemHandle};
 /// A shorter send is not worth asking the peer for its buffer.
 const DIRECT_SEND: usize = 64 << 10;
 
+/// RDMA goes directly only once all requests before it are acknowledged. So that the next need not
+/// wait for the target's processor, this many requests after each ask for that.
+const ACKNOWLEDGED_AFTER_RDMA: u8 = 8;
+
 /// Tells a pipe with keys what the VI allows now.
 pub(super) fn update_protection(pipe: &mut AnyPipe, endpoint: &Endpoint) {
     if let Some(pipe) = pipe.key_exchange() {
@@ -62,6 +66,8 @@ pub(super) struct Initiator {
     route: Route,
     /// Transfers that the device is making. Theirs are the newest entries in flight.
     under_way: usize,
+    /// How many more requests ask to be acknowledged, since a device has lately done RDMA.
+    acknowledgements_wanted: u8,
 }
 
 impl Initiator {
@@ -79,6 +85,7 @@ impl Initiator {
     #[inline]
     pub(super) fn on_started(&mut self) {
         self.route = Route::Untried;
+        self.acknowledgements_wanted = self.acknowledgements_wanted.saturating_sub(1);
     }
 
     pub(super) fn on_asked(&mut self) {
@@ -125,7 +132,7 @@ impl Initiator {
         match unsafe { pipe.start(&transfer) } {
             Direct::No => {
                 self.route = Route::Pipe;
-                Step::Request(0)
+                self.request(0)
             }
             Direct::NotYet => Step::Request(flag::ACKNOWLEDGE),
             Direct::Done if announce => {
@@ -135,6 +142,10 @@ impl Initiator {
             Direct::Done => Step::Started(CompletesOn::Nothing),
             Direct::Started => {
                 self.under_way += 1;
+                if request.kind != kind::SEND {
+                    // The transfer itself counts as one.
+                    self.acknowledgements_wanted = ACKNOWLEDGED_AFTER_RDMA + 1;
+                }
                 Step::Started(CompletesOn::Direct { announce })
             }
             Direct::Ask(question) if self.is_idle() => Step::Ask(Header {
@@ -147,14 +158,19 @@ impl Initiator {
         }
     }
 
+    #[inline(always)]
+    fn request(&self, flags: u8) -> Step {
+        Step::Request(flags | if self.acknowledgements_wanted != 0 { flag::ACKNOWLEDGE } else { 0 })
+    }
+
     /// What to do with a request without a call of `start`. `None` if that is worth making.
     #[inline(always)]
     pub(super) fn rule_out(&self, request: &Header, in_flight: &InFlightQueue) -> Option<Step> {
         let shortest = if request.kind == kind::SEND { DIRECT_SEND } else { 1 };
         match self.route {
-            Route::Placed => Some(Step::Request(flag::PLACED)),
-            Route::Pipe => Some(Step::Request(0)),
-            _ if request.len() < shortest => Some(Step::Request(0)),
+            Route::Placed => Some(self.request(flag::PLACED)),
+            Route::Pipe => Some(self.request(0)),
+            _ if request.len() < shortest => Some(self.request(0)),
             // Its announcement must not be overtaken.
             _ if in_flight.newest() == Some(CompletesOn::Direct { announce: true }) => {
                 Some(Step::Wait)
