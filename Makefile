@@ -14,7 +14,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
 # VERBS=0 leaves InfiniBand and RoCE out, and VERBS=1 insists on them.
 ifneq ($(VERBS),0)
-LIBCLANG := $(shell vipl-ffi/find-libclang)
+LIBCLANG := $(shell LIBCLANG_PATH='$(LIBCLANG_PATH)' vipl-ffi/find-libclang)
 endif
 ifneq ($(LIBCLANG),)
 export LIBCLANG_PATH := $(LIBCLANG)
