@@ -178,5 +178,5 @@ fn stream(end: &End, is_client: bool, rdma: Option<u16>, len: usize) {
         work.iter().for_each(|_| reap(end, queue));
     };
     let rate = count as f64 / repeat(end, is_client, || post(!is_client), batch).as_secs_f64();
-    println!("{:.3} M/s, {:.3} GB/s", rate / 1e6, rate * len as f64 / 1e9);
+    println!("{rate:.0} a second, {:.0} MB/s", rate * len as f64 / 1e6);
 }

@@ -3,7 +3,8 @@
 use vipl::Transport;
 
 fn read(path: &str) -> String {
-    std::fs::read_to_string(path).map_or("?".into(), |text| text.trim().into())
+    let text = std::fs::read_to_string(path).unwrap_or_default();
+    if text.trim().is_empty() { "?" } else { text.trim() }.into()
 }
 
 /// The last part of where a link leads.

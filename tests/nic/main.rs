@@ -136,16 +136,21 @@ fn report(role: &Role, device: &str, home: &Path) -> (String, usize) {
             _ = writeln!(text, "         {name}: {failure:.200}");
         }
         let log = std::fs::read_to_string(home.join("log")).unwrap_or_default();
+        // Some checks are about faults, and cause these two.
+        let is_expected =
+            |line: &str| !has_failed && (line.contains("is lost") || line.contains("was refused"));
+        let logged = log.lines().filter_map(|line| Some(line.split_once(" warn: ")?.1));
         warnings.extend(
-            log.lines()
-                .filter(|line| line.starts_with("vipl"))
-                .map(|line| format!("  {line:.200}\n")),
+            logged
+                .filter(|line| !is_expected(line))
+                .map(|line| format!("  warning: {line:.200}\n")),
         );
     }
     let warnings =
         swap(&peer, is_client, &warnings.into_iter().take(4).collect::<String>()).concat();
     _ = write!(text, "\n{} of {} checks passed.\n{warnings}", CHECKS.len() - failed, CHECKS.len());
-    (text, failed)
+    let addresses = swap(&peer, is_client, &other.to_string());
+    (addresses.iter().fold(text, |text, address| text.replace(address, "HOST")), failed)
 }
 
 fn main() -> ExitCode {

@@ -152,7 +152,8 @@ fn a_write_to_a_closed_peer_fails() {
 
 /// Writes until the stream is full, drops it and exits. Only then does the other end read.
 fn fill_and_leave(piece: usize, least: usize) {
-    const MOST: usize = 2 << 20;
+    // What the link lets be on its way, and what has landed in the reader's buffers.
+    const MOST: usize = (2 << 20) + 4 * (64 << 10);
     streams(
         |peer, stream| {
             let written = peer.hear() as usize;

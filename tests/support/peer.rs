@@ -1,5 +1,6 @@
 //! Two processes that keep in step over a socket, apart from the library under test.
 
+use std::cell::Cell;
 use std::io::{Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
@@ -15,7 +16,8 @@ use crate::{process, settings};
 pub struct Peer {
     line: UnixStream,
     /// Set in the first process, until the second has been reaped.
-    child: std::cell::Cell<Option<Pid>>,
+    child: Cell<Option<Pid>>,
+    has_ended: Cell<bool>,
 }
 
 /// Runs `first` here and `second` in a child, and fails if either does.
@@ -25,9 +27,10 @@ pub fn two(first: impl FnOnce(&Peer), second: impl FnOnce(&Peer)) {
     let child = process::spawn(|| {
         near = None;
         settings::become_second();
-        second(&Peer { line: far, child: None.into() });
+        second(&Peer::over(far.into()));
     });
-    let peer = Peer { line: near.expect("kept in the parent"), child: Some(child).into() };
+    let peer = Peer::over(near.expect("kept in the parent").into());
+    peer.child.set(Some(child));
     first(&peer);
     if peer.child.get().is_some() {
         peer.await_exit();
@@ -35,9 +38,9 @@ pub fn two(first: impl FnOnce(&Peer), second: impl FnOnce(&Peer)) {
 }
 
 impl Peer {
-    /// A process on another host, at the other end of a stream socket.
+    /// The process at the other end of a stream socket, which may be on another host.
     pub fn over(socket: OwnedFd) -> Self {
-        Self { line: socket.into(), child: None.into() }
+        Self { line: socket.into(), child: None.into(), has_ended: false.into() }
     }
 
     /// Sends a number.
@@ -91,7 +94,7 @@ impl Peer {
 
     /// Whether the first process has seen the second end.
     pub fn has_ended(&self) -> bool {
-        self.child.get().is_none()
+        self.has_ended.get()
     }
 
     fn child(&self) -> Pid {
@@ -127,5 +130,6 @@ impl Peer {
     fn reap(&self, expected: WaitStatus) {
         assert_eq!(waitpid(self.child(), None), Ok(expected), "the second process");
         self.child.set(None);
+        self.has_ended.set(true);
     }
 }
