@@ -11,6 +11,10 @@ use crate::provider::{self, MemHandle, Memory};
 use crate::via::error::{Error, Result};
 use crate::{Access, Ptag};
 
+/// Bulk bytes start a line in a ring too. Some processors copy twenty times slower to a place just
+/// past the source's within a page, as where the allocator puts a large block.
+const LINE: usize = 64;
+
 /// Bytes that stay where they are for as long as this exists.
 pub(crate) struct Allocation {
     pub(crate) span: Span,
@@ -45,17 +49,17 @@ impl Allocation {
 
     #[inline]
     pub(crate) fn empty() -> Self {
-        Self::unregistered(Span::of(&[]), Owner::Nobody)
+        Self { takes_any_tag: false, ..Self::unregistered(Span::of(&[]), Owner::Nobody) }
     }
 
-    /// Zeros, which start on a word and are padded to whole words.
+    /// Zeros, which start a cache line and are padded to whole words.
     pub(crate) fn zeroed(len: usize) -> Result<Self> {
         if len == 0 {
             return Ok(Self::empty());
         }
         let block = HeapBlock::zeroed(len)
             .ok_or_else(|| Error::resource(format!("there is no memory for {len} bytes")))?;
-        Ok(Self::unregistered(Span::new(block.address, len), Owner::Heap { _block: block }))
+        Ok(Self::unregistered(Span::new(block.address.next_multiple_of(LINE), len), Owner::Heap { _block: block }))
     }
 
     pub(crate) fn of<T: AsMut<[u8]> + Send + 'static>(value: T) -> Self {
@@ -142,12 +146,12 @@ struct HeapBlock {
 }
 
 impl HeapBlock {
-    /// `len` is not 0.
+    /// It has `len` bytes from its first cache line on. `len` is not 0.
     fn zeroed(len: usize) -> Option<Self> {
         // From this size on, the system's allocator hands out fresh pages without touching them,
         // but only at its own alignment.
-        let alignment = if len < 128 << 10 { 64 } else { 16 };
-        let layout = Layout::from_size_align(len, alignment).ok()?.pad_to_align();
+        let alignment = if len < 128 << 10 { LINE } else { 16 };
+        let layout = Layout::from_size_align(len.checked_add(LINE - alignment)?, alignment).ok()?.pad_to_align();
         // SAFETY: the size is not zero.
         let start = NonNull::new(unsafe { alloc_zeroed(layout) })?;
         Some(Self { address: start.as_ptr().expose_provenance(), layout })
