@@ -59,7 +59,10 @@ impl Allocation {
         }
         let block = HeapBlock::zeroed(len)
             .ok_or_else(|| Error::resource(format!("there is no memory for {len} bytes")))?;
-        Ok(Self::unregistered(Span::new(block.address.next_multiple_of(LINE), len), Owner::Heap { _block: block }))
+        Ok(Self::unregistered(
+            Span::new(block.address.next_multiple_of(LINE), len),
+            Owner::Heap { _block: block },
+        ))
     }
 
     pub(crate) fn of<T: AsMut<[u8]> + Send + 'static>(value: T) -> Self {
@@ -151,7 +154,9 @@ impl HeapBlock {
         // From this size on, the system's allocator hands out fresh pages without touching them,
         // but only at its own alignment.
         let alignment = if len < 128 << 10 { LINE } else { 16 };
-        let layout = Layout::from_size_align(len.checked_add(LINE - alignment)?, alignment).ok()?.pad_to_align();
+        let layout = Layout::from_size_align(len.checked_add(LINE - alignment)?, alignment)
+            .ok()?
+            .pad_to_align();
         // SAFETY: the size is not zero.
         let start = NonNull::new(unsafe { alloc_zeroed(layout) })?;
         Some(Self { address: start.as_ptr().expose_provenance(), layout })

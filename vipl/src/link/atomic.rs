@@ -1,9 +1,9 @@
 //! The rules for the descriptors of atomics. Such a request carries its operands, and is answered
 //! like a read of the word, whose bytes go back into the descriptor.
 
-use super::buffers::Buffers;
 use super::endpoint::Endpoint;
 use super::frame::{Header, kind};
+use crate::os::span::Span;
 use crate::via::atomic::WORD;
 use crate::via::descriptor::{Pinned, control};
 use crate::via::error::{Error, Result};
@@ -43,7 +43,7 @@ pub(super) fn check(
     endpoint: &Endpoint,
     posted: Posted,
     descriptor: Pinned,
-    buffers: &mut Buffers,
+    list: impl FnOnce(MemHandle, Span),
 ) -> Result<(Header, u16), Fault> {
     let control = descriptor.control();
     if posted.segments != SEGMENTS
@@ -56,7 +56,7 @@ pub(super) fn check(
         return Err(Fault::Length);
     }
     let (target, start) = (descriptor.segment(0), posted.address.extent(1).len);
-    buffers.push(posted.region as MemHandle, posted.address.extent(SEGMENTS).skip(start));
+    list(posted.region as MemHandle, posted.address.extent(SEGMENTS).skip(start));
     let is_add = posted.operation == Operation::FetchAdd;
     let request = Header {
         length: (WORD as u32).into(),

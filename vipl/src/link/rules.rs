@@ -130,7 +130,8 @@ pub(super) fn list_send(
     buffers.clear();
     let descriptor = reopen(endpoint, posted, Path::General)?;
     if posted.operation.is_atomic() {
-        let (request, control) = atomic::check(endpoint, posted, descriptor, buffers)?;
+        let list = |region, span| buffers.push(region, span);
+        let (request, control) = atomic::check(endpoint, posted, descriptor, list)?;
         return Ok(Work { request, is_fenced: control & control::FENCE != 0 });
     }
     check_send(endpoint, posted, descriptor, Path::General, |region, span| {

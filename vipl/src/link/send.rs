@@ -5,6 +5,7 @@
 
 use zerocopy::IntoBytes;
 
+use super::atomic;
 use super::buffers::Buffers;
 use super::direct::{Initiator, Step, update_protection};
 use super::endpoint::Endpoint;
@@ -44,7 +45,7 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    /// Does a short send or a direct RDMA write that is being posted, and queues it as finished.
+    /// Does a short send, or a direct RDMA write or atomic, that is being posted, and queues it as finished.
     /// Nothing may be ahead of it. If this says false, it has not been queued: a fault, like all
     /// else that is unusual, is left to `transmit`.
     #[inline(always)]
@@ -69,6 +70,9 @@ impl Sender {
                     (descriptor.address(), posted.region),
                     path,
                 );
+            }
+            (Operation::FetchAdd | Operation::CompareSwap, _) if path == Path::General => {
+                return self.atomic_inline(endpoint, flow, pipe, posted, descriptor);
             }
             _ => return false,
         }
@@ -124,6 +128,34 @@ impl Sender {
         if is_done {
             endpoint.send.push_in_room(posted);
             endpoint.complete_send(descriptor, Operation::RdmaWrite, data.len as u32);
+        }
+        is_done
+    }
+
+    #[inline(never)]
+    fn atomic_inline(
+        &mut self,
+        endpoint: &mut Endpoint,
+        flow: &Flow,
+        pipe: &mut impl PublishedGrants,
+        posted: Posted,
+        descriptor: Pinned,
+    ) -> bool {
+        let mut operands = Span::EMPTY;
+        let Ok((request, _)) =
+            atomic::check(endpoint, posted, descriptor, |_, span| operands = span)
+        else {
+            return false;
+        };
+        if self.direct.rule_out(&request, &self.in_flight).is_some() {
+            return false;
+        }
+        // SAFETY: the descriptor is pinned, and such a pipe is done with it on return.
+        let step = unsafe { self.direct.start(pipe, flow, &request, &[operands], &[0]) };
+        let is_done = matches!(step, Step::Started(_));
+        if is_done {
+            endpoint.send.push_in_room(posted);
+            endpoint.complete_send(descriptor, posted.operation, request.length.get());
         }
         is_done
     }

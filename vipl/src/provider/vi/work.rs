@@ -129,7 +129,7 @@ impl Vi {
         else {
             return self.refuse(queue, address, region, ErrorCode::PostDescriptor);
         };
-        let operation = admit_atomic(posted, descriptor)?;
+        let posted = Posted { operation: admit_atomic(posted, descriptor)?, ..posted };
         let is_linked = self.connection.link().is_some();
         let lacks_them =
             |remote: &Remote| !remote.peer.capabilities.contains(Capabilities::ATOMICS);
@@ -139,7 +139,11 @@ impl Vi {
             )
             .logged());
         }
-        self.endpoint.send.push(Posted { operation, ..posted });
+        if self.try_post(queue, (posted, descriptor), Flush::Now, Path::General) {
+            self.publish_queue(queue);
+            return Ok(());
+        }
+        self.endpoint.send.push(posted);
         if is_linked {
             self.push()
         } else {
