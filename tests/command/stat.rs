@@ -1,22 +1,25 @@
 //! `vipl stat`, on this test's own process.
 
 use std::process::id as own_pid;
+use std::time::Instant;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use vipl::{Address, Listener, Nic, Vi};
 use vipl_tests::{PATIENCE, eventually, suite, transport};
 
-use crate::program::{assert_has, listener, run, stat_of, vipl};
+use crate::program::{assert_has, listener, provide_key, run, stat_of, vipl};
 
 suite! {
     "shm" => [
         shows_a_stopped_process,
         fails_for_a_process_without_a_nic,
     ];
+    "tcp" => [shows_the_key_that_info_shows];
     [
         shows_queues_and_traffic,
         shows_a_broken_connection,
+        shows_how_long_a_state_has_lasted_and_why_a_connection_ended,
         shows_whom_a_request_waits_for,
         escapes_the_bytes_of_peers,
     ]
@@ -100,6 +103,39 @@ fn shows_a_broken_connection() {
     let broken =
         eventually("the break", || vi_facing("client").filter(|vi| vi["state"] == "Error"));
     assert!(broken["errors"].as_u64() > Some(0), "{broken}");
+}
+
+fn shows_how_long_a_state_has_lasted_and_why_a_connection_ended() {
+    let (nic, began) = (Nic::new().unwrap(), Instant::now());
+    let (_listener, client, _server) = connect(&nic, b"client", b"server");
+    let seconds = |vi: &Value| vi["seconds_in_state"].as_f64().unwrap();
+    let connected =
+        eventually("time to pass", || vi_facing("client").filter(|vi| seconds(vi) > 0.1));
+    assert!(seconds(&connected) <= began.elapsed().as_secs_f64());
+    assert_eq!(connected["ended"], Value::Null);
+
+    let left = Instant::now();
+    client.disconnect().unwrap();
+    let ended = eventually("the end", || vi_facing("client").filter(|vi| vi["state"] == "Error"));
+    assert!(seconds(&ended) <= left.elapsed().as_secs_f64(), "{ended}");
+    assert_eq!(ended["ended"], "the peer disconnected");
+    let text = own_text().split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_has(&text, "s the peer disconnected");
+    assert_has(&text, "s this side disconnected");
+}
+
+fn shows_the_key_that_info_shows() {
+    let nic = Nic::new().unwrap();
+    assert_eq!(stat_of(own_pid())["key_fingerprint"], Value::Null);
+    let _listener = nic.listen("server").unwrap();
+    let shown = || run(&mut vipl("info --json")).with(0).json()["key_fingerprint"].take();
+    let fingerprint = stat_of(own_pid())["key_fingerprint"].take();
+    assert_eq!(fingerprint, shown());
+    assert_has(&own_text(), &format!(", key {}\n", fingerprint.as_str().unwrap()));
+    // The process keeps the key that it has read.
+    provide_key();
+    assert_eq!(shown(), "7cab9d8b");
+    assert_eq!(stat_of(own_pid())["key_fingerprint"], fingerprint);
 }
 
 fn shows_whom_a_request_waits_for() {

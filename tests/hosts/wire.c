@@ -145,6 +145,15 @@ static void crowd(void)
     }
 }
 
+/* More silent clients than the server takes in several seconds. */
+static void queue(void)
+{
+    for (int i = 0; i < 3500; i++)
+        connect_to_target();
+    puts("queued");
+    pause();
+}
+
 static void connect_as_version(int version)
 {
     int fd = connect_until(GREETING);
@@ -230,7 +239,9 @@ int main(int argc, char **argv)
             clients[i].run();
             return 0;
         }
-    if (!strcmp(argv[1], "mock") && argc > 4)
+    if (!strcmp(argv[1], "queue"))
+        queue();
+    else if (!strcmp(argv[1], "mock") && argc > 4)
         mock(argv[4]); /* future, banner, mute or mirror */
     else if (!strcmp(argv[1], "relay") && argc > 4)
         relay(atol(argv[4]));

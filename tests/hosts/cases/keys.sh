@@ -147,6 +147,8 @@ case_key_made_on_each_host() {
     said_once client "another key.*$PWD/h1/\.config/vipl/key"
     said_once server "made the key file $PWD/h2/\.config/vipl/key"
     said_once server "refused for its key.*$PWD/h2/\.config/vipl/key"
+    run info h1 HOME="$PWD/h1" vipl info
+    [[ $(fingerprint_in client) == "$(fingerprint_in info)" ]] || fail "vipl info shows another key"
     [[ $(fingerprint_in client) != "$(fingerprint_in server)" ]] || fail "the fingerprints are equal"
 }
 

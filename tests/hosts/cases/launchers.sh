@@ -116,7 +116,7 @@ NodeName=node[1-3] CPUs=2
 PartitionName=all Nodes=ALL Default=YES
 END
     on_node1 . slurmctld -D &
-    for n in 1 2 3; do bin/ssh "node$n" "SLURM_CONF=$SLURM_CONF slurmd -D" &>"slurmd$n.log" & done
+    for n in 1 2 3; do nsenter --net="ns/node$n.net" --uts="ns/node$n.uts" slurmd -D &>"slurmd$n.log" & done
     within 60 are_idle
     two_jobs 'With Slurm' 3 sbatch --wait
     warns_of_crossing Slurm srun -w node1 -n 1

@@ -52,6 +52,8 @@ case_loopback_name_without_default_route() {
     plug h2 eth1 fast 10.1.0.2/24
     published_works
     said listener 'address 10\.0\.0\.2 on eth0 is a guess.*eth0, eth1.*VIPL_DEVICE'
+    run info h2 vipl info
+    said info 'warning: .*is a guess'
 }
 
 # The second link has the same addresses, so only the zone can pick the first.
@@ -151,4 +153,30 @@ case_slow_unreachable_ranks_are_one_warning() {
     for n in {1..60}; do steps+=(connect-gives 10.9.9.9 "$n" 20000 VIP_NOT_REACHABLE); done
     run client h1 actor "${steps[@]}"
     said_once client 'is unreachable'
+}
+
+# Both hosts have jumbo frames, and the path between them has not.
+narrow_path() {
+    local host
+    hosts 2
+    for host in h1 h2; do
+        ip link set "$host-eth0" mtu 9000
+        as_root "$host" ip link set eth0 mtu 9000 gso_max_segs 1
+        filter "$host" 'meta length > 1500 drop'
+    done
+}
+
+case_slow_path_drops_large_packets() {
+    narrow_path
+    pair 'receive 1 8 lost' 'post 1 8 reap post 1 65536 lost'
+    lost_within 25000 client server
+    said client 'is lost.*the peer answers.*MTU'
+}
+
+case_slow_path_drops_large_packets_both_ways() {
+    narrow_path
+    pair 'await go post 1 65536 lost' 'await go post 1 65536 lost'
+    touch go
+    lost_within 25000 client server
+    said client 'is lost.*MTU'
 }

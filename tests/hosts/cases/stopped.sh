@@ -27,6 +27,7 @@ case_sixty_stopped() {
     before=$(tcp_connects)
     connect_often
     at_most 150 $(($(tcp_connects) - before)) "TCP connects for 20 more"
+    # The server has drawn most connections to itself, and is now stopped too.
     signal CONT stopped7
     freeze server
     run client h1 VIPL_JOB=stopped actor connect h2 7 trade

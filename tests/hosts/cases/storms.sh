@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2154 # cluster.sh sets pids.
 # Thousands of requests at once. The benchmark has the times.
 
 two_hosts_with_descriptors() {
@@ -73,10 +74,37 @@ case_storm_of_clients() {
     few_connects 2000
 }
 
+# On a host of its own, the server would not share its processors with the clients.
 case_storm_of_client_processes() {
+    local thread
     two_hosts_with_descriptors
-    client_storm listener client-processes 400 h1
+    start server h2 storm listener 400
+    within 20 has_listeners h2 1
+    for thread in "/proc/${pids[server]}"/task/*; do renice -n -19 -p "${thread##*/}" >/dev/null; done
+    run clients h1 storm client-processes 400 h2
+    finish server
     few_connects 400
+}
+
+# Silent clients fill the server's room and its queue, and it then gets no time at all. Were it
+# taken for one of many stopped processes, the client would open hundreds of connections, and give up
+# after 4 s.
+case_slow_server_with_backlog() {
+    local before
+    two_hosts_with_descriptors
+    start server h2 VIPL_LOG=vipl::connect=debug actor listen s serve s trade
+    hear server listening
+    start crowd h1 wire queue 10.0.0.2 "$(default_port)"
+    hear server 'is_busy=true'
+    freeze server
+    hear crowd queued
+    before=$(tcp_connects)
+    start client h1 actor connect h2 s trade
+    throughout 6 is_alive client
+    at_most 15 $(($(tcp_connects) - before)) "TCP connects in 6 s"
+    end crowd
+    signal CONT server
+    finish client server
 }
 
 # The last client's turn comes long after its hold, and after the 4 s that it gives a silent server.

@@ -40,7 +40,7 @@ impl Key {
         hex(&self.mac().chain_update("fingerprint").finalize().into_bytes()[..4])
     }
 
-    pub(super) fn read_existing(settings: &Settings) -> Option<Self> {
+    pub(crate) fn read_existing(settings: &Settings) -> Option<Self> {
         Self::read(&path_of(settings).ok()?, settings.key_file.is_some()).ok()
     }
 

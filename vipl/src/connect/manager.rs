@@ -147,7 +147,6 @@ impl ConnectionManager {
     }
 
     /// Of the key in use, once one has been needed.
-    #[expect(dead_code, reason = "`vipl stat` does not show it yet")]
     pub(crate) fn key_fingerprint(&self) -> Option<String> {
         self.cx.loaded_key().map(Key::fingerprint)
     }

@@ -5,7 +5,7 @@
 //! the best sign that we have of the peer's.
 
 use super::tuning::{CROWD, MOST_STRETCH};
-use crate::os::listeners::threads_per_processor;
+use crate::os::procfs::threads_per_processor;
 
 /// The factor for now, from 1 up.
 pub(super) fn stretch() -> u32 {

@@ -34,6 +34,9 @@ pub(super) const CACHE_LIFE: Duration = ms(1000);
 pub(super) const CROWD: u32 = 10;
 pub(super) const MOST_STRETCH: u32 = 8;
 
+/// The same for `OVERLOAD_SLACK`, which a user sits through.
+pub(super) const MOST_SLACK_STRETCH: u32 = 4;
+
 // Rendezvous on one host
 
 /// A binding outlasts its last waiter by this long, so that a program which waits in a loop loses
@@ -76,6 +79,10 @@ pub(super) const ADMISSION_MEMORY: Duration = ms(1000);
 
 /// A client that has taken this long, and three round trips, may be dropped to make room.
 pub(super) const EVICTION_GRACE: Duration = ms(300);
+
+/// With this many connections waiting, a process has the kernel drop probes until it has caught up.
+/// It is more than one client's `WINDOW`.
+pub(super) const BUSY_BACKLOG: u32 = 64;
 
 /// Anyone can provoke some warnings, and must not fill the log that way.
 pub(super) const PROVOKED_WARNINGS: usize = 32;

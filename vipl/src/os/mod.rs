@@ -9,7 +9,6 @@ pub(crate) mod fork;
 pub(crate) mod futex;
 pub(crate) mod interfaces;
 pub(crate) mod limits;
-pub(crate) mod listeners;
 pub(crate) mod mapping;
 #[cfg(feature = "verbs")]
 mod maps;
@@ -18,6 +17,7 @@ pub(crate) mod memory_monitor;
 pub(crate) mod park;
 pub(crate) mod pipe_socket;
 pub(crate) mod poller;
+pub(crate) mod procfs;
 pub(crate) mod readiness;
 #[cfg(feature = "verbs")]
 pub(crate) mod removal;

@@ -28,6 +28,18 @@ pub(crate) struct Credentials {
     pub(crate) pid: i32,
 }
 
+/// A probe has a low hop limit, by which a listener can tell it. An ordinary user may not attach a
+/// filter to a TCP socket on every kernel, but may ask for a least hop limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Syn {
+    #[default]
+    Plain,
+    Probe,
+}
+
+/// Linux starts other packets at 64, so they arrive with more than this over any path of this length.
+const PROBE_HOPS: libc::c_int = 30;
+
 /// The start of the kernel's `struct tcp_info`. glibc's copy ends too early.
 #[derive(Default)]
 #[repr(C)]
@@ -36,16 +48,15 @@ pub(crate) struct TcpInfo {
     /// How often in a row the oldest segment has timed out.
     pub(crate) retransmits: u8,
     _options: [u8; 5],
-    _timeouts: [u32; 2],
-    /// The largest segment that is sent.
-    pub(crate) segment_size: u32,
+    _timeouts_and_sizes: [u32; 4],
+    /// Of a listener: the connections that wait to be accepted.
+    pub(crate) backlog: u32,
     _counts_and_times: [u32; 10],
-    pub(crate) path_mtu: u32,
-    _receive_threshold: u32,
     round_trip_us: u32,
     _congestion: [u32; 12],
     pub(crate) bytes_acknowledged: u64,
     _received_and_sent: [u32; 3],
+    /// Probes and bare acknowledgements included.
     pub(crate) segments_in: u32,
 }
 
@@ -102,16 +113,26 @@ impl Socket {
     }
 
     /// Gives three in four of the port's connections at this address to the socket in this place,
-    /// counted in the order of listening. The rest are dealt among all as usual, in case that
-    /// socket's process is stopped. So are all, if there is no such place.
+    /// counted in the order of listening. That socket's process may be stopped later, so the rest,
+    /// and all probes, are dealt among all as usual. So is everything, if there is no such place.
     pub(crate) fn steer_port(&self, place: u32) -> io::Result<()> {
-        use libc::{BPF_ABS, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, SKF_AD_OFF, SKF_AD_RANDOM};
-        let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+        use libc::{BPF_ABS, BPF_B, BPF_JA, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W};
+        const IP: u32 = libc::SKF_NET_OFF as u32;
+        const RANDOM: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_RANDOM) as u32;
+        let step = |code: u32, jt, jf, k| libc::sock_filter { code: code as u16, jt, jf, k };
+        let load = |size, at| step(BPF_LD | size | BPF_ABS, 0, 0, at);
         let mut steps = [
-            step(BPF_LD | BPF_W | BPF_ABS, 0, (SKF_AD_OFF + SKF_AD_RANDOM) as u32),
-            step(BPF_JMP | BPF_JSET, 1, 0b11),
-            step(BPF_RET, 0, place),
-            step(BPF_RET, 0, u32::MAX),
+            // The hop limit, whose place depends on the IP version.
+            load(BPF_B, IP),
+            step(BPF_JMP | BPF_JSET, 2, 0, 0x20),
+            load(BPF_B, IP + 8),
+            step(BPF_JMP | BPF_JA, 0, 0, 1),
+            load(BPF_B, IP + 7),
+            step(BPF_JMP | BPF_JGT, 0, 3, PROBE_HOPS as u32),
+            load(BPF_W, RANDOM),
+            step(BPF_JMP | BPF_JSET, 0, 1, 0b11),
+            step(BPF_RET, 0, 0, place),
+            step(BPF_RET, 0, 0, u32::MAX),
         ];
         let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
         Ok(setsockopt(self, sockopt::AttachReusePortCbpf, &program)?)
@@ -121,6 +142,23 @@ impl Socket {
     pub(crate) fn stop_steering(&self) {
         const SO_DETACH_REUSEPORT_BPF: libc::c_int = 68;
         self.set_option(libc::SOL_SOCKET, SO_DETACH_REUSEPORT_BPF, 0);
+    }
+
+    /// Has a listener ignore probes, or no longer. Its connections inherit this.
+    pub(crate) fn drop_probes(&self, on: bool) {
+        let least = if on { PROBE_HOPS + 1 } else { 0 };
+        self.set_option(libc::IPPROTO_IP, libc::IP_MINTTL, least);
+        self.set_option(libc::IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT, least);
+    }
+
+    /// Gives a probe the usual hop limit again.
+    pub(crate) fn end_probe(&self) {
+        self.set_hop_limit(-1);
+    }
+
+    fn set_hop_limit(&self, hops: libc::c_int) {
+        self.set_option(libc::IPPROTO_IP, libc::IP_TTL, hops);
+        self.set_option(libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, hops);
     }
 
     pub(crate) fn reset_on_close(&self) {
@@ -133,8 +171,15 @@ impl Socket {
     }
 
     /// Starts to connect. A later failure shows as an error from the first read.
-    pub(crate) fn connect_tcp(to: SocketAddr, from: Option<SocketAddr>) -> io::Result<Self> {
+    pub(crate) fn connect_tcp(
+        to: SocketAddr,
+        from: Option<SocketAddr>,
+        syn: Syn,
+    ) -> io::Result<Self> {
         let socket = Self::tcp(to.ip())?;
+        if syn == Syn::Probe {
+            socket.set_hop_limit(PROBE_HOPS);
+        }
         socket.tune_tcp()?;
         if let Some(mut from) = from {
             from.set_port(0);
@@ -276,12 +321,7 @@ impl Socket {
 
     /// TCP: counts as writable only once nothing is unsent, or again as usual.
     pub(crate) fn writable_when_sent(&self, on: bool) {
-        self.set_option(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, on.into());
-    }
-
-    /// TCP: how many segments have arrived, probes and bare acknowledgements included.
-    pub(crate) fn segments_received(&self) -> Option<u32> {
-        self.tcp_info().map(|info| info.segments_in)
+        self.set_option(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, libc::c_int::from(on));
     }
 
     /// TCP: the smoothed round-trip time, or zero if it is not known.

@@ -17,6 +17,10 @@ use crate::via::path::Path;
 pub(crate) enum Failure {
     HungUp,
     Silent,
+    /// Silent while large packets were on their way.
+    Unacknowledged,
+    /// The peer is heard, and our packets do not reach it.
+    Undelivered,
     Malformed,
     Device,
 }

@@ -1,27 +1,24 @@
 //! TCP: each record goes behind its length, and bulk bytes go as they are. Records are staged and
 //! read ahead, so that one system call moves many. Bulk bytes go straight to and from their buffers.
 
+mod watch;
+
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use self::watch::{CHECK_EVERY, DeliveryWatch, Sample};
 use super::pipe::{Batched, CallerWakeup, Failure, Interest, Pipe, RecordFlags, WaitSource};
 use crate::os::park::Deadline;
 use crate::os::pipe_socket::PipeSocket;
 use crate::os::poller::{Interest as EpollFlags, QUIET, Watched};
-use crate::os::socket::{Socket, would_block};
+use crate::os::socket::{Socket, TcpInfo, would_block};
 use crate::os::span::{Cursor, Span};
 
 const PREFIX: usize = 4;
 const RECORD_LIMIT: usize = (8 << 10) + 64;
 const STAGING: usize = 24 << 10;
 const READ_AHEAD: usize = 24 << 10;
-
-/// Keepalive does not run while output is pending, and `TCP_USER_TIMEOUT` would also end a peer
-/// that is only stopped. So we watch for silence ourselves: even a stopped peer's keepalive probes
-/// arrive every 3 s.
-const SILENCE: Duration = Duration::from_secs(9);
-const SILENCE_CHECK: Duration = Duration::from_millis(500);
 
 pub(crate) struct TcpPipe {
     pub(super) socket: PipeSocket,
@@ -44,14 +41,8 @@ pub(crate) struct TcpPipe {
     spans: Vec<Span>,
     /// `accepted` when everything was last seen acknowledged.
     acknowledged: u64,
-    watch: Option<SilenceWatch>,
-}
-
-#[derive(Clone, Copy)]
-struct SilenceWatch {
-    next_check: Instant,
-    segments: Option<u32>,
-    last_heard: Instant,
+    /// While some of it is not, and when to check next.
+    watch: Option<(DeliveryWatch, Instant)>,
 }
 
 impl TcpPipe {
@@ -244,24 +235,31 @@ impl Pipe for TcpPipe {
         if self.acknowledged == self.accepted {
             return None;
         }
-        let start =
-            SilenceWatch { next_check: now + SILENCE_CHECK, segments: None, last_heard: now };
-        let mut watch = self.watch.take().unwrap_or(start);
-        if now >= watch.next_check {
-            if self.socket.unacknowledged() == 0 {
+        let (mut watch, mut next_check) =
+            self.watch.take().unwrap_or_else(|| (DeliveryWatch::new(now), now + CHECK_EVERY));
+        if now >= next_check {
+            let pending = self.socket.unacknowledged();
+            if pending == 0 {
                 self.acknowledged = self.accepted;
                 return None;
             }
-            let segments = self.socket.segments_received();
-            if segments.is_none() || segments != watch.segments {
-                watch = SilenceWatch { segments, ..start };
-            } else if now - watch.last_heard >= SILENCE {
-                self.failure.get_or_insert(Failure::Silent);
+            let sample = self.socket.tcp_info().map(
+                |TcpInfo { segments_in, bytes_acknowledged, retransmits, .. }| Sample {
+                    segments_in,
+                    bytes_acknowledged,
+                    retransmits,
+                    pending,
+                },
+            );
+            if let Some(failure) = sample.and_then(|sample| watch.check(now, sample)) {
+                // An orderly end would wait behind the data that does not get through.
+                self.socket.reset_on_close();
+                self.failure.get_or_insert(failure);
                 return None;
             }
-            watch.next_check = start.next_check;
+            next_check = now + CHECK_EVERY;
         }
-        Some(self.watch.insert(watch).next_check)
+        Some(self.watch.insert((watch, next_check)).1)
     }
 
     fn linger(&mut self) -> usize {

@@ -60,7 +60,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "VIPL_JOB",
         default: "none",
-        help: "only processes with the same value can connect",
+        help: "only processes with the same value can connect; @launcher takes the launcher's job",
         parse: |settings, value| {
             settings.job = squeezed(value);
             Ok(())

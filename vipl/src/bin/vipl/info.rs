@@ -41,6 +41,8 @@ pub fn run(as_json: bool) -> Result<()> {
             "nics": nics.collect::<Value>(),
             "transports": transports.collect::<Value>(),
             "key_file": key_file,
+            "key_fingerprint": host_info.key_fingerprint,
+            "address_warning": host_info.doubt,
             "limits": LIMITS.iter().map(|&(name, value)| (name.to_owned(), value.into())).collect::<Map<_, _>>(),
             "settings": settings.collect::<Value>(),
         }))?);
@@ -52,11 +54,18 @@ pub fn run(as_json: bool) -> Result<()> {
             .iter()
             .map(|(name, nic)| [name.clone(), nic.name.clone(), nic.host.to_string()]),
     )?;
+    if let Some(doubt) = &host_info.doubt {
+        table::line(format!("  warning: {doubt}"))?;
+    }
     table::line("\nTransports")?;
     table::rows(transports.map(|(name, available, detail)| {
         [name, if available { "available" } else { "unavailable" }.into(), detail]
     }))?;
-    table::line(format!("\nKey file\n  {}\n\nLimits", key_file.as_deref().unwrap_or("none")))?;
+    table::line(format!("\nKey file\n  {}", key_file.as_deref().unwrap_or("none")))?;
+    if let Some(fingerprint) = &host_info.key_fingerprint {
+        table::line(format!("  fingerprint {fingerprint}"))?;
+    }
+    table::line("\nLimits")?;
     table::rows(LIMITS.map(|(name, value)| [name.into(), value.to_string()]))?;
     table::line("\nSettings, with defaults in brackets")?;
     Ok(table::rows(SETTINGS.iter().map(|s| {

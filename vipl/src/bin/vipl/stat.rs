@@ -1,5 +1,7 @@
 //! `vipl stat`.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use vipl::provider::{ProcessReport, ViReport, process_reports};
 
@@ -41,6 +43,8 @@ fn vi_to_json(report: &ViReport) -> Value {
     for (name, number) in NUMBERS.into_iter().zip(report.numbers) {
         object[name] = number.into();
     }
+    object["seconds_in_state"] = report.lasted.map(|lasted| lasted.as_secs_f64()).into();
+    object["ended"] = or_null(&report.end);
     object
 }
 
@@ -54,6 +58,7 @@ fn to_json(process: &ProcessReport) -> Value {
         "job": or_null(&process.job),
         "waiting": process.waiting.iter().map(|text| unquoted(text)).collect::<Value>(),
         "vis": process.vis.iter().map(vi_to_json).collect::<Value>(),
+        "key_fingerprint": or_null(&process.key),
     })
 }
 
@@ -78,6 +83,16 @@ pub fn run(pids: &[u32], as_json: bool) -> Result<()> {
     }
 }
 
+/// As one word, so that the columns still split at spaces.
+fn briefly(time: Duration) -> String {
+    match time.as_secs() {
+        ..10 => format!("{:.1}s", time.as_secs_f64()),
+        seconds @ 10..120 => format!("{seconds}s"),
+        seconds @ 120..7200 => format!("{}m", seconds / 60),
+        seconds => format!("{}h", seconds / 3600),
+    }
+}
+
 fn print(process: &ProcessReport) -> std::io::Result<()> {
     let name = format!("process {} ({})", process.pid, command_of(process.pid));
     if !process.answered {
@@ -89,22 +104,23 @@ fn print(process: &ProcessReport) -> std::io::Result<()> {
         "" => "no job".into(),
         job => format!("job \"{job}\""),
     };
-    table::line(format!("{name} on {}, {}, {job}", process.nic, process.host))?;
+    let key = if process.key.is_empty() { String::new() } else { format!(", key {}", process.key) };
+    table::line(format!("{name} on {}, {}, {job}{key}", process.nic, process.host))?;
     process
         .waiting
         .iter()
         .try_for_each(|discriminator| table::line(format!("  waiting on {discriminator}")))?;
     let header = [
         "VI", "STATE", "LEVEL", "BY", "PEER", "SENDQ", "RECVQ", "SENT", "BYTES", "RECEIVED",
-        "BYTES", "ERRORS", "NOTE",
+        "BYTES", "ERRORS", "NOTE", "FOR", "ENDED",
     ]
     .map(String::from);
-    let rows = process.vis.iter().map(|ViReport { text, numbers }| {
+    let rows = process.vis.iter().map(|ViReport { text, numbers, lasted, end }| {
         let mut cells = text[..5]
             .iter()
             .cloned()
             .chain(numbers.iter().map(u64::to_string))
-            .chain([text[5].clone()]);
+            .chain([text[5].clone(), lasted.map(briefly).unwrap_or_default(), end.clone()]);
         std::array::from_fn(|_| {
             cells.next().filter(|cell| !cell.is_empty()).unwrap_or_else(|| "-".into())
         })

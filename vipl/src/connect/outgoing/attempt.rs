@@ -14,10 +14,13 @@ use super::search::{Search, Visibility};
 use crate::connect::context::Context;
 use crate::connect::descriptors::Permit;
 use crate::connect::message::{Packet, Refusal};
+use crate::connect::overload;
 use crate::connect::rendezvous::name::{Whose, attempt_subject, binding_name};
 use crate::connect::request::{ConnectParams, Connection, Id, Mode};
 use crate::connect::socket::{Family, HandshakeSocket};
-use crate::connect::tuning::{CONFIRMATION, CROSSED_RETRY, OVERLOAD_SLACK, RARE_ROUND};
+use crate::connect::tuning::{
+    CONFIRMATION, CROSSED_RETRY, MOST_SLACK_STRETCH, OVERLOAD_SLACK, RARE_ROUND,
+};
 use crate::os::park::Deadline;
 use crate::os::socket::Socket;
 use crate::via::error::{Error, Result, warn_once};
@@ -34,6 +37,8 @@ pub(crate) struct Outgoing {
     /// When a client stops waiting for a host that is up, and whether it has had a socket yet.
     gives_up_at: Instant,
     has_had_socket: bool,
+    /// When it would first have given up on an idle machine.
+    overdue_since: Option<Instant>,
     is_withdrawn: bool,
     span: Span,
 }
@@ -78,6 +83,7 @@ impl Outgoing {
             binding,
             port_is_open,
             has_had_socket: false,
+            overdue_since: None,
             is_withdrawn: false,
             span,
         })
@@ -230,7 +236,7 @@ impl Outgoing {
                 }
                 _ => true,
             };
-            if is_over || !is_worth_waiting {
+            if is_over || !(is_worth_waiting || self.allows_for_overload(cx.now)) {
                 return Err(obstacle.error(cx, &self.params));
             }
             self.gives_up_at = cx.now + RARE_ROUND;
@@ -239,6 +245,11 @@ impl Outgoing {
         cx.timers.set(self.id, self.params.deadline);
         cx.timers.set(self.id, (is_client && !is_taken).then_some(self.gives_up_at));
         Ok(())
+    }
+
+    fn allows_for_overload(&mut self, now: Instant) -> bool {
+        let more = OVERLOAD_SLACK * (overload::stretch().min(MOST_SLACK_STRETCH) - 1);
+        now < *self.overdue_since.get_or_insert(now) + more
     }
 
     fn search(&mut self, cx: &mut Context, connectors: &mut Connectors) -> Result<()> {

@@ -181,7 +181,14 @@ impl Connector {
         let quiet_since = self.pacer.quiet_since(self.ungreeted.first().map(|&(_, at)| at));
         match quiet_since.filter(|&quiet| cx.now >= quiet + self.pacer.patience()) {
             Some(since) if self.established_since(None).is_some() => {
-                Some(Obstacle::NoGreeting { since })
+                let round =
+                    self.pacer.last_round().filter(|&at| cx.now >= at + self.pacer.round_trip());
+                let drops_probes = round.is_some() && self.established_since(round).is_none();
+                Some(if drops_probes {
+                    Obstacle::Backlogged
+                } else {
+                    Obstacle::NoGreeting { since }
+                })
             }
             Some(_) => Some(Obstacle::NoAnswer),
             None if cx.descriptors.is_waiting(self.id) => Some(Obstacle::NoDescriptors),
@@ -244,6 +251,7 @@ impl Connector {
                     self.window.push((attempt, cx.now + WINDOW_SLOT + 4 * self.pacer.round_trip()));
                     let overtaken =
                         self.ungreeted.partition_point(|&(_, at)| at + GREETING_LEAST <= cx.now);
+                    socket.raw().end_probe();
                     socket.pass_to(attempt);
                     let greeted = Box::new(Greeted { socket, packet, overtaken });
                     events.push((attempt, PortEvent::Greeted(greeted)));
@@ -273,14 +281,15 @@ impl Connector {
         let own = cx.config.host;
         let from = (cx.config.is_named && own.is_ipv4() == self.to.is_ipv4()).then_some(own);
         for _ in 0..plan.open {
-            let watched =
-                match cx.open(Purpose::Connect, self.id, || Socket::connect_tcp(self.to, from)) {
-                    Ok((socket, permit)) => {
-                        HandshakeSocket::new(socket, Family::Tcp, permit, &cx.poller, self.id)
-                    }
-                    Err(NotOpened::Wait) => break,
-                    Err(NotOpened::Failed(error)) => Err(error),
-                };
+            let watched = match cx
+                .open(Purpose::Connect, self.id, || Socket::connect_tcp(self.to, from, plan.syn))
+            {
+                Ok((socket, permit)) => {
+                    HandshakeSocket::new(socket, Family::Tcp, permit, &cx.poller, self.id)
+                }
+                Err(NotOpened::Wait) => break,
+                Err(NotOpened::Failed(error)) => Err(error),
+            };
             match watched {
                 Ok(socket) => self.ungreeted.push((socket, cx.now)),
                 Err(error) => return self.fail(cx, &error, cx.now, events),

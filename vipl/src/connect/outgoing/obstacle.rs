@@ -25,6 +25,8 @@ pub(super) enum Obstacle {
     NoGreeting {
         since: Instant,
     },
+    /// The same, and it takes no probes, as many connections wait there.
+    Backlogged,
     HungUp,
     NoWaiter,
     /// The port of this host has such a waiter, and it has another key.
@@ -48,6 +50,7 @@ impl Obstacle {
             Self::Unreachable(_) => "the host is unreachable",
             Self::Refused => "nobody waits there yet, or a firewall rejects the port",
             Self::NoGreeting { .. } => "no process there greets",
+            Self::Backlogged => "many connections wait there",
             Self::HungUp => "it hangs up",
             Self::NoWaiter => "nobody waits there yet",
             Self::OtherUser => "the waiter has another user and key",
@@ -85,6 +88,11 @@ impl Obstacle {
                 params,
                 absent,
                 "it does not greet; its processes may be stopped or out of file descriptors (ulimit -n), or another program may hold the port, which VIPL_PORT changes",
+            ),
+            Self::Backlogged => host_failure(
+                params,
+                ErrorKind::Timeout,
+                "many connections wait there; its process is overloaded or stopped, so allow more time or continue it",
             ),
             Self::HungUp => host_failure(
                 params,

@@ -2,12 +2,14 @@
 //!
 //! A connection that is not greeted has met a busy process or a stopped one, and the two look
 //! alike. While the host greets others, it is replaced. While the host greets nothing, further ones
-//! are opened in growing rounds, until one finds a process that runs.
+//! are opened in growing rounds, until one finds a process that runs. These are marked as probes,
+//! which a busy process drops. The rounds grow only while TCP sets them up.
 
 use std::time::{Duration, Instant};
 
 use crate::connect::tuning::*;
 use crate::os::park::Deadline;
+use crate::os::socket::Syn;
 
 #[derive(Default)]
 pub(super) struct Pacer {
@@ -57,6 +59,7 @@ pub(super) enum FailureKind {
 #[derive(Debug, Default)]
 pub(super) struct Plan {
     pub(super) open: usize,
+    pub(super) syn: Syn,
     /// How many ungreeted connections to keep beyond those wanted, if some are to be closed.
     pub(super) surplus: Option<usize>,
     pub(super) wake: Deadline,
@@ -77,7 +80,7 @@ impl Pacer {
         now: Instant,
         wanted: usize,
         opened: &[Instant],
-        established_since: impl FnOnce(Instant) -> Option<Duration>,
+        established_since: impl Fn(Instant) -> Option<Duration>,
         stretch: impl FnOnce() -> u32,
     ) -> Plan {
         match self.state {
@@ -104,11 +107,16 @@ impl Pacer {
         }
         let quiet = now - quiet_since;
         let Some(round_trip) = established_since(rounds.last) else {
-            let pause = (quiet / 2).clamp(SYN_RETRY_LEAST, SYN_RETRY_MOST);
+            let is_up = established_since(opened[0]).is_some();
+            let pause = match is_up {
+                true => (rounds.last - quiet_since).max(SYN_RETRY_LEAST * self.stretch),
+                false => (quiet / 2).clamp(SYN_RETRY_LEAST, SYN_RETRY_MOST),
+            };
             if now < rounds.last + pause {
                 return Plan::wait(rounds.last + pause);
             }
-            return self.round(now, Rounds { size: 1, ..rounds }, SLOW_ROUND, 3);
+            let plan = self.round(now, Rounds { size: 1, ..rounds }, SLOW_ROUND, 3);
+            return if is_up { Plan { syn: Syn::Probe, ..plan } } else { plan };
         };
         self.round_trip = round_trip;
         let (size, period) = match quiet.saturating_sub(2 * round_trip) {
@@ -136,7 +144,12 @@ impl Pacer {
         let fresh = &opened[opened.partition_point(|&at| at + self.patience() <= now)..];
         let open = if self.is_greeting(now) { wanted } else { 1 }.saturating_sub(fresh.len());
         let watched = fresh.first().map_or(quiet_since, |&at| at.min(quiet_since));
-        Plan { open, surplus: Some(2 * WINDOW), wake: Some(watched + self.patience()) }
+        Plan {
+            open,
+            syn: Syn::Plain,
+            surplus: Some(2 * WINDOW),
+            wake: Some(watched + self.patience()),
+        }
     }
 
     fn is_greeting(&self, now: Instant) -> bool {
@@ -146,12 +159,19 @@ impl Pacer {
     fn round(&mut self, now: Instant, rounds: Rounds, period: Duration, surplus: usize) -> Plan {
         let (next, spent) = (now + period, rounds.spent + rounds.size);
         self.state = State::Probing(Rounds { last: now, next, spent, ..rounds });
-        Plan { open: rounds.size, surplus: Some(surplus), wake: Some(next) }
+        // A single one is left to the port's steering, which a probe goes past.
+        let syn = if rounds.size == 1 { Syn::Plain } else { Syn::Probe };
+        Plan { open: rounds.size, syn, surplus: Some(surplus), wake: Some(next) }
     }
 
     /// Since when nothing has been greeted, given when the oldest ungreeted connection was opened.
     pub(super) fn quiet_since(&self, oldest: Option<Instant>) -> Option<Instant> {
         oldest.map(|oldest| self.last_greeting.map_or(oldest, |greeting| greeting.max(oldest)))
+    }
+
+    /// When the last probes were sent, if that is the state.
+    pub(super) fn last_round(&self) -> Option<Instant> {
+        if let State::Probing(rounds) = self.state { Some(rounds.last) } else { None }
     }
 
     /// How long a greeting may take.
@@ -239,6 +259,22 @@ mod tests {
         assert_eq!((before(150), before(200)), (1, 2));
         assert!((64f64 / 65.).powi(before(500) as i32) < 1e-5);
         assert!(opened.len() < 900);
+    }
+
+    #[test]
+    fn a_host_that_drops_probes_gets_ever_fewer() {
+        let (mut pacer, start) = (Pacer::default(), Instant::now());
+        let (mut now, mut opened, mut last_plain) = (start, vec![start], start);
+        while now < start + 10_000 * MS {
+            let plan =
+                pacer.plan(now, 1, &opened, |since| (since <= last_plain).then_some(MS), || 1);
+            if plan.open != 0 && plan.syn == Syn::Plain {
+                last_plain = now;
+            }
+            opened.extend(std::iter::repeat_n(now, plan.open));
+            now = plan.wake.unwrap();
+        }
+        assert!((6..=15).contains(&opened.len()), "{opened:?}");
     }
 
     #[test]

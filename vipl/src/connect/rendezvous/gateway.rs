@@ -103,6 +103,7 @@ impl Gateway {
     fn accept(&mut self, cx: &mut Context, events: &mut Vec<GatewayEvent>) {
         let Some(mut port) = self.port.take() else { return };
         self.awaits_room = false;
+        port.check_backlog();
         for _ in 0..ACCEPTS_PER_TURN {
             let accepted = match self.admission.is_full(cx.now) {
                 true if port.has_connection() => Accepted::Later,
@@ -139,6 +140,7 @@ impl Gateway {
                 }
             }
         }
+        port.check_backlog();
         self.port = Some(port);
     }
 

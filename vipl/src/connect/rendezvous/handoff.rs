@@ -58,6 +58,7 @@ impl Handoff {
     /// Greets a new connection.
     pub(crate) fn start(cx: &mut Context, id: Id, socket: Socket, permit: Permit) -> Option<Self> {
         socket.tune_tcp().ok()?;
+        socket.drop_probes(false);
         let client = HandshakeSocket::new(socket, Family::Tcp, permit, &cx.poller, id).ok()?;
         client.write(&Packet::bare(kind::GREETING)).ok()?;
         let from = || client.raw().peer_address().map(field::display);

@@ -1,10 +1,12 @@
 //! The TCP port that a user's processes share by `SO_REUSEPORT`.
 //!
 //! The kernel deals connections among the sockets at one address, those of stopped processes too.
-//! Two things keep these from starving the rest:
+//! Three things keep these from starving the rest:
 //!
 //! - A socket at one address wins over all that listen on every address. So a process that listens
 //!   on every address also joins each single address at which another process listens.
+//! - Clients probe for a process that runs. One that is merely busy has the kernel drop probes, which
+//!   tells its clients to wait.
 //! - When a client has met stopped processes, the one that greeted it steers most connections to
 //!   itself for a while.
 
@@ -17,9 +19,9 @@ use super::name::prefix;
 use crate::connect::context::Context;
 use crate::connect::descriptors::Purpose;
 use crate::connect::request::Id;
-use crate::connect::tuning::{STEERING_LIFE, STEERING_PAUSE};
+use crate::connect::tuning::{BUSY_BACKLOG, STEERING_LIFE, STEERING_PAUSE};
 use crate::os;
-use crate::os::listeners;
+use crate::os::procfs;
 use crate::os::socket::Socket;
 use crate::via::error::{Error, Result, warn_once};
 
@@ -30,6 +32,7 @@ pub(crate) struct Port {
     /// A process that starts to listen at a single address connects here.
     notices: Option<Acceptor>,
     steering: Option<Steering>,
+    drops_probes: bool,
 }
 
 /// A further socket. Being the newest, its place among those at its address is known.
@@ -63,13 +66,14 @@ impl Port {
         if let Some(doubt) = &cx.config.doubt {
             warn_once!("{doubt}");
         }
-        let mut port = Self { id, listeners: vec![first], notices: None, steering: None };
+        let mut port =
+            Self { id, listeners: vec![first], notices: None, steering: None, drops_probes: false };
         // Each side opens its socket before it looks for the other's, so one of them sees both.
         if !is_named {
             port.notices = listen_for_notices(cx, id).ok();
             port.join_single_addresses(cx);
-        } else if listeners::tcp(own.port()).iter().any(IpAddr::is_unspecified) {
-            for name in listeners::abstract_names(&notice_prefix(own.port())) {
+        } else if procfs::tcp_listeners(own.port()).iter().any(IpAddr::is_unspecified) {
+            for name in procfs::abstract_names(&notice_prefix(own.port())) {
                 let _ = Socket::connect_local(&name);
             }
         }
@@ -82,7 +86,7 @@ impl Port {
 
     fn join_single_addresses(&mut self, cx: &mut Context) {
         let port = cx.config.host.port();
-        for ip in listeners::tcp(port) {
+        for ip in procfs::tcp_listeners(port) {
             if !ip.is_unspecified() && self.listeners.iter().all(|(known, _)| known.ip() != ip) {
                 let interface = cx.addresses().iter().find(|entry| entry.ip == ip);
                 let address = interface.map_or(SocketAddr::new(ip, port), |it| it.with_port(port));
@@ -101,7 +105,7 @@ impl Port {
         let address = joined.unwrap_or(&self.listeners[0]).0;
         let last_place = || {
             let sharing =
-                listeners::tcp(address.port()).into_iter().filter(|&it| it == address.ip());
+                procfs::tcp_listeners(address.port()).into_iter().filter(|&it| it == address.ip());
             sharing.count().checked_sub(1)
         };
         let until = cx.now + STEERING_LIFE;
@@ -127,6 +131,17 @@ impl Port {
         let _ = self.notices.as_mut().map(|it| it.accept_local(cx, &mut notices));
         if !std::mem::take(&mut notices).is_empty() {
             self.join_single_addresses(cx);
+        }
+    }
+
+    /// Drops probes from when many connections wait until none does.
+    pub(crate) fn check_backlog(&mut self) {
+        let backlogs = self.acceptors().filter_map(|it| it.socket().tcp_info());
+        let waiting: u32 = backlogs.map(|info| info.backlog).sum();
+        let is_busy = waiting >= if self.drops_probes { 1 } else { BUSY_BACKLOG };
+        if std::mem::replace(&mut self.drops_probes, is_busy) != is_busy {
+            tracing::debug!(waiting, is_busy, "the port's queue");
+            self.acceptors().for_each(|acceptor| acceptor.socket().drop_probes(is_busy));
         }
     }
 

@@ -25,6 +25,10 @@ pub struct HostInfo {
     pub transports: Vec<(Transport, Result<String, String>)>,
     /// The key file, if there is a place for one.
     pub key_file: Option<PathBuf>,
+    /// The fingerprint of the key, if its file can be read.
+    pub key_fingerprint: Option<String>,
+    /// Why the default NIC's address may not be the right one.
+    pub doubt: Option<String>,
 }
 
 /// Fails if a setting is not valid.
@@ -54,6 +58,8 @@ pub fn host_info() -> Result<HostInfo> {
             .map(|transport| (transport, check(transport)))
             .collect(),
         key_file: path_of(&config.settings).ok(),
+        key_fingerprint: Key::read_existing(&config.settings).map(|key| key.fingerprint()),
+        doubt: config.doubt,
     })
 }
 

@@ -1,6 +1,7 @@
 //! Both ends of `vipl stat`. Each progress thread listens on an abstract socket, and answers its own
 //! user with a memory file of text: a line for each VI and each discriminator, with tabs between
-//! the fields. Bytes from peers are escaped before they are written.
+//! the fields. Later releases only add fields at the end.
+//! Bytes from peers are escaped before they are written.
 
 use std::fmt::Write;
 use std::io;
@@ -71,7 +72,8 @@ impl StatPort {
 fn describe(device: &Arc<Device>, manager: &ConnectionManager) -> String {
     let config = device.config.lock().clone();
     let (info, job) = (NicInfo::of(&config), config.settings.job.as_bytes().escape_ascii());
-    let mut text = format!("nic\t{}\t{}\t{job}\n", info.name, info.host);
+    let key = manager.key_fingerprint().unwrap_or_default();
+    let mut text = format!("nic\t{}\t{}\t{job}\t{key}\n", info.name, info.host);
     for discriminator in manager.waited_on() {
         let _ = writeln!(text, "waiting\t{discriminator}");
     }
@@ -109,8 +111,10 @@ fn describe_vi(vi: &mut Vi, manager: &ConnectionManager) -> String {
         counters.errors,
     ];
     let numbers = numbers.map(|number| number.to_string()).join("\t");
+    let (lasted, end) =
+        (vi.since.elapsed().as_millis(), vi.end.map(|end| end.to_string()).unwrap_or_default());
     format!(
-        "vi\t{}\t{:?}\t{:?}\t{transport}\t{peer}\t{note}\t{numbers}\n",
+        "vi\t{}\t{:?}\t{:?}\t{transport}\t{peer}\t{note}\t{numbers}\t{lasted}\t{end}\n",
         vi.handle, info.state, info.attributes.reliability
     )
 }
@@ -128,6 +132,8 @@ pub struct ProcessReport {
     pub host: String,
     /// Its `VIPL_JOB`, escaped.
     pub job: String,
+    /// The fingerprint of its key, if it has needed one.
+    pub key: String,
     /// The discriminators being waited on, escaped and quoted.
     pub waiting: Vec<String>,
     /// Its VIs.
@@ -141,6 +147,10 @@ pub struct ViReport {
     pub text: [String; 6],
     /// Its send and receive queue depths, messages and bytes sent, the same received, and errors.
     pub numbers: [u64; 7],
+    /// How long it has been in its state. The first release does not say.
+    pub lasted: Option<Duration>,
+    /// Why its last connection ended, if it has started no other since.
+    pub end: String,
 }
 
 /// Asks those of the user's processes in this network namespace that `wanted` picks by id.
@@ -188,13 +198,16 @@ fn parse(text: &str) -> ProcessReport {
     let mut report = ProcessReport { answered: true, ..ProcessReport::default() };
     for line in text.lines() {
         match line.split('\t').collect::<Vec<_>>()[..] {
-            ["nic", nic, host, job, ..] => {
-                (report.nic, report.host, report.job) = (nic.into(), host.into(), job.into())
+            ["nic", nic, host, job, ref added @ ..] => {
+                (report.nic, report.host, report.job) = (nic.into(), host.into(), job.into());
+                report.key = added.first().copied().unwrap_or_default().into();
             }
             ["waiting", discriminator, ..] => report.waiting.push(discriminator.into()),
             ["vi", ref fields @ ..] if fields.len() >= 13 => report.vis.push(ViReport {
                 text: std::array::from_fn(|index| fields[index].into()),
                 numbers: std::array::from_fn(|index| fields[6 + index].parse().unwrap_or_default()),
+                lasted: fields.get(13).and_then(|it| it.parse().ok()).map(Duration::from_millis),
+                end: fields.get(14).copied().unwrap_or_default().into(),
             }),
             _ => {}
         }

@@ -105,7 +105,9 @@ impl Vi {
             End::BrokenHere => CloseReason::Fault(faults.ours.unwrap_or(Fault::Format)),
             End::BrokenThere => CloseReason::PeerFault(faults.theirs),
             End::Lost(Failure::HungUp) => CloseReason::PeerDied,
-            End::Lost(Failure::Silent) => CloseReason::LinkLost,
+            End::Lost(Failure::Silent | Failure::Unacknowledged | Failure::Undelivered) => {
+                CloseReason::LinkLost
+            }
             End::Lost(Failure::Malformed) => CloseReason::ProtocolError,
             End::Lost(Failure::Device) => CloseReason::DeviceFailed,
         })

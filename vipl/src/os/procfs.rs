@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use super::fork::{Fd, without_fork};
 
 /// The address of each TCP socket that listens on `port`.
-pub(crate) fn tcp(port: u16) -> Vec<IpAddr> {
+pub(crate) fn tcp_listeners(port: u16) -> Vec<IpAddr> {
     const LISTEN: &str = "0A";
     // Listeners come first, and the kernel makes only as many lines as are read.
     let listening = |table| {

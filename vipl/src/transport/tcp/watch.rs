@@ -1,0 +1,114 @@
+//! Decides when unacknowledged output means that the connection is lost. It has no clock or I/O.
+//!
+//! Keepalive does not run while output is pending, and `TCP_USER_TIMEOUT` would also end a peer that
+//! is only stopped. So we watch for ourselves.
+
+use std::time::{Duration, Instant};
+
+use crate::transport::pipe::Failure;
+
+pub(super) const CHECK_EVERY: Duration = Duration::from_millis(500);
+
+/// Even a stopped peer's keepalive probes arrive every 3 s.
+const SILENCE: Duration = Duration::from_secs(9);
+
+/// After a longer gap between them, the link was down, and the kernel may not have tried again yet.
+const GAP: Duration = Duration::from_secs(5);
+
+/// It covers the kernel's next try after a shorter gap, and its own search for an MTU if that is on.
+const UNDELIVERED: Duration = Duration::from_secs(12);
+
+/// Every IP path carries this much in one packet.
+const SMALL: usize = 1200;
+
+/// What the kernel says while output is pending.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Sample {
+    /// Probes and bare acknowledgements included.
+    pub(super) segments_in: u32,
+    pub(super) bytes_acknowledged: u64,
+    /// How often in a row the oldest segment has timed out. Probes of a shut window do not count.
+    pub(super) retransmits: u8,
+    pub(super) pending: usize,
+}
+
+pub(super) struct DeliveryWatch {
+    last: Option<Sample>,
+    last_heard: Instant,
+    /// Since when the peer has been heard without a gap and has acknowledged nothing, and how many
+    /// retransmissions there had been by then.
+    stuck_since: (Instant, u8),
+}
+
+impl DeliveryWatch {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { last: None, last_heard: now, stuck_since: (now, 0) }
+    }
+
+    pub(super) fn check(&mut self, now: Instant, sample: Sample) -> Option<Failure> {
+        let (last, silence) = (self.last.replace(sample), now - self.last_heard);
+        let has_moved =
+            last.is_none_or(|last| last.bytes_acknowledged != sample.bytes_acknowledged);
+        if has_moved || sample.retransmits == 0 || silence > GAP {
+            self.stuck_since = (now, sample.retransmits);
+        }
+        if last.is_none_or(|last| last.segments_in != sample.segments_in) {
+            self.last_heard = now;
+        } else if silence >= SILENCE {
+            // If the peer's large packets are stuck too, it sends no probes.
+            let may_be_size = sample.retransmits != 0 && sample.pending > SMALL;
+            return Some(if may_be_size { Failure::Unacknowledged } else { Failure::Silent });
+        }
+        let (since, retransmits) = self.stuck_since;
+        let is_stuck = now - since >= UNDELIVERED && sample.retransmits > retransmits;
+        (is_stuck && self.last_heard == now).then_some(Failure::Undelivered)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The first failure within a minute, and its second. The kernel retransmits at doubling
+    /// intervals from `first_ms` on, unless the window is shut. Each succeeds only from `up_at` on,
+    /// and the peer's probes arrive whenever `is_heard`.
+    fn outcome(
+        first_ms: Option<u64>,
+        up_at: u64,
+        is_heard: fn(u64) -> bool,
+    ) -> Option<(Failure, u64)> {
+        let (start, mut sample) =
+            (Instant::now(), Sample { pending: 1 << 16, ..Sample::default() });
+        let mut watch = DeliveryWatch::new(start);
+        for ms in (0..60_000).step_by(100) {
+            if first_ms.is_some_and(|first| ms == first * ((2 << sample.retransmits) - 1)) {
+                if ms >= 1000 * up_at {
+                    return None;
+                }
+                sample.retransmits += 1;
+            }
+            sample.segments_in += u32::from(ms % 3000 == 0 && is_heard(ms / 1000));
+            if ms % 500 == 0
+                && let Some(failure) = watch.check(start + Duration::from_millis(ms), sample)
+            {
+                return Some((failure, ms / 1000));
+            }
+        }
+        None
+    }
+
+    #[test]
+    fn a_peer_that_is_heard_and_gets_nothing_is_told_from_one_that_is_gone() {
+        assert_eq!(outcome(Some(200), 99, |_| true), Some((Failure::Undelivered, 12)));
+        assert_eq!(outcome(Some(200), 99, |_| false), Some((Failure::Unacknowledged, 9)));
+        assert_eq!(outcome(None, 99, |_| false), Some((Failure::Silent, 9)));
+    }
+
+    #[test]
+    fn a_stopped_peer_and_a_link_that_comes_back_lose_nothing() {
+        assert_eq!(outcome(None, 99, |_| true), None);
+        for first_ms in [200, 500, 1000] {
+            assert_eq!(outcome(Some(first_ms), 8, |second| second >= 8), None, "{first_ms}");
+        }
+    }
+}
