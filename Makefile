@@ -34,13 +34,13 @@ all: build $(OUT)/libvipl.a
 # Without Cargo, as under sudo, what has been built is installed as it is.
 build:
 	@if command -v $(CARGO) >/dev/null || [ ! -e $(OUT)/vipl ]; then set -x; \
-		$(CARGO) build --release --locked -p vipl -p vipl-ffi --features vipl/cli$(FEATURES); fi
+		$(CARGO) build --release --locked -p vipl -p vipl-ffi --features vipl/cli,vipl-ffi/standalone$(FEATURES); fi
 
 $(OUT)/libvipl_ffi.a: build
 
 # One object with only the Vip* symbols visible, so that nothing in it can clash with a program.
 $(OUT)/libvipl.a: $(OUT)/libvipl_ffi.a
-	$(LD) -r --gc-sections $$(sed 's/^/-u /' vipl-ffi/exports.txt) -o $(OUT)/libvipl.o $<
+	$(LD) -r --gc-sections --wrap=__cxa_thread_atexit_impl $$(sed 's/^/-u /' vipl-ffi/exports.txt) -o $(OUT)/libvipl.o $<
 	$(OBJCOPY) --keep-global-symbols=vipl-ffi/exports.txt --strip-debug -R .llvmbc -R .llvmcmd -R .group $(OUT)/libvipl.o
 	rm -f $@
 	$(AR) rcs $@ $(OUT)/libvipl.o

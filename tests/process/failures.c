@@ -9,16 +9,59 @@
 #include <ifaddrs.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 
 static atomic_int countdown;
 static const char *_Atomic refused;
 
-static bool refuses(const char *name)
+/* Whether to refuse memory, rather than the rest, and whether to go on once it has been refused. */
+static enum { OTHERS, ONE_ALLOCATION, ALL_LATER_ALLOCATIONS, MODES } mode;
+static atomic_bool is_out_of_memory;
+static _Thread_local bool is_exempt;
+
+static bool counts_down_to(const char *name)
 {
-    if (countdown <= 0 || --countdown != 0)
+    if (is_exempt || countdown <= 0 || --countdown != 0)
         return false;
     refused = name;
     return true;
+}
+
+static bool refuses(const char *name)
+{
+    return mode == OTHERS && counts_down_to(name);
+}
+
+static bool refuses_memory(const char *name)
+{
+    bool is_nth = mode != OTHERS && counts_down_to(name);
+    if (is_nth && mode == ALL_LATER_ALLOCATIONS)
+        is_out_of_memory = true;
+    return (is_nth || (is_out_of_memory && !is_exempt)) && (errno = ENOMEM);
+}
+
+void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t),
+    *__libc_memalign(size_t, size_t);
+
+void *malloc(size_t size)
+{
+    return refuses_memory("malloc") ? NULL : __libc_malloc(size);
+}
+
+void *calloc(size_t count, size_t size)
+{
+    return refuses_memory("calloc") ? NULL : __libc_calloc(count, size);
+}
+
+void *realloc(void *block, size_t size)
+{
+    return refuses_memory("realloc") ? NULL : __libc_realloc(block, size);
+}
+
+int posix_memalign(void **block, size_t alignment, size_t size)
+{
+    *block = refuses_memory("posix_memalign") ? NULL : __libc_memalign(alignment, size);
+    return *block ? 0 : ENOMEM;
 }
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
@@ -135,6 +178,8 @@ static VIP_RETURN notify_of_send(void)
     VIP_RETURN result = VipSendNotify(vis[0], d, on_descriptor);
     if (result == VIP_SUCCESS) {
         reported_errors = 0;
+        countdown = 0;
+        is_out_of_memory = false;
         CHECK_OK(VipPostSend(vis[0], d, e.memory));
         AWAIT(reported_errors);
     }
@@ -195,15 +240,18 @@ static void set_up_suspended(void)
 static VIP_RETURN use_and_disconnect(VIP_RETURN result)
 {
     VIP_DESCRIPTOR *d;
+    VIP_DESCRIPTOR *in = message(&e, take(&e, sizeof(int)), sizeof(int));
+    VIP_DESCRIPTOR *out = message(&e, take(&e, sizeof(int)), sizeof(int));
+    *(int *)data_of(out) = 7;
+    result = result ?: VipPostRecv(vis[1], in, e.memory) ?: VipPostSend(vis[0], out, e.memory);
     if (result == VIP_SUCCESS) {
-        post_receive(&e, vis[1], sizeof(int));
-        post_number(&e, vis[0], 7);
         result = VipRecvWait(vis[1], PATIENCE_MS, &d);
         CHECK(result == VIP_SUCCESS ? *(int *)data_of(d) == 7 : result == VIP_DESCRIPTOR_ERROR);
         CHECK(VipSendWait(vis[0], PATIENCE_MS, &d) != VIP_TIMEOUT);
     }
     for (int i = 0; i < 2; i++)
         CHECK_OK(VipDisconnect(vis[i]));
+    VipRecvDone(vis[1], &d);
     return result;
 }
 
@@ -247,7 +295,9 @@ static VIP_RETURN connect_as_client_and_server(void)
     if (result != VIP_SUCCESS)
         return result;
     client_result = VIP_NOT_DONE;
-    CHECK_EQ(REAL(pthread_create)(&client, NULL, be_the_client, NULL), 0);
+    is_exempt = true;
+    CHECK_EQ(pthread_create(&client, NULL, be_the_client, NULL), 0);
+    is_exempt = false;
     do
         result = VipxListenerWait(listener, 2, &remote.net, &attributes, &conn);
     while (result == VIP_TIMEOUT && client_result == VIP_NOT_DONE);
@@ -283,6 +333,7 @@ static bool refuse_nth(const Subject *subject, int n)
     long start = now_ms();
     VIP_RETURN result = subject->call();
     countdown = 0;
+    is_out_of_memory = false;
     const char *name = refused;
     printf("  %d, %s: %s, %ld ms\n", n, name ? name : "none", VipxReturnText(result),
            now_ms() - start);
@@ -305,11 +356,15 @@ static bool refuse_nth(const Subject *subject, int n)
 
 static void sweep(Subject subject)
 {
-    int n = 1;
-    for (; refuse_nth(&subject, n); n++)
-        alarm(DEADLINE_S);
-    /* Fewer would mean that the library has got past the stand-ins. */
-    CHECK(n > subject.least_acquisitions);
+    /* A failure that leads to a loop must not take the machine along. */
+    CHECK_EQ(setrlimit(RLIMIT_AS, &(struct rlimit){4ul << 30, 4ul << 30}), 0);
+    for (mode = 0; mode < MODES; mode++) {
+        int n = 1;
+        for (; refuse_nth(&subject, n); n++)
+            alarm(DEADLINE_S);
+        /* Fewer would mean that the library has got past the stand-ins. */
+        CHECK(n > (mode == OTHERS ? subject.least_acquisitions : 1));
+    }
 }
 
 CASE(open_is_undone)

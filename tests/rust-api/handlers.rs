@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Weak};
+use std::task::{Context, Wake, Waker};
 
 use vipl::{ErrorCode, ErrorKind, Fault, Vi, ViState, WorkQueue};
 use vipl_tests::safe::*;
@@ -20,6 +21,7 @@ suite! {
         a_drop_waits_for_a_running_handler,
         a_handler_may_drop_the_last_of_everything,
         a_handler_that_panics_stops_no_other,
+        a_waker_that_panics_stops_no_other,
         the_error_handler_hears_what_no_descriptor_can_say,
     ]
 }
@@ -164,6 +166,59 @@ fn a_handler_that_panics_stops_no_other() {
     std::panic::set_hook(hook);
     assert_eq!(status, Ok(Err(Fault::Flushed)));
     vi.destroy().unwrap();
+}
+
+fn a_waker_that_panics_stops_no_other() {
+    /// As a payload, it panics once more when it is dropped.
+    struct Fuse;
+
+    impl Drop for Fuse {
+        fn drop(&mut self) {
+            panic!("as planned");
+        }
+    }
+
+    struct Broken(Sender<()>);
+
+    impl Wake for Broken {
+        fn wake(self: Arc<Self>) {
+            self.0.send(()).unwrap();
+            std::panic::panic_any(Fuse);
+        }
+    }
+
+    pair(
+        |peer, nic, vi| {
+            let ((woken, wakes), (sender, messages)) = (channel(), channel());
+            let hook = std::panic::take_hook();
+            vi.post_recv(nic.buffer(8).unwrap()).unwrap();
+            let waker = Waker::from(Arc::new(Broken(woken)));
+            let mut waits = [(); 2].map(|()| Box::pin(vi.wait_recv_async()));
+            for wait in &mut waits {
+                assert!(wait.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+            }
+            peer.meet();
+            let both_woken = [(); 2].map(|()| wakes.recv_timeout(PATIENCE));
+            drop(waits);
+
+            // Nobody polls, so only the progress thread can bring the second message.
+            vi.post_recv(nic.buffer(8).unwrap()).unwrap();
+            vi.wait_recv(PATIENCE).unwrap();
+            vi.notify_recv(move |message| sender.send(message.data().to_vec()).unwrap()).unwrap();
+            peer.meet();
+            let second = messages.recv_timeout(PATIENCE);
+            std::panic::set_hook(hook);
+            assert_eq!((both_woken, second), ([Ok(()); 2], Ok(b"two".to_vec())));
+            peer.meet();
+        },
+        |peer, nic, mut vi| {
+            for text in [b"one", b"two"] {
+                peer.meet();
+                send(nic, &mut vi, text);
+            }
+            peer.meet();
+        },
+    );
 }
 
 fn the_error_handler_hears_what_no_descriptor_can_say() {

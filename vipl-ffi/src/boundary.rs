@@ -1,12 +1,10 @@
-//! The crossing between C and Rust: every cast, every use of a C pointer, and the shape of an export.
+//! The crossing between C and Rust: every cast, and every use of a C pointer.
 //!
 //! An export declares its pointers with the types of this module. That is where its caller's promise
 //! is taken at its word, so the bodies themselves are safe code.
 
-use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::net::SocketAddr;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
@@ -21,70 +19,6 @@ pub(crate) trait FromC<C>: Sized {
     /// # Safety
     /// A pointer is null, or valid for the whole call.
     unsafe fn from_c(argument: C) -> Self;
-}
-
-/// Declares exports. Each argument is `name: C type => Rust type`, and the body gives a `Result` of
-/// `()` or of a return code.
-macro_rules! export {
-    ($($(#[$meta:meta])* fn $name:ident($($argument:ident: $c:ty => $rust:ty),* $(,)?) $body:block)*) => {$(
-        $(#[$meta])*
-        ///
-        /// # Safety
-        /// See the [crate's contract](crate#safety).
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name($($argument: $c),*) -> $crate::VIP_RETURN {
-            $(
-                // SAFETY: as the caller promises.
-                let $argument = unsafe { <$rust as $crate::boundary::FromC<$c>>::from_c($argument) };
-            )*
-            $crate::boundary::guarded(stringify!($name), move || $body)
-        }
-    )*};
-}
-pub(crate) use export;
-
-pub(crate) trait Success {
-    fn code(self) -> VIP_RETURN;
-}
-
-impl Success for () {
-    #[inline]
-    fn code(self) -> VIP_RETURN {
-        VIP_SUCCESS
-    }
-}
-
-impl Success for VIP_RETURN {
-    #[inline]
-    fn code(self) -> VIP_RETURN {
-        self
-    }
-}
-
-thread_local! {
-    pub(crate) static LAST_ERROR: RefCell<CString> = RefCell::default();
-}
-
-/// Runs the body of an export. No panic crosses into C.
-#[inline(always)]
-pub(crate) fn guarded<T: Success>(name: &str, body: impl FnOnce() -> Result<T>) -> VIP_RETURN {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(success)) => success.code(),
-        Ok(Err(error)) => failed(name, &error),
-        Err(_) => VIP_ERROR_RESOURCE,
-    }
-}
-
-#[cold]
-fn failed(name: &str, error: &Error) -> VIP_RETURN {
-    match error.kind() {
-        ErrorKind::Timeout | ErrorKind::NoMatch => tracing::debug!("{name}: {error}"),
-        _ => tracing::info!("{name}: {error}"),
-    }
-    let _ = LAST_ERROR.try_with(|last| {
-        last.replace(CString::new(format!("{name}: {error}")).unwrap_or_default())
-    });
-    error.kind() as VIP_RETURN
 }
 
 #[cold]
@@ -135,12 +69,13 @@ plain! {
 
 #[inline]
 pub(crate) fn handle_of(pointer: *mut c_void) -> Handle {
-    Handle(pointer.addr() as u64)
+    // SAFETY: as the crate's contract says of handles.
+    unsafe { Handle::from_raw(pointer.addr() as u64) }
 }
 
 #[inline]
 pub(crate) fn pointer_of(handle: Handle) -> *mut c_void {
-    ptr::without_provenance_mut(handle.0 as usize)
+    ptr::without_provenance_mut(handle.into_raw() as usize)
 }
 
 #[inline]
@@ -176,6 +111,14 @@ impl<T> Pointer<T> {
         NonNull::new(self.0).map(Place)
     }
 }
+
+impl<T> Clone for Pointer<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Pointer<T> {}
 
 /// A pointer that is not null, and so is valid.
 pub(crate) struct Place<T>(NonNull<T>);

@@ -6,6 +6,8 @@ use vipl::Result;
 use vipl::provider::{self, Handle, RequestInfo};
 
 use crate::boundary::*;
+use crate::call::export;
+use crate::tsan::{self, Order, connecting};
 use crate::*;
 
 type NetAddress = Pointer<VIP_NET_ADDRESS>;
@@ -18,7 +20,7 @@ fn wait(
     wait: impl FnOnce() -> Result<RequestInfo>,
 ) -> Result<()> {
     let (remote, attributes, conn) = (remote.needed()?, attributes.needed()?, conn.needed()?);
-    let info = wait()?;
+    let info = connecting(wait)?;
     remote.set_address(info.from.host(), info.from.discriminator(), info.to);
     attributes.set(VIP_VI_ATTRIBUTES::of_peer(info.attributes));
     conn.set(pointer_of(info.request));
@@ -40,12 +42,12 @@ export! {
 
     /// Connects an idle VI to a requester.
     fn VipConnectAccept(conn: VIP_CONN_HANDLE => Handle, vi: VIP_VI_HANDLE => Handle) {
-        provider::accept(conn, vi)
+        connecting(|| provider::accept(conn, vi))
     }
 
     /// Tells a requester no.
     fn VipConnectReject(conn: VIP_CONN_HANDLE => Handle) {
-        provider::reject(conn)
+        connecting(|| provider::reject(conn))
     }
 
     /// Connects a VI to a waiter.
@@ -57,13 +59,14 @@ export! {
         attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>,
     ) {
         let attributes = attributes.needed()?;
-        let peer = provider::connect(vi, local.needed()?.discriminator()?, remote.needed()?.address()?, timeout)?;
+        let peer = connecting(|| provider::connect(vi, local.needed()?.discriminator()?, remote.needed()?.address()?, timeout))?;
         attributes.set(VIP_VI_ATTRIBUTES::of_peer(peer));
         Ok(())
     }
 
     /// Starts to connect a VI to a peer that does the same.
     fn VipConnectPeerRequest(vi: VIP_VI_HANDLE => Handle, local: *mut VIP_NET_ADDRESS => NetAddress, remote: *mut VIP_NET_ADDRESS => NetAddress, timeout: VIP_ULONG => Timeout) {
+        tsan::release(Order::Connections);
         provider::connect_peer(vi, local.needed()?.discriminator()?, remote.needed()?.address()?, timeout)
     }
 
@@ -71,6 +74,7 @@ export! {
     fn VipConnectPeerDone(vi: VIP_VI_HANDLE => Handle, attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>) {
         let attributes = attributes.needed()?;
         let Some(peer) = provider::peer_done(vi)? else { return Ok(VIP_NOT_DONE) };
+        tsan::acquire(Order::Connections);
         attributes.set(VIP_VI_ATTRIBUTES::of_peer(peer));
         Ok(VIP_SUCCESS)
     }
@@ -78,11 +82,12 @@ export! {
     /// Waits for the result of a peer request.
     fn VipConnectPeerWait(vi: VIP_VI_HANDLE => Handle, attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>) {
         let attributes = attributes.needed()?;
-        provider::peer_wait(vi).map(|peer| attributes.set(VIP_VI_ATTRIBUTES::of_peer(peer)))
+        connecting(|| provider::peer_wait(vi)).map(|peer| attributes.set(VIP_VI_ATTRIBUTES::of_peer(peer)))
     }
 
     /// Pushes out the posted sends, flushes the rest, and makes a VI idle.
     fn VipDisconnect(vi: VIP_VI_HANDLE => Handle) {
+        tsan::before_disconnect(vi);
         provider::disconnect(vi)
     }
 

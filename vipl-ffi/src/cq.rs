@@ -6,6 +6,8 @@ use vipl::provider::{self, Handle};
 use vipl::{Result, WorkQueue};
 
 use crate::boundary::*;
+use crate::call::{self, export};
+use crate::tsan::{self, Order};
 use crate::*;
 
 /// The outputs are written only if there is an entry.
@@ -17,9 +19,24 @@ fn take(
 ) -> Result<VIP_RETURN> {
     let (vi, is_recv) = (vi.needed()?, is_recv.needed()?);
     let Some((handle, queue)) = look()? else { return Ok(VIP_NOT_DONE) };
+    tsan::after_completion(handle, queue, true);
     vi.set(pointer_of(handle));
     is_recv.set((queue == WorkQueue::Recv).into());
     Ok(VIP_SUCCESS)
+}
+
+export! {
+    data:
+
+    /// Takes the oldest entry, if there is one.
+    fn VipCQDone(cq: VIP_CQ_HANDLE => Handle, vi: *mut VIP_VI_HANDLE => Pointer<_>, is_recv: *mut VIP_BOOLEAN => Pointer<_>) {
+        call::data("VipCQDone", || take(vi, is_recv, || provider::cq_done(cq)))
+    }
+
+    /// Waits for an entry, and takes it.
+    fn VipCQWait(cq: VIP_CQ_HANDLE => Handle, timeout: VIP_ULONG => Timeout, vi: *mut VIP_VI_HANDLE => Pointer<_>, is_recv: *mut VIP_BOOLEAN => Pointer<_>) {
+        call::data("VipCQWait", || take(vi, is_recv, || provider::cq_wait(cq, timeout).map(Some)))
+    }
 }
 
 export! {
@@ -31,7 +48,7 @@ export! {
 
     /// Destroys a completion queue that no VI uses.
     fn VipDestroyCQ(cq: VIP_CQ_HANDLE => Handle) {
-        provider::destroy_cq(cq)
+        tsan::destroying(|| provider::destroy_cq(cq))
     }
 
     /// Changes the size of a completion queue, losing no entry.
@@ -39,21 +56,15 @@ export! {
         provider::resize_cq(cq, size)
     }
 
-    /// Takes the oldest entry, if there is one.
-    fn VipCQDone(cq: VIP_CQ_HANDLE => Handle, vi: *mut VIP_VI_HANDLE => Pointer<_>, is_recv: *mut VIP_BOOLEAN => Pointer<_>) {
-        take(vi, is_recv, || provider::cq_done(cq))
-    }
-
-    /// Waits for an entry, and takes it.
-    fn VipCQWait(cq: VIP_CQ_HANDLE => Handle, timeout: VIP_ULONG => Timeout, vi: *mut VIP_VI_HANDLE => Pointer<_>, is_recv: *mut VIP_BOOLEAN => Pointer<_>) {
-        take(vi, is_recv, || provider::cq_wait(cq, timeout).map(Some))
-    }
-
     /// Has the next entry given to a handler.
     fn VipCQNotify(cq: VIP_CQ_HANDLE => Handle, context: VIP_PVOID => Context, handler: VIP_CQ_CALLBACK => VIP_CQ_CALLBACK) {
         let handler = handler.ok_or_else(null_pointer)?;
-        // SAFETY: the program gave this handler for this context.
-        let call = move |nic, vi, queue| unsafe { handler(context.pointer(), pointer_of(nic), pointer_of(vi), (queue == WorkQueue::Recv).into()) };
+        let call = move |nic, vi, queue| {
+            tsan::after_completion(vi, queue, true);
+            // SAFETY: the program gave this handler for this context.
+            tsan::handler(cq, || unsafe { handler(context.pointer(), pointer_of(nic), pointer_of(vi), (queue == WorkQueue::Recv).into()) });
+        };
+        tsan::release(Order::Given(cq));
         provider::cq_notify(cq, Box::new(call))
     }
 

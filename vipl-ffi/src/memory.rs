@@ -3,6 +3,7 @@
 use vipl::provider::{self, Handle, MemAttributes, Memory};
 
 use crate::boundary::*;
+use crate::call::export;
 use crate::*;
 
 /// Null attributes mean a null tag and no RDMA.

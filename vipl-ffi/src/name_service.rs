@@ -8,6 +8,7 @@ use vipl::ErrorKind;
 use vipl::provider::{self, Handle, error};
 
 use crate::boundary::*;
+use crate::call::export;
 use crate::*;
 
 export! {

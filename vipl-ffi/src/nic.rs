@@ -7,11 +7,16 @@ use vipl::provider::{self, ErrorHandler, ErrorReport, Handle, error};
 use vipl::{ErrorKind, limits};
 
 use crate::boundary::*;
+use crate::call::export;
+use crate::tsan::{self, Order};
 use crate::*;
 
 export! {
     /// Opens a NIC. Each call gives an independent handle.
     fn VipOpenNic(name: *const VIP_CHAR => Text, nic: *mut VIP_NIC_HANDLE => Pointer<_>) {
+        tsan::start();
+        #[cfg(feature = "standalone")]
+        standalone::log_panics();
         vipl::stderr_log::install()?;
         let (name, nic) = (name.ok_or_else(null_pointer)?, nic.needed()?);
         provider::open_nic(&String::from_utf8_lossy(&name)).map(|handle| nic.set(pointer_of(handle)))
@@ -19,7 +24,7 @@ export! {
 
     /// Releases all that was made through a NIC handle.
     fn VipCloseNic(nic: VIP_NIC_HANDLE => Handle) {
-        provider::close_nic(nic)
+        tsan::destroying(|| provider::close_nic(nic))
     }
 
     /// Reports a NIC's address and limits.
@@ -46,20 +51,25 @@ export! {
     /// Sets the handler for errors that no descriptor can report.
     fn VipErrorCallback(nic: VIP_NIC_HANDLE => Handle, context: VIP_PVOID => Context, handler: VIP_ERROR_HANDLER => VIP_ERROR_HANDLER) {
         let handler = handler.map(|handler| -> ErrorHandler {
-            // SAFETY: the program gave this handler for this context.
-            Arc::new(move |report| unsafe { handler(context.pointer(), &mut error_descriptor(report)) })
+            Arc::new(move |report| {
+                tsan::acquire(Order::Connections);
+                // SAFETY: the program gave this handler for this context.
+                tsan::handler(nic, || unsafe { handler(context.pointer(), &mut error_descriptor(report)) });
+            })
         });
+        tsan::release(Order::Given(nic));
         provider::set_error_handler(nic, handler)
     }
 
     /// Releases every socket, mapping and thread of the library, for a checkpoint.
     fn VipxSuspend(timeout: VIP_ULONG => Timeout, absence: VIP_ULONG => Timeout) {
-        provider::suspend(timeout, absence.map_or(Duration::MAX, |absence| if absence.is_zero() { provider::DEFAULT_ABSENCE } else { absence }))
+        let absence = absence.map_or(Duration::MAX, |absence| if absence.is_zero() { provider::DEFAULT_ABSENCE } else { absence });
+        tsan::destroying(|| provider::suspend(timeout, absence))
     }
 
     /// Ends a suspension.
     fn VipxResume() {
-        provider::resume()
+        tsan::connecting(provider::resume)
     }
 }
 

@@ -3,7 +3,22 @@
 use vipl::provider::{self, DescriptorAddress, Handle, ViQueues};
 
 use crate::boundary::*;
+use crate::call::{self, export};
+use crate::tsan::{self, Order};
 use crate::*;
+
+export! {
+    data:
+
+    /// Adds a receive to a shared receive queue.
+    fn VipxPostSrqRecv(srq: VIPX_SRQ_HANDLE => Handle, descriptor: *mut VIP_DESCRIPTOR => Option<DescriptorAddress>, region: VIP_MEM_HANDLE => u32) {
+        call::data("VipxPostSrqRecv", || {
+            tsan::release(Order::SharedReceives);
+            // SAFETY: as the crate's contract says of registered memory.
+            unsafe { provider::srq_post(srq, descriptor.ok_or_else(null_pointer)?, region) }
+        })
+    }
+}
 
 export! {
     /// Makes a shared receive queue.
@@ -14,7 +29,7 @@ export! {
 
     /// Destroys a shared receive queue that is unused and empty.
     fn VipxDestroySrq(srq: VIPX_SRQ_HANDLE => Handle) {
-        provider::destroy_srq(srq)
+        tsan::destroying(|| provider::destroy_srq(srq))
     }
 
     /// Makes an idle VI that draws its receives from a shared receive queue.
@@ -30,16 +45,11 @@ export! {
         crate::vi::create(nic, attributes, ViQueues { send_cq, recv_cq, srq }, vi)
     }
 
-    /// Adds a receive to a shared receive queue.
-    fn VipxPostSrqRecv(srq: VIPX_SRQ_HANDLE => Handle, descriptor: *mut VIP_DESCRIPTOR => Option<DescriptorAddress>, region: VIP_MEM_HANDLE => u32) {
-        // SAFETY: as the crate's contract says of registered memory.
-        unsafe { provider::srq_post(srq, descriptor.ok_or_else(null_pointer)?, region) }
-    }
-
     /// Takes back a receive that no VI has drawn.
     fn VipxSrqReclaim(srq: VIPX_SRQ_HANDLE => Handle, descriptor: *mut *mut VIP_DESCRIPTOR => Pointer<_>) {
         let output = descriptor.needed()?;
         let found = provider::srq_reclaim(srq)?;
+        tsan::acquire(Order::SharedReceives);
         output.set(descriptor_pointer(found));
         Ok(if found.is_some() { VIP_SUCCESS } else { VIP_DESCRIPTOR_ERROR })
     }
@@ -54,6 +64,8 @@ export! {
     fn VipxSrqNotify(srq: VIPX_SRQ_HANDLE => Handle, level: VIP_ULONG => usize, context: VIP_PVOID => Context, handler: VIPX_SRQ_CALLBACK => VIPX_SRQ_CALLBACK) {
         let handler = handler.ok_or_else(null_pointer)?;
         // SAFETY: the program gave this handler for this context.
-        provider::srq_notify(srq, level, Box::new(move |nic| unsafe { handler(context.pointer(), pointer_of(nic), pointer_of(srq)) }))
+        let call = move |nic| tsan::handler(srq, || unsafe { handler(context.pointer(), pointer_of(nic), pointer_of(srq)) });
+        tsan::release(Order::Given(srq));
+        provider::srq_notify(srq, level, Box::new(call))
     }
 }

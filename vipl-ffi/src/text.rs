@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 
-use crate::boundary::LAST_ERROR;
 use crate::*;
 
 const RETURNS: [&CStr; 18] = [
@@ -78,5 +77,5 @@ pub extern "C" fn VipxErrorCodeText(code: VIP_ERROR_CODE) -> *const VIP_CHAR {
 /// Why this thread's last call failed. It lasts until the thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn VipxLastErrorText() -> *const VIP_CHAR {
-    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    last_error::text()
 }

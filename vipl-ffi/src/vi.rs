@@ -4,6 +4,8 @@ use vipl::provider::{self, Handle, ViQueues, error};
 use vipl::{ErrorKind, Result, Transport};
 
 use crate::boundary::*;
+use crate::call::{self, export};
+use crate::tsan::{self, Order};
 use crate::*;
 
 pub(crate) fn create(
@@ -32,7 +34,7 @@ export! {
 
     /// Destroys a VI that is unreferenced, idle and empty, and joins its notify threads.
     fn VipDestroyVi(vi: VIP_VI_HANDLE => Handle) {
-        provider::destroy_vi(vi)
+        tsan::destroying(|| provider::destroy_vi(vi))
     }
 
     /// Reports a VI's state and attributes, and whether its queues are empty.
@@ -45,6 +47,7 @@ export! {
     ) {
         let (state, attributes, empty) = (state.needed()?, attributes.needed()?, [send_empty.needed()?, recv_empty.needed()?]);
         let info = provider::query_vi(vi)?;
+        tsan::acquire(Order::Connections);
         state.set(info.state as VIP_VI_STATE);
         attributes.set(VIP_VI_ATTRIBUTES::encode(info.attributes, info.ptag));
         empty.iter().zip(info.depths).for_each(|(empty, depth)| empty.set((depth == 0).into()));
@@ -78,7 +81,10 @@ export! {
 /// See the [crate's contract](crate#safety).
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn VipSetUserData(vi: VIP_VI_HANDLE, data: VIP_PVOID) {
-    guarded("VipSetUserData", || provider::set_user_data(handle_of(vi), data.expose_provenance()));
+    call::data("VipSetUserData", || {
+        tsan::release(Order::Given(handle_of(vi)));
+        provider::set_user_data(handle_of(vi), data.expose_provenance())
+    });
 }
 
 /// The pointer from `VipSetUserData`, or null.
@@ -88,6 +94,10 @@ pub unsafe extern "C" fn VipSetUserData(vi: VIP_VI_HANDLE, data: VIP_PVOID) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn VipGetUserData(vi: VIP_VI_HANDLE) -> VIP_PVOID {
     let mut data = 0;
-    guarded("VipGetUserData", || provider::user_data(handle_of(vi)).map(|found| data = found));
+    call::data("VipGetUserData", || {
+        data = provider::user_data(handle_of(vi))?;
+        tsan::acquire(Order::Given(handle_of(vi)));
+        Ok(())
+    });
     std::ptr::with_exposed_provenance_mut(data)
 }

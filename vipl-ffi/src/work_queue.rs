@@ -4,74 +4,125 @@ use std::ffi::c_int;
 
 use vipl::Result;
 use vipl::WorkQueue::{self, Recv, Send};
-use vipl::provider::{self, Dequeued, DescriptorAddress, Handle};
+use vipl::provider::{self, Dequeued, DescriptorAddress, Handle, Status};
 
 use crate::boundary::*;
+use crate::call::{self, export};
+use crate::tsan::{self, Order};
 use crate::*;
 
 type Posting = Option<DescriptorAddress>;
 type Output = Pointer<*mut VIP_DESCRIPTOR>;
-type Slot = Place<*mut VIP_DESCRIPTOR>;
 
+const SEND: bool = true;
+const RECV: bool = false;
+
+/// The queue is a constant, so that each export has a closure of its own, which is inlined.
 #[inline(always)]
-fn post(vi: Handle, queue: WorkQueue, descriptor: Posting, region: VIP_MEM_HANDLE) -> Result<()> {
+fn post<const IS_SEND: bool>(
+    vi: Handle,
+    descriptor: Posting,
+    region: VIP_MEM_HANDLE,
+) -> VIP_RETURN {
+    let (name, queue) = if IS_SEND { ("VipPostSend", Send) } else { ("VipPostRecv", Recv) };
     // SAFETY: as the crate's contract says of registered memory.
-    unsafe { provider::post(vi, queue, descriptor.ok_or_else(null_pointer)?, region) }
+    let inline =
+        || unsafe { provider::post_inline(vi, queue, descriptor?, region) }.then_some(VIP_SUCCESS);
+    call::inline(name, inline)
+        .unwrap_or_else(|| post_in_full(vi, descriptor.map_or(0, |it| it.0), region, queue))
 }
 
-fn post_atomic(vi: Handle, descriptor: Posting, region: VIP_MEM_HANDLE) -> Result<()> {
-    // SAFETY: as the crate's contract says of registered memory.
-    unsafe { provider::post_atomic(vi, descriptor.ok_or_else(null_pointer)?, region) }
+fn post_atomic(vi: Handle, descriptor: Posting, region: VIP_MEM_HANDLE) -> VIP_RETURN {
+    call::data("VipxPostAtomic", || {
+        tsan::before_post(vi, Send);
+        // SAFETY: as the crate's contract says of registered memory.
+        unsafe { provider::post_atomic(vi, descriptor.ok_or_else(null_pointer)?, region) }
+    })
 }
 
-/// Programs loop until the pointer is null, whatever the code, so null is stored whenever nothing
-/// is dequeued.
-#[inline(always)]
-fn hand_over(output: &Slot, found: Result<Dequeued>) -> Result<VIP_RETURN> {
-    let (descriptor, code) = match found {
-        Ok(Dequeued::Done(descriptor, status)) => {
-            (Some(descriptor), Ok(if status.is_ok() { VIP_SUCCESS } else { VIP_DESCRIPTOR_ERROR }))
+/// The arguments stay in the registers that they came in.
+#[cold]
+#[inline(never)]
+fn post_in_full(
+    vi: Handle,
+    address: usize,
+    region: VIP_MEM_HANDLE,
+    queue: WorkQueue,
+) -> VIP_RETURN {
+    call::data(if queue == Send { "VipPostSend" } else { "VipPostRecv" }, || {
+        let descriptor =
+            (address != 0).then_some(DescriptorAddress(address)).ok_or_else(null_pointer)?;
+        if queue == Send {
+            // SAFETY: as the crate's contract says of registered memory.
+            tsan::will_send(|| unsafe { provider::sources(vi, descriptor, region) });
         }
-        Ok(Dequeued::NotDone) => (None, Ok(VIP_NOT_DONE)),
-        Ok(Dequeued::Empty) => (None, Ok(VIP_DESCRIPTOR_ERROR)),
-        Err(error) => (None, Err(error)),
+        tsan::before_post(vi, queue);
+        // SAFETY: as the crate's contract says of registered memory.
+        unsafe { provider::post(vi, queue, descriptor, region) }
+    })
+}
+
+#[inline(always)]
+fn hand_over(output: &Place<*mut VIP_DESCRIPTOR>, found: Dequeued) -> VIP_RETURN {
+    let (descriptor, code) = match found {
+        Dequeued::Done(descriptor, status) => {
+            (Some(descriptor), if status.is_ok() { VIP_SUCCESS } else { VIP_DESCRIPTOR_ERROR })
+        }
+        Dequeued::NotDone => (None, VIP_NOT_DONE),
+        Dequeued::Empty => (None, VIP_DESCRIPTOR_ERROR),
     };
     output.set(descriptor_pointer(descriptor));
     code
 }
 
 #[inline(always)]
-fn done(vi: Handle, queue: WorkQueue, output: Output) -> Result<VIP_RETURN> {
-    let output = output.needed()?;
-    match provider::done_inline(vi, queue) {
-        Some(found) => hand_over(&output, Ok(found)),
-        None => Ok(done_in_full(vi, output, queue)),
-    }
+fn dequeue(
+    name: &'static str,
+    (vi, queue): (Handle, WorkQueue),
+    output: Output,
+    look: impl FnOnce() -> Result<Dequeued>,
+) -> VIP_RETURN {
+    // Programs loop until the pointer is null, whatever the code.
+    output.optional().inspect(|output| output.set(descriptor_pointer(None)));
+    call::data(name, || {
+        let (output, found) = (output.needed()?, look()?);
+        if let Dequeued::Done(_, status) = found {
+            tsan::after_completion(vi, queue, status.is_ok());
+        }
+        Ok(hand_over(&output, found))
+    })
 }
 
-/// A `Result` would come back through memory, and make the brief way do so too, with a stall.
+#[inline(always)]
+fn done<const IS_SEND: bool>(vi: Handle, output: Output) -> VIP_RETURN {
+    let (name, queue) = if IS_SEND { ("VipSendDone", Send) } else { ("VipRecvDone", Recv) };
+    let inline = || Some(hand_over(&output.optional()?, provider::done_inline(vi, queue)?));
+    call::inline(name, inline).unwrap_or_else(|| done_in_full(vi, output, queue))
+}
+
 #[cold]
 #[inline(never)]
-fn done_in_full(vi: Handle, output: Slot, queue: WorkQueue) -> VIP_RETURN {
+fn done_in_full(vi: Handle, output: Output, queue: WorkQueue) -> VIP_RETURN {
     let name = if queue == Send { "VipSendDone" } else { "VipRecvDone" };
-    guarded(name, || hand_over(&output, provider::done(vi, queue)))
+    dequeue(name, (vi, queue), output, || provider::done(vi, queue))
 }
 
-fn wait(vi: Handle, queue: WorkQueue, timeout: Timeout, output: Output) -> Result<VIP_RETURN> {
-    hand_over(&output.needed()?, provider::wait(vi, queue, timeout))
+fn wait(vi: Handle, queue: WorkQueue, timeout: Timeout, output: Output) -> VIP_RETURN {
+    let name = if queue == Send { "VipSendWait" } else { "VipRecvWait" };
+    dequeue(name, (vi, queue), output, || provider::wait(vi, queue, timeout))
 }
 
 fn notify(vi: Handle, queue: WorkQueue, context: Context, handler: VIP_VI_CALLBACK) -> Result<()> {
     let handler = handler.ok_or_else(null_pointer)?;
-    // SAFETY: the program gave this handler for this context.
-    let call = move |nic, descriptor, _| unsafe {
-        handler(
-            context.pointer(),
-            pointer_of(nic),
-            pointer_of(vi),
-            descriptor_pointer(Some(descriptor)),
-        )
+    let call = move |nic, descriptor, status: Status| {
+        let (nic, descriptor) = (pointer_of(nic), descriptor_pointer(Some(descriptor)));
+        tsan::after_completion(vi, queue, status.is_ok());
+        // SAFETY: the program gave this handler for this context.
+        tsan::handler(vi, || unsafe {
+            handler(context.pointer(), nic, pointer_of(vi), descriptor)
+        });
     };
+    tsan::release(Order::Given(vi));
     provider::notify(vi, queue, Box::new(call))
 }
 
@@ -81,9 +132,11 @@ fn event(vi: Handle, queue: WorkQueue, fd: Pointer<c_int>) -> Result<()> {
 }
 
 export! {
+    data:
+
     /// Posts a send or an RDMA operation.
     fn VipPostSend(vi: VIP_VI_HANDLE => Handle, descriptor: *mut VIP_DESCRIPTOR => Posting, region: VIP_MEM_HANDLE => u32) {
-        post(vi, Send, descriptor, region)
+        post::<SEND>(vi, descriptor, region)
     }
 
     /// Posts a fetch-and-add or a compare-and-swap.
@@ -93,17 +146,17 @@ export! {
 
     /// Posts a receive.
     fn VipPostRecv(vi: VIP_VI_HANDLE => Handle, descriptor: *mut VIP_DESCRIPTOR => Posting, region: VIP_MEM_HANDLE => u32) {
-        post(vi, Recv, descriptor, region)
+        post::<RECV>(vi, descriptor, region)
     }
 
     /// Dequeues the head of the send queue, if it has finished.
     fn VipSendDone(vi: VIP_VI_HANDLE => Handle, descriptor: *mut *mut VIP_DESCRIPTOR => Output) {
-        done(vi, Send, descriptor)
+        done::<SEND>(vi, descriptor)
     }
 
     /// Dequeues the head of the receive queue, if it has finished.
     fn VipRecvDone(vi: VIP_VI_HANDLE => Handle, descriptor: *mut *mut VIP_DESCRIPTOR => Output) {
-        done(vi, Recv, descriptor)
+        done::<RECV>(vi, descriptor)
     }
 
     /// Waits for the head of the send queue, and dequeues it.
@@ -115,7 +168,9 @@ export! {
     fn VipRecvWait(vi: VIP_VI_HANDLE => Handle, timeout: VIP_ULONG => Timeout, descriptor: *mut *mut VIP_DESCRIPTOR => Output) {
         wait(vi, Recv, timeout, descriptor)
     }
+}
 
+export! {
     /// Has the next completion of the send queue given to a handler.
     fn VipSendNotify(vi: VIP_VI_HANDLE => Handle, context: VIP_PVOID => Context, handler: VIP_VI_CALLBACK => VIP_VI_CALLBACK) {
         notify(vi, Send, context, handler)

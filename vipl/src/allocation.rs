@@ -6,6 +6,7 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use crate::os::limits::memory_cure;
 use crate::os::span::Span;
 use crate::provider::{self, MemHandle, Memory};
 use crate::via::error::{Error, Result};
@@ -57,8 +58,9 @@ impl Allocation {
         if len == 0 {
             return Ok(Self::empty());
         }
-        let block = HeapBlock::zeroed(len)
-            .ok_or_else(|| Error::resource(format!("there is no memory for {len} bytes")))?;
+        let block = HeapBlock::zeroed(len).ok_or_else(|| {
+            Error::resource(format!("there is no memory for {len} bytes; {}", memory_cure()))
+        })?;
         Ok(Self::unregistered(
             Span::new(block.address.next_multiple_of(LINE), len),
             Owner::Heap { _block: block },

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::os::fork::PerProcess;
 use crate::os::park::{Sleepers, Wakeups, block_until, deadline_after};
 use crate::os::sync::Lock;
-use crate::os::thread::spawn;
+use crate::os::thread::{Role, spawn};
 use crate::os::unwind::contain;
 
 /// Longer than a disconnect takes. There is a limit because a job may be waiting for the very
@@ -35,7 +35,7 @@ pub(crate) fn run(job: impl FnOnce() + Send + 'static) {
     }
     drop(queue);
     // Blocking the caller is better than never letting go.
-    if spawn("vipl-teardown", work).is_err() {
+    if spawn("vipl-teardown", Role::Handler, work).is_err() {
         work();
     }
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use crate::os::park::{Sleepers, Wakeups};
 use crate::os::sync::Lock;
-use crate::os::thread::spawn;
+use crate::os::thread::{Role, spawn};
 use crate::spin::{Spin, SpinPolicy};
 use crate::via::error::{Error, Result};
 
@@ -179,7 +179,8 @@ pub(crate) async fn offload<T: Send + 'static>(
         shared.0 = Some(result);
         shared.1.release(&mut woken);
     };
-    spawn("vipl-lookup", body).map_err(|error| Error::system("start a thread", &error))?;
+    spawn("vipl-lookup", Role::Handler, body)
+        .map_err(|error| Error::system("start a thread", &error))?;
     poll_fn(|context| {
         let mut shared = shared.lock();
         shared.0.take().map(Poll::Ready).unwrap_or_else(|| {

@@ -83,6 +83,8 @@ mod ptag;
 mod refused;
 mod region;
 mod remote_address;
+#[doc(hidden)]
+pub mod runtime;
 mod shared_vi;
 mod spin;
 mod split;
@@ -202,6 +204,12 @@ mod forbidden {
         a_handler_bound_to_its_thread "E0277": "use std::{rc::Rc, sync::Arc};"
             allow "let shared = Arc::new(1); vi.notify_recv(move |_| drop(shared))?;"
             forbid "let shared = Rc::new(1); vi.notify_recv(move |_| drop(shared))?;"
+        forging_a_handle_for_the_provider "E0133": "use provider::Handle;"
+            allow "provider::close_nic(Handle::NULL)?;"
+            forbid "provider::close_nic(Handle::from_raw(1))?;"
+        counting_up_to_another_handle "E0616": "let mut own = provider::open_nic(\"lo\")?;"
+            allow "let _number = own.into_raw() - 1;"
+            forbid "own.0 -= 1;"
         relying_on_the_list_of_attributes "E0639": "let mut all = ViAttributes::default();"
             allow "all.flow_control = false;"
             forbid "all = ViAttributes { flow_control: false, ..all };"

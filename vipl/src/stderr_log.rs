@@ -1,19 +1,23 @@
 //! Writes diagnostics to standard error, as `VIPL_LOG` asks. The library itself never calls this.
 
+use std::cell::Cell;
 use std::fmt::Write;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use slab::Slab;
 use tracing::level_filters::LevelFilter;
-use tracing::{Event, Subscriber, span};
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Metadata, Subscriber};
 use tracing_subscriber::field::RecordFields;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::FormatFields;
 use tracing_subscriber::fmt::format::{DefaultFields, Writer};
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
-use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::layer::SubscriberExt;
 
+use crate::os::fork::PerProcess;
 use crate::os::stderr::write_line;
+use crate::os::sync::Lock;
 use crate::via::error::{Error, Result};
 use crate::via::settings::squeezed;
 
@@ -24,9 +28,7 @@ pub fn install() -> Result<()> {
     if !tracing::dispatcher::has_been_set() {
         let targets =
             filter.clone().unwrap_or_else(|| Targets::new().with_default(LevelFilter::WARN));
-        let _ = tracing::subscriber::set_global_default(
-            tracing_subscriber::registry().with(Lines::default()).with(targets),
-        );
+        let _ = tracing::subscriber::set_global_default(Lines::default().with(targets));
     }
     filter.map(drop).ok_or_else(|| {
         let expected = "off, error, warn, info, debug, or a filter such as vipl::connect=debug";
@@ -49,40 +51,92 @@ fn parse(value: &str) -> Option<Targets> {
     is_ours.then(|| targets.with_default(default))
 }
 
-/// Writes each event as one line. The `fmt` layer would do so through a thread-local, which panics
-/// in a thread's last destructors, and whose first use aborts if memory is short.
+/// Writes each event as one line. The usual registry and `fmt` layer keep thread-locals that panic
+/// in a thread's last destructors, from where programs call the library.
 #[derive(Default)]
 struct Lines {
     /// How many standard error has had no room for, since it last had.
     lost: AtomicU64,
-    /// The registry has such thread-locals too, so it is left alone until it knows a span.
-    has_spans: AtomicBool,
 }
 
-struct SpanFields(String);
-
-fn add_fields(text: &mut String, fields: impl RecordFields) {
-    let _ = DefaultFields::new().format_fields(Writer::new(text), fields);
+/// It has the text of its parents as they were when it was made, and so need not keep them.
+struct Span {
+    /// All but the closing brace, so that more fields can be added.
+    text: String,
+    handles: usize,
 }
 
-impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
-    fn on_new_span(&self, new: &span::Attributes<'_>, id: &span::Id, context: Context<'_, S>) {
-        let mut fields = String::new();
-        add_fields(&mut fields, new);
-        context.span(id).inspect(|span| span.extensions_mut().insert(SpanFields(fields)));
-        self.has_spans.store(true, Relaxed);
+static SPANS: PerProcess<Lock<Slab<Span>>> = PerProcess::new();
+
+thread_local! {
+    /// How many spans the thread is in, and the outermost of them.
+    static ENTERED: Cell<(usize, [u64; 8])> = const { Cell::new((0, [0; 8])) };
+}
+
+/// It is missing only in a forked child.
+fn with_span<T>(id: &Id, work: impl FnOnce(&mut Span) -> T) -> Option<T> {
+    SPANS.get().lock().get_mut(id.into_u64() as usize - 1).map(work)
+}
+
+/// The spans around an event or a new span.
+fn context(parent: Option<&Id>, is_contextual: bool) -> String {
+    let (depth, entered) = ENTERED.get();
+    let current = entered.into_iter().take(depth).next_back().filter(|_| is_contextual);
+    let id = parent.cloned().or(current.map(Id::from_u64));
+    id.and_then(|id| with_span(&id, |span| format!("{}}}: ", span.text))).unwrap_or_default()
+}
+
+fn text_of(fields: impl RecordFields) -> String {
+    let mut text = String::new();
+    let _ = DefaultFields::new().format_fields(Writer::new(&mut text), fields);
+    text
+}
+
+impl Subscriber for Lines {
+    fn enabled(&self, _: &Metadata<'_>) -> bool {
+        true
     }
 
-    fn on_record(&self, id: &span::Id, values: &span::Record<'_>, context: Context<'_, S>) {
-        if let Some(span) = context.span(id)
-            && let Some(SpanFields(fields)) = span.extensions_mut().get_mut()
-        {
-            fields.push(' ');
-            add_fields(fields, values);
+    fn new_span(&self, new: &Attributes<'_>) -> Id {
+        let (around, name) = (context(new.parent(), new.is_contextual()), new.metadata().name());
+        let span = Span { text: format!("{around}{name}{{{}", text_of(new)), handles: 1 };
+        Id::from_u64(SPANS.get().lock().insert(span) as u64 + 1)
+    }
+
+    fn record(&self, id: &Id, values: &Record<'_>) {
+        let fields = text_of(values);
+        with_span(id, |span| write!(span.text, " {fields}"));
+    }
+
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+
+    fn clone_span(&self, id: &Id) -> Id {
+        with_span(id, |span| span.handles += 1);
+        id.clone()
+    }
+
+    fn try_close(&self, id: Id) -> bool {
+        let is_last = with_span(&id, |span| {
+            span.handles -= 1;
+            span.handles == 0
+        });
+        is_last == Some(true) && SPANS.get().lock().try_remove(id.into_u64() as usize - 1).is_some()
+    }
+
+    fn enter(&self, id: &Id) {
+        let (depth, mut entered) = ENTERED.get();
+        if let Some(place) = entered.get_mut(depth) {
+            *place = id.into_u64();
         }
+        ENTERED.set((depth + 1, entered));
     }
 
-    fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
+    fn exit(&self, _: &Id) {
+        let (depth, entered) = ENTERED.get();
+        ENTERED.set((depth.saturating_sub(1), entered));
+    }
+
+    fn event(&self, event: &Event<'_>) {
         let (process, mut line) = (std::process::id(), String::new());
         let lost = self.lost.swap(0, Relaxed);
         if lost != 0 {
@@ -92,15 +146,8 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
             );
         }
         let level = event.metadata().level().as_str().to_lowercase();
-        let _ = write!(line, "vipl[{process}] {level}: ");
-        let scope = self.has_spans.load(Relaxed).then(|| context.event_scope(event)).flatten();
-        for span in scope.into_iter().flat_map(|scope| scope.from_root()) {
-            let extensions = span.extensions();
-            let fields = extensions.get().map_or("", |SpanFields(fields)| fields);
-            let _ = write!(line, "{}{{{fields}}}: ", span.name());
-        }
-        add_fields(&mut line, event);
-        line.push('\n');
+        let around = context(event.parent(), event.is_contextual());
+        let _ = writeln!(line, "vipl[{process}] {level}: {around}{}", text_of(event));
         if !write_line(line.as_bytes()) {
             self.lost.fetch_add(lost + 1, Relaxed);
         }

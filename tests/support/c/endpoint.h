@@ -147,7 +147,7 @@ static inline void connect_to(Endpoint *e, VIP_VI_HANDLE vi, const char *name)
 
 static inline VIP_DESCRIPTOR *message(Endpoint *e, const void *buffer, size_t len)
 {
-    VIP_DESCRIPTOR *d = take(e, sizeof *d);
+    VIP_DESCRIPTOR *d = memset(take(e, sizeof *d), 0, sizeof *d);
     d->CS.SegCount = 1;
     d->CS.Length = len;
     d->DS[0].Local = (VIP_DATA_SEGMENT){{.Address = (void *)buffer}, e->memory, len};

@@ -83,7 +83,8 @@ impl Arena {
         let at = self.descriptors.as_mut_ptr().wrapping_add(index).expose_provenance();
         let posted =
             admit(&mut endpoint.pins, DescriptorAddress(at), TRUSTED, queue, Path::General);
-        endpoint.queue(queue).push(posted.expect("it is trusted").0);
+        endpoint.queue(queue).make_room().expect("there is memory");
+        endpoint.queue(queue).push_in_room(posted.expect("it is trusted").0);
         self.is_open[1 + index] =
             queue == WorkQueue::Recv || control & control::OP_MASK == control::OP_RDMA_READ;
         self.posted[queue as usize].push_back(index);

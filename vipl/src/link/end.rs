@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::os::limits::memory_cure;
 use crate::transport::Failure;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +33,9 @@ impl fmt::Display for End {
 }
             Self::Lost(Failure::Malformed) => "the peer broke the protocol",
             Self::Lost(Failure::Device) => "the RDMA device failed",
+            Self::Lost(Failure::OutOfMemory) => {
+                return write!(f, "this side has no memory for its messages; {}", memory_cure());
+            }
         })
     }
 }

@@ -122,8 +122,10 @@ impl Endpoint {
     #[inline]
     pub(super) fn next_receive(&mut self) -> Option<Posted> {
         self.recv.waiting(0).copied().or_else(|| {
-            let posted = self.pool.as_mut()?.take()?;
-            self.recv.push(posted);
+            let pool = self.pool.as_mut()?;
+            self.recv.make_room().ok()?;
+            let posted = pool.take()?;
+            self.recv.push_in_room(posted);
             Some(posted)
         })
     }

@@ -382,8 +382,12 @@ impl Link {
         region: Option<MemHandle>,
         release: impl FnOnce(&mut Endpoint),
     ) {
-        if self.sender.is_writing() && region.is_none_or(|region| self.sender.reads_from(region)) {
-            self.sender.copy_payload();
+        if self.sender.is_writing()
+            && region.is_none_or(|region| self.sender.reads_from(region))
+            && self.sender.copy_payload().is_err()
+        {
+            self.sender.take_payload();
+            self.stop(endpoint, End::Lost(Failure::OutOfMemory));
         }
         if let Some(pipe) = self.state.pipe().and_then(AnyPipe::direct) {
             pipe.revoke(region);
@@ -575,10 +579,8 @@ impl Link {
             }
             End::Closed | End::BrokenThere | End::Lost(_) => return None,
         };
-        let rest = last.map(|_| {
-            self.sender.copy_payload();
-            self.sender.take_payload()
-        });
+        let last = last.filter(|_| self.sender.copy_payload().is_ok());
+        let rest = last.map(|_| self.sender.take_payload());
         Some(Linger { pipe, rest: rest.unwrap_or_default(), last, timeout })
     }
 }

@@ -17,7 +17,7 @@ use super::rules::{self, Match, Room};
 use super::send::Sender;
 use super::unexpected::Unexpected;
 use crate::os::span::Span;
-use crate::transport::{AnyPipe, Found, InlinePipe, PublishedGrants};
+use crate::transport::{AnyPipe, Failure, Found, InlinePipe, PublishedGrants};
 use crate::via::atomic::Operands;
 use crate::via::descriptor::Pinned;
 use crate::via::path::Path;
@@ -284,7 +284,10 @@ impl Receiver {
                 if !is_behind && !self.must_pass(link, read) {
                     return Ok(Taken::Nothing);
                 }
-                let mut payload = self.unexpected.reserve(&header)?;
+                // Left in the pipe, it would hold up the acknowledgements behind it for good.
+                let Some(mut payload) = self.unexpected.reserve(&header)? else {
+                    return Ok(Taken::Event(PeerEvent::Ended(End::Lost(Failure::OutOfMemory))));
+                };
                 self.target.set_private(Span::of_mut(&mut payload));
                 Destination::Unexpected(payload)
             }

@@ -13,6 +13,7 @@ use super::flow::{Answer, Flow, MAX_READS};
 use super::frame::{HEADER, Header, Malformed, flag, kind};
 use super::in_flight::{CompletesOn, InFlight, InFlightQueue};
 use super::rules::{self, Match};
+use crate::os::heap;
 use crate::os::span::{Cursor, Span};
 use crate::transport::{AnyPipe, DirectAccess, Flush, InlinePipe, Interest, PublishedGrants};
 use crate::via::attributes::Access;
@@ -283,6 +284,11 @@ impl Sender {
         if self.is_halted || self.in_flight.has_failed() || self.direct.is_asking() {
             return false;
         }
+        // Without memory it waits for an earlier one, and takes that one's place.
+        let started = &mut self.in_flight.started;
+        if !started.is_empty() && heap::reserve(started).is_err() {
+            return false;
+        }
         let work = match rules::list_send(endpoint, posted, &mut self.staging) {
             Ok(work) => work,
             Err(_) if !self.direct.is_idle() => return false,
@@ -427,12 +433,13 @@ impl Sender {
     }
 
     /// Takes a private copy of the rest of the payload, so that the frame can still be finished.
-    pub(super) fn copy_payload(&mut self) {
-        let mut copy = vec![0; self.payload.cursor.remaining()];
+    pub(super) fn copy_payload(&mut self) -> std::io::Result<()> {
+        let mut copy = heap::zeroed(self.payload.cursor.remaining())?;
         // SAFETY: the payload's regions are still pinned.
         unsafe { self.payload.cursor.gather(Span::of_mut(&mut copy)) };
         self.payload.set_private(Span::of(&copy));
         self.copy = copy;
+        Ok(())
     }
 
     /// Gives up the frame that is being written: the rest of it, and our copy if there is one.

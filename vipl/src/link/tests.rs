@@ -128,7 +128,8 @@ impl Host {
         if path.is_some_and(|path| link.post_inline(endpoint, admitted, Flush::Now, path)) {
             self.inline_hits[0] += 1;
         } else {
-            endpoint.queue(queue).push(admitted.0);
+            endpoint.queue(queue).make_room().unwrap();
+            endpoint.queue(queue).push_in_room(admitted.0);
             link.push(endpoint, Flush::Now);
         }
     }

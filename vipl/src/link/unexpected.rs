@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::endpoint::{Endpoint, Leniency};
 use super::flow::WINDOW;
 use super::frame::{Header, Malformed, kind};
+use crate::os::heap;
 use crate::os::park::Deadline;
 
 /// After this many polls, the program is not about to post its receive.
@@ -85,13 +86,14 @@ impl Unexpected {
         self.polls > POLLS_BEFORE_QUEUEING
     }
 
-    /// Room for the payload of a request that will then be pushed.
-    pub(super) fn reserve(&mut self, request: &Header) -> Result<Vec<u8>, Malformed> {
+    /// Room for the payload of a request that will then be pushed. `None` if memory is short.
+    pub(super) fn reserve(&mut self, request: &Header) -> Result<Option<Vec<u8>>, Malformed> {
         if self.cost >= WINDOW {
             return Err(Malformed);
         }
-        self.cost += request.cost();
-        Ok(vec![0; request.payload_len()])
+        let payload =
+            heap::reserve(&mut self.queue).and_then(|()| heap::zeroed(request.payload_len()));
+        Ok(payload.ok().inspect(|_| self.cost += request.cost()))
     }
 
     pub(super) fn push(&mut self, request: Header, payload: Vec<u8>) {

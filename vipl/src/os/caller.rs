@@ -145,7 +145,6 @@ pub struct Call {
     outer_depth: u32,
 }
 
-#[expect(dead_code)]
 impl Call {
     /// `None` if the thread is already running in the library, which only a signal handler can find.
     #[inline(always)]

@@ -9,6 +9,7 @@ use std::time::Duration;
 pub(crate) const STREAK: u32 = 4096;
 
 static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+static IS_FORBIDDEN: AtomicBool = AtomicBool::new(false);
 
 fn membarrier(command: libc::c_int) -> bool {
     // SAFETY: the call touches no memory.
@@ -22,9 +23,13 @@ pub(crate) fn register() -> bool {
     is_registered
 }
 
+pub(crate) fn forbid() {
+    IS_FORBIDDEN.store(true, Relaxed);
+}
+
 /// Whether light fences may be used from now on.
 pub(crate) fn is_available() -> bool {
-    IS_REGISTERED.load(Relaxed)
+    IS_REGISTERED.load(Relaxed) && !IS_FORBIDDEN.load(Relaxed)
 }
 
 #[inline(always)]

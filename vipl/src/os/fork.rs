@@ -146,6 +146,7 @@ impl Fd {
     pub(crate) fn open<E: Into<io::Error>>(
         open: impl FnOnce() -> Result<OwnedFd, E>,
     ) -> io::Result<Self> {
+        super::heap::check()?;
         without_fork(|| Self::track(open().map_err(Into::into)?))
     }
 

@@ -47,23 +47,38 @@ pub(super) fn mapping_error(error: io::Error) -> io::Error {
     }
 }
 
+/// The error of a failed `pthread_create` that has had room for its stack.
+pub(super) fn thread_error(error: io::Error) -> io::Error {
+    match error.raw_os_error() {
+        Some(libc::EAGAIN) => io::Error::new(
+            error.kind(),
+            format!("{error}; raise the limit on threads (ulimit -u, or the cgroup's pids.max)"),
+        ),
+        _ => error,
+    }
+}
+
+/// What the user can do about a lack of memory.
+pub(crate) fn memory_cure() -> &'static str {
+    match (soft(libc::RLIMIT_AS as _), soft(libc::RLIMIT_DATA as _)) {
+        (Some(_), Some(_)) => "raise the limits on address space and data (ulimit -v and -d)",
+        (Some(_), None) => "raise the limit on address space (ulimit -v)",
+        (None, Some(_)) => "raise the limit on data (ulimit -d)",
+        (None, None) => {
+            "free some, or raise the limit on mappings (sysctl vm.max_map_count) \
+             or, after mlockall, on locked memory (ulimit -l)"
+        }
+    }
+}
+
 /// What the user can do about an error.
 pub(crate) fn cure(error: &io::Error) -> Option<&'static str> {
-    let is_set = |resource| soft(resource).is_some();
     Some(match error.raw_os_error()? {
         libc::EMFILE => "raise the limit on open files (ulimit -n)",
         libc::ENFILE => "raise the system's limit on open files (sysctl fs.file-max)",
         libc::EFBIG => "raise the limit on the size of files (ulimit -f), which memory files obey",
-        libc::EAGAIN => "raise the limit on threads (ulimit -u, or the cgroup's pids.max)",
-        libc::ENOMEM => match (is_set(libc::RLIMIT_AS as _), is_set(libc::RLIMIT_DATA as _)) {
-            (true, true) => "raise the limits on address space and data (ulimit -v and -d)",
-            (true, false) => "raise the limit on address space (ulimit -v)",
-            (false, true) => "raise the limit on data (ulimit -d)",
-            (false, false) => {
-                "free some, or raise the limit on mappings (sysctl vm.max_map_count) \
-                 or, after mlockall, on locked memory (ulimit -l)"
-            }
-        },
+        libc::ENOSPC => "free some memory, or raise sysctl fs.epoll.max_user_watches",
+        libc::ENOMEM => memory_cure(),
         libc::EBADF => {
             "the program has closed the library's file descriptors; close the NIC and open it again"
         }

@@ -10,7 +10,6 @@ use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -20,8 +19,9 @@ use super::fork::PerProcess;
 use super::poller::Flag;
 use super::span::Span;
 use super::sync::{Lock, back_off};
+use super::thread::{self, Role, Thread};
 use super::userfault::{Event, Userfault};
-use super::{limits, maps, thread};
+use super::{limits, maps};
 
 /// Each can split a mapping in three, and by default a process may have 65,530 of those.
 const MAX_WATCHES: usize = 8192;
@@ -61,7 +61,7 @@ struct Shared {
 pub(crate) struct MemoryMonitor {
     shared: Weak<Shared>,
     stop: Arc<Flag>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<Thread>,
 }
 
 static CURRENT: PerProcess<Lock<Weak<MemoryMonitor>>> = PerProcess::new();
@@ -80,7 +80,7 @@ impl MemoryMonitor {
         let (shared, stop) = (Arc::downgrade(&owned), Arc::new(Flag::private()?));
         let started = Arc::new(Barrier::new(2));
         let (its_stop, its_start) = (stop.clone(), started.clone());
-        let thread = thread::spawn("vipl-memory", move || {
+        let thread = thread::spawn("vipl-memory", Role::Progress, move || {
             // Its first call on a thread may allocate.
             uncancelled(|| its_start.wait());
             owned.run(&its_stop);
@@ -123,7 +123,7 @@ impl MemoryMonitor {
 impl Drop for MemoryMonitor {
     fn drop(&mut self) {
         self.stop.raise();
-        self.thread.take().map(JoinHandle::join);
+        self.thread.take().map(Thread::join);
     }
 }
 

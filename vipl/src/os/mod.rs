@@ -7,6 +7,7 @@ pub(crate) mod driver;
 pub(crate) mod fence;
 pub(crate) mod fork;
 pub(crate) mod futex;
+pub(crate) mod heap;
 pub(crate) mod interfaces;
 pub(crate) mod limits;
 pub(crate) mod mapping;

@@ -1,10 +1,10 @@
 //! Sleeping until a `Waker` is called. Blocking calls, notify threads and futures all wait this way.
 
 use std::sync::Arc;
-use std::task::{Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use super::futex::Parker;
 use super::unwind::contain;
 
 /// When to give up. `None` is never.
@@ -18,29 +18,25 @@ pub(crate) fn earliest(a: Deadline, b: Deadline) -> Deadline {
     a.into_iter().chain(b).min()
 }
 
-struct Unparker(Thread);
-
-impl Wake for Unparker {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
+/// Calls `poll` until it is ready, asleep in between. `None` means that the deadline passed.
+pub(crate) fn block_until<T>(deadline: Deadline, poll: impl FnMut(&Waker) -> Poll<T>) -> Option<T> {
+    block_in(&Arc::default(), deadline, poll)
 }
 
-/// Calls `poll` until it is ready, asleep in between. `None` means that the deadline passed.
-pub(crate) fn block_until<T>(
+/// Likewise, in a parker that others can wake too.
+pub(crate) fn block_in<T>(
+    parker: &Arc<Parker>,
     deadline: Deadline,
     mut poll: impl FnMut(&Waker) -> Poll<T>,
 ) -> Option<T> {
-    let waker = Waker::from(Arc::new(Unparker(thread::current())));
+    let waker = Waker::from(parker.clone());
     loop {
         if let Poll::Ready(value) = poll(&waker) {
             return Some(value);
         }
         match deadline {
-            None => thread::park(),
-            Some(deadline) => {
-                thread::park_timeout(deadline.checked_duration_since(Instant::now())?)
-            }
+            None => parker.sleep(None, None),
+            Some(at) => parker.sleep(None, Some(at.checked_duration_since(Instant::now())?)),
         }
     }
 }

@@ -107,7 +107,6 @@ impl Poller {
     }
 
     /// Finds out whether it has, without waking anybody.
-    #[expect(dead_code)]
     pub(crate) fn check(&self) {
         self.epoll.check();
     }

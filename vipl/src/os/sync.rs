@@ -27,11 +27,11 @@ impl<T> Lock<T> {
 
     #[cold]
     fn lock_contended(&self) -> Guard<'_, T> {
+        // parking_lot's global table may be locked by, or list, threads that did not survive a
+        // fork, so a child never parks there.
         if !fork::is_child() {
             return self.0.lock();
         }
-        // parking_lot's global table may be locked by, or list, threads that did not survive the
-        // fork, so a child never parks there.
         let mut tries = 0;
         loop {
             if let Some(guard) = self.0.try_lock() {

@@ -1,24 +1,171 @@
 //! The library's threads.
+//!
+//! They are plain pthreads. One of `std::thread` registers thread-local destructors as it starts,
+//! which aborts the process if memory is short.
 
+mod scheduling;
+
+use std::ffi::{CString, c_int, c_void};
 use std::io;
-use std::thread::{Builder, JoinHandle};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+
+use super::futex::Parker;
+use super::unwind::contain;
+use super::{heap, limits};
+
+/// What a thread is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// It moves data for threads that may be spinning, and never spins itself.
+    Progress,
+    /// It runs the program's handlers or destructors.
+    Handler,
+}
+
+/// As much as Rust gives a thread, since wakers and subscribers run on ours.
+const LEAST_STACK: usize = 2 << 20;
+
+/// For the library's own frames beneath a handler's.
+const OWN_FRAMES: usize = 64 << 10;
+
+/// Called with true as each thread starts, and with false as it ends.
+pub(crate) static HOOK: OnceLock<fn(bool)> = OnceLock::new();
+
+/// Dropping it detaches the thread.
+pub(crate) struct Thread(libc::pthread_t);
+
+impl Thread {
+    pub(crate) fn join(self) {
+        // SAFETY: the thread has been neither joined nor detached.
+        unsafe { libc::pthread_join(ManuallyDrop::new(self).0, ptr::null_mut()) };
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // SAFETY: likewise.
+        unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
+type Body = Box<dyn FnOnce() + Send>;
 
 /// Starts a thread that takes none of the program's signals.
 pub(crate) fn spawn(
     name: &str,
+    role: Role,
     body: impl FnOnce() + Send + 'static,
-) -> io::Result<JoinHandle<()>> {
+) -> io::Result<Thread> {
+    heap::check()?;
+    // The kernel keeps 15 bytes of a name.
+    let name = CString::new(&name[..name.len().min(15)])?;
+    let start = Arc::new((AtomicBool::new(false), Parker::default()));
+    let own_start = start.clone();
+    let body = Box::new(move || {
+        // SAFETY: the name is a C string.
+        unsafe { libc::pthread_setname_np(libc::pthread_self(), name.as_ptr()) };
+        while !own_start.0.load(Acquire) {
+            own_start.1.sleep(None, None);
+        }
+        scheduling::limit_niceness();
+        body();
+    });
+
     let mut blocked = SigSet::all();
-    // These come from the thread's own faults. Blocking them would only bypass a crash handler.
-    for fault in [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL] {
-        blocked.remove(fault);
-    }
-    let original = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let thread = Builder::new().name(name.into()).spawn(body);
+    // These come from the thread's own acts. The kernel kills a thread that has them blocked, past
+    // any handler of a crash reporter, a sandbox or a debugger.
+    use Signal::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
+    [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS, SIGTRAP]
+        .into_iter()
+        .for_each(|own| blocked.remove(own));
+    let original = blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let thread = create(role, body);
     let _ = original.thread_set_mask();
-    thread
+
+    let thread = thread?;
+    scheduling::place(thread.0, role == Role::Progress);
+    start.0.store(true, Release);
+    start.1.unpark();
+    Ok(thread)
+}
+
+fn create(role: Role, body: Body) -> io::Result<Thread> {
+    extern "C" fn run(body: *mut c_void) -> *mut c_void {
+        let hook = HOOK.get();
+        hook.inspect(|hook| hook(true));
+        // SAFETY: it is the box that `create` gave up.
+        contain(unsafe { *Box::from_raw(body.cast::<Body>()) });
+        hook.inspect(|hook| hook(false));
+        ptr::null_mut()
+    }
+
+    let least = std::env::var("RUST_MIN_STACK").ok().and_then(|text| text.parse::<u32>().ok());
+    let least = LEAST_STACK.max(least.unwrap_or(0) as usize);
+    let (mut attributes, mut thread, mut usual) = (MaybeUninit::uninit(), 0, 0);
+    let (attributes, body) = (attributes.as_mut_ptr(), Box::into_raw(Box::new(body)));
+    // SAFETY: the attributes are initialised before their use. The box is the thread's, if it starts.
+    unsafe {
+        libc::pthread_attr_init(attributes);
+        libc::pthread_attr_getstacksize(attributes, &mut usual);
+        let room = if role == Role::Handler { usual.max(least) } else { least };
+        let stack = room + OWN_FRAMES + thread_local_bytes();
+        libc::pthread_attr_setstacksize(attributes, stack);
+        let status = libc::pthread_create(&mut thread, attributes, run, body.cast());
+        libc::pthread_attr_destroy(attributes);
+        if status == 0 {
+            return Ok(Thread(thread));
+        }
+        drop(Box::from_raw(body));
+        check_room_for(stack)?;
+        Err(limits::thread_error(io::Error::from_raw_os_error(status)))
+    }
+}
+
+/// `pthread_create` gives EAGAIN for the limit on threads, and also if it cannot map a stack.
+fn check_room_for(stack: usize) -> io::Result<()> {
+    let (access, flags) =
+        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    let len = stack + OWN_FRAMES;
+    // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+    unsafe {
+        match libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) {
+            libc::MAP_FAILED => return Err(limits::mapping_error(io::Error::last_os_error())),
+            start => libc::munmap(start, len),
+        };
+    }
+    Ok(())
+}
+
+/// The C library takes the thread-local variables of the program and its libraries out of each stack.
+fn thread_local_bytes() -> usize {
+    unsafe extern "C" fn add(object: *mut libc::dl_phdr_info, _: usize, sum: *mut c_void) -> c_int {
+        // SAFETY: the loader passes an object with that many headers, and our own pointer.
+        unsafe {
+            let headers =
+                (0..usize::from((*object).dlpi_phnum)).map(|at| &*(*object).dlpi_phdr.add(at));
+            for header in headers.filter(|header| header.p_type == libc::PT_TLS) {
+                *sum.cast::<usize>() += (header.p_memsz + header.p_align) as usize;
+            }
+        }
+        0
+    }
+
+    // Only what is loaded with the program counts, so once will do. Nor may a forked child ask, as
+    // it could inherit the loader's lock.
+    static BYTES: AtomicUsize = AtomicUsize::new(0);
+    let mut sum = BYTES.load(Relaxed);
+    if sum == 0 {
+        // SAFETY: `add` takes a pointer to a `usize`.
+        unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut sum).cast()) };
+        BYTES.store(sum, Relaxed);
+    }
+    sum
 }
 
 /// How much processor time the calling thread has used.

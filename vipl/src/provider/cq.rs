@@ -8,9 +8,10 @@ use super::mailbox::Task;
 use super::object::{Owner, object};
 use super::policy::arming::{Action, Arming};
 use super::policy::cq_activity::VisitCost;
+use crate::os::heap;
 use crate::os::readiness::Readiness;
 use crate::via::attributes::WorkQueue;
-use crate::via::error::{Error, Result};
+use crate::via::error::{Error, Result, warn_once};
 use crate::via::handle::Handle;
 use crate::via::limits::MAX_CQ_ENTRIES;
 
@@ -46,9 +47,8 @@ pub(crate) fn reserve(entries: &mut VecDeque<Entry>, size: usize) -> Result<()> 
         0 => Err(Error::parameter("a completion queue needs room for at least one entry")),
         1..=MAX_CQ_ENTRIES => {
             entries.shrink_to(size);
-            entries
-                .try_reserve(size.saturating_sub(entries.len()))
-                .map_err(|_| Error::resource("there is no memory for the entries"))
+            let more = size.saturating_sub(entries.len());
+            heap::fallibly(|| entries.try_reserve(more)).map_err(Error::memory)
         }
         _ => Err(Error::resource(format!(
             "a completion queue has at most {MAX_CQ_ENTRIES} entries, not {size}"
@@ -81,12 +81,24 @@ impl Cq {
 
     #[inline]
     pub(crate) fn push(&mut self, entry: Entry, count: usize, is_live: impl Fn(Handle) -> bool) {
-        if self.entries.len() + count > self.entries.capacity() {
-            self.entries.retain(|&(vi, _)| is_live(vi));
-            self.entries.reserve(self.entries.len() + count);
+        if self.entries.len() + count > self.entries.capacity() && !self.grow(count, is_live) {
+            return;
         }
         self.entries.extend(std::iter::repeat_n(entry, count));
         self.total += count as u64;
+    }
+
+    #[cold]
+    fn grow(&mut self, count: usize, is_live: impl Fn(Handle) -> bool) -> bool {
+        self.entries.retain(|&(vi, _)| is_live(vi));
+        let has_room = self.entries.try_reserve(self.entries.len() + count).is_ok()
+            || self.entries.try_reserve_exact(count).is_ok();
+        if !has_room {
+            warn_once!(
+                "a full completion queue has lost entries, as there is no memory to grow it; create it larger"
+            );
+        }
+        has_room
     }
 
     #[inline]

@@ -1,7 +1,6 @@
 //! What the NIC handles of one device share. It goes with the last close.
 
 use std::net::SocketAddr;
-use std::thread::JoinHandle;
 
 use super::mailbox::Mailbox;
 use crate::connect::device::DeviceConfig;
@@ -12,7 +11,8 @@ pub(crate) struct Device {
     pub(crate) name: String,
     pub(crate) config: Lock<DeviceConfig>,
     pub(crate) mailbox: Mailbox,
-    pub(crate) progress_thread: Lock<Option<JoinHandle<()>>>,
+    /// Held while the progress thread is joined, so that a second stop does not return early.
+    pub(crate) stopping: Lock<()>,
 }
 
 /// What `VipQueryNic` reports besides the limits.

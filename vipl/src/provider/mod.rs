@@ -39,10 +39,12 @@ pub use self::api::srq::{create_srq, srq_len, srq_notify, srq_post, srq_reclaim}
 pub use self::api::suspend::{DEFAULT_ABSENCE, resume, suspend};
 pub use self::api::teardown::{close_nic, destroy_cq, destroy_srq, destroy_vi};
 pub use self::api::vi::{
-    ViQueues, create_vi, query_vi, set_user_data, set_vi_attributes, user_data, vi_attributes,
+    ConnectionEnd, ViQueues, connection_end, create_vi, query_vi, set_user_data, set_vi_attributes,
+    user_data, vi_attributes,
 };
 pub use self::api::work::{
-    done, done_inline, forget_waker, notify, post, post_atomic, post_inline, queue_event, wait,
+    done, done_inline, forget_waker, notify, post, post_atomic, post_inline, queue_event, sources,
+    wait,
 };
 pub use self::cq::CqHandler;
 pub use self::device::NicInfo;

@@ -14,7 +14,9 @@ use super::srq::Srq;
 use super::vi::Vi;
 use crate::connect::names::Names;
 use crate::link::endpoint::Leniency;
+use crate::os::caller::Caller;
 use crate::os::fork::PerProcess;
+use crate::os::heap;
 use crate::os::mapping::Mapping;
 use crate::os::park::Sleepers;
 use crate::os::sync::{Guard, Lock};
@@ -86,9 +88,9 @@ pub(super) struct ViEntry {
 #[derive(Default)]
 pub(super) struct RefCount {
     pub(super) attempts: usize,
-    pub(super) blocked: usize,
+    pub(super) blocked: Vec<&'static Caller>,
     /// Blocked callers that a disconnect has woken, and waits for.
-    pub(super) woken: usize,
+    pub(super) woken: Vec<&'static Caller>,
 }
 
 /// It owns a region of `via::region`'s table.
@@ -166,6 +168,7 @@ impl Nic {
         make: impl FnOnce(Handle, Owner) -> T,
         entry: impl FnOnce(Owned<T>) -> E,
     ) -> Result<Handle> {
+        heap::reserve_entry(table).map_err(Error::memory)?;
         let owner = Owner { context: self.context.clone(), key: table.vacant_key() };
         let object = Owned::new(|handle| make(handle, owner))?;
         let handle = object.handle();

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::context::Context;
 use crate::os::fork::PerProcess;
+use crate::os::heap;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::slots::{Locked, Slots};
@@ -40,7 +41,7 @@ pub(crate) trait Object: Sized + Send + 'static {
 
     #[inline(always)]
     fn find(handle: Handle) -> Option<Locked<'static, Self>> {
-        Self::storage().0.get().lock(handle)
+        Self::storage().0.started()?.lock(handle)
     }
 
     #[inline(always)]
@@ -56,12 +57,12 @@ pub(crate) trait Object: Sized + Send + 'static {
 
     /// Like `find`, but gives `None` too if the object is busy. See `BiasedLock::try_lock`.
     fn try_lock(handle: Handle, crowd: usize) -> Option<Locked<'static, Self>> {
-        Self::storage().0.get().try_lock(handle, crowd)
+        Self::storage().0.started()?.try_lock(handle, crowd)
     }
 
     #[inline(always)]
     fn is_live(handle: Handle) -> bool {
-        Self::storage().0.get().is_live(handle)
+        Self::storage().0.started().is_some_and(|slots| slots.is_live(handle))
     }
 }
 
@@ -104,6 +105,8 @@ pub(crate) struct Owned<T> {
 
 impl<T: Object> Owned<T> {
     pub(crate) fn new(make: impl FnOnce(Handle) -> T) -> Result<Self> {
+        let growth = T::storage().0.started().map_or(Slots::<T>::FIRST_BYTES, Slots::growth);
+        heap::check_for(growth).map_err(Error::memory)?;
         let handle = T::storage().0.get().insert(make).ok_or_else(|| {
             Error::resource(format!("the process has no room for another {}", T::KIND))
         })?;

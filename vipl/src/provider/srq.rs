@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 use super::handlers::Notify;
 use super::object::{Object, Owner, object};
 use crate::link::endpoint::ReceivePool;
+use crate::os::heap;
 use crate::via::handle::Handle;
 use crate::via::pins::Pins;
 use crate::via::queue::Posted;
@@ -33,6 +34,14 @@ impl Srq {
     pub(super) fn new(owner: Owner, pins: Pins) -> Self {
         let (descriptors, starved, is_starved, low_water, notify) = Default::default();
         Self { owner, pins, descriptors, starved, is_starved, low_water, notify }
+    }
+
+    /// Makes room for another handler, also for when all of them fall due.
+    pub(super) fn reserve_handler(&mut self) -> std::io::Result<()> {
+        heap::fallibly(|| {
+            self.low_water.try_reserve(1)?;
+            self.notify.handlers.try_reserve(self.low_water.len() + 1)
+        })
     }
 
     pub(super) fn notify_below(&mut self, level: usize, handler: LowWaterHandler) {

@@ -12,6 +12,7 @@ use super::object::Object;
 use super::policy::spin::{Spin, Turn, reads_clock};
 use super::process::Blocked;
 use super::vi::{Vi, with_vi};
+use crate::os::caller::Caller;
 use crate::os::futex::Parker;
 use crate::os::park::{Deadline, Wakeups};
 use crate::transport::WaitSource;
@@ -84,8 +85,9 @@ impl Reference {
         let (nic, key) = Nic::of::<Vi>(vi).ok()?;
         let mut tables = nic.tables().ok()?;
         let epoch = Vi::find(vi).filter(|vi| vi.completions.has_sleeper(waker))?.epoch;
-        tables.vis[key].refs.blocked += 1;
+        tables.vis[key].refs.blocked.push(Caller::current());
         drop(tables);
+        let _ = nic.context.device.mailbox.check_descriptors();
         Some(Self { vi, nic, key, epoch })
     }
 }
@@ -94,10 +96,13 @@ impl Drop for Reference {
     fn drop(&mut self) {
         let mut woken = Wakeups::default();
         let (Ok(mut tables), Some(vi)) = (self.nic.tables(), Vi::find(self.vi)) else { return };
-        if vi.epoch == self.epoch {
-            tables.vis[self.key].refs.blocked -= 1;
-        } else {
-            tables.vis[self.key].refs.woken -= 1;
+        let refs = &mut tables.vis[self.key].refs;
+        let holders = if vi.epoch == self.epoch { &mut refs.blocked } else { &mut refs.woken };
+        // It has gone already, if a signal handler on this thread has disconnected the VI.
+        if let Some(index) = holders.iter().position(|caller| caller.is_current()) {
+            holders.swap_remove(index);
+        }
+        if vi.epoch != self.epoch {
             tables.releases.release(&mut woken);
         }
     }

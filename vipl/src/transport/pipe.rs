@@ -23,6 +23,8 @@ pub(crate) enum Failure {
     Undelivered,
     Malformed,
     Device,
+    /// On this side.
+    OutOfMemory,
 }
 
 bitflags::bitflags! {

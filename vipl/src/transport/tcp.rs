@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use self::watch::{CHECK_EVERY, DeliveryWatch, Sample};
 use super::pipe::{Batched, CallerWakeup, Failure, Interest, Pipe, RecordFlags, WaitSource};
+use crate::os::heap;
 use crate::os::park::Deadline;
 use crate::os::pipe_socket::PipeSocket;
 use crate::os::poller::{Interest as EpollFlags, QUIET, Watched};
@@ -48,20 +49,25 @@ pub(crate) struct TcpPipe {
 impl TcpPipe {
     pub(crate) fn new(socket: Watched<Arc<Socket>>) -> Self {
         socket.watch(QUIET);
+        // Now, so that no message of the peer's can find memory short.
+        let buffers = heap::with_capacity(STAGING)
+            .and_then(|staged| Ok((staged, heap::with_capacity(READ_AHEAD)?)));
+        let failure = buffers.is_err().then_some(Failure::OutOfMemory);
+        let (staged, input) = buffers.unwrap_or_default();
         Self {
             socket: PipeSocket::new(socket, QUIET),
             interest: QUIET,
             lent: EpollFlags::empty(),
-            staged: Vec::new(),
+            staged,
             accepted: 0,
             departed: 0,
             writable_when_sent: false,
-            write_failed: false,
-            input: Vec::new(),
+            write_failed: failure.is_some(),
+            input,
             taken: 0,
             peeked: 0,
             emptied: false,
-            failure: None,
+            failure,
             spans: Vec::new(),
             acknowledged: 0,
             watch: None,

@@ -25,6 +25,8 @@ pub enum CloseReason {
     ProtocolError,
     /// The RDMA device failed or was removed.
     DeviceFailed,
+    /// This side had no memory for the connection, or for a message that came before its receive.
+    OutOfMemory,
 }
 
 impl CloseReason {
@@ -47,6 +49,7 @@ impl fmt::Display for CloseReason {
                 write!(f, "a fault on the peer's side ended the connection: {fault}")
             }
             Self::ProtocolError => f.write_str("the peer broke the protocol"),
+            Self::OutOfMemory => f.write_str("this side has run out of memory"),
             Self::DeviceFailed => f.write_str("the RDMA device failed"),
         }
     }

@@ -108,6 +108,12 @@ impl Error {
         Self::resource(format!("cannot {what}: {cause}{cure}")).with_source(cause).logged()
     }
 
+    /// For a failure of `os::heap`.
+    #[cold]
+    pub(crate) fn memory(cause: io::Error) -> Self {
+        Self::system("get memory", &cause)
+    }
+
     /// Logs a failure that the user can mend. A C program sees only the code.
     pub(crate) fn logged(self) -> Self {
         warn_once!(target: "vipl::error", "{self}");

@@ -1,7 +1,10 @@
 //! A work queue: posted descriptors, which finish and leave in posting order.
 
+use std::io;
+
 use super::descriptor::DescriptorAddress;
 use super::status::{Operation, Status};
+use crate::os::heap;
 
 /// A posted descriptor. The descriptor's own links and `Status` are the program's to scribble on,
 /// so all that the library relies on is here.
@@ -61,11 +64,8 @@ impl Queue {
     }
 
     #[inline(always)]
-    pub(crate) fn push(&mut self, posted: Posted) {
-        if !self.has_room() {
-            self.grow();
-        }
-        self.push_in_room(posted);
+    pub(crate) fn make_room(&mut self) -> io::Result<()> {
+        if self.has_room() { Ok(()) } else { self.grow() }
     }
 
     #[inline(always)]
@@ -77,10 +77,14 @@ impl Queue {
 
     /// In two copies of a ring, each position still finds its descriptor.
     #[cold]
-    fn grow(&mut self) {
+    fn grow(&mut self) -> io::Result<()> {
         let (address, operation, status) = (DescriptorAddress(0), Operation::Send, Status(0));
         let filler = Posted { address, region: 0, segments: 0, operation, status };
-        self.ring = if self.ring.is_empty() { vec![filler; 4] } else { self.ring.repeat(2) }.into();
+        let half = if self.ring.is_empty() { &[filler; 2] } else { &*self.ring };
+        let mut ring = heap::with_capacity(2 * half.len())?;
+        ring.extend([half, half].into_iter().flatten());
+        self.ring = ring.into();
+        Ok(())
     }
 
     /// The unfinished descriptor that has `index` unfinished ones before it.

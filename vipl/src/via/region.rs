@@ -10,8 +10,10 @@ use std::sync::{Arc, OnceLock};
 use slab::Slab;
 
 use super::attributes::{Access, MemAttributes};
+use super::error::{Error, Result};
 use super::handle::Handle;
 use crate::os::fork::{Fd, PerProcess};
+use crate::os::heap;
 use crate::os::span::Span;
 use crate::os::sync::Lock;
 
@@ -87,21 +89,27 @@ fn slot(handle: MemHandle) -> Option<&'static Slot> {
     Some(&slots[handle as usize & (slots.len() - 1)])
 }
 
-/// Stores a region, unless the process has too many.
-pub(crate) fn insert(region: Region) -> Option<MemHandle> {
+pub(crate) fn insert(region: Region) -> Result<MemHandle> {
+    heap::check().map_err(Error::memory)?;
     let table = TABLE.get();
     let mut used = table.used.lock();
-    let level = (0..LEVELS).find(|&level| used[level] < level_size(level) / 2)?;
+    let level = (0..LEVELS).find(|&level| used[level] < level_size(level) / 2);
+    let level =
+        level.ok_or_else(|| Error::resource("the process has no room for another region"))?;
+    if table.levels[level].get().is_none() {
+        let mut slots = heap::with_capacity(level_size(level)).map_err(Error::memory)?;
+        slots.resize_with(level_size(level), || Lock::new(None));
+        table.levels[level].get_or_init(|| slots.into());
+    }
     used[level] += 1;
-    table.levels[level].get_or_init(|| (0..level_size(level)).map(|_| Lock::new(None)).collect());
     drop(used);
     loop {
         let counter = COUNTERS[level].fetch_add(1, Ordering::Relaxed) % (1 << COUNTER_BITS);
         let handle = (level as u32) << COUNTER_BITS | counter;
-        let mut slot = slot(handle)?.lock();
+        let mut slot = slot(handle).expect("the level exists").lock();
         if slot.is_none() && handle != 0 && handle != MemHandle::MAX {
             *slot = Some((handle, Box::new(region)));
-            return Some(handle);
+            return Ok(handle);
         }
     }
 }

@@ -51,6 +51,18 @@ impl<T> Default for Slots<T> {
 }
 
 impl<T> Slots<T> {
+    /// What `default` allocates.
+    pub(crate) const FIRST_BYTES: usize =
+        CHUNK * size_of::<CachePadded<Slot<T>>>() + CHUNKS * size_of::<OnceLock<Chunk<T>>>();
+
+    /// At most how many bytes the next `insert` adds to the tables.
+    pub(crate) fn growth(&self) -> usize {
+        match self.indices.lock().len() {
+            len @ 1.. if len % CHUNK == 0 => Self::FIRST_BYTES + 2 * len * size_of::<[usize; 2]>(),
+            _ => 0,
+        }
+    }
+
     /// Stores the object that `make` builds around its new handle, unless every slot is taken.
     pub(crate) fn insert(&self, make: impl FnOnce(Handle) -> T) -> Option<Handle> {
         let mut indices = self.indices.lock();

@@ -125,6 +125,10 @@ pub fn cq_wait(cq: Handle, timeout: Option<Duration>) -> Result<(Handle, WorkQue
     {
         return result;
     }
+    if timeout != Some(Duration::ZERO) {
+        let device = Cq::lock(cq)?.owner.context.device.clone();
+        let _ = device.mailbox.check_descriptors();
+    }
     block_on_cq(cq, deadline_after(timeout))?.ok_or_else(|| timed_out("a completion"))
 }
 

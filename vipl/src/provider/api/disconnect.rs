@@ -34,13 +34,14 @@ pub fn poll_disconnected(vi: Handle, waker: &Waker) -> Poll<Result<()>> {
 /// `VipDisconnect`.
 pub fn disconnect(vi: Handle) -> Result<()> {
     let (nic, key) = Nic::of::<Vi>(vi)?;
+    let _ = nic.context.device.mailbox.check_descriptors();
     begin_disconnect(vi)?;
     // From here on, a dead handle means that another thread has finished the job.
     let _ = block_on_vi(vi, None, poll_idle);
     wake_blocked_callers(&nic, key, vi);
     block_on(|waker| {
         let mut tables = nic.tables.lock();
-        if tables.is_closed || !Vi::is_live(vi) || tables.vis[key].refs.woken == 0 {
+        if tables.is_closed || !Vi::is_live(vi) || tables.vis[key].refs.woken.is_empty() {
             return Poll::Ready(());
         }
         tables.releases.add(waker);
@@ -54,7 +55,10 @@ fn wake_blocked_callers(nic: &Nic, key: usize, handle: Handle) {
     let _woken = {
         let (Ok(mut tables), Some(mut vi)) = (nic.tables(), Vi::find(handle)) else { return };
         let refs = &mut tables.vis[key].refs;
-        refs.woken += std::mem::take(&mut refs.blocked);
+        refs.woken.append(&mut refs.blocked);
+        // A wait of this thread's has been interrupted by a signal handler, and cannot end before it.
+        refs.woken.retain(|caller| !caller.is_current());
+        tables.releases.release(&mut vi.completions.woken);
         vi.epoch += 1;
         vi.completions.wake_all();
         std::mem::take(&mut vi.completions.woken)

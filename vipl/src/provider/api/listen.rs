@@ -17,7 +17,7 @@ use crate::provider::object::{Object, stale};
 use crate::provider::process::{Blocked, check_awake};
 use crate::provider::wait::timed_out;
 use crate::via::attributes::ViAttributes;
-use crate::via::error::Result;
+use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 
 /// A connection request.
@@ -116,6 +116,11 @@ pub fn forget_listener_waker(handle: Handle, waker: &Waker) {
 }
 
 fn wait_until(handle: Handle, deadline: Deadline) -> Result<RequestInfo> {
+    let device = Listener::lock(handle)?.owner.context.device.clone();
+    device
+        .mailbox
+        .check_descriptors()
+        .map_err(|error| Error::system("wait for a request", &error))?;
     let (_blocked, mut used) = (Blocked::new(), None);
     let result =
         block_until(deadline, |waker| listener_poll(handle, Some(used.insert(waker.clone()))));

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::os::heap;
 use crate::os::mapping::{Mapping, memory_file};
 use crate::os::span::Span;
 use crate::provider::nic::{Nic, RegionEntry, Tables, Uses, check_limit};
@@ -91,6 +92,7 @@ fn add(
     check_limit(tables.regions.len() + 1, MAX_REGIONS, "memory regions")?;
     let bytes = tables.registered_bytes + span.len as u64;
     check_limit(bytes as usize, MAX_REGISTERED_BYTES as usize, "registered bytes")?;
+    heap::reserve_entry(&mut tables.regions).map_err(Error::memory)?;
     let key = tables.regions.vacant_key();
     let region = Region {
         nic: nic.context.nic,
@@ -101,8 +103,7 @@ fn add(
         retired: false,
         pinned_by: Default::default(),
     };
-    let handle = region::insert(region)
-        .ok_or_else(|| Error::resource("the process has no room for another region"))?;
+    let handle = region::insert(region)?;
     tables.regions.insert(RegionEntry { handle, uses, allocation });
     tables.registered_bytes = bytes;
     tables.acquire(uses);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::connect::device::DeviceConfig;
 use crate::link::endpoint::Leniency;
+use crate::os::heap;
 use crate::os::sync::Lock;
 use crate::provider::context::Context;
 use crate::provider::device::{Device, NicInfo};
@@ -13,7 +14,7 @@ use crate::provider::nic::{Nic, REGISTRY};
 use crate::provider::object::Owned;
 use crate::provider::process::{PROCESS, check_awake};
 use crate::provider::progress;
-use crate::via::error::Result;
+use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::settings::{Overrides, Settings};
 
@@ -23,6 +24,7 @@ pub fn open_nic(name: &str) -> Result<Handle> {
 }
 
 pub(crate) fn open_nic_with(name: &str, overrides: &Overrides) -> Result<Handle> {
+    heap::check().map_err(Error::memory)?;
     let config = DeviceConfig::with_settings(name, Settings::read(overrides)?)?;
     let leniency = match config.settings.strict {
         true => Leniency::Strict,
@@ -32,7 +34,9 @@ pub(crate) fn open_nic_with(name: &str, overrides: &Overrides) -> Result<Handle>
     // Before the progress thread starts, as this is quick only while there is one thread.
     crate::os::fence::register();
     let mut registry = REGISTRY.get().lock();
-    let known = registry.devices().find(|device| *device.config.lock() == config).cloned();
+    // Each is checked before a new device can get the numbers of descriptors that were closed.
+    let sound = registry.devices().filter(|device| device.mailbox.check_descriptors().is_ok());
+    let known = sound.filter(|device| *device.config.lock() == config).last().cloned();
     let device = known.map_or_else(|| start_device(name, config), Ok)?;
     let key = registry.nics.vacant_key();
     let made = Owned::new(|nic| {
@@ -60,7 +64,7 @@ fn start_device(name: &str, config: DeviceConfig) -> Result<Arc<Device>> {
         name: name.into(),
         config: Lock::new(config),
         mailbox: Mailbox::new(),
-        progress_thread: Lock::new(None),
+        stopping: Lock::new(()),
     });
     progress::start(&device).map(|()| device)
 }

@@ -3,6 +3,7 @@
 use std::task::Poll;
 
 use crate::link::admit;
+use crate::os::heap;
 use crate::provider::handlers::Job;
 use crate::provider::nic::{Counted, Nic, Uses, check_limit};
 use crate::provider::object::Object;
@@ -55,6 +56,7 @@ pub(crate) unsafe fn srq_post_in(
             "the queue already holds {MAX_QUEUE_DEPTH} descriptors"
         )));
     }
+    heap::reserve(&mut srq.descriptors).map_err(Error::memory)?;
     let (posted, _) = admit(&mut srq.pins, descriptor, region, WorkQueue::Recv, Path::General)
         .ok_or_else(|| Error::parameter(ErrorCode::PostDescriptor.to_string()).logged())?;
     srq.descriptors.push_back(posted);
@@ -85,6 +87,7 @@ pub fn srq_notify(handle: Handle, level: usize, handler: LowWaterHandler) -> Res
             "the low-water level {level} is not from 1 to {MAX_QUEUE_DEPTH}"
         )));
     }
+    srq.reserve_handler().map_err(Error::memory)?;
     srq.notify.start(&srq.owner.context.threads, "vipl-notify-srq", move |_| next_call(handle))?;
     srq.notify_below(level, handler);
     Ok(())

@@ -29,7 +29,7 @@ const LINGER_LOOK: Duration = Duration::from_micros(200);
 /// Steps 2 to 4 of `VipDestroyVi`.
 fn check_destroyable(refs: &RefCount, vi: &Vi) -> Result<()> {
     let (callers, send, recv) =
-        (refs.blocked + refs.woken, vi.endpoint.send.len(), vi.endpoint.recv.len());
+        (refs.blocked.len() + refs.woken.len(), vi.endpoint.send.len(), vi.endpoint.recv.len());
     let state = vi.connection.state();
     Err(if refs.attempts != 0 {
         Error::resource(
@@ -135,6 +135,7 @@ pub fn destroy_srq(handle: Handle) -> Result<()> {
 pub fn close_nic(handle: Handle) -> Result<()> {
     let _span = debug_span!(target: TARGET, "close", nic = %handle).entered();
     let nic = retire_nic(handle)?;
+    let _ = nic.context.device.mailbox.check_descriptors();
     let (context, closed) = (&nic.context, Tables { is_closed: true, ..Default::default() });
     let mut tables = std::mem::replace(&mut *nic.tables.lock(), closed);
     debug!(target: TARGET, vis = tables.vis.len(), regions = tables.regions.len(), "closing");

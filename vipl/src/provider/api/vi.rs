@@ -112,6 +112,23 @@ pub fn set_vi_attributes(handle: Handle, attributes: ViAttributes, ptag: Handle)
     Ok(())
 }
 
+/// Names one end of a connection, in a way that the other end can work out.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConnectionEnd([u8; 16], bool);
+
+impl ConnectionEnd {
+    /// The peer's end.
+    pub fn other(self) -> Self {
+        Self(self.0, !self.1)
+    }
+}
+
+/// The VI's end of its connection, if it has one.
+pub fn connection_end(vi: Handle) -> Option<ConnectionEnd> {
+    let session = Vi::find(vi)?.connection.remote()?.peer.session;
+    Some(ConnectionEnd(session.token, session.was_client))
+}
+
 /// `VipSetUserData`.
 pub fn set_user_data(vi: Handle, data: usize) -> Result<()> {
     with_vi(vi, |vi| vi.user_data = data)

@@ -1,5 +1,6 @@
 //! Posting descriptors and taking them back. Nothing here takes the NIC mutex until it must sleep.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -12,10 +13,11 @@ use crate::provider::process::check_awake;
 use crate::provider::vi::{Dequeued, Vi, ViHandler, with_vi};
 use crate::provider::wait::{block_on_vi, spin, timed_out, yield_if_due};
 use crate::via::attributes::WorkQueue;
-use crate::via::descriptor::DescriptorAddress;
+use crate::via::descriptor::{DescriptorAddress, control};
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::path::Path;
+use crate::via::pins::Pins;
 use crate::via::region::MemHandle;
 
 /// The commonest cases of `post`, in code to be inlined. False if it takes that to post.
@@ -29,7 +31,9 @@ pub unsafe fn post_inline(
     descriptor: DescriptorAddress,
     region: MemHandle,
 ) -> bool {
-    Vi::enter(vi).is_some_and(|mut vi| vi.post_inline(queue, descriptor, region.into()))
+    // A closure here would be shared by both queues, and not inlined.
+    let Some(mut vi) = Vi::enter(vi) else { return false };
+    vi.post_inline(queue, descriptor, region.into())
 }
 
 /// `VipPostSend` and `VipPostRecv`.
@@ -43,11 +47,10 @@ pub unsafe fn post(
     descriptor: DescriptorAddress,
     region: MemHandle,
 ) -> Result<()> {
-    // SAFETY: as the caller promises.
-    unsafe { post_in(vi, queue, descriptor, region.into()) }
+    post_general(vi, descriptor, region.into(), queue)
 }
 
-/// Like `post`. With `TRUSTED` for a region, every refusal is an error, and changes nothing.
+/// Like `post_inline`, and then `post`. With `TRUSTED` for a region, every refusal is an error, and changes nothing.
 ///
 /// # Safety
 /// As for `post`. A trusted descriptor is whole and aligned.
@@ -101,6 +104,30 @@ pub(crate) unsafe fn post_atomic_in(
     region: u64,
 ) -> Result<()> {
     with_vi(vi, |vi| vi.post_atomic(descriptor, region))?
+}
+
+/// The ranges that a send or an RDMA write would read, if it were posted now.
+///
+/// # Safety
+/// As for `post`.
+pub unsafe fn sources(
+    vi: Handle,
+    address: DescriptorAddress,
+    region: MemHandle,
+) -> Vec<Range<usize>> {
+    let list = |pins: &mut Pins| {
+        let count = pins.descriptor(address, region.into(), 0, Path::General)?.segment_count();
+        let descriptor = pins.descriptor(address, region.into(), count, Path::General)?;
+        let first = match descriptor.control() & !(control::IMMEDIATE | control::FENCE) {
+            control::OP_SENDRECV => 0,
+            control::OP_RDMA_WRITE => 1,
+            _ => return None,
+        };
+        let segments = (first..count).map(|index| descriptor.segment(index));
+        let spans = segments.filter(|it| pins.covers(it.region, it.span(), Path::General));
+        Some(spans.map(|it| it.span().address..it.span().address + it.span().len).collect())
+    };
+    Vi::find(vi).and_then(|mut vi| list(&mut vi.endpoint.pins)).unwrap_or_default()
 }
 
 /// The commonest cases of `done`, in code to be inlined. `None` if it takes that to tell.

@@ -6,13 +6,14 @@ use std::task::Poll;
 
 use super::join::Activity;
 use super::threads::{HandlerThread, HandlerThreads, Job};
+use crate::os::heap;
 use crate::os::sync::Lock;
 use crate::via::descriptor::DescriptorAddress;
 use crate::via::error::{ErrorCode, Result, warn_once};
 use crate::via::handle::Handle;
 use crate::via::status::Operation;
 
-/// Beyond this many that the handler has not seen, only lost connections are still queued.
+/// Beyond this many that the handler has not seen, or without memory, only lost connections are still queued.
 const MAX_QUEUED: usize = 1 << 16;
 
 /// `VIP_ERROR_DESCRIPTOR`.
@@ -50,7 +51,11 @@ impl ErrorQueue {
     #[cold]
     pub(crate) fn push(&self, report: ErrorReport) {
         let (mut state, is_loss) = (self.0.lock(), report.code == ErrorCode::ConnectionLost);
-        if state.handler.is_some() && (state.reports.len() < MAX_QUEUED || is_loss) {
+        let has_room = |reports: &mut VecDeque<_>| match is_loss {
+            true => reports.try_reserve(1).is_ok(),
+            false => reports.len() < MAX_QUEUED && heap::reserve(reports).is_ok(),
+        };
+        if state.handler.is_some() && has_room(&mut state.reports) {
             state.reports.push_back(report);
             state.thread.iter().for_each(|thread| thread.wake());
         }

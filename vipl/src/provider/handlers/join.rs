@@ -1,13 +1,14 @@
 //! The graph of which handler waits for which, so that no join ever closes a cycle.
 
 use std::cell::RefCell;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::Poll;
 
 use crate::os::fork::PerProcess;
 use crate::os::park::{Sleepers, Wakeups, block_on};
 use crate::os::sync::Lock;
+use crate::os::unwind::contain;
 
 /// Something that a destroy may have to wait for: a whole thread, or one call of the error handler.
 #[derive(Default)]
@@ -24,21 +25,23 @@ struct Node {
 static GRAPH: PerProcess<Lock<()>> = PerProcess::new();
 
 thread_local! {
-    static CURRENT: RefCell<Option<Arc<Activity>>> = const { RefCell::new(None) };
+    /// It is empty by the time that a thread ends. Registering a destructor could abort.
+    static CURRENT: ManuallyDrop<RefCell<Option<Arc<Activity>>>> =
+        const { ManuallyDrop::new(RefCell::new(None)) };
 }
 
 pub(crate) fn is_in_handler() -> bool {
-    CURRENT.try_with(|current| current.borrow().is_some()).unwrap_or(false)
+    CURRENT.with(|current| current.borrow().is_some())
 }
 
 impl Activity {
     /// Does `work` as this activity. An enclosing one waits for it.
     pub(super) fn run(self: &Arc<Self>, work: impl FnOnce()) {
-        let outer = CURRENT.replace(Some(self.clone()));
+        let outer = CURRENT.with(|current| current.replace(Some(self.clone())));
         outer.iter().for_each(|outer| outer.0.lock().waits_for = Some(self.clone()));
-        catch_panic(work);
+        contain(work);
         outer.iter().for_each(|outer| outer.0.lock().waits_for = None);
-        CURRENT.set(outer);
+        CURRENT.with(|current| current.replace(outer));
         let (mut woken, mut node) = (Wakeups::default(), self.0.lock());
         node.is_over = true;
         node.sleepers.release(&mut woken);
@@ -51,7 +54,7 @@ impl Activity {
 
     /// Waits until it is over. False, at once, if it is itself waiting for the caller.
     pub(super) fn wait(self: &Arc<Self>) -> bool {
-        let own = CURRENT.try_with(|current| current.borrow().clone()).ok().flatten();
+        let own = CURRENT.with(|current| current.borrow().clone());
         if let Some(own) = &own {
             let _graph = GRAPH.get().lock();
             if std::iter::successors(Some(self.clone()), |next| next.0.lock().waits_for.clone())
@@ -72,9 +75,4 @@ impl Activity {
         own.iter().for_each(|own| own.0.lock().waits_for = None);
         true
     }
-}
-
-/// A handler that panics has been reported by the panic hook, and must not take the thread along.
-pub(super) fn catch_panic(work: impl FnOnce()) {
-    let _ = catch_unwind(AssertUnwindSafe(work));
 }

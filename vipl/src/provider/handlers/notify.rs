@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use super::threads::{HandlerThread, HandlerThreads, Job};
+use crate::os::heap;
 use crate::provider::process::check_awake;
-use crate::via::error::Result;
+use crate::via::error::{Error, Result};
 
 pub(crate) struct Notify<H> {
     pub(crate) handlers: VecDeque<H>,
@@ -20,7 +21,7 @@ impl<H> Default for Notify<H> {
 }
 
 impl<H> Notify<H> {
-    /// Starts the thread, unless it runs already.
+    /// Starts the thread, unless it runs already, and makes room for another handler.
     pub(crate) fn start(
         &mut self,
         threads: &HandlerThreads,
@@ -28,6 +29,7 @@ impl<H> Notify<H> {
         next: impl FnMut(&Waker) -> Poll<Option<Job>> + Send + 'static,
     ) -> Result<()> {
         check_awake()?;
+        heap::check().and_then(|()| heap::reserve(&mut self.handlers)).map_err(Error::memory)?;
         if self.thread.is_none() {
             self.thread = Some(threads.start(name, next)?);
         }

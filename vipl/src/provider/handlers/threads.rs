@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::{Poll, Waker};
-use std::thread::{JoinHandle, Thread};
 
 use rustc_hash::FxHashMap;
 
-use super::join::{Activity, catch_panic};
-use crate::os::park::block_on;
+use super::join::Activity;
+use crate::os::futex::Parker;
+use crate::os::park::block_in;
 use crate::os::sync::Lock;
-use crate::os::thread::spawn;
+use crate::os::thread::{Role, Thread, spawn};
+use crate::os::unwind::contain;
 use crate::via::error::{Error, Result};
 
 pub(crate) type Job = Box<dyn FnOnce() + Send>;
@@ -18,9 +19,10 @@ pub(crate) type Job = Box<dyn FnOnce() + Send>;
 pub(crate) struct HandlerThread {
     life: Arc<Activity>,
     cancelled: Arc<AtomicBool>,
-    busy: Arc<AtomicBool>,
-    thread: Thread,
-    joinable: Lock<Option<JoinHandle<()>>>,
+    /// Whether it has a job. It is locked while the thread looks for one.
+    busy: Arc<Lock<bool>>,
+    parker: Arc<Parker>,
+    joinable: Lock<Option<Thread>>,
     /// Its join was skipped, so it is reaped later.
     is_orphan: AtomicBool,
 }
@@ -34,12 +36,12 @@ impl HandlerThread {
 
     /// Has it look for a job.
     pub(crate) fn wake(&self) {
-        self.thread.unpark();
+        self.parker.unpark();
     }
 
-    /// Whether it has a job, or is looking for one.
+    /// Whether it is running the program's code. No lock may be held.
     pub(crate) fn is_busy(&self) -> bool {
-        self.busy.load(SeqCst)
+        *self.busy.lock()
     }
 
     fn join(&self) -> bool {
@@ -47,7 +49,7 @@ impl HandlerThread {
         let is_over = self.life.wait();
         // The lock is held throughout, so that a second joiner does not return early.
         if is_over && let Some(thread) = self.joinable.lock().take() {
-            let _ = thread.join();
+            thread.join();
         }
         is_over
     }
@@ -67,29 +69,31 @@ impl HandlerThreads {
         name: &str,
         mut next: impl FnMut(&Waker) -> Poll<Option<Job>> + Send + 'static,
     ) -> Result<Arc<HandlerThread>> {
-        let (life, cancelled, busy): (Arc<Activity>, Arc<AtomicBool>, Arc<AtomicBool>) =
+        let (life, cancelled, busy): (Arc<Activity>, Arc<AtomicBool>, Arc<Lock<bool>>) =
             Default::default();
         let (own_life, is_cancelled, is_busy) = (life.clone(), cancelled.clone(), busy.clone());
+        let parker = Arc::<Parker>::default();
+        let own_parker = parker.clone();
         let body = move || {
             own_life.run(|| {
-                while let Some(job) = block_on(|waker| {
-                    is_busy.store(true, SeqCst);
+                while let Some(Some(job)) = block_in(&own_parker, None, |waker| {
+                    let mut is_busy = is_busy.lock();
                     let job =
                         if is_cancelled.load(SeqCst) { Poll::Ready(None) } else { next(waker) };
-                    is_busy.store(matches!(job, Poll::Ready(Some(_))), SeqCst);
+                    *is_busy = matches!(job, Poll::Ready(Some(_)));
                     job
                 }) {
-                    catch_panic(job);
+                    contain(job);
                 }
             });
         };
-        let joinable = spawn(name, body)
+        let joinable = spawn(name, Role::Handler, body)
             .map_err(|error| Error::system("start a thread for handlers", &error))?;
         let thread = Arc::new(HandlerThread {
             life,
             cancelled,
             busy,
-            thread: joinable.thread().clone(),
+            parker,
             joinable: Lock::new(Some(joinable)),
             is_orphan: AtomicBool::new(false),
         });

@@ -2,6 +2,7 @@
 //! the connection manager. It never spins, and with every VI armed it sleeps with no timer.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,11 +10,14 @@ use super::outcome::deliver;
 use super::stat::StatPort;
 use crate::connect::manager::ConnectionManager;
 use crate::os::park::{Deadline, earliest};
-use crate::os::poller::Poller;
-use crate::os::thread::{cpu_time, request_short_slices, spawn};
+use crate::os::poller::{Poller, Token};
+use crate::os::sync::Lock;
+use crate::os::thread::{Role, Thread, cpu_time, request_short_slices, spawn};
+use crate::os::unwind::contain;
 use crate::provider::cq::Cq;
 use crate::provider::device::Device;
-use crate::provider::mailbox::Task;
+use crate::provider::mailbox::{Reader, Task};
+use crate::provider::nic::vis_of;
 use crate::provider::object::Object;
 use crate::provider::policy::tick::{TICK, TickPeriod};
 use crate::provider::vi::{Backlogged, Vi, with_locked, with_vi};
@@ -33,22 +37,55 @@ pub(crate) fn start(device: &Arc<Device>) -> Result<()> {
         visits: 0,
         unfinished: Vec::new(),
         timers: BTreeSet::new(),
+        next_tick: None,
+        period: TickPeriod::default(),
+        threads: 0,
+        has_descriptors: true,
     };
-    // Mail that comes before the thread's first look needs no wake-up.
-    *device.mailbox.poller.lock() = Some(poller);
-    let thread = spawn("vipl-progress", move || progress.run())
-        .inspect_err(|_| *device.mailbox.poller.lock() = None);
-    *device.progress_thread.lock() =
-        Some(thread.map_err(|error| Error::system("start the progress thread", &error))?);
+    let (shared, own_poller) = (Arc::new(Lock::new(Some(progress))), poller.clone());
+    let start = move || start_thread(shared.clone(), own_poller.clone());
+    // Under the lock, so that mail that the new thread misses finds the reader.
+    let mut reader = device.mailbox.reader.lock();
+    let thread = start().map_err(|error| Error::system("start the progress thread", &error))?;
+    *reader = Some(Reader { thread, poller, successor: Some(Box::new(start)) });
     Ok(())
 }
 
 pub(crate) fn stop(device: &Device) {
-    if let Some(thread) = device.progress_thread.lock().take() {
-        device.mailbox.send(Task::Stop);
-        let _ = thread.join();
-        *device.mailbox.poller.lock() = None;
+    let _stopping = device.stopping.lock();
+    if let Some(thread) = device.mailbox.stop() {
+        thread.join();
     }
+}
+
+/// The state is `None` once it has stopped. It is locked except during the sleep, so that a
+/// successor can take it over.
+fn start_thread(state: Arc<Lock<Option<Progress>>>, poller: Arc<Poller>) -> io::Result<Thread> {
+    spawn("vipl-progress", Role::Progress, move || {
+        request_short_slices();
+        let own = state.lock().as_mut().map(|progress| {
+            progress.threads += 1;
+            progress.threads
+        });
+        let mut tokens = Vec::new();
+        loop {
+            let mut state = state.lock();
+            let Some(progress) = state.as_mut().filter(|it| Some(it.threads) == own) else { break };
+            let mut next = None;
+            // A subscriber of the program's may panic.
+            if !contain(|| next = progress.turn(&mut tokens)) {
+                next = Some(Some(Instant::now() + TICK));
+            }
+            let Some(wake) = next else {
+                *state = None;
+                break;
+            };
+            drop(state);
+            poller.wait(wake, &mut tokens);
+        }
+        // This thread may have taken a wake-up that was meant for the other.
+        poller.interrupt();
+    })
 }
 
 struct Progress {
@@ -62,53 +99,62 @@ struct Progress {
     visits: usize,
     unfinished: Vec<Handle>,
     timers: BTreeSet<(Instant, Handle)>,
+    next_tick: Deadline,
+    period: TickPeriod,
+    /// How many threads have run it. Only the last goes on.
+    threads: u32,
+    /// False once the connections have been told that the program has closed them.
+    has_descriptors: bool,
 }
 
 impl Progress {
-    fn run(mut self) {
-        request_short_slices();
-        let (mut tokens, mut next_tick): (_, Deadline) = (Vec::new(), None);
-        let mut period = TickPeriod::default();
-        while self.read_mail() {
-            let now = Instant::now();
-            if next_tick.take_if(|at| now >= *at).is_some() {
-                period.on_tick(std::mem::take(&mut self.visits), cpu_time);
-                self.tick(now);
-            }
-            for vi in std::mem::take(&mut self.unfinished) {
-                self.visit(vi, now, Vi::on_work);
-            }
-            while let Some(&(at, vi)) = self.timers.first().filter(|(at, _)| *at <= now) {
-                self.timers.remove(&(at, vi));
-                self.visit(vi, now, |vi| {
-                    vi.timer = None;
-                    Backlogged::No
-                });
-            }
-            let mut wake = earliest(self.manager.run_timers(now), self.stat.handle_timeout(now));
-            self.manager.outcomes.drain(..).for_each(deliver);
-
-            if !self.watched.is_empty() || !self.watched_cqs.is_empty() {
-                next_tick.get_or_insert(now + period.get());
-            }
-            wake = earliest(earliest(wake, next_tick), self.timers.first().map(|&(at, _)| at));
-            if !self.device.mailbox.may_sleep(next_tick.is_some()) || !self.unfinished.is_empty() {
-                wake = Some(now);
-            }
-            self.poller.wait(wake, &mut tokens);
-            for token in tokens.drain(..) {
-                if Handle::is_one(token) {
-                    self.visit(Handle(token), Instant::now(), Vi::on_event);
-                } else if token == self.stat.token {
-                    self.stat.answer(&self.device, &self.manager);
-                } else {
-                    self.manager.advance(token);
-                    // The VI must have its pipe before the pipe's first event is read.
-                    self.manager.outcomes.drain(..).for_each(deliver);
-                    self.unfinished.extend(self.manager.troubled.drain(..).map(Handle));
-                }
+    /// Handles the events of the last sleep and all else that is due. Says until when to sleep, or
+    /// `None` if it is time to stop.
+    fn turn(&mut self, tokens: &mut Vec<Token>) -> Option<Deadline> {
+        if self.poller.is_closed() && std::mem::take(&mut self.has_descriptors) {
+            tokens.extend(vis_of(&self.device).into_iter().map(|vi| vi.0));
+        }
+        // One by one, so that a panic loses none of the others.
+        tokens.reverse();
+        while let Some(token) = tokens.pop() {
+            if Handle::is_one(token) {
+                self.visit(Handle(token), Instant::now(), Vi::on_event);
+            } else if token == self.stat.token {
+                self.stat.answer(&self.device, &self.manager);
+            } else {
+                self.manager.advance(token);
+                // The VI must have its pipe before the pipe's first event is read.
+                self.manager.outcomes.drain(..).for_each(deliver);
+                self.unfinished.extend(self.manager.troubled.drain(..).map(Handle));
             }
         }
+        self.read_mail().then_some(())?;
+        let now = Instant::now();
+        if self.next_tick.take_if(|at| now >= *at).is_some() {
+            self.period.on_tick(std::mem::take(&mut self.visits), cpu_time);
+            self.tick(now);
+        }
+        for vi in std::mem::take(&mut self.unfinished) {
+            self.visit(vi, now, Vi::on_work);
+        }
+        while let Some(&(at, vi)) = self.timers.first().filter(|(at, _)| *at <= now) {
+            self.timers.remove(&(at, vi));
+            self.visit(vi, now, |vi| {
+                vi.timer = None;
+                Backlogged::No
+            });
+        }
+        let mut wake = earliest(self.manager.run_timers(now), self.stat.handle_timeout(now));
+        self.manager.outcomes.drain(..).for_each(deliver);
+
+        if !self.watched.is_empty() || !self.watched_cqs.is_empty() {
+            self.next_tick.get_or_insert(now + self.period.get());
+        }
+        wake = earliest(earliest(wake, self.next_tick), self.timers.first().map(|&(at, _)| at));
+        if !self.device.mailbox.may_sleep(self.next_tick.is_some()) || !self.unfinished.is_empty() {
+            wake = Some(now);
+        }
+        Some(wake)
     }
 
     /// False when it is time to stop.

@@ -110,6 +110,7 @@ impl Vi {
             }
             End::Lost(Failure::Malformed) => CloseReason::ProtocolError,
             End::Lost(Failure::Device) => CloseReason::DeviceFailed,
+            End::Lost(Failure::OutOfMemory) => CloseReason::OutOfMemory,
         })
     }
 

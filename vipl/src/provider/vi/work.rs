@@ -96,6 +96,7 @@ impl Vi {
         if self.endpoint.queue(queue).len() == MAX_QUEUE_DEPTH {
             return self.refuse(queue, address, region, ErrorCode::ViOverrun);
         }
+        self.endpoint.queue(queue).make_room().map_err(Error::memory)?;
         let Some(admitted) = admit(&mut self.endpoint.pins, address, region, queue, Path::General)
         else {
             return self.refuse(queue, address, region, ErrorCode::PostDescriptor);
@@ -108,7 +109,7 @@ impl Vi {
             }
             return Ok(());
         }
-        self.endpoint.queue(queue).push(admitted.0);
+        self.endpoint.queue(queue).push_in_room(admitted.0);
         match (queue, self.connection.link()) {
             (WorkQueue::Send, Some(_)) => self.push(),
             (WorkQueue::Recv, Some(link)) if link.awaits_receive() => self.deliver_waiting(),
@@ -124,6 +125,7 @@ impl Vi {
         if self.endpoint.send.len() == MAX_QUEUE_DEPTH {
             return self.refuse(queue, address, region, ErrorCode::ViOverrun);
         }
+        self.endpoint.send.make_room().map_err(Error::memory)?;
         let Some((posted, descriptor)) =
             admit(&mut self.endpoint.pins, address, region, queue, Path::General)
         else {
@@ -143,7 +145,7 @@ impl Vi {
             self.publish_queue(queue);
             return Ok(());
         }
-        self.endpoint.send.push(posted);
+        self.endpoint.send.push_in_room(posted);
         if is_linked {
             self.push()
         } else {
