@@ -5,6 +5,9 @@
 #include "../support/c/process.h"
 #include "../support/c/sandbox.h"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
 typedef struct {
     char *at;
     VIP_MEM_HANDLE handle;
@@ -40,11 +43,17 @@ static inline memory swap(memory ours)
     return (memory){ theirs.Data.Address, theirs.Handle };
 }
 
+static inline char *populated(size_t size)
+{
+    char *at = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    CHECK(at != MAP_FAILED);
+    return at;
+}
+
 static inline memory registered(size_t size)
 {
     VIP_MEM_ATTRIBUTES attributes = { own.tag, VIP_TRUE, VIP_TRUE };
-    memory made = { mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0), 0 };
-    CHECK(made.at != MAP_FAILED);
+    memory made = { populated(size), 0 };
     CHECK_OK(VipRegisterMem(own.nic, made.at, size, &attributes, &made.handle));
     return made;
 }
@@ -120,6 +129,33 @@ static inline VIP_DESCRIPTOR *spin_on(VIP_RETURN (*done)(VIP_VI_HANDLE, VIP_DESC
     while ((code = done(vi, &found)) == VIP_NOT_DONE) {}
     CHECK_OK(code);
     return found;
+}
+
+/* Both ends of a connection on loopback, without Nagle's delay. */
+static inline void tcp_pair(int ends[2])
+{
+    struct sockaddr_in at = { .sin_family = AF_INET, .sin_addr = { htonl(INADDR_LOOPBACK) } };
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(!bind(listener, (void *)&at, sizeof at) && !listen(listener, 1));
+    CHECK(!getsockname(listener, (void *)&at, &(socklen_t){ sizeof at }));
+    CHECK(!connect(ends[0] = socket(AF_INET, SOCK_STREAM, 0), (void *)&at, sizeof at));
+    CHECK((ends[1] = accept(listener, NULL, NULL)) >= 0 && !close(listener));
+    for (int i = 0; i < 2; i++)
+        CHECK(!setsockopt(ends[i], IPPROTO_TCP, TCP_NODELAY, &(int){ 1 }, sizeof(int)));
+}
+
+static inline void fill_words(void *at, size_t size, uint64_t value)
+{
+    for (size_t i = 0; i < size / 8; i++)
+        ((uint64_t *)at)[i] = value + i;
+}
+
+static inline void check_words(const void *at, size_t size, uint64_t value)
+{
+    uint64_t wrong = 0;
+    for (size_t i = 0; i < size / 8; i++)
+        wrong |= ((const uint64_t *)at)[i] ^ (value + i);
+    CHECK(!wrong);
 }
 
 static inline int by_value(const void *a, const void *b)

@@ -7,7 +7,7 @@
  */
 #include "bench.h"
 
-enum { WINDOW = 64, RECEIVES = 256, ROTATION = 4 };
+enum { WINDOW = 64, RECEIVES = 256 };
 
 static size_t size;
 static long rounds, silent;
@@ -90,39 +90,22 @@ static double allocated_write_latency(void)
     return write_ping_pong(allocated(size), NULL);
 }
 
-static double refused_write_tail(void)
+static double write_tail(void)
 {
     return write_ping_pong(registered(size), calloc(rounds, sizeof(double)));
 }
 
-static void fill_words(uint64_t *words, uint64_t value)
-{
-    for (size_t i = 0, count = size / 8; i < count; i++)
-        words[i] = value + i;
-}
-
-static void check_words(const uint64_t *words, uint64_t value)
-{
-    uint64_t wrong = 0;
-    for (size_t i = 0, count = size / 8; i < count; i++)
-        wrong |= words[i] ^ (value + i);
-    CHECK(!wrong);
-}
-
-/*
- * Messages each second, until the receiver has the last. With `changing`, the sender writes every
- * word of each message, and the receiver checks it. With `target`, they are RDMA writes.
- */
-static double stream(int changing, const memory *target)
+/* Messages each second, until the receiver has the last. With `target`, they are RDMA writes. */
+static double stream(const memory *target)
 {
     VIP_VI_HANDLE vi = connect_vi(create_large_vi(NULL));
-    long depth = changing ? ROTATION : second ? WINDOW : RECEIVES;
-    memory data = registered(size * (changing ? ROTATION : 1)), remote = target ? *target : data;
+    long depth = second ? WINDOW : RECEIVES;
+    memory data = registered(size), remote = target ? *target : data;
     VIP_DESCRIPTOR *ring[RECEIVES], *empty = describe(NULL, data, 0);
     double start = 0;
     remote = swap(remote);
     for (long i = 0; i < depth; i++)
-        ring[i] = describe(target ? &remote : NULL, (memory){ data.at + changing * i * size, data.handle }, size);
+        ring[i] = describe(target ? &remote : NULL, data, size);
     for (long count = rounds / 10, pass = 0; pass < 2; pass++, count = rounds) {
         long messages = second || !target ? count : 0, posted = 0;
         for (; !second && posted < depth && posted < messages; posted++)
@@ -134,13 +117,9 @@ static double stream(int changing, const memory *target)
         for (long done = 0; done < messages; done++) {
             for (; posted < messages && posted < done + depth; posted++) {
                 VIP_DESCRIPTOR *next = ring[posted & (depth - 1)];
-                if (second && changing)
-                    fill_words(next->DS[0].Local.Data.Address, posted);
                 second ? post_send(vi, next) : post_recv(vi, next);
             }
-            VIP_DESCRIPTOR *finished = second ? spin_on(VipSendDone, vi) : spin_on(VipRecvDone, vi);
-            if (!second && changing)
-                check_words(finished->DS[0].Local.Data.Address, done);
+            spin_on(second ? VipSendDone : VipRecvDone, vi);
         }
         /* Only a send tells the target that the writes have landed. It sleeps, as ib_write_bw's does. */
         if (target && !second)
@@ -157,23 +136,18 @@ static double stream(int changing, const memory *target)
 
 static double rate(void)
 {
-    return stream(0, NULL) / 1e6;
+    return stream(NULL) / 1e6;
 }
 
 static double bandwidth(void)
 {
-    return stream(0, NULL) * size / 1e9;
-}
-
-static double changing_bandwidth(void)
-{
-    return stream(1, NULL) * size / 1e9;
+    return stream(NULL) * size / 1e9;
 }
 
 static double allocated_write_bandwidth(void)
 {
     memory target = allocated(size);
-    return stream(0, &target) * size / 1e9;
+    return stream(&target) * size / 1e9;
 }
 
 int main(int argc, char **argv)
@@ -186,17 +160,17 @@ int main(int argc, char **argv)
         { "cq-latency", cq_latency },
         { "write-latency", write_latency },
         { "allocated-write-latency", allocated_write_latency },
-        { "refused-write-tail", refused_write_tail },
+        { "write-tail", write_tail },
+        { "refused-write-tail", write_tail },
         { "rate", rate },
         { "bandwidth", bandwidth },
-        { "changing-bandwidth", changing_bandwidth },
         { "allocated-write-bandwidth", allocated_write_bandwidth },
     };
     for (size_t i = 0; argc >= 4 && i < sizeof tests / sizeof *tests; i++) {
         if (strcmp(argv[1], tests[i].name))
             continue;
         size = atol(argv[2]), rounds = atol(argv[3]), silent = argc > 4 ? atol(argv[4]) : 0;
-        if (tests[i].run == refused_write_tail)
+        if (!strcmp(argv[1], "refused-write-tail"))
             refuse_cross_memory_calls(EPERM);
         split(1);
         own = open_endpoint();
