@@ -94,6 +94,27 @@ CASE(the_handler_waits_a_second_for_a_message_before_a_disconnect_to_be_dequeued
     CHECK(time_until_reported(send_and_disconnect, false) >= 1000);
 }
 
+static void send_and_exit_with_a_silent_vi(Side *client)
+{
+    connect_to(&client->e, create_vi_on(&client->e, pair_level, NULL, NULL), "silent");
+    send_and_stay(client);
+    exit(0);
+}
+
+/* Madeleine 2 has six VIs to each peer, and the handler hears of them all. */
+CASE(the_handler_waits_for_a_message_on_another_vi)
+{
+    Side server = start_pair(send_and_exit_with_a_silent_vi);
+    CHECK_OK(VipErrorCallback(server.e.nic, NULL, note_the_time));
+    post_receive(&server.e, server.vi, sizeof(int));
+    accept_on(&server.e, create_vi_on(&server.e, pair_level, NULL, NULL), "silent");
+    long began = now_ms();
+    link_up(&server);
+    AWAIT(reported_errors == LOST);
+    CHECK(reported_at - began >= 1000);
+    CHECK_EQ(received_number(server.vi), LAST);
+}
+
 CASE(the_wait_for_a_receive_is_a_setting)
 {
     setenv("VIPL_RNR_TIMEOUT", " 1500 MS", 1);

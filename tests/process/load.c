@@ -110,6 +110,25 @@ CASE(vis_that_a_busy_cq_has_polled_make_progress_once_it_stops)
     }
 }
 
+/* The call may read both messages from a socket before the progress thread hears of either. */
+CASE(a_message_behind_one_that_a_call_took_arrives_by_itself)
+{
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE from = create_vi(&e), to = create_vi(&e);
+    VIP_DESCRIPTOR *d;
+    connect_here(e.nic, from, to);
+    for (int round = 0; round < 100; round++) {
+        post_receive(&e, to, sizeof round);
+        VIP_DESCRIPTOR *watched = post_receive(&e, to, sizeof round);
+        usleep(5000); /* Not a wait for anything: it only lets the ticks stop. */
+        send_number(&e, from, 0), send_number(&e, from, round);
+        bool has_first = VipRecvDone(to, &d) == VIP_SUCCESS;
+        AWAIT(__atomic_load_n(&watched->CS.Status, __ATOMIC_ACQUIRE) & VIP_STATUS_DONE);
+        CHECK(has_first || received_number(to) == 0);
+        CHECK_EQ(received_number(to), round);
+    }
+}
+
 static long shared_kib(void)
 {
     char text[8192];

@@ -194,7 +194,7 @@ pub fn frames(input: &[u8]) -> usize {
         let piece = if cut < 96 { unsent.len().min(cut.into()) } else { unsent.len() };
         unsent.drain(..theirs.send(&unsent[..piece]).unwrap_or(0));
         link.on_event();
-        link.progress(&mut endpoint, if cut & 1 != 0 { Read::Drain } else { Read::Batch });
+        link.progress(&mut endpoint, if cut & 1 != 0 { Read::Drain } else { Read::OneMessage });
         let _ = theirs.receive(&mut [0; 4096]);
         successes += arena.reap(&mut endpoint);
     }

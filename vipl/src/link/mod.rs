@@ -247,6 +247,11 @@ impl Link {
         matches!(self.state, State::Open { .. })
     }
 
+    #[inline]
+    pub(crate) fn has_read_ahead(&mut self) -> bool {
+        self.state.pipe().and_then(AnyPipe::batched).is_some_and(|pipe| pipe.has_read_ahead())
+    }
+
     /// Whether each flush and each poll of its pipe is costly.
     #[inline]
     pub(crate) fn is_batched(&mut self) -> bool {

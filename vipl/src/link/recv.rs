@@ -24,8 +24,8 @@ use crate::via::path::Path;
 use crate::via::region::MemHandle;
 use crate::via::status::{Fault, Status};
 
-/// The most frames that one poll reads, less one, so that it returns to other work.
-const MAX_BATCH: u32 = 64;
+/// The most frames that one poll reads, so that it returns to other work.
+const FRAMES_PER_POLL: u32 = 64;
 
 /// The payload of a refused frame is read in pieces of this size.
 const DISCARD_CHUNK: usize = 64 << 10;
@@ -44,7 +44,7 @@ pub(crate) enum Polled {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Read {
     /// The caller will poll again.
-    Batch,
+    OneMessage,
     /// The caller is about to stop polling, so no request may be left waiting in the pipe.
     Drain,
 }
@@ -172,8 +172,7 @@ pub(super) struct Receiver {
     last_word: Box<[u8; 8]>,
     operands: Box<Operands>,
     discarded: Vec<u8>,
-    /// How many frames the next poll may read, less one.
-    batch: u32,
+
     /// How many requests have taken effect that consume no receive. It wraps.
     one_sided: u32,
 }
@@ -202,9 +201,8 @@ impl Receiver {
     ) -> Result<(bool, Option<PeerEvent>), Malformed> {
         let mut worked =
             !self.unexpected.is_empty() && self.deliver_unexpected(link, Some(pipe))?;
-        // In a ping-pong, looking for a second frame would only delay the first. In a stream, the
-        // last poll found something too.
-        for _ in 0..=if read == Read::Drain { MAX_BATCH } else { self.batch } {
+        let received = link.endpoint.counters.received;
+        for _ in 0..FRAMES_PER_POLL {
             let taken = match self.partial {
                 None => self.read_record(link, pipe, read)?,
                 Some(_) => Taken::Record,
@@ -222,8 +220,11 @@ impl Receiver {
                 }
                 break;
             }
+            // Reading on would delay this message, and use up the receives before they are reposted.
+            if read == Read::OneMessage && link.endpoint.counters.received != received {
+                break;
+            }
         }
-        self.batch = if worked { (self.batch * 2 + 1).min(MAX_BATCH) } else { 0 };
         Ok((worked, None))
     }
 

@@ -1,10 +1,12 @@
 //! What an object needs of its NIC handle. The tables are not among it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::device::Device;
 use super::handlers::{ErrorQueue, HandlerThreads};
 use crate::link::endpoint::Leniency;
+use crate::os::sync::Lock;
 use crate::via::handle::Handle;
 
 pub(crate) struct Context {
@@ -13,4 +15,6 @@ pub(crate) struct Context {
     pub(crate) leniency: Leniency,
     pub(crate) errors: Arc<ErrorQueue>,
     pub(crate) threads: HandlerThreads,
+    /// When a VI whose peer has left was last found to hold a message.
+    pub(crate) last_unread: Lock<Option<Instant>>,
 }

@@ -103,6 +103,9 @@ pub(crate) trait Batched {
 
     /// The position up to which output would arrive even if this process ended now.
     fn departed(&mut self) -> u64;
+
+    /// Whether it holds a record that no event will announce.
+    fn has_read_ahead(&mut self) -> bool;
 }
 
 /// When a record that has been committed must wake its reader.

@@ -282,6 +282,9 @@ impl Pipe for TcpPipe {
 }
 
 impl Batched for TcpPipe {
+    fn has_read_ahead(&mut self) -> bool {
+        self.taken != self.input.len()
+    }
     fn written(&self) -> u64 {
         self.accepted + self.staged.len() as u64
     }

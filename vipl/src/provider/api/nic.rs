@@ -40,8 +40,9 @@ pub(crate) fn open_nic_with(name: &str, overrides: &Overrides) -> Result<Handle>
     let device = known.map_or_else(|| start_device(name, config), Ok)?;
     let key = registry.nics.vacant_key();
     let made = Owned::new(|nic| {
-        let (errors, threads, tables, names) = Default::default();
-        let context = Arc::new(Context { nic, device: device.clone(), leniency, errors, threads });
+        let (errors, threads, last_unread, tables, names) = Default::default();
+        let device = device.clone();
+        let context = Arc::new(Context { nic, device, leniency, errors, threads, last_unread });
         Arc::new(Nic { context, key, tables, names })
     });
     match made {

@@ -1,5 +1,5 @@
 //! When the error handler hears that a peer has left. Programs exit in that handler, so it must not
-//! overtake the peer's last message.
+//! overtake the peer's last message, on this VI or on another.
 
 use std::time::{Duration, Instant};
 
@@ -14,23 +14,27 @@ const LOOK: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LossReport {
-    latest: Instant,
-    /// When the last message was found to have been dequeued.
-    drained_at: Option<Instant>,
+    left_at: Instant,
 }
 
 impl LossReport {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { latest: now + LIMIT, drained_at: None }
+        Self { left_at: now }
     }
 
-    /// When to ask again. `None` if it is due.
-    pub(crate) fn next_look(&mut self, now: Instant, has_messages: bool) -> Option<Instant> {
-        let next = match has_messages {
-            true => now + LOOK,
-            false => *self.drained_at.get_or_insert(now) + MOMENT,
-        };
-        Some(next.min(self.latest)).filter(|&next| now < next)
+    /// When to ask again. `None` if it is due. All VIs of a NIC handle share `last_unread`.
+    pub(crate) fn next_look(
+        self,
+        now: Instant,
+        has_messages: bool,
+        last_unread: &mut Option<Instant>,
+    ) -> Option<Instant> {
+        if has_messages {
+            *last_unread = Some(now);
+        }
+        let drained_at = last_unread.map_or(self.left_at, |at| self.left_at.max(at + LOOK));
+        let due = (drained_at + MOMENT).min(self.left_at + LIMIT);
+        (now < due).then(|| due.min(now + LOOK))
     }
 }
 
@@ -40,8 +44,8 @@ mod tests {
 
     fn delay_if_dequeued_after(dequeued: Duration) -> Duration {
         let start = Instant::now();
-        let (mut report, mut now) = (LossReport::new(start), start);
-        while let Some(next) = report.next_look(now, now - start < dequeued) {
+        let (report, mut now, mut last_unread) = (LossReport::new(start), start, None);
+        while let Some(next) = report.next_look(now, now - start < dequeued, &mut last_unread) {
             now = next;
         }
         now - start

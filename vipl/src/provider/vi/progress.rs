@@ -56,7 +56,7 @@ impl Vi {
     #[inline(never)]
     pub(super) fn poll(&mut self) {
         let Some(link) = self.connection.link() else { return };
-        let worked = link.progress(&mut self.endpoint, Read::Batch);
+        let worked = link.progress(&mut self.endpoint, Read::OneMessage);
         self.batching.on_poll();
         // Whoever sleeps on the VI would be left to depend on this caller's polls.
         if !self.completions.has_audience() {
@@ -78,7 +78,7 @@ impl Vi {
         }
     }
 
-    /// A needless tick costs the progress thread the credit with which it preempts a spinner.
+    /// A needless tick uses up the scheduler's leave for the progress thread to preempt a spinner.
     #[inline]
     fn watch_if_needed(&mut self) {
         let has_timer = self.timer.is_some();
@@ -123,10 +123,12 @@ impl Vi {
     fn after_caller(&mut self) {
         self.publish();
         self.watch_if_needed();
-        // An armed pipe must also report what the new work waits for.
+        // An armed pipe must also report what the new work waits for, and never reports what has
+        // been read ahead.
         if self.arming.is_armed()
             && !self.batching.has_deferred()
-            && self.connection.link().is_some_and(|link| !link.interest().is_empty())
+            && (self.connection.link())
+                .is_some_and(|link| !link.interest().is_empty() || link.has_read_ahead())
         {
             self.rearm();
         }
@@ -195,7 +197,7 @@ impl Vi {
     }
 
     /// The caller is awake. It does the work, and leaves the VI unarmed unless others wait for that:
-    /// on its own queues, or on a CQ of which `is_unattended` does not say otherwise.
+    /// on its own queues, or on a CQ for which `is_unattended` is false.
     pub(crate) fn take_back(
         &mut self,
         source: &WaitSource,
@@ -232,7 +234,9 @@ impl Vi {
     /// A CQ's turn of work. Says whether the CQ must now be watched for this VI.
     #[inline(never)]
     pub(crate) fn visit(&mut self, cq: Handle, cost: VisitCost, visit: Visit) -> bool {
-        if visit == Visit::PollAndDisarm && !self.completions.has_audience() {
+        // Another thread may just have taken it off the CQ's list, and the CQ is watched only for those.
+        let is_active = *self.completions.activity(cq) != CqActivity::Quiet;
+        if visit == Visit::PollAndDisarm && is_active && !self.completions.has_audience() {
             let action = self.arming.on_cq_poll(Instant::now);
             self.obey(action);
         }
@@ -343,6 +347,10 @@ impl Vi {
         // After a poll in vain, its caller is probably just waiting for a core.
         let (before, may_spin) = (finished(self), !self.arming.is_armed() && self.empty_polls == 0);
         self.batching.on_unpolled_tick();
+        if let Some(link) = self.connection.link().filter(|_| may_spin) {
+            // A pipe that was last found empty skips one read, and would leave this to an event.
+            link.progress(&mut self.endpoint, Read::OneMessage);
+        }
         let backlogged = self.progress_in_background();
         if may_spin && finished(self) != before {
             self.arming.on_missed(Instant::now());
@@ -367,7 +375,7 @@ impl Vi {
             return self.progress_in_background();
         };
         // If the callers had missed it, they may have stopped polling.
-        if link.progress(&mut self.endpoint, Read::Batch) {
+        if link.progress(&mut self.endpoint, Read::OneMessage) {
             self.disarm();
         }
         self.publish();
@@ -420,8 +428,9 @@ impl Vi {
     }
 
     fn report_loss_if_due(&mut self, now: Instant) -> Deadline {
-        let mut report = self.loss_report.take()?;
-        let next = report.next_look(now, self.has_messages());
+        let report = self.loss_report.take()?;
+        let has_messages = self.has_messages();
+        let next = report.next_look(now, has_messages, &mut self.owner.context.last_unread.lock());
         match next {
             Some(_) => self.loss_report = Some(report),
             None => self.report_loss(),

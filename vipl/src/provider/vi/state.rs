@@ -55,7 +55,7 @@ pub(crate) struct Vi {
     pub(super) loss_report: Option<LossReport>,
     /// A peer request whose result has not been collected. It outlives its attempt.
     pub(crate) peer_request: Option<ConnectResult>,
-    /// How many disconnects have called in the references of blocked callers.
+    /// How many disconnects have woken its blocked callers.
     pub(crate) epoch: u64,
     pub(crate) user_data: usize,
 }
@@ -345,8 +345,8 @@ impl Vi {
         if end == End::Lost(Failure::Device) {
             self.endpoint.raise(ErrorCode::Catastrophic, Operation::Send, None);
         }
-        // A message that has just been dequeued needs its moment too.
-        if has_left && is_lenient && (self.endpoint.counters.received != 0 || self.has_messages()) {
+        // Even with no message here: one may just have been dequeued, or be on another VI.
+        if has_left && is_lenient {
             self.loss_report = Some(LossReport::new(now));
         } else {
             self.report_loss();

@@ -1,30 +1,45 @@
 //! Lets the writer of a fast one-way stream get ahead of a reader that has caught up.
 //!
 //! A reader that polls the line being written takes it from the writer at each message, and both
-//! then move at the speed of that exchange. So it looks away for a moment, and finds a batch.
+//! then move at the speed of that exchange. So does one that is merely close behind, whose processor
+//! prefetches that line. So it looks away for a moment, and finds a batch.
 
 use std::time::{Duration, Instant};
 
 const LENGTH: Duration = Duration::from_micros(2);
 
+/// So few longer records fit in the ring that the writer would run out of room meanwhile.
+const LONGEST_RECORD: usize = 1080;
+
 /// A backoff that gathers fewer records only delayed them: the stream is slow, or the peer was waiting
 /// for an answer that goes by another VI. Each such backoff doubles what it takes to make a stream.
 const BATCH: u64 = 8;
+/// The writer is slow until the reader has erased a whole ring. Even so it beats an exchange.
+const FIRST_LAP: u64 = 256;
+const FIRST_BATCH: u64 = 2;
 const SHORTEST_STREAM: u64 = 32;
 const LONGEST_PROOF: u64 = 4096;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Polling,
+    /// The next poll, which may read the clock, starts one.
+    Due,
+    Until(Instant),
+}
 
 pub(super) struct PollBackoff {
     /// Records since we last sent or a backoff failed, and how many make a stream.
     run: u64,
     proof: u64,
-    /// `run` at the start of the last backoff, and the end of one that is under way.
+    /// `run` when the reader last caught up.
     began_at: u64,
-    until: Option<Instant>,
+    state: State,
 }
 
 impl PollBackoff {
     pub(super) fn new() -> Self {
-        Self { run: 0, proof: SHORTEST_STREAM, began_at: 0, until: None }
+        Self { run: 0, proof: SHORTEST_STREAM, began_at: 0, state: State::Polling }
     }
 
     #[inline(always)]
@@ -33,8 +48,8 @@ impl PollBackoff {
     }
 
     #[inline(always)]
-    pub(super) fn on_record(&mut self) {
-        self.run += 1;
+    pub(super) fn on_record(&mut self, len: usize) {
+        if len <= LONGEST_RECORD { self.run += 1 } else { self.on_send() }
     }
 
     #[inline(always)]
@@ -44,24 +59,35 @@ impl PollBackoff {
 
     /// The reader of a stream has found nothing.
     pub(super) fn on_empty(&mut self, now: Instant) {
-        if self.run - self.began_at < BATCH {
+        let batch = if self.run < self.proof + FIRST_LAP { FIRST_BATCH } else { BATCH };
+        if self.run - self.began_at < batch {
             *self = Self { proof: (self.proof * 2).min(LONGEST_PROOF), ..Self::new() };
             return;
         }
-        if self.began_at != 0 {
+        if batch == BATCH && self.began_at != 0 {
             self.proof = SHORTEST_STREAM;
         }
-        (self.began_at, self.until) = (self.run, Some(now + LENGTH));
+        (self.began_at, self.state) = (self.run, State::Until(now + LENGTH));
+    }
+
+    /// The reader of a stream is close behind its writer.
+    #[inline(always)]
+    pub(super) fn on_close(&mut self) {
+        self.state = State::Due;
     }
 
     #[inline(always)]
     pub(super) fn has_begun(&self) -> bool {
-        self.until.is_some()
+        self.state != State::Polling
     }
 
     pub(super) fn is_over(&mut self, now: Instant) -> bool {
-        self.until.take_if(|until| now >= *until);
-        self.until.is_none()
+        self.state = match self.state {
+            State::Due => State::Until(now + LENGTH),
+            State::Until(until) if now < until => self.state,
+            _ => State::Polling,
+        };
+        !self.has_begun()
     }
 }
 
@@ -73,7 +99,7 @@ mod tests {
     fn backoffs(bursts: u64, burst: u64, is_answered: bool) -> u64 {
         let (mut backoff, now, mut count) = (PollBackoff::new(), Instant::now(), 0);
         for _ in 0..bursts {
-            (0..burst).for_each(|_| backoff.on_record());
+            (0..burst).for_each(|_| backoff.on_record(8));
             if is_answered {
                 backoff.on_send();
             }
@@ -89,6 +115,14 @@ mod tests {
     #[test]
     fn a_fast_stream_has_a_backoff_whenever_the_reader_catches_up() {
         assert_eq!(backoffs(1000, SHORTEST_STREAM, false), 1000);
+    }
+
+    #[test]
+    fn a_reader_that_is_close_behind_looks_away_once() {
+        let (mut backoff, now) = (PollBackoff::new(), Instant::now());
+        backoff.on_close();
+        assert!(!backoff.is_over(now) && !backoff.is_over(now + LENGTH / 2));
+        assert!(backoff.is_over(now + LENGTH) && !backoff.has_begun());
     }
 
     #[test]

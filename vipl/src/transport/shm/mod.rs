@@ -1,5 +1,5 @@
 //! Shared memory: rings in a sealed memory file, and a Unix socket that wakes the peer and whose
-//! hang-up is the pending of its death.
+//! hang-up shows that the peer has died.
 
 mod active_copy;
 mod backoff;
@@ -364,9 +364,12 @@ impl InlinePipe for ShmPipe {
     /// delay an answer.
     #[inline(always)]
     fn consume_inline(&mut self, record: Span) {
-        self.backoff.on_record();
+        self.backoff.on_record(record.len);
         if self.backoff.is_stream() {
-            self.reader.erase();
+            self.reader.erase(record.len);
+            if record.len <= SHORT && self.reader.finds_writer_close() {
+                self.backoff.on_close();
+            }
         }
         self.reader.pass(record.len);
     }

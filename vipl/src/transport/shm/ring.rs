@@ -16,8 +16,12 @@ const WORD: usize = 8;
 /// The longest record of one line.
 pub(crate) const SHORT: usize = LINE - WORD;
 
-/// How many lines ahead the writer prefetches.
-const AHEAD: u64 = 8;
+/// How many lines ahead the writer prefetches, and how many for one record.
+const AHEAD: u64 = 12;
+const MOST_PREFETCHED: u64 = 17;
+
+/// A reader that is fewer lines than this behind disturbs the writer.
+const CLOSE: u64 = 32;
 
 /// In place of a length: the next record is at the start of the ring.
 const SKIP: u32 = u32::MAX;
@@ -169,8 +173,9 @@ impl Writer {
     pub(crate) fn commit(&mut self, len: usize) {
         self.publish(len as u32, lines_for(len));
         // Hides the wait for a line that the reader last held, if more records follow.
-        if self.position + AHEAD < self.limit {
-            prefetch_for_write(self.shared.records.address(self.position + AHEAD));
+        let ahead = self.position + AHEAD;
+        for line in ahead..self.limit.min(ahead + lines_for(len).min(MOST_PREFETCHED)) {
+            prefetch_for_write(self.shared.records.address(line));
         }
     }
 
@@ -342,11 +347,21 @@ impl Reader {
         }
     }
 
-    /// Takes the first line of the record here from the writer's cache, so that the writer's
-    /// prefetch of it works on the next lap. The record must then be dropped.
+    /// Takes the lines of the record here from the writer's cache, so that the writer's prefetch of
+    /// them works on the next lap. The record must then be dropped.
     #[inline(always)]
-    pub(crate) fn erase(&mut self) {
-        self.shared.records.word(self.position).store(0, Relaxed);
+    pub(crate) fn erase(&mut self, len: usize) {
+        for line in self.position..self.position + lines_for(len) {
+            self.shared.records.word(line).store(0, Relaxed);
+        }
+    }
+
+    /// In a stream of one-line records, looks now and then whether the writer is only just ahead.
+    #[inline(always)]
+    pub(crate) fn finds_writer_close(&self) -> bool {
+        let ahead = self.position + CLOSE;
+        ahead.is_multiple_of(CLOSE)
+            && !has_stamp(self.shared.records.word(ahead).load(Relaxed), ahead)
     }
 
     /// Drops the record that `peek` gave, and says whether room was reported.

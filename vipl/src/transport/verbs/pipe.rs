@@ -171,6 +171,9 @@ impl Pipe for VerbsPipe {
 }
 
 impl Batched for VerbsPipe {
+    fn has_read_ahead(&mut self) -> bool {
+        self.rail.messages.input().is_some()
+    }
     fn written(&self) -> u64 {
         self.rail.messages.written()
     }
