@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::via::attributes::{Reliability, ViAttributes, WorkQueue};
 use crate::via::descriptor::{DescriptorAddress, Pinned};
 use crate::via::error::ErrorCode;
-use crate::via::path::Path;
+use crate::via::path::{Path, unlikely};
 use crate::via::pins::Pins;
 use crate::via::queue::{Posted, Queue};
 use crate::via::status::{Fault, Operation, Status};
@@ -133,13 +133,41 @@ impl Endpoint {
     /// Completes the oldest unfinished descriptor of the send queue, which has succeeded.
     #[inline(always)]
     pub(super) fn complete_send(&mut self, descriptor: Pinned, operation: Operation, length: u32) {
+        let status = self.note_sent(descriptor, operation, length);
+        self.send.finish(status);
+    }
+
+    /// Queues a descriptor that has succeeded as it was posted. There is room, and none is unfinished.
+    #[inline(always)]
+    pub(super) fn post_completed(
+        &mut self,
+        descriptor: Pinned,
+        region: u64,
+        operation: Operation,
+        length: u32,
+    ) {
+        let status = self.note_sent(descriptor, operation, length);
+        self.send.push_finished(Posted {
+            address: descriptor.address(),
+            region,
+            segments: 0,
+            operation,
+            status,
+        });
+    }
+
+    #[inline(always)]
+    fn note_sent(&mut self, descriptor: Pinned, operation: Operation, length: u32) -> Status {
         self.counters.sent += 1;
         self.counters.bytes_sent += u64::from(length);
         // Programs expect a send's fields to be left alone, so this only corrects a wrong one.
         if descriptor.length() != length {
+            unlikely();
             descriptor.set_length(length);
         }
-        self.complete(WorkQueue::Send, descriptor, Status::new(operation, None));
+        let status = Status::new(operation, None);
+        descriptor.set_status(status);
+        status
     }
 
     /// Completes the oldest unfinished receive.

@@ -13,7 +13,7 @@ use super::end::End;
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
 use super::frame::{Header, Malformed, flag, kind};
-use super::rules::{self, Match, Room};
+use super::rules::{self, Match};
 use super::send::Sender;
 use super::unexpected::Unexpected;
 use crate::os::span::Span;
@@ -66,7 +66,6 @@ pub(super) struct Context<'a> {
 struct ShortReceive {
     descriptor: Pinned,
     buffer: Span,
-    room: Room,
 }
 
 impl ShortReceive {
@@ -77,7 +76,7 @@ impl ShortReceive {
         let (mut buffer, limit) = (Span::EMPTY, endpoint.attributes.max_transfer_size);
         let list = |_, span| buffer = span;
         let room = rules::check_recv(endpoint, posted, descriptor, limit, path, list).ok()?;
-        Some(Self { descriptor, buffer, room })
+        room.takes(buffer.len).is_ok().then_some(Self { descriptor, buffer })
     }
 
     /// Completes it, if the frame is a send whose payload is in its record, and fits.
@@ -95,7 +94,7 @@ impl ShortReceive {
         let is_short = header.kind == kind::SEND
             && !header.has(flag::PLACED)
             && header.len() == payload.len
-            && self.room.takes(payload.len).is_ok();
+            && payload.len <= self.buffer.len;
         if is_short {
             flow.on_request_landed(header);
             // SAFETY: the buffer is pinned, and the caller vouches for the payload.
@@ -110,19 +109,46 @@ impl ShortReceive {
 
 /// Looks for one short message. Nothing may be ahead of it, and it must leave nothing to be sent.
 #[inline(always)]
-pub(super) fn poll_inline(
+pub(super) fn poll_inline<P: InlinePipe + PublishedGrants>(
     endpoint: &mut Endpoint,
     flow: &mut Flow,
-    pipe: &mut (impl InlinePipe + PublishedGrants),
+    pipe: &mut P,
     path: Path,
 ) -> Polled {
     // First, so that this is done while the record's cache line is on its way.
     let Some(receive) = ShortReceive::next(endpoint, path) else { return Polled::Unknown };
-    let record = match pipe.peek_inline(path) {
-        Found::Record(record) => record,
-        Found::Nothing => return Polled::Empty,
-        Found::Unknown => return Polled::Unknown,
-    };
+    match pipe.peek_inline(path) {
+        Found::Record(record) if record.len <= P::SHORT => {
+            take_inline(endpoint, flow, pipe, receive, record)
+        }
+        Found::Record(record) => {
+            let ShortReceive { descriptor, buffer } = receive;
+            take_apart(endpoint, flow, pipe, ShortReceive { descriptor, buffer }, record)
+        }
+        Found::Nothing => Polled::Empty,
+        Found::Unknown => Polled::Unknown,
+    }
+}
+
+#[inline(never)]
+fn take_apart(
+    endpoint: &mut Endpoint,
+    flow: &mut Flow,
+    pipe: &mut (impl InlinePipe + PublishedGrants),
+    receive: ShortReceive,
+    record: Span,
+) -> Polled {
+    take_inline(endpoint, flow, pipe, receive, record)
+}
+
+#[inline(always)]
+fn take_inline(
+    endpoint: &mut Endpoint,
+    flow: &mut Flow,
+    pipe: &mut (impl InlinePipe + PublishedGrants),
+    receive: ShortReceive,
+    record: Span,
+) -> Polled {
     // SAFETY: the pipe lends the record until it is consumed.
     let is_delivered = unsafe {
         let Some((header, payload)) = Header::parse(record) else { return Polled::Unknown };

@@ -12,7 +12,7 @@ use crate::via::attributes::{Access, WorkQueue};
 use crate::via::descriptor::{DescriptorAddress, Pinned, control};
 use crate::via::error::ErrorCode;
 use crate::via::limits::MAX_SEGMENTS;
-use crate::via::path::Path;
+use crate::via::path::{Path, unlikely};
 use crate::via::pins::Pins;
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
@@ -38,9 +38,15 @@ pub(crate) fn admit(
     let descriptor = bounds.descriptor(address, readable(segments))?;
     let operation = match (queue, descriptor.control() & control::OP_MASK) {
         (WorkQueue::Recv, _) => Operation::Receive,
-        (_, control::OP_RDMA_WRITE) => Operation::RdmaWrite,
-        (_, control::OP_RDMA_READ) => Operation::RdmaRead,
-        _ => Operation::Send,
+        (_, control::OP_SENDRECV) => Operation::Send,
+        (_, code) => {
+            unlikely();
+            match code {
+                control::OP_RDMA_WRITE => Operation::RdmaWrite,
+                control::OP_RDMA_READ => Operation::RdmaRead,
+                _ => Operation::Send,
+            }
+        }
     };
     descriptor.set_status(Status(0));
     Some((Posted { address, region, segments, operation, status: Status(0) }, descriptor))
@@ -100,10 +106,12 @@ pub(super) fn check_send(
         length += segment.span().len;
         list(segment.region, segment.span());
     }
-    if length > endpoint.attributes.max_transfer_size
-        || (descriptor.length() as usize != length && endpoint.is_strict())
-    {
-        return Err(Fault::Length);
+    let is_too_long = length > endpoint.attributes.max_transfer_size;
+    if is_too_long || descriptor.length() as usize != length {
+        unlikely();
+        if is_too_long || endpoint.is_strict() {
+            return Err(Fault::Length);
+        }
     }
     if !is_covered {
         return Err(Fault::Protection);

@@ -45,16 +45,61 @@ pub(super) struct Sender {
     bulk_written: u64,
 }
 
+/// A send of one buffer, which has been checked.
+struct ShortSend {
+    region: u64,
+    descriptor: Pinned,
+    request: Header,
+    data: Span,
+}
+
+impl ShortSend {
+    #[inline(never)]
+    fn finish_apart(
+        self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        pipe: &mut impl InlinePipe,
+        flush: Flush,
+        path: Path,
+    ) -> bool {
+        self.finish(endpoint, flow, pipe, flush, path)
+    }
+    /// False if it needs more room than the pipe has at once.
+    #[inline(always)]
+    fn finish(
+        self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        pipe: &mut impl InlinePipe,
+        flush: Flush,
+        path: Path,
+    ) -> bool {
+        let (Self { region, descriptor, request, data }, len) = (&self, HEADER + self.data.len);
+        let Some(room) = pipe.reserve_inline(len, path) else { return false };
+        // SAFETY: the buffer is pinned, and the pipe has lent the room.
+        unsafe {
+            request.write(room);
+            Span::new(room.address + HEADER, data.len).copy_from(*data);
+        }
+        pipe.commit_inline(len);
+        flow.on_request_sent(request);
+        endpoint.post_completed(*descriptor, *region, Operation::Send, data.len as u32);
+        pipe.flush_inline(len, flush);
+        true
+    }
+}
+
 impl Sender {
     /// Does a short send, or a direct RDMA write or atomic, that is being posted, and queues it as finished.
     /// Nothing may be ahead of it. If this says false, it has not been queued: a fault, like all
     /// else that is unusual, is left to `transmit`.
     #[inline(always)]
-    pub(super) fn post_inline(
+    pub(super) fn post_inline<P: InlinePipe + PublishedGrants>(
         &mut self,
         endpoint: &mut Endpoint,
         flow: &mut Flow,
-        pipe: &mut (impl InlinePipe + PublishedGrants),
+        pipe: &mut P,
         (posted, descriptor): (Posted, Pinned),
         flush: Flush,
         path: Path,
@@ -63,7 +108,7 @@ impl Sender {
             _ if !endpoint.send.has_room() => return false,
             (Operation::Send, 1) if !endpoint.needs_ack() && flow.has_credit() => {}
             (Operation::RdmaWrite, 2) => {
-                // A whole `Posted` would go through the stack, for sends too.
+                // Passing a whole `Posted` would put it on the stack, and slow sends too.
                 return self.write_inline(
                     endpoint,
                     flow,
@@ -79,19 +124,13 @@ impl Sender {
         }
         let mut data = Span::EMPTY;
         let checked = rules::check_send(endpoint, posted, descriptor, path, |_, span| data = span);
-        let (Ok(work), len) = (checked, HEADER + data.len) else { return false };
-        let Some(room) = pipe.reserve_inline(len, path) else { return false };
-        // SAFETY: the buffer is pinned, and the pipe has lent the room.
-        unsafe {
-            work.request.write(room);
-            Span::new(room.address + HEADER, data.len).copy_from(data);
+        let Ok(rules::Work { request, .. }) = checked else { return false };
+        let region = posted.region;
+        if data.len > P::SHORT - HEADER {
+            return ShortSend { region, descriptor, request, data }
+                .finish_apart(endpoint, flow, pipe, flush, path);
         }
-        pipe.commit_inline(len);
-        flow.on_request_sent(&work.request);
-        endpoint.send.push_in_room(posted);
-        endpoint.complete_send(descriptor, Operation::Send, data.len as u32);
-        pipe.flush_inline(len, flush);
-        true
+        ShortSend { region, descriptor, request, data }.finish(endpoint, flow, pipe, flush, path)
     }
 
     #[inline(never)]
@@ -127,8 +166,12 @@ impl Sender {
         let step = unsafe { self.direct.start(pipe, flow, request, &[data], &[region]) };
         let is_done = matches!(step, Step::Started(_));
         if is_done {
-            endpoint.send.push_in_room(posted);
-            endpoint.complete_send(descriptor, Operation::RdmaWrite, data.len as u32);
+            endpoint.post_completed(
+                descriptor,
+                posted.region,
+                Operation::RdmaWrite,
+                data.len as u32,
+            );
         }
         is_done
     }

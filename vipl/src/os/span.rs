@@ -69,16 +69,15 @@ impl Span {
         let (to, from) = (self.pointer(), from.pointer());
         // SAFETY: every access is within the first `count` bytes of the two ranges.
         unsafe {
+            // Two words that may overlap are quicker than a call.
             match count {
+                8..=16 => copy_ends::<u64>(from, to, count),
+                33.. => ptr::copy(from, to, count),
+                17..=32 => copy_ends::<u128>(from, to, count),
+                4..8 => copy_ends::<u32>(from, to, count),
+                2..4 => copy_ends::<u16>(from, to, count),
+                1 => to.write(from.read()),
                 0 => {}
-                // Two words that may overlap are quicker than a call.
-                8..=16 => {
-                    let first = from.cast::<u64>().read_unaligned();
-                    let last = from.add(count - 8).cast::<u64>().read_unaligned();
-                    to.cast::<u64>().write_unaligned(first);
-                    to.add(count - 8).cast::<u64>().write_unaligned(last);
-                }
-                _ => ptr::copy(from, to, count),
             }
         }
         count
@@ -236,5 +235,19 @@ impl Cursor {
         }
         self.remaining -= moved;
         moved
+    }
+}
+/// Copies `count` bytes, as a first and a last `T`.
+///
+/// # Safety
+/// Both ranges are valid, and hold between one `T` and two.
+#[inline(always)]
+unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, count: usize) {
+    let last = count - size_of::<T>();
+    // SAFETY: as the caller promises.
+    unsafe {
+        let ends = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
+        to.cast::<T>().write_unaligned(ends.0);
+        to.add(last).cast::<T>().write_unaligned(ends.1);
     }
 }

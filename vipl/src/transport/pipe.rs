@@ -119,6 +119,9 @@ pub(crate) enum Flush {
 /// A pipe whose records are written and read with plain stores and loads, so that a short message
 /// can take the inline path.
 pub(crate) trait InlinePipe: Pipe {
+    /// Records up to this length are the cheapest. Only for them is the inline path inlined to its end.
+    const SHORT: usize;
+
     /// Like `reserve`, but it may give room for a record beyond the limit, while there is plenty.
     fn reserve_inline(&mut self, len: usize, path: Path) -> Option<Span>;
 

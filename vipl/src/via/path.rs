@@ -8,3 +8,8 @@ pub(crate) enum Path {
     Inline,
     General,
 }
+
+/// Marks the rarer side of a branch, so that the compiler shapes the code for the other.
+#[cold]
+#[inline]
+pub(crate) fn unlikely() {}

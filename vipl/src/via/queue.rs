@@ -75,7 +75,14 @@ impl Queue {
         self.tail += 1;
     }
 
-    /// In two copies of a ring, each position still finds its descriptor.
+    #[inline(always)]
+    pub(crate) fn push_finished(&mut self, posted: Posted) {
+        debug_assert!(self.unfinished() == 0);
+        self.push_in_room(posted);
+        self.finished = self.tail;
+    }
+
+    /// Doubles the ring by repeating it, so each position still finds its descriptor.
     #[cold]
     fn grow(&mut self) -> io::Result<()> {
         let (address, operation, status) = (DescriptorAddress(0), Operation::Send, Status(0));

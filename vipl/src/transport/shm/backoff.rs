@@ -48,6 +48,11 @@ impl PollBackoff {
     }
 
     #[inline(always)]
+    pub(super) fn is_long_stream(&self) -> bool {
+        self.run >= self.proof + FIRST_LAP
+    }
+
+    #[inline(always)]
     pub(super) fn on_record(&mut self, len: usize) {
         if len <= LONGEST_RECORD { self.run += 1 } else { self.on_send() }
     }
@@ -59,12 +64,12 @@ impl PollBackoff {
 
     /// The reader of a stream has found nothing.
     pub(super) fn on_empty(&mut self, now: Instant) {
-        let batch = if self.run < self.proof + FIRST_LAP { FIRST_BATCH } else { BATCH };
+        let batch = if self.is_long_stream() { BATCH } else { FIRST_BATCH };
         if self.run - self.began_at < batch {
             *self = Self { proof: (self.proof * 2).min(LONGEST_PROOF), ..Self::new() };
             return;
         }
-        if batch == BATCH && self.began_at != 0 {
+        if self.is_long_stream() && self.began_at != 0 {
             self.proof = SHORTEST_STREAM;
         }
         (self.began_at, self.state) = (self.run, State::Until(now + LENGTH));

@@ -311,6 +311,7 @@ impl Pipe for ShmPipe {
 }
 
 impl InlinePipe for ShmPipe {
+    const SHORT: usize = SHORT;
     #[inline(always)]
     fn reserve_inline(&mut self, len: usize, path: Path) -> Option<Span> {
         match path {
@@ -367,7 +368,10 @@ impl InlinePipe for ShmPipe {
         self.backoff.on_record(record.len);
         if self.backoff.is_stream() {
             self.reader.erase(record.len);
-            if record.len <= SHORT && self.reader.finds_writer_close() {
+            if record.len <= SHORT
+                && self.backoff.is_long_stream()
+                && self.reader.finds_writer_close()
+            {
                 self.backoff.on_close();
             }
         }

@@ -95,7 +95,7 @@ fn has_stamp(word: u64, position: u64) -> bool {
 
 #[inline]
 fn lines_for(len: usize) -> u64 {
-    ((WORD + len - 1) / LINE + 1) as u64
+    if len <= SHORT { 1 } else { ((WORD + len - 1) / LINE + 1) as u64 }
 }
 
 pub(crate) struct Writer {
@@ -173,9 +173,10 @@ impl Writer {
     pub(crate) fn commit(&mut self, len: usize) {
         self.publish(len as u32, lines_for(len));
         // Hides the wait for a line that the reader last held, if more records follow.
-        let ahead = self.position + AHEAD;
-        for line in ahead..self.limit.min(ahead + lines_for(len).min(MOST_PREFETCHED)) {
-            prefetch_for_write(self.shared.records.address(line));
+        let (ahead, lines) = (self.position + AHEAD, lines_for(len).min(MOST_PREFETCHED));
+        if ahead + lines <= self.limit {
+            (0..lines)
+                .for_each(|line| prefetch_for_write(self.shared.records.address(ahead + line)));
         }
     }
 
@@ -351,8 +352,8 @@ impl Reader {
     /// them works on the next lap. The record must then be dropped.
     #[inline(always)]
     pub(crate) fn erase(&mut self, len: usize) {
-        for line in self.position..self.position + lines_for(len) {
-            self.shared.records.word(line).store(0, Relaxed);
+        for line in 0..lines_for(len) {
+            self.shared.records.word(self.position + line).store(0, Relaxed);
         }
     }
 
