@@ -144,6 +144,12 @@ static double bandwidth(void)
     return stream(NULL) * size / 1e9;
 }
 
+static double write_rate(void)
+{
+    memory target = registered(size);
+    return stream(&target) / 1e6;
+}
+
 static double allocated_write_bandwidth(void)
 {
     memory target = allocated(size);
@@ -163,6 +169,7 @@ int main(int argc, char **argv)
         { "write-tail", write_tail },
         { "refused-write-tail", write_tail },
         { "rate", rate },
+        { "write-rate", write_rate },
         { "bandwidth", bandwidth },
         { "allocated-write-bandwidth", allocated_write_bandwidth },
     };
