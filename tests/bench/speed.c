@@ -12,11 +12,21 @@ enum { WINDOW = 64, RECEIVES = 256 };
 static size_t size;
 static long rounds, silent;
 
+static void speak_once(VIP_VI_HANDLE vi, VIP_CQ_HANDLE cq)
+{
+    VIP_BOOLEAN is_recv;
+    post_recv(vi, message(&own, NULL, 0));
+    meet(other);
+    post_send(vi, message(&own, NULL, 0));
+    CHECK_OK(VipCQWait(cq, VIP_INFINITE, &vi, &is_recv));
+    spin_on(VipRecvDone, vi);
+}
+
 /* Ping-pong with sends. The next receive is posted while the message is on its way. */
 static double ping_pong(VIP_CQ_HANDLE cq)
 {
     for (long i = 0; i < silent; i++)
-        connect_vi(create_large_vi(cq));
+        speak_once(connect_vi(create_large_vi(cq)), cq);
     VIP_VI_HANDLE vi = connect_vi(create_large_vi(cq)), found;
     memory inbox = registered(size);
     VIP_DESCRIPTOR *send = describe(NULL, registered(size), size), *spare = describe(NULL, inbox, size);
@@ -83,6 +93,13 @@ static double write_ping_pong(memory target, double *samples)
 static double write_latency(void)
 {
     return write_ping_pong(registered(size), NULL);
+}
+
+/* Each side polls for its acknowledgement, and then only watches its memory. */
+static double acknowledged_write_latency(void)
+{
+    level = VIP_SERVICE_RELIABLE_RECEPTION;
+    return write_latency();
 }
 
 static double allocated_write_latency(void)
@@ -165,6 +182,7 @@ int main(int argc, char **argv)
         { "latency", latency },
         { "cq-latency", cq_latency },
         { "write-latency", write_latency },
+        { "acknowledged-write-latency", acknowledged_write_latency },
         { "allocated-write-latency", allocated_write_latency },
         { "write-tail", write_tail },
         { "refused-write-tail", write_tail },

@@ -1,8 +1,7 @@
 //! Lets the writer of a fast one-way stream get ahead of a reader that has caught up.
 //!
 //! A reader that polls the line being written takes it from the writer at each message, and both
-//! then move at the speed of that exchange. So does one that is merely close behind, whose processor
-//! prefetches that line. So it looks away for a moment, and finds a batch.
+//! then move at the speed of that exchange. So it looks away for a moment, and finds a batch.
 
 use std::time::{Duration, Instant};
 
@@ -20,26 +19,18 @@ const FIRST_BATCH: u64 = 2;
 const SHORTEST_STREAM: u64 = 32;
 const LONGEST_PROOF: u64 = 4096;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Polling,
-    /// The next poll, which may read the clock, starts one.
-    Due,
-    Until(Instant),
-}
-
 pub(super) struct PollBackoff {
     /// Records since we last sent or a backoff failed, and how many make a stream.
     run: u64,
     proof: u64,
-    /// `run` when the reader last caught up.
+    /// `run` at the start of the last backoff, and the end of one that is under way.
     began_at: u64,
-    state: State,
+    until: Option<Instant>,
 }
 
 impl PollBackoff {
     pub(super) fn new() -> Self {
-        Self { run: 0, proof: SHORTEST_STREAM, began_at: 0, state: State::Polling }
+        Self { run: 0, proof: SHORTEST_STREAM, began_at: 0, until: None }
     }
 
     #[inline(always)]
@@ -47,8 +38,7 @@ impl PollBackoff {
         self.run >= self.proof
     }
 
-    #[inline(always)]
-    pub(super) fn is_long_stream(&self) -> bool {
+    fn is_long_stream(&self) -> bool {
         self.run >= self.proof + FIRST_LAP
     }
 
@@ -72,27 +62,17 @@ impl PollBackoff {
         if self.is_long_stream() && self.began_at != 0 {
             self.proof = SHORTEST_STREAM;
         }
-        (self.began_at, self.state) = (self.run, State::Until(now + LENGTH));
-    }
-
-    /// The reader of a stream is close behind its writer.
-    #[inline(always)]
-    pub(super) fn on_close(&mut self) {
-        self.state = State::Due;
+        (self.began_at, self.until) = (self.run, Some(now + LENGTH));
     }
 
     #[inline(always)]
     pub(super) fn has_begun(&self) -> bool {
-        self.state != State::Polling
+        self.until.is_some()
     }
 
     pub(super) fn is_over(&mut self, now: Instant) -> bool {
-        self.state = match self.state {
-            State::Due => State::Until(now + LENGTH),
-            State::Until(until) if now < until => self.state,
-            _ => State::Polling,
-        };
-        !self.has_begun()
+        self.until.take_if(|until| now >= *until);
+        self.until.is_none()
     }
 }
 
@@ -120,14 +100,6 @@ mod tests {
     #[test]
     fn a_fast_stream_has_a_backoff_whenever_the_reader_catches_up() {
         assert_eq!(backoffs(1000, SHORTEST_STREAM, false), 1000);
-    }
-
-    #[test]
-    fn a_reader_that_is_close_behind_looks_away_once() {
-        let (mut backoff, now) = (PollBackoff::new(), Instant::now());
-        backoff.on_close();
-        assert!(!backoff.is_over(now) && !backoff.is_over(now + LENGTH / 2));
-        assert!(backoff.is_over(now + LENGTH) && !backoff.has_begun());
     }
 
     #[test]

@@ -368,12 +368,6 @@ impl InlinePipe for ShmPipe {
         self.backoff.on_record(record.len);
         if self.backoff.is_stream() {
             self.reader.erase(record.len);
-            if record.len <= SHORT
-                && self.backoff.is_long_stream()
-                && self.reader.finds_writer_close()
-            {
-                self.backoff.on_close();
-            }
         }
         self.reader.pass(record.len);
     }

@@ -20,9 +20,6 @@ pub(crate) const SHORT: usize = LINE - WORD;
 const AHEAD: u64 = 12;
 const MOST_PREFETCHED: u64 = 17;
 
-/// A reader that is fewer lines than this behind disturbs the writer.
-const CLOSE: u64 = 32;
-
 /// In place of a length: the next record is at the start of the ring.
 const SKIP: u32 = u32::MAX;
 
@@ -355,14 +352,6 @@ impl Reader {
         for line in 0..lines_for(len) {
             self.shared.records.word(self.position + line).store(0, Relaxed);
         }
-    }
-
-    /// In a stream of one-line records, looks now and then whether the writer is only just ahead.
-    #[inline(always)]
-    pub(crate) fn finds_writer_close(&self) -> bool {
-        let ahead = self.position + CLOSE;
-        ahead.is_multiple_of(CLOSE)
-            && !has_stamp(self.shared.records.word(ahead).load(Relaxed), ahead)
     }
 
     /// Drops the record that `peek` gave, and says whether room was reported.
