@@ -36,7 +36,7 @@ END {
     print "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 820 305' font-family='sans-serif' font-size='13'>"
     print "<rect width='820' height='305' fill='#fff'/>"
     left = 50; is_log = 1
-    panel("Shared memory: one-way latency, µs", 2, "0.1 1 10 100 1000")
+    panel("Shared memory: ping-pong, µs one way", 2, "0.1 1 10 100 1000")
     left = 460; is_log = 0; step = 2 * int(most / 8 + 1)
     panel("Shared memory: stream, GB/s", 4, 0 " " step " " 2 * step " " 3 * step " " 4 * step)
     print "</svg>"

@@ -43,7 +43,7 @@ static void idle(void)
         for (int round = 0; round <= 20; round++)
             exchange(vi, round ? small : large, receive);
     }
-    sleep(2);
+    sleep(8); /* Idle rings are given back within 6 s. */
     long before = sleeps();
     sleep(2);
     if (second)
