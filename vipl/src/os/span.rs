@@ -72,12 +72,13 @@ impl Span {
             // Two words that may overlap are quicker than a call.
             match count {
                 8..=16 => copy_ends::<u64>(from, to, count),
-                33.. => ptr::copy(from, to, count),
+                33..=PIECE => ptr::copy(from, to, count),
                 17..=32 => copy_ends::<u128>(from, to, count),
                 4..8 => copy_ends::<u32>(from, to, count),
                 2..4 => copy_ends::<u16>(from, to, count),
                 1 => to.write(from.read()),
                 0 => {}
+                _ => copy_long(from, to, count),
             }
         }
         count
@@ -237,6 +238,25 @@ impl Cursor {
         moved
     }
 }
+/// Up to this length, the C library copies with vector instructions.
+const PIECE: usize = 2048;
+
+/// Beyond `PIECE` it may use `rep movsb`, which on AMD is twenty times slower if the destination is
+/// just past the source within a page. That is where `malloc` puts a large buffer.
+///
+/// # Safety
+/// Both ranges are valid.
+#[inline(never)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
+    let distance = to.addr().wrapping_sub(from.addr());
+    let step =
+        if (1..32).contains(&(distance % 4096)) && distance >= count { PIECE } else { count };
+    for done in (0..count).step_by(step) {
+        // SAFETY: as the caller promises. Pieces in rising order overwrite nothing still to be read.
+        unsafe { ptr::copy(from.add(done), to.add(done), step.min(count - done)) };
+    }
+}
+
 /// Copies `count` bytes, as a first and a last `T`.
 ///
 /// # Safety

@@ -259,7 +259,9 @@ impl Pipe for ShmPipe {
             if !self.checked(read) {
                 return self.found_nothing();
             }
-            self.signal(ROOM);
+            if self.reader.has_freed(CHUNK) {
+                self.signal(ROOM);
+            }
             if into.remaining() == 0 {
                 return;
             }

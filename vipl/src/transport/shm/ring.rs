@@ -106,6 +106,8 @@ pub(crate) struct Writer {
     bulk_limit: u64,
     /// The reader's last known position in the bulk ring.
     bulk_read: u64,
+    /// `bulk_position` when a rewind was last considered.
+    looked_at: u64,
     /// The end of the furthest write since `take_bulk_used`.
     bulk_used: u64,
     bulk_bytes: u64,
@@ -122,6 +124,7 @@ impl Writer {
             bulk_position: 0,
             bulk_limit: layout.bulk_len,
             bulk_read: 0,
+            looked_at: 0,
             bulk_used: 0,
             bulk_bytes: 0,
             bypasses_cache: false,
@@ -213,8 +216,10 @@ impl Writer {
         debug_assert!(len <= SHORT);
         let (ring, end) = (self.shared.layout.bulk_len, self.bulk_position);
         let (offset, floor) = (end & (ring - 1), ring / REWIND_AFTER);
-        let unread =
-            if may_rewind && offset >= floor { Some(end - self.bulk_read()?) } else { None };
+        // Each look takes a line from the reader, so a stream of short payloads looks seldom.
+        let looks = may_rewind && offset >= floor && end - self.looked_at >= floor / 2;
+        let unread = if looks { Some(end - self.bulk_read()?) } else { None };
+        self.looked_at = if looks { end } else { self.looked_at };
         // The start of the ring must have room for well over what is in flight.
         let rewinds = unread.is_some_and(|unread| offset >= unread + floor.max(2 * unread));
         self.bulk_position = end.next_multiple_of(if rewinds { ring } else { LINE as u64 });
@@ -292,6 +297,7 @@ pub(crate) struct Reader {
     peeked_rewinds: bool,
     bulk_position: u64,
     bulk_limit: u64,
+    bulk_signalled: u64,
 }
 
 impl Reader {
@@ -304,6 +310,7 @@ impl Reader {
             peeked_rewinds: false,
             bulk_position: 0,
             bulk_limit: 0,
+            bulk_signalled: 0,
         }
     }
 
@@ -388,6 +395,16 @@ impl Reader {
     pub(crate) fn start_bulk(&mut self) {
         let boundary = if self.peeked_rewinds { self.shared.layout.bulk_len } else { LINE as u64 };
         self.bulk_position = self.bulk_position.next_multiple_of(boundary);
+    }
+
+    /// Whether `step` more bulk bytes have been read since this was last true. That is often enough
+    /// to wake a writer, which waits only when a whole ring is unread.
+    pub(crate) fn has_freed(&mut self, step: usize) -> bool {
+        let has_freed = self.bulk_position - self.bulk_signalled >= step as u64;
+        if has_freed {
+            self.bulk_signalled = self.bulk_position;
+        }
+        has_freed
     }
 
     /// Copies at most `chunk` bytes out, and says whether there were any.
