@@ -60,7 +60,7 @@ fn check(name: &str) {
     let (source, program) = (folder().join(format!("{name}.c")), home().join(name));
     succeed(c::compiler().args(["-O2", "-o"]).args([&program, &source]).args(library_flags()));
 
-    let path = home().join("output");
+    let (path, _key) = (home().join("output"), c::provide_key());
     let output = File::options().create(true).append(true).open(&path).unwrap();
     let start = |arguments: &[&str]| {
         let [out, err] = [(); 2].map(|()| output.try_clone().unwrap());

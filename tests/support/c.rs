@@ -90,12 +90,17 @@ impl Program {
     }
 
     fn run_case(&self, name: &str) {
-        // With the key made beforehand, no case counts its making among the library's calls.
-        let key = tempfile::NamedTempFile::new_in(home()).expect("a key file");
-        std::fs::write(&key, format!("{:032x}", fastrand::u128(..))).expect("a key file");
-        set("VIPL_KEY_FILE", key.path());
+        let _key = provide_key();
         succeed(self.command().arg(name).current_dir(home()));
     }
+}
+
+/// With the key made beforehand, its making is neither logged nor counted among the library's calls.
+pub fn provide_key() -> tempfile::NamedTempFile {
+    let key = tempfile::NamedTempFile::new_in(home()).expect("a key file");
+    std::fs::write(&key, format!("{:032x}", fastrand::u128(..))).expect("a key file");
+    set("VIPL_KEY_FILE", key.path());
+    key
 }
 
 /// Each `CASE` of each C file in that folder of `tests/`, named `FILE::CASE`.
