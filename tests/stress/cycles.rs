@@ -24,7 +24,7 @@ enum Kind {
     Error,
 }
 
-struct Seat {
+struct Member {
     kind: Kind,
     nic: Handle,
     vi: Handle,
@@ -36,32 +36,32 @@ struct Seat {
 }
 
 struct Ring {
-    seats: Vec<Seat>,
+    seats: Vec<Member>,
     all_running: Barrier,
     skipped: AtomicUsize,
 }
 
-type Ticket = (Arc<Ring>, usize);
+type HandlerContext = (Arc<Ring>, usize);
 
 extern "C" fn on_descriptor(ticket: VIP_PVOID, _: VIP_PVOID, _: VIP_PVOID, _: *mut VIP_DESCRIPTOR) {
-    strike(ticket);
+    tear_down_next(ticket);
 }
 
 extern "C" fn on_entry(ticket: VIP_PVOID, _: VIP_PVOID, _: VIP_PVOID, _: VIP_BOOLEAN) {
-    strike(ticket);
+    tear_down_next(ticket);
 }
 
 extern "C" fn on_low_water(ticket: VIP_PVOID, _: VIP_PVOID, _: VIP_PVOID) {
-    strike(ticket);
+    tear_down_next(ticket);
 }
 
 extern "C" fn on_error(ticket: VIP_PVOID, _: *mut VIP_ERROR_DESCRIPTOR) {
-    strike(ticket);
+    tear_down_next(ticket);
 }
 
-fn strike(ticket: VIP_PVOID) {
+fn tear_down_next(ticket: VIP_PVOID) {
     // SAFETY: each handler is given a box of its own, and is called once.
-    let (ring, index) = *unsafe { Box::from_raw(ticket.cast::<Ticket>()) };
+    let (ring, index) = *unsafe { Box::from_raw(ticket.cast::<HandlerContext>()) };
     let victim = &ring.seats[(index + 1) % ring.seats.len()];
     ring.all_running.wait();
     victim.end();
@@ -69,7 +69,7 @@ fn strike(ticket: VIP_PVOID) {
     ring.seats[index].has_returned.store(true, SeqCst);
 }
 
-impl Seat {
+impl Member {
     fn new(rng: &mut Rng) -> Self {
         let (nic, none) = (open_nic(), Handle::default());
         let kind = [Kind::Queue, Kind::Cq, Kind::Srq, Kind::Error][rng.usize(..4)];
@@ -121,12 +121,12 @@ pub fn skip_one_join(seed: u64) {
 }
 
 fn round(mut rng: Rng) {
-    let seats: Vec<_> = (0..rng.usize(1..=4)).map(|_| Seat::new(&mut rng)).collect();
+    let seats: Vec<_> = (0..rng.usize(1..=4)).map(|_| Member::new(&mut rng)).collect();
     RINGS.add(!SUICIDES.add(seats.len() == 1));
     let all_running = Barrier::new(seats.len());
     let ring = Arc::new(Ring { seats, all_running, skipped: AtomicUsize::new(0) });
     for (index, seat) in ring.seats.iter().enumerate() {
-        seat.provoke(Box::into_raw(Box::<Ticket>::new((ring.clone(), index))).cast());
+        seat.provoke(Box::into_raw(Box::<HandlerContext>::new((ring.clone(), index))).cast());
     }
     let have_returned = || ring.seats.iter().all(|seat| seat.has_returned.load(SeqCst));
     until("the handlers to return", || have_returned().then_some(()));

@@ -22,9 +22,9 @@ static CUTS: Tally = Tally::new("early endings");
 const LANES: usize = 3;
 const UNTIL_DONE: usize = usize::MAX;
 
-struct Alarm(Sender<()>);
+struct ChannelWaker(Sender<()>);
 
-impl Wake for Alarm {
+impl Wake for ChannelWaker {
     fn wake(self: Arc<Self>) {
         // Nobody listens once the future has been dropped.
         let _ = self.0.send(());
@@ -37,7 +37,7 @@ fn drive<T>(polls: usize, future: impl Future<Output = T>) -> Option<T> {
     let mut future = pin!(future);
     for count in 1..=polls {
         let (sender, rung) = channel();
-        let waker = Waker::from(Arc::new(Alarm(sender)));
+        let waker = Waker::from(Arc::new(ChannelWaker(sender)));
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Some(output);
         }

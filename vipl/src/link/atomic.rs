@@ -5,7 +5,7 @@ use super::endpoint::Endpoint;
 use super::frame::{Header, kind};
 use crate::os::span::Span;
 use crate::via::atomic::WORD;
-use crate::via::descriptor::{Pinned, control};
+use crate::via::descriptor::{CheckedDescriptor, control};
 use crate::via::error::{Error, Result};
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
@@ -25,7 +25,7 @@ fn operation_of(control: u16) -> Option<Operation> {
 /// Says which atomic a descriptor that is being posted asks for, or why the call fails. Either
 /// mistake would otherwise end the connection.
 #[inline]
-pub(crate) fn admit_atomic(posted: Posted, descriptor: Pinned) -> Result<Operation> {
+pub(crate) fn admit_atomic(posted: Posted, descriptor: CheckedDescriptor) -> Result<Operation> {
     let operation = operation_of(descriptor.control())
         .ok_or_else(|| Error::parameter("the descriptor's control field names no atomic"))?;
     match (posted.segments == SEGMENTS).then(|| descriptor.segment(0).address) {
@@ -42,7 +42,7 @@ pub(crate) fn admit_atomic(posted: Posted, descriptor: Pinned) -> Result<Operati
 pub(super) fn check(
     endpoint: &Endpoint,
     posted: Posted,
-    descriptor: Pinned,
+    descriptor: CheckedDescriptor,
     list: impl FnOnce(MemHandle, Span),
 ) -> Result<(Header, u16), Fault> {
     let control = descriptor.control();

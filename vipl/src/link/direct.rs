@@ -44,7 +44,7 @@ enum Route {
     Untried,
     Asking,
     Asked,
-    /// A direct transfer failed or was put off. The pipe will get the peer's own verdict.
+    /// A direct transfer failed or was put off. It goes through the pipe, where the peer checks it.
     Pipe,
     /// The payload is in place, and is still to be announced.
     Placed,

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use crate::via::attributes::{Reliability, ViAttributes, WorkQueue};
-use crate::via::descriptor::{DescriptorAddress, Pinned};
+use crate::via::descriptor::{CheckedDescriptor, DescriptorAddress};
 use crate::via::error::ErrorCode;
 use crate::via::path::{Path, unlikely};
 use crate::via::pins::Pins;
@@ -132,7 +132,12 @@ impl Endpoint {
 
     /// Completes the oldest unfinished descriptor of the send queue, which has succeeded.
     #[inline(always)]
-    pub(super) fn complete_send(&mut self, descriptor: Pinned, operation: Operation, length: u32) {
+    pub(super) fn complete_send(
+        &mut self,
+        descriptor: CheckedDescriptor,
+        operation: Operation,
+        length: u32,
+    ) {
         let status = self.note_sent(descriptor, operation, length);
         self.send.finish(status);
     }
@@ -141,7 +146,7 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn post_completed(
         &mut self,
-        descriptor: Pinned,
+        descriptor: CheckedDescriptor,
         region: u64,
         operation: Operation,
         length: u32,
@@ -157,7 +162,12 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn note_sent(&mut self, descriptor: Pinned, operation: Operation, length: u32) -> Status {
+    fn note_sent(
+        &mut self,
+        descriptor: CheckedDescriptor,
+        operation: Operation,
+        length: u32,
+    ) -> Status {
         self.counters.sent += 1;
         self.counters.bytes_sent += u64::from(length);
         // Programs expect a send's fields to be left alone, so this only corrects a wrong one.
@@ -174,7 +184,7 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn complete_recv(
         &mut self,
-        descriptor: Pinned,
+        descriptor: CheckedDescriptor,
         status: Status,
         length: u32,
         immediate: u32,
@@ -188,7 +198,7 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn complete(&mut self, queue: WorkQueue, descriptor: Pinned, status: Status) {
+    fn complete(&mut self, queue: WorkQueue, descriptor: CheckedDescriptor, status: Status) {
         descriptor.set_status(status);
         self.record(queue, descriptor.address(), status);
     }
@@ -214,7 +224,11 @@ impl Endpoint {
     /// The oldest unfinished descriptor. If its own memory may no longer be touched, it has now
     /// finished without a status: as flushed, or else with a protection fault.
     #[inline]
-    fn reopen_head(&mut self, queue: WorkQueue, fault: Option<Fault>) -> Option<(Posted, Pinned)> {
+    fn reopen_head(
+        &mut self,
+        queue: WorkQueue,
+        fault: Option<Fault>,
+    ) -> Option<(Posted, CheckedDescriptor)> {
         let posted = *self.queue(queue).waiting(0).expect("a descriptor is waiting");
         let descriptor = self.pins.descriptor(posted.address, posted.region, 0, Path::General);
         if descriptor.is_none() {

@@ -34,7 +34,7 @@ use self::send::Sender;
 use crate::os::park::{Deadline, earliest};
 use crate::os::pipe_socket::PipeSocket;
 use crate::transport::{AnyPipe, CallerWakeup, Failure, Flush, Interest, SelectiveWakeup};
-use crate::via::descriptor::Pinned;
+use crate::via::descriptor::CheckedDescriptor;
 use crate::via::path::Path;
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
@@ -115,7 +115,7 @@ impl Link {
     pub(crate) fn post_inline(
         &mut self,
         endpoint: &mut Endpoint,
-        admitted: (Posted, Pinned),
+        admitted: (Posted, CheckedDescriptor),
         flush: Flush,
         path: Path,
     ) -> bool {

@@ -19,7 +19,7 @@ use super::unexpected::Unexpected;
 use crate::os::span::Span;
 use crate::transport::{AnyPipe, Failure, Found, InlinePipe, PublishedGrants};
 use crate::via::atomic::Operands;
-use crate::via::descriptor::Pinned;
+use crate::via::descriptor::CheckedDescriptor;
 use crate::via::path::Path;
 use crate::via::region::MemHandle;
 use crate::via::status::{Fault, Status};
@@ -64,7 +64,7 @@ pub(super) struct Context<'a> {
 
 /// The next receive, if it has one buffer and nothing is wrong with it.
 struct ShortReceive {
-    descriptor: Pinned,
+    descriptor: CheckedDescriptor,
     buffer: Span,
 }
 

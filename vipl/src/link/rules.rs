@@ -9,7 +9,7 @@ use crate::os::span::Span;
 use crate::transport::Grant;
 use crate::via::atomic::WORD;
 use crate::via::attributes::{Access, WorkQueue};
-use crate::via::descriptor::{DescriptorAddress, Pinned, control};
+use crate::via::descriptor::{CheckedDescriptor, DescriptorAddress, control};
 use crate::via::error::ErrorCode;
 use crate::via::limits::MAX_SEGMENTS;
 use crate::via::path::{Path, unlikely};
@@ -32,7 +32,7 @@ pub(crate) fn admit(
     region: u64,
     queue: WorkQueue,
     path: Path,
-) -> Option<(Posted, Pinned)> {
+) -> Option<(Posted, CheckedDescriptor)> {
     let bounds = pins.descriptor_bounds(region, path)?;
     let segments = bounds.descriptor(address, 0)?.segment_count();
     let descriptor = bounds.descriptor(address, readable(segments))?;
@@ -54,14 +54,22 @@ pub(crate) fn admit(
 
 /// A descriptor that was admitted earlier. Its region may have gone since.
 #[inline(always)]
-pub(super) fn reopen(endpoint: &mut Endpoint, posted: Posted, path: Path) -> Result<Pinned, Fault> {
+pub(super) fn reopen(
+    endpoint: &mut Endpoint,
+    posted: Posted,
+    path: Path,
+) -> Result<CheckedDescriptor, Fault> {
     let segments = readable(posted.segments);
     endpoint.pins.descriptor(posted.address, posted.region, segments, path).ok_or(Fault::Protection)
 }
 
 /// Gives the control field, if the descriptor is well formed for its operation.
 #[inline(always)]
-fn check_format(endpoint: &Endpoint, posted: Posted, descriptor: Pinned) -> Result<u16, Fault> {
+fn check_format(
+    endpoint: &Endpoint,
+    posted: Posted,
+    descriptor: CheckedDescriptor,
+) -> Result<u16, Fault> {
     let (code, address_segments) = match posted.operation {
         Operation::RdmaWrite => (control::OP_RDMA_WRITE, 1),
         Operation::RdmaRead if endpoint.is_reliable() => (control::OP_RDMA_READ, 1),
@@ -87,7 +95,7 @@ pub(super) struct Work {
 pub(super) fn check_send(
     endpoint: &mut Endpoint,
     posted: Posted,
-    descriptor: Pinned,
+    descriptor: CheckedDescriptor,
     path: Path,
     mut list: impl FnMut(MemHandle, Span),
 ) -> Result<Work, Fault> {
@@ -170,7 +178,7 @@ impl Room {
 pub(super) fn check_recv(
     endpoint: &mut Endpoint,
     posted: Posted,
-    descriptor: Pinned,
+    descriptor: CheckedDescriptor,
     limit: usize,
     path: Path,
     mut list: impl FnMut(MemHandle, Span),

@@ -17,7 +17,7 @@ use crate::os::heap;
 use crate::os::span::{Cursor, Span};
 use crate::transport::{AnyPipe, DirectAccess, Flush, InlinePipe, Interest, PublishedGrants};
 use crate::via::attributes::Access;
-use crate::via::descriptor::{DescriptorAddress, Pinned};
+use crate::via::descriptor::{CheckedDescriptor, DescriptorAddress};
 use crate::via::path::Path;
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
@@ -48,7 +48,7 @@ pub(super) struct Sender {
 /// A send of one buffer, which has been checked.
 struct ShortSend {
     region: u64,
-    descriptor: Pinned,
+    descriptor: CheckedDescriptor,
     request: Header,
     data: Span,
 }
@@ -100,7 +100,7 @@ impl Sender {
         endpoint: &mut Endpoint,
         flow: &mut Flow,
         pipe: &mut P,
-        (posted, descriptor): (Posted, Pinned),
+        (posted, descriptor): (Posted, CheckedDescriptor),
         flush: Flush,
         path: Path,
     ) -> bool {
@@ -183,7 +183,7 @@ impl Sender {
         flow: &Flow,
         pipe: &mut impl PublishedGrants,
         posted: Posted,
-        descriptor: Pinned,
+        descriptor: CheckedDescriptor,
     ) -> bool {
         let mut operands = Span::EMPTY;
         let Ok((request, _)) =

@@ -123,7 +123,9 @@ impl MemoryMonitor {
 impl Drop for MemoryMonitor {
     fn drop(&mut self) {
         self.stop.raise();
-        self.thread.take().map(Thread::join);
+        if let Some(thread) = self.thread.take() {
+            thread.join();
+        }
     }
 }
 

@@ -1,7 +1,7 @@
-//! VIA's objects and rules, behind handles. The safe API and libvipl are both thin layers on this.
+//! VIA's objects and their states, behind handles. The safe API and libvipl are both thin layers on this.
 //!
 //! A file imports only from those further down this list: `api`, `progress`, `wait`, `nic`, `vi`,
-//! the other objects, `object`, `context`, and then `device`, `handlers`, `policy` and `process`.
+//! the other objects, `object`, `context`, and then `device`, `mailbox`, `handlers`, `policy` and `process`.
 //! docs/architecture.md has the order of the locks. No handler or waker runs under any.
 
 mod api;

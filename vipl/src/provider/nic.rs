@@ -208,9 +208,11 @@ impl Nic {
 /// The process's table of NIC handles, and the devices that they share.
 #[derive(Default)]
 pub(super) struct Registry {
-    /// A close takes the `Owned` first, and the entry last.
-    pub(super) nics: Slab<(Option<Owned<Arc<Nic>>>, Arc<Nic>)>,
+    pub(super) nics: Slab<RegistryEntry>,
 }
+
+/// A close takes the `Owned` first, and the entry last.
+type RegistryEntry = (Option<Owned<Arc<Nic>>>, Arc<Nic>);
 
 pub(super) static REGISTRY: PerProcess<Lock<Registry>> = PerProcess::new();
 

@@ -75,7 +75,7 @@ struct Reference {
     vi: Handle,
     nic: Arc<Nic>,
     key: usize,
-    /// How many disconnects the VI had finished when this was taken.
+    /// `Vi::epoch` when this was taken.
     epoch: u64,
 }
 

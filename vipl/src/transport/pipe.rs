@@ -82,7 +82,7 @@ pub(crate) trait Pipe: Send {
     /// A failure is kept, and shows once the input before it has been read.
     fn failure(&self) -> Option<Failure>;
 
-    /// Asks for one event at the poller. True if what came before the call will cause none.
+    /// Asks for one event at the poller. True if earlier input causes none, so that the caller must poll again.
     fn arm(&mut self, interest: Interest) -> bool;
 
     /// The poller has reported this pipe.
@@ -131,7 +131,7 @@ pub(crate) trait InlinePipe: Pipe {
     /// Follows `commit_inline`, once the caller has done what the reader need not wait for.
     fn flush_inline(&mut self, len: usize, flush: Flush);
 
-    /// Like `peek`, but it leaves to that whatever is unusual, failures included.
+    /// Like `peek`, but gives up at anything unusual, failures included.
     fn peek_inline(&mut self, path: Path) -> Found;
 
     /// Drops the record that `peek_inline` gave.

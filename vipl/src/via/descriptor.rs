@@ -73,12 +73,12 @@ impl DescriptorAddress {
 
 /// A descriptor that may be touched: its control segment and `segments` more are pinned.
 #[derive(Clone, Copy)]
-pub(crate) struct Pinned {
+pub(crate) struct CheckedDescriptor {
     address: DescriptorAddress,
     segments: u16,
 }
 
-impl Pinned {
+impl CheckedDescriptor {
     /// # Safety
     /// The descriptor is aligned, and its extent stays valid for as long as the result is used.
     #[inline]

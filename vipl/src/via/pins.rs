@@ -7,7 +7,7 @@
 use rustc_hash::FxHashMap;
 
 use super::attributes::Access;
-use super::descriptor::{ALIGNMENT, DescriptorAddress, Pinned};
+use super::descriptor::{ALIGNMENT, CheckedDescriptor, DescriptorAddress};
 use super::handle::Handle;
 use super::path::Path;
 use super::region::{self, MemHandle};
@@ -44,13 +44,17 @@ pub(crate) struct Bounds(Option<Span>);
 impl Bounds {
     /// The descriptor, if it may be touched. The result is good until a pin is released.
     #[inline(always)]
-    pub(crate) fn descriptor(self, address: DescriptorAddress, segments: u16) -> Option<Pinned> {
+    pub(crate) fn descriptor(
+        self,
+        address: DescriptorAddress,
+        segments: u16,
+    ) -> Option<CheckedDescriptor> {
         let is_inside = |region: Span| {
             region.contains(address.extent(segments)) && address.0.is_multiple_of(ALIGNMENT)
         };
         // SAFETY: the descriptor is aligned and lies in a pinned region, or the safe API keeps it
         // alive. Callers use the result under the VI's lock, which a release needs too.
-        self.0.is_none_or(is_inside).then(|| unsafe { Pinned::new(address, segments) })
+        self.0.is_none_or(is_inside).then(|| unsafe { CheckedDescriptor::new(address, segments) })
     }
 }
 
@@ -116,7 +120,7 @@ impl Pins {
         region: u64,
         segments: u16,
         path: Path,
-    ) -> Option<Pinned> {
+    ) -> Option<CheckedDescriptor> {
         self.descriptor_bounds(region, path)?.descriptor(address, segments)
     }
 

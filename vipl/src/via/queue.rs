@@ -25,7 +25,7 @@ pub(crate) struct Queue {
     /// Its length is 0 or a power of two.
     ring: Box<[Posted]>,
     head: usize,
-    /// Those before this have finished, and those before `published` had at `take_completions`.
+    /// Those before this have finished, and those before `published` have been counted by `take_completions`.
     finished: usize,
     published: usize,
     tail: usize,

@@ -22,7 +22,7 @@ const LAYOUT: Layout = Layout {
     bulk: 832,
     bulk_len: 128,
 };
-const BELLS: [usize; 2] = [192, 256];
+const DOORBELLS: [usize; 2] = [192, 256];
 const LEN: usize = 960;
 
 type Record = Vec<u64>;

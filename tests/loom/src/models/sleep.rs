@@ -5,13 +5,13 @@ use std::sync::Arc;
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 
-use super::{BELLS, ends, records};
+use super::{DOORBELLS, ends, records};
 use crate::doorbell::{Doorbell, INPUT, ONE_SIDED, ROOM};
 use crate::os::mapping::Mapping;
 
 /// The producer's and the consumer's.
 fn doorbells(memory: &Arc<Mapping>) -> (Doorbell, Doorbell) {
-    (Doorbell::new(memory, BELLS[0], BELLS[1]), Doorbell::new(memory, BELLS[1], BELLS[0]))
+    (Doorbell::new(memory, DOORBELLS[0], DOORBELLS[1]), Doorbell::new(memory, DOORBELLS[1], DOORBELLS[0]))
 }
 
 /// Stands for the socket that wakes a side.

@@ -10,7 +10,7 @@ use signal_hook::{flag, low_level};
 use crate::Result;
 
 /// How often a wait looks for a signal.
-pub const GLANCE: Duration = Duration::from_millis(100);
+pub const CHECK_PERIOD: Duration = Duration::from_millis(100);
 
 /// The signal that has come, or 0.
 static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);

@@ -3,7 +3,7 @@
 use vipl::{Nic, WorkQueue};
 
 use crate::Result;
-use crate::interrupt::{self, GLANCE};
+use crate::interrupt::{self, CHECK_PERIOD};
 use crate::plan::{Operation, Plan};
 use crate::session::{Session, in_time};
 
@@ -18,7 +18,7 @@ pub fn serve(nic: &Nic, name: &str, once: bool, parent: Option<u32>) -> Result<(
         if parent.is_some_and(|parent| parent != std::os::unix::process::parent_id()) {
             return Ok(());
         }
-        let Some(request) = in_time(listener.wait(GLANCE))? else { continue };
+        let Some(request) = in_time(listener.wait(CHECK_PERIOD))? else { continue };
         let (mut session, peer) = (Session::new(nic)?, request.peer().host().ip());
         let served =
             request.accept(&session.vi).map_err(Into::into).and_then(|()| respond(&mut session));

@@ -9,7 +9,7 @@ use vipl::{
 };
 
 use crate::Result;
-use crate::interrupt::{self, GLANCE};
+use crate::interrupt::{self, CHECK_PERIOD};
 use crate::plan::Plan;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -36,7 +36,7 @@ impl Session {
         let (vi, (ended, has_ended)) = (&self.vi, mpsc::channel::<()>());
         std::thread::scope(|scope| {
             scope.spawn(move || {
-                while has_ended.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout) {
+                while has_ended.recv_timeout(CHECK_PERIOD) == Err(RecvTimeoutError::Timeout) {
                     if interrupt::check().is_err() {
                         let _ = vi.disconnect();
                     }
@@ -89,8 +89,8 @@ impl Session {
             let found = match (queue, blocking) {
                 (WorkQueue::Send, false) => self.vi.poll_send(),
                 (WorkQueue::Recv, false) => self.vi.poll_recv(),
-                (WorkQueue::Send, true) => in_time(self.vi.wait_send(GLANCE))?,
-                (WorkQueue::Recv, true) => in_time(self.vi.wait_recv(GLANCE))?,
+                (WorkQueue::Send, true) => in_time(self.vi.wait_send(CHECK_PERIOD))?,
+                (WorkQueue::Recv, true) => in_time(self.vi.wait_recv(CHECK_PERIOD))?,
             };
             match found {
                 Some(completion) if completion.status() == Err(Fault::Flushed) => {

@@ -96,7 +96,8 @@ pub(super) fn place(thread: libc::pthread_t, preempts: bool) {
     if (wanted.policy, wanted.priority) != (starter.policy, starter.priority) {
         // SAFETY: all-zero is valid for the structure, and the thread is live.
         unsafe {
-            let param = libc::sched_param { sched_priority: wanted.priority, ..zeroed() };
+            let mut param: libc::sched_param = zeroed();
+            param.sched_priority = wanted.priority;
             libc::pthread_setschedparam(thread, wanted.policy, &param);
         }
     }

@@ -50,7 +50,7 @@ pub fn disconnect(vi: Handle) -> Result<()> {
     Ok(())
 }
 
-/// Calls in the references that are held now. Those of later callers are not waited for.
+/// Wakes the callers that are blocked now. Later ones are not waited for.
 fn wake_blocked_callers(nic: &Nic, key: usize, handle: Handle) {
     let _woken = {
         let (Ok(mut tables), Some(mut vi)) = (nic.tables(), Vi::find(handle)) else { return };

@@ -20,7 +20,7 @@ use crate::via::path::Path;
 use crate::via::pins::Pins;
 use crate::via::region::MemHandle;
 
-/// The commonest cases of `post`, in code to be inlined. False if it takes that to post.
+/// The commonest cases of `post`, in code to be inlined. False if `post` itself is needed.
 ///
 /// # Safety
 /// As for `post`.
@@ -130,7 +130,7 @@ pub unsafe fn sources(
     Vi::find(vi).and_then(|mut vi| list(&mut vi.endpoint.pins)).unwrap_or_default()
 }
 
-/// The commonest cases of `done`, in code to be inlined. `None` if it takes that to tell.
+/// The commonest cases of `done`, in code to be inlined. `None` if `done` itself is needed.
 #[inline(always)]
 pub fn done_inline(vi: Handle, queue: WorkQueue) -> Option<Dequeued> {
     Vi::enter(vi)?.done_inline(queue, Path::Inline)

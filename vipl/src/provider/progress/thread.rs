@@ -20,7 +20,7 @@ use crate::provider::mailbox::{Reader, Task};
 use crate::provider::nic::vis_of;
 use crate::provider::object::Object;
 use crate::provider::policy::tick::{TICK, TickPeriod};
-use crate::provider::vi::{Backlogged, Vi, with_locked, with_vi};
+use crate::provider::vi::{MoreWork, Vi, with_locked, with_vi};
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 
@@ -141,7 +141,7 @@ impl Progress {
             self.timers.remove(&(at, vi));
             self.visit(vi, now, |vi| {
                 vi.timer = None;
-                Backlogged::No
+                MoreWork::No
             });
         }
         let mut wake = earliest(self.manager.run_timers(now), self.stat.handle_timeout(now));
@@ -209,18 +209,13 @@ impl Progress {
         stays
     }
 
-    fn visit(&mut self, handle: Handle, now: Instant, work: impl FnOnce(&mut Vi) -> Backlogged) {
+    fn visit(&mut self, handle: Handle, now: Instant, work: impl FnOnce(&mut Vi) -> MoreWork) {
         let _ = with_vi(handle, |vi| self.visit_locked(vi, now, work));
     }
 
-    fn visit_locked(
-        &mut self,
-        vi: &mut Vi,
-        now: Instant,
-        work: impl FnOnce(&mut Vi) -> Backlogged,
-    ) {
+    fn visit_locked(&mut self, vi: &mut Vi, now: Instant, work: impl FnOnce(&mut Vi) -> MoreWork) {
         self.visits += 1;
-        if work(vi) == Backlogged::Yes {
+        if work(vi) == MoreWork::Yes {
             self.unfinished.push(vi.handle);
         }
         let next = vi.handle_timeout(now).map(|at| at.max(now + TICK));

@@ -57,6 +57,7 @@ pub(crate) struct Established {
 }
 
 /// What is left of a connection that is ending.
+#[expect(clippy::large_enum_variant, reason = "a VI has room for a link anyway")]
 pub(crate) enum Remains {
     /// There was none.
     Nothing,

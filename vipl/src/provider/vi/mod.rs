@@ -12,7 +12,7 @@ mod work;
 pub use self::completions::ViHandler;
 pub(crate) use self::conditions::Probed;
 pub(super) use self::connection::ConnectResult;
-pub(super) use self::progress::{Backlogged, Visit};
+pub(super) use self::progress::{MoreWork, Visit};
 pub use self::state::ViInfo;
 pub(super) use self::state::{Vi, with_locked, with_vi};
 pub use self::work::Dequeued;

@@ -34,7 +34,7 @@ pub(crate) enum Visit {
 
 /// Whether the progress thread has more to do for a VI at once.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Backlogged {
+pub(crate) enum MoreWork {
     No,
     Yes,
 }
@@ -154,14 +154,14 @@ impl Vi {
 
     fn rearm(&mut self) {
         self.batching.on_arm();
-        if self.serve() == Backlogged::Yes {
+        if self.serve() == MoreWork::Yes {
             self.owner.context.device.mailbox.send(Task::Serve(self.handle));
         }
         self.watch_if_needed();
     }
 
     /// Works until nothing is left and the pipe is armed.
-    fn serve(&mut self) -> Backlogged {
+    fn serve(&mut self) -> MoreWork {
         let mut has_armed = false;
         for _ in 0..ROUNDS {
             let is_settled = self.connection.link().is_none_or(|link| {
@@ -177,10 +177,10 @@ impl Vi {
                     self.reclaim_events();
                 }
                 self.arming.on_armed();
-                return Backlogged::No;
+                return MoreWork::No;
             }
         }
-        Backlogged::Yes
+        MoreWork::Yes
     }
 
     /// For a caller that has armed, and is about to sleep. If it gets something to sleep on, it
@@ -327,7 +327,7 @@ impl Vi {
         self.reconnect();
     }
 
-    fn progress_in_background(&mut self) -> Backlogged {
+    fn progress_in_background(&mut self) -> MoreWork {
         let one_sided = |vi: &mut Self| {
             let link = vi.connection.link()?;
             link.selective_wakeup().is_none().then(|| link.one_sided())
@@ -342,7 +342,7 @@ impl Vi {
     }
 
     /// Its callers have stopped polling, or else its CQ's have.
-    fn take_over(&mut self) -> Backlogged {
+    fn take_over(&mut self) -> MoreWork {
         let finished = |vi: &Self| vi.endpoint.counters.sent + vi.endpoint.counters.received;
         // After a poll in vain, its caller is probably just waiting for a core.
         let (before, may_spin) = (finished(self), !self.arming.is_armed() && self.empty_polls == 0);
@@ -351,26 +351,26 @@ impl Vi {
             // A pipe that was last found empty skips one read, and would leave this to an event.
             link.progress(&mut self.endpoint, Read::OneMessage);
         }
-        let backlogged = self.progress_in_background();
+        let more_work = self.progress_in_background();
         if may_spin && finished(self) != before {
             self.arming.on_missed(Instant::now());
         }
-        backlogged
+        more_work
     }
 
-    pub(crate) fn on_cq_unpolled(&mut self) -> Backlogged {
-        if self.arming.is_polled_by_cq() { self.take_over() } else { Backlogged::No }
+    pub(crate) fn on_cq_unpolled(&mut self) -> MoreWork {
+        if self.arming.is_polled_by_cq() { self.take_over() } else { MoreWork::No }
     }
 
     /// The poller has reported the pipe.
-    pub(crate) fn on_event(&mut self) -> Backlogged {
+    pub(crate) fn on_event(&mut self) -> MoreWork {
         self.connection.link().into_iter().for_each(|link| link.on_event());
         self.connection.linger().into_iter().for_each(|linger| linger.on_event());
         self.on_work()
     }
 
     /// The pipe has work.
-    pub(crate) fn on_work(&mut self) -> Backlogged {
+    pub(crate) fn on_work(&mut self) -> MoreWork {
         let Some(link) = self.connection.link().filter(|_| self.arming.is_busy()) else {
             return self.progress_in_background();
         };
@@ -380,12 +380,12 @@ impl Vi {
         }
         self.publish();
         self.watch();
-        Backlogged::No
+        MoreWork::No
     }
 
-    pub(crate) fn on_tick(&mut self) -> Backlogged {
+    pub(crate) fn on_tick(&mut self) -> MoreWork {
         self.reclaim_events();
-        let backlogged = match (self.arming.on_tick(), self.connection.link()) {
+        let more_work = match (self.arming.on_tick(), self.connection.link()) {
             (false, Some(link)) => {
                 // Inline polls do not flush, and a deferred send may just have missed the peer's
                 // arming. Among many VIs, a CQ's next poll of this one may be far off.
@@ -393,12 +393,12 @@ impl Vi {
                     link.flush();
                 }
                 self.disarm();
-                Backlogged::No
+                MoreWork::No
             }
             _ => self.take_over(),
         };
         self.arming.end_tick();
-        backlogged
+        more_work
     }
 
     /// Does what depends on time, and says when that is next needed.

@@ -11,7 +11,7 @@ use crate::provider::policy::spin::ends_turn;
 use crate::transport::Flush;
 use crate::via::attributes::WorkQueue;
 use crate::via::capabilities::Capabilities;
-use crate::via::descriptor::{DescriptorAddress, Pinned};
+use crate::via::descriptor::{CheckedDescriptor, DescriptorAddress};
 use crate::via::error::{Error, ErrorCode, Result};
 use crate::via::limits::MAX_QUEUE_DEPTH;
 use crate::via::path::Path;
@@ -70,7 +70,7 @@ impl Vi {
     fn try_post(
         &mut self,
         queue: WorkQueue,
-        admitted: (Posted, Pinned),
+        admitted: (Posted, CheckedDescriptor),
         flush: Flush,
         path: Path,
     ) -> bool {

@@ -103,7 +103,7 @@ unsafe fn write(
 fn open(channel: &Channel) -> io::Result<Arc<AddressSpace>> {
     let mapping = channel
         .peer_mapping()
-        .ok_or_else(|| io::Error::other("the peer is of the first release"))?;
+        .ok_or_else(|| io::Error::other("the peer's vipl is too old for kernel copies"))?;
     let pid = channel.socket.credentials()?.pid;
     if pid <= 0 {
         return Err(io::Error::other("the peer is in another PID namespace"));

@@ -47,7 +47,7 @@ impl RemoteAccess {
         }
     }
 
-    /// Says whether the transfer was made. If not, the pipe gets the peer's own verdict on it.
+    /// Says whether the transfer was made. If not, it goes through the pipe, where the peer checks it.
     ///
     /// # Safety
     /// The local spans are valid.
