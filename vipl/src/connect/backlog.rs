@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::address::{Address, Discriminator};
-use super::request::Id;
+use super::id::Id;
 use crate::os::park::Wakeups;
 use crate::os::readiness::Readiness;
 use crate::os::sync::Lock;

@@ -10,10 +10,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::descriptors::{Descriptors, NotOpened, Permit, Purpose};
 use super::device::DeviceConfig;
+use super::id::Id;
 use super::key::Key;
 use super::launcher::LauncherJob;
 use super::message::Extension;
-use super::request::{Id, Mode};
+use super::request::Mode;
 use super::timers::Timers;
 use super::tuning::{CACHE_LIFE, PROVOKED_WARNINGS};
 use crate::os::interfaces::{self, Interface};

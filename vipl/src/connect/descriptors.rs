@@ -9,7 +9,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::request::Id;
+use super::id::Id;
 use super::tuning::{DESCRIPTOR_STALL, SPARE_DESCRIPTORS};
 use crate::os::poller::Poller;
 use crate::os::socket::is_out_of_descriptors;

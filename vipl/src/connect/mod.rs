@@ -13,6 +13,7 @@ pub(crate) mod handshake;
 #[cfg(test)]
 mod handshake_tests;
 pub(crate) mod hosts;
+pub(crate) mod id;
 mod incoming;
 pub(crate) mod key;
 mod launcher;

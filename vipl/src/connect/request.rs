@@ -2,25 +2,16 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::address::{Address, Discriminator};
 use super::backlog::Backlog;
+use super::id::Id;
 use crate::os::park::Deadline;
 use crate::transport::AnyPipe;
 use crate::via::attributes::{Transport, ViAttributes};
 use crate::via::capabilities::Capabilities;
 use crate::via::error::Result;
 use crate::via::handle::Handle;
-
-/// Names an attempt, a request or a socket, and is its token at the poller. Ids rise, and never have
-/// a handle's form.
-pub(crate) type Id = u64;
-
-pub(crate) fn new_id() -> Id {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
-    NEXT.fetch_add(1, Ordering::Relaxed)
-}
 
 /// One end's name for a connection, by which the two find each other again after a pause.
 #[derive(Clone, Copy, Debug)]

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-use super::request::Id;
+use super::id::Id;
 use crate::os::park::Deadline;
 
 /// Advancing early is harmless, so each id keeps only its earliest time.

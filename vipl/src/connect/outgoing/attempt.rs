@@ -13,10 +13,11 @@ use super::own_binding::{Change, OwnBinding};
 use super::search::{Search, Visibility};
 use crate::connect::context::Context;
 use crate::connect::descriptors::Permit;
+use crate::connect::id::Id;
 use crate::connect::message::{Packet, Refusal};
 use crate::connect::overload;
 use crate::connect::rendezvous::name::{Whose, attempt_subject, binding_name};
-use crate::connect::request::{ConnectParams, Connection, Id, Mode};
+use crate::connect::request::{ConnectParams, Connection, Mode};
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::{
     CONFIRMATION, CROSSED_RETRY, MOST_SLACK_STRETCH, OVERLOAD_SLACK, RARE_ROUND,

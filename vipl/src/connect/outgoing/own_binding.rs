@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use crate::connect::context::Context;
 use crate::connect::descriptors::{NotOpened, Permit, Purpose};
+use crate::connect::id::Id;
 use crate::connect::rendezvous::acceptor::Acceptor;
-use crate::connect::request::Id;
 use crate::connect::tuning::{LONGEST_RETRY, REBIND};
 use crate::os::socket::Socket;
 use crate::via::error::{Error, Result};

@@ -4,7 +4,7 @@ use std::io;
 
 use crate::connect::context::Context;
 use crate::connect::descriptors::{NotOpened, Permit, Purpose};
-use crate::connect::request::Id;
+use crate::connect::id::Id;
 use crate::connect::tuning::{ACCEPT_REST, ACCEPTS_PER_TURN};
 use crate::os::poller::{QUIET, READABLE, Watched};
 use crate::os::socket::{Socket, is_exhaustion};

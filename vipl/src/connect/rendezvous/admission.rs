@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::connect::request::Id;
+use crate::connect::id::Id;
 use crate::connect::tuning::{
     ADMISSION_GROWTH, ADMISSION_MEMORY, EVICTION_GRACE, MOST_UNAUTHENTICATED, UNAUTHENTICATED,
 };

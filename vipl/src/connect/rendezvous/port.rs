@@ -18,7 +18,7 @@ use super::acceptor::{Accepted, Acceptor};
 use super::name::prefix;
 use crate::connect::context::Context;
 use crate::connect::descriptors::Purpose;
-use crate::connect::request::Id;
+use crate::connect::id::Id;
 use crate::connect::tuning::{BUSY_BACKLOG, STEERING_LIFE, STEERING_PAUSE};
 use crate::os;
 use crate::os::procfs;

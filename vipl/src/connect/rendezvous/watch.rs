@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use crate::connect::context::Context;
-use crate::connect::request::Id;
+use crate::connect::id::Id;
 use crate::connect::tuning::{POLL, WATCHED_RETRY};
 use crate::os::poller::Watched;
 use crate::os::socket::Socket;

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::listen::remove_request;
 use crate::connect::address::{Address, Discriminator};
-use crate::connect::request::{Command, ConnectParams, Id, Mode, new_id};
+use crate::connect::id::{Id, new_id};
+use crate::connect::request::{Command, ConnectParams, Mode};
 use crate::os::park::deadline_after;
 use crate::provider::listener::Request;
 use crate::provider::object::{Object, stale};

@@ -8,8 +8,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::connect::id::new_id;
 use crate::connect::manager::ConnectionManager;
-use crate::connect::request::new_id;
 use crate::os;
 use crate::os::mapping::memory_file;
 use crate::os::park::Deadline;

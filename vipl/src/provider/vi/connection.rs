@@ -6,7 +6,8 @@ use std::time::Instant;
 use tracing::{Span, debug, debug_span};
 
 use crate::connect::address::Address;
-use crate::connect::request::{self, Command, ConnectParams, Id, Mode, Peer, new_id};
+use crate::connect::id::{Id, new_id};
+use crate::connect::request::{self, Command, ConnectParams, Mode, Peer};
 use crate::link::endpoint::Endpoint;
 use crate::link::linger::{DrainTimeout, Linger};
 use crate::link::{End, Link};
