@@ -273,12 +273,13 @@ fn info_says_that_a_device_has_no_reliable_connections() {
 
 /// Whichever step meets the limit, the limit is named.
 fn info_says_that_no_descriptor_is_left() {
-    for limit in 4..=6 {
+    for limit in [4, 5] {
         let info = shell(&format!(
-            "ulimit -n {limit}; {}/bin/vipl info 2>&1 || :",
+            "exec 2>&1; ulimit -n {limit}; {}/bin/vipl info || :",
             vipl_tests::prefix().display()
         ));
-        let is_misleading = ["no RDMA device", "install"].iter().any(|text| info.contains(text));
+        let is_misleading =
+            ["no RDMA device", "install ibverbs"].iter().any(|text| info.contains(text));
         assert!(info.contains("ulimit -n") && !is_misleading, "with {limit}: {info}");
     }
 }

@@ -55,6 +55,8 @@ pub(crate) struct Context {
     pub(super) context: Owned<ibv_context>,
 }
 
+const NO_DRIVER: &str = "libibverbs has no driver for it; install ibverbs-providers";
+
 fn open_device(name: &str) -> io::Result<Owned<ibv_context>> {
     if !is_installed() {
         return Err(io::ErrorKind::Unsupported.into());
@@ -63,13 +65,13 @@ fn open_device(name: &str) -> io::Result<Owned<ibv_context>> {
     // SAFETY: the list has `count` devices, and is freed after its last use.
     unsafe {
         let list = NonNull::new((api().ibv_get_device_list)(&mut count))
-            .ok_or_else(io::Error::last_os_error)?;
+            .ok_or_else(|| why_unlisted(io::Error::last_os_error()))?;
         let mut devices = (0..count as usize).map(|index| list.add(index).read());
         let device = devices.find(|&device| {
             CStr::from_ptr((api().ibv_get_device_name)(device)).to_bytes() == name.as_bytes()
         });
         let context = device
-            .ok_or_else(why_unlisted)
+            .ok_or_else(|| why_unlisted(io::Error::other(NO_DRIVER)))
             .and_then(|device| Owned::new((api().ibv_open_device)(device), api().ibv_close_device));
         (api().ibv_free_device_list)(list.as_ptr());
         context
@@ -77,9 +79,9 @@ fn open_device(name: &str) -> io::Result<Owned<ibv_context>> {
 }
 
 /// libibverbs silently leaves out a device whose files or provider it could not open.
-fn why_unlisted() -> io::Error {
+fn why_unlisted(otherwise: io::Error) -> io::Error {
     if crate::os::poller::has_spare_descriptors() {
-        io::Error::other("libibverbs has no driver for it; install ibverbs-providers")
+        otherwise
     } else {
         io::Error::from_raw_os_error(libc::EMFILE)
     }
