@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use super::key;
 use super::launcher::LauncherJob;
 use crate::os::interfaces::{self, Interface};
-use crate::os::routes::{self, DefaultRoute};
+use crate::os::netlink::{self, DefaultRoute};
 use crate::os::socket::is_exhaustion;
 use crate::via::error::{Error, Result, warn_once};
 use crate::via::settings::{Settings, squeezed};
@@ -133,7 +133,7 @@ impl<'a> Host<'a> {
         };
         let route = match all.is_empty() {
             true => None,
-            false => unless_forbidden(routes::default_route(), "read the routes")?,
+            false => unless_forbidden(netlink::default_route(), "read the routes")?,
         };
         Ok(Self { all, route, named: LazyCell::new(resolve) })
     }

@@ -82,11 +82,15 @@ impl End {
         } else {
             self.manager.run_timers(Instant::now());
         }
+        self.collect();
+        request.is_some() || !tokens.is_empty()
+    }
+
+    fn collect(&mut self) {
         for outcome in self.manager.outcomes.drain(..) {
             assert_eq!(Some(outcome.attempt), self.attempt.take(), "an attempt ended twice");
             self.outcome = Some(outcome.result);
         }
-        request.is_some() || !tokens.is_empty()
     }
 
     fn connection(&mut self) -> Option<&mut Connection> {
@@ -117,6 +121,8 @@ impl Race {
         };
         let end = &mut self.ends[end];
         end.manager.obey(Command::Connect(*end.attempt.insert(new_id()), params));
+        // On a loaded machine, a short time-out may be over already.
+        end.collect();
     }
 
     /// End 0 connects. End 1 does too, or waits.

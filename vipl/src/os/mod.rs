@@ -15,6 +15,7 @@ pub(crate) mod mapping;
 mod maps;
 #[cfg(feature = "verbs")]
 pub(crate) mod memory_monitor;
+pub(crate) mod netlink;
 pub(crate) mod park;
 pub(crate) mod pipe_socket;
 pub(crate) mod poller;
@@ -22,7 +23,6 @@ pub(crate) mod procfs;
 pub(crate) mod readiness;
 #[cfg(feature = "verbs")]
 pub(crate) mod removal;
-pub(crate) mod routes;
 pub(crate) mod socket;
 pub(crate) mod span;
 #[cfg(feature = "stderr-log")]

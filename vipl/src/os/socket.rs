@@ -10,8 +10,8 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
-    self as sys, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockType,
-    SockaddrStorage, UnixAddr, getsockopt, setsockopt, sockopt,
+    self as sys, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockProtocol,
+    SockType, SockaddrStorage, UnixAddr, getsockopt, setsockopt, sockopt,
 };
 
 use super::caller::uncancelled;
@@ -68,9 +68,10 @@ impl Socket {
         Fd::open(|| sys::socket(family, kind, flags, None)).map(Self)
     }
 
-    /// For questions to the kernel about its routes.
-    pub(super) fn routing() -> io::Result<Self> {
-        Self::new(AddressFamily::Netlink, SockType::Raw)
+    /// For questions to the kernel.
+    pub(super) fn netlink(protocol: SockProtocol) -> io::Result<Self> {
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        Fd::open(|| sys::socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)).map(Self)
     }
 
     /// Listens on an abstract name, which the kernel frees when the process dies.

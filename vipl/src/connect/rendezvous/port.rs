@@ -21,8 +21,8 @@ use crate::connect::descriptors::Purpose;
 use crate::connect::id::Id;
 use crate::connect::tuning::{BUSY_BACKLOG, STEERING_LIFE, STEERING_PAUSE};
 use crate::os;
-use crate::os::procfs;
 use crate::os::socket::Socket;
+use crate::os::{netlink, procfs};
 use crate::via::error::{Error, Result, warn_once};
 
 pub(crate) struct Port {
@@ -72,7 +72,7 @@ impl Port {
         if !is_named {
             port.notices = listen_for_notices(cx, id).ok();
             port.join_single_addresses(cx);
-        } else if procfs::tcp_listeners(own.port()).iter().any(IpAddr::is_unspecified) {
+        } else if netlink::tcp_listeners(own.port()).iter().any(IpAddr::is_unspecified) {
             for name in procfs::abstract_names(&notice_prefix(own.port())) {
                 let _ = Socket::connect_local(&name);
             }
@@ -86,7 +86,7 @@ impl Port {
 
     fn join_single_addresses(&mut self, cx: &mut Context) {
         let port = cx.config.host.port();
-        for ip in procfs::tcp_listeners(port) {
+        for ip in netlink::tcp_listeners(port) {
             if !ip.is_unspecified() && self.listeners.iter().all(|(known, _)| known.ip() != ip) {
                 let interface = cx.addresses().iter().find(|entry| entry.ip == ip);
                 let address = interface.map_or(SocketAddr::new(ip, port), |it| it.with_port(port));
@@ -105,7 +105,7 @@ impl Port {
         let address = joined.unwrap_or(&self.listeners[0]).0;
         let last_place = || {
             let sharing =
-                procfs::tcp_listeners(address.port()).into_iter().filter(|&it| it == address.ip());
+                netlink::tcp_listeners(address.port()).into_iter().filter(|&it| it == address.ip());
             sharing.count().checked_sub(1)
         };
         let until = cx.now + STEERING_LIFE;

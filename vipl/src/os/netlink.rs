@@ -1,9 +1,10 @@
-//! The default route. The kernel's table is read over netlink, so no packet is sent, and `/proc`
-//! is not needed.
+//! What the kernel says over netlink: the default route, and who listens on a port. No packet is
+//! sent. `/proc` may be hidden, and its table of sockets takes tens of milliseconds to read.
 
 use std::io;
 use std::net::IpAddr;
 
+use nix::sys::socket::SockProtocol;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::socket::Socket;
@@ -41,23 +42,55 @@ struct Route {
 
 /// The one with the lowest metric, of IPv4 if there is one.
 pub(crate) fn default_route() -> io::Result<Option<DefaultRoute>> {
-    let socket = Socket::routing()?;
+    let request = Route::new_zeroed();
+    let found = dump(SockProtocol::NetlinkRoute, libc::RTM_GETROUTE, request.as_bytes(), parse)?;
+    Ok(found.into_iter().min_by_key(|&(rank, _)| rank).map(|(_, route)| route))
+}
+
+/// The address of each TCP socket that listens on `port`, or none if the kernel does not say.
+pub(crate) fn tcp_listeners(port: u16) -> Vec<IpAddr> {
+    const SOCK_DIAG_BY_FAMILY: u16 = 20;
+    const LISTENING: u32 = 1 << 10;
+    let of_family = |family: libc::c_int| {
+        // `struct inet_diag_req_v2`
+        let head = [family as u8, libc::IPPROTO_TCP as u8, 0, 0];
+        let request = [&head[..], &LISTENING.to_ne_bytes(), &port.to_be_bytes(), &[0; 46]].concat();
+        // In `struct inet_diag_msg`, the address follows four bytes of state and two ports.
+        let address = |body: &[u8]| match family {
+            libc::AF_INET => Some(IpAddr::from(*body.get(8..)?.first_chunk::<4>()?)),
+            _ => Some(IpAddr::from(*body.get(8..)?.first_chunk::<16>()?)),
+        };
+        dump(SockProtocol::NetlinkSockDiag, SOCK_DIAG_BY_FAMILY, &request, address)
+            .unwrap_or_default()
+    };
+    [libc::AF_INET, libc::AF_INET6].into_iter().flat_map(of_family).collect()
+}
+
+fn dump<T>(
+    protocol: SockProtocol,
+    kind: u16,
+    request: &[u8],
+    parse: impl Fn(&[u8]) -> Option<T>,
+) -> io::Result<Vec<T>> {
+    let socket = Socket::netlink(protocol)?;
     let header = Header {
-        len: (size_of::<Header>() + size_of::<Route>()) as u32,
-        kind: libc::RTM_GETROUTE,
+        len: (size_of::<Header>() + request.len()) as u32,
+        kind,
         flags: (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16,
         sequence_and_port: [0; 2],
     };
-    socket.send(&[header.as_bytes(), Route::new_zeroed().as_bytes()].concat())?;
+    socket.send(&[header.as_bytes(), request].concat())?;
     let (mut buffer, mut found) = (vec![0; 32 << 10], Vec::new());
     // The kernel makes each batch while the one before is read, so this never has to wait.
     loop {
         let count = socket.receive(&mut buffer)?;
         let mut rest = &buffer[..count];
         while let Ok((header, _)) = Header::read_from_prefix(rest) {
-            let body = rest.get(size_of::<Header>()..header.len as usize);
-            let Some(body) = body.filter(|_| header.kind == libc::RTM_NEWROUTE) else {
-                return Ok(found.into_iter().min_by_key(|&(rank, _)| rank).map(|(_, route)| route));
+            let is_last = matches!(header.kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR);
+            let Some(body) =
+                rest.get(size_of::<Header>()..header.len as usize).filter(|_| !is_last)
+            else {
+                return Ok(found);
             };
             found.extend(parse(body));
             rest = rest.get((header.len as usize).next_multiple_of(4)..).unwrap_or_default();
