@@ -30,6 +30,10 @@ pub(crate) fn generation() -> u32 {
     GENERATION.load(Relaxed)
 }
 
+pub(crate) fn is_child() -> bool {
+    generation() != 0
+}
+
 /// Handlers that the program installs later then run outside ours, and so may call the library.
 #[used]
 #[unsafe(link_section = ".init_array")]

@@ -2,7 +2,7 @@
 //!
 //! The kernel holds the program's thread until ours has read the event, and that thread may hold
 //! the allocator's lock. So our thread never allocates or frees, and nor does anybody who holds a
-//! lock that it takes.
+//! lock that it takes. That rules out parking_lot, which allocates when a thread first parks.
 
 use std::io;
 use std::ops::Range;

@@ -2,34 +2,42 @@
 
 pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
 
-use std::sync::{Mutex, PoisonError, TryLockError};
+use super::{caller, fork};
 
-use super::caller;
+pub(crate) type Guard<'a, T> = parking_lot::MutexGuard<'a, T>;
 
-pub(crate) type Guard<'a, T> = std::sync::MutexGuard<'a, T>;
-
-/// A mutex that is never poisoned. It is a bare futex, which matters twice: there is no global table
-/// for a fork to leave locked, and a waiter never yields, which would cost the progress thread the
-/// scheduler's leave to preempt a spinning caller.
+/// A mutex that also works in a forked child.
 #[derive(Debug, Default)]
-pub(crate) struct Lock<T>(Mutex<T>);
+pub(crate) struct Lock<T>(parking_lot::Mutex<T>);
 
 impl<T> Lock<T> {
     pub(crate) fn new(value: T) -> Self {
-        Self(Mutex::new(value))
+        Self(parking_lot::Mutex::new(value))
     }
 
     #[inline]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.try_lock().unwrap_or_else(|| self.lock_contended())
     }
 
     #[inline]
     pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
-        match self.0.try_lock() {
-            Ok(guard) => Some(guard),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
+        self.0.try_lock()
+    }
+
+    #[cold]
+    fn lock_contended(&self) -> Guard<'_, T> {
+        // parking_lot's global table may be locked by, or list, threads that did not survive a
+        // fork, so a child never parks there.
+        if !fork::is_child() {
+            return self.0.lock();
+        }
+        let mut tries = 0;
+        loop {
+            if let Some(guard) = self.0.try_lock() {
+                return guard;
+            }
+            back_off(&mut tries);
         }
     }
 }

@@ -83,7 +83,7 @@ impl Consumer {
             Found::Record(record) => record,
         };
         assert_eq!(Some(self.memory.read(record)), self.expected.pop_front());
-        self.reader.erase();
+        self.reader.erase(record.len);
         self.reader.pass(record.len);
         Some(has_reported)
     }

@@ -11,7 +11,10 @@ use crate::os::mapping::Mapping;
 
 /// The producer's and the consumer's.
 fn doorbells(memory: &Arc<Mapping>) -> (Doorbell, Doorbell) {
-    (Doorbell::new(memory, DOORBELLS[0], DOORBELLS[1]), Doorbell::new(memory, DOORBELLS[1], DOORBELLS[0]))
+    (
+        Doorbell::new(memory, DOORBELLS[0], DOORBELLS[1]),
+        Doorbell::new(memory, DOORBELLS[1], DOORBELLS[0]),
+    )
 }
 
 /// Stands for the socket that wakes a side.
