@@ -52,6 +52,8 @@ fn measure(nic: &Nic, mut vi: Vi, case: &str, rounds: u64) -> Result<f64> {
 fn take(nic: &Nic, mut vi: Vi) -> Result<()> {
     let (region, mut buffer) = (nic.shared_region(8, Access::READ_WRITE)?, nic.buffer(MIB)?);
     vi.send(region.remote().to_bytes().to_vec())?;
+    // With a second receive posted, no message has to wait while the one before is checked.
+    vi.post_recv(nic.buffer(MIB)?)?;
     for round in 0_u64.. {
         let Ok(message) = vi.recv(buffer) else { break };
         buffer = message.into_buffer();
