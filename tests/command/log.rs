@@ -17,10 +17,11 @@ suite! {
     "shm" => [
         explains_a_refused_destroy,
         is_quiet_by_default,
-    ];
+ a_filter_shows_teardown,
+ ];
     [
-        escapes_the_bytes_of_peers,
-        explains_a_failed_descriptor,
+        a_filter_shows_the_life_of_a_connection,
+escapes_the_bytes_of_peers, explains_a_failed_descriptor,
     ]
 }
 
@@ -67,13 +68,29 @@ fn explains_a_failed_descriptor() {
     let log = log_of("info", || {
         vipl::stderr_log::install().unwrap();
         let nic = Nic::new().unwrap();
-        let (_door, mut vi, _peer) = connect(&nic, b"client", b"server");
+        let (_listener, mut vi, _peer) = connect(&nic, b"client", b"server");
         let nowhere = RemoteAddress::new(8, 1);
         let read = Descriptor::rdma_read(nic.buffer_from(b"word").unwrap(), nowhere);
         outcome = vi.send(read).err().and_then(|refused| refused.error().fault());
     });
     assert_eq!(outcome, Some(Fault::RdmaProtection));
     assert_has(&log, "failed: the peer refused the RDMA operation");
+}
+
+fn a_filter_shows_teardown() {
+    let log = log_of_refusal("vipl::teardown=debug");
+    assert_has(&log, "debug: destroy");
+    assert_has(&log, "debug: close");
+}
+
+fn a_filter_shows_the_life_of_a_connection() {
+    let log = log_of("vipl::connect=debug", || {
+        vipl::stderr_log::install().unwrap();
+        connect(&Nic::new().unwrap(), b"client", b"server");
+    });
+    assert_has(&log, "debug: outgoing");
+    assert_has(&log, "to=Connected");
+    assert!(!log.contains("debug: destroy"), "{log}");
 }
 
 fn is_quiet_by_default() {

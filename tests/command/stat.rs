@@ -31,14 +31,14 @@ pub const ESCAPED: &str = r#"\x1b[2J\nvi\t\" at \xff\x00"#;
 
 /// A listener on `to`, a client that calls itself `from`, and the server's VI.
 pub fn connect(nic: &Nic, from: &[u8], to: &[u8]) -> (Listener, Vi, Vi) {
-    let door = nic.listen(to).unwrap();
+    let listener = nic.listen(to).unwrap();
     let [client, server] = [(); 2].map(|()| nic.vi().create().unwrap());
     let address = Address::new(nic.host(), to).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| client.connect_as(from, &address, PATIENCE).unwrap());
-        door.wait(PATIENCE).unwrap().accept(&server).unwrap();
+        listener.wait(PATIENCE).unwrap().accept(&server).unwrap();
     });
-    (door, client, server)
+    (listener, client, server)
 }
 
 /// Our VI whose peer has that discriminator.
@@ -64,7 +64,7 @@ fn own_text() -> String {
 
 fn shows_queues_and_traffic() {
     let nic = Nic::new().unwrap();
-    let (_door, client, server) = connect(&nic, b"client", b"server");
+    let (_listener, client, server) = connect(&nic, b"client", b"server");
     let _idle = nic.vi().create().unwrap();
     (0..5).for_each(|_| server.post_recv(nic.buffer(100).unwrap()).unwrap());
     (0..3).for_each(|_| client.post_send(nic.buffer_from(&[7; 100]).unwrap()).unwrap());
@@ -94,7 +94,7 @@ fn shows_queues_and_traffic() {
 
 fn shows_a_broken_connection() {
     let nic = Nic::new().unwrap();
-    let (_door, client, server) = connect(&nic, b"client", b"server");
+    let (_listener, client, server) = connect(&nic, b"client", b"server");
     client.post_send(nic.buffer_from(&[7; 100]).unwrap()).unwrap();
     eventually("the note", || {
         vi_facing("client").filter(|vi| vi["note"] == "a message waits for a receive")

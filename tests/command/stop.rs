@@ -64,9 +64,9 @@ fn listener_ends_by_its_signal() {
 
 fn ctrl_c_ends_an_unanswered_request() {
     let nic = Nic::new().unwrap();
-    let door = nic.listen("vipl-perf").unwrap();
+    let listener = nic.listen("vipl-perf").unwrap();
     let ping = start(&mut vipl("ping 127.0.0.1"));
-    let _request = door.wait(PATIENCE).unwrap();
+    let _request = listener.wait(PATIENCE).unwrap();
     let pressed = Instant::now();
     ping.press_ctrl_c();
     assert_ended_by(&ping.end(), Signal::SIGINT);
