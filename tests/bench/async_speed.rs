@@ -179,7 +179,8 @@ async fn main() -> Result<()> {
             let (mut peer, figure) = first(case, over, rounds.parse()?).await?;
             // The runtime must go on, so that the gRPC server sees its client leave.
             assert!(tokio::task::spawn_blocking(move || peer.wait()).await??.success());
-            Ok(println!("{figure:.4}"))
+            println!("{figure:.4}");
+            Ok(())
         }
         [case, over, rounds, place] => second(case, over, rounds.parse()?, place).await,
         _ => Err("usage: async-speed CASE vipl|unix|tcp ROUNDS".into()),

@@ -101,11 +101,11 @@ fn relay(nic: &Nic, ends: [&Vi; 2], victim: usize) {
 fn run_with_damage(victim: usize) -> [String; 2] {
     let listener = listener("--once --name far");
     let nic = Nic::new().unwrap();
-    let listener = nic.listen("near").unwrap();
+    let near_listener = nic.listen("near").unwrap();
     let initiator = start(&mut vipl("perf 127.0.0.1 --name near --check -b --sizes 100"));
     let [near, far] = [(); 2].map(|()| nic.vi().create().unwrap());
     far.connect(&Address::new(nic.host(), "far").unwrap(), PATIENCE).unwrap();
-    listener.wait(PATIENCE).unwrap().accept(&near).unwrap();
+    near_listener.wait(PATIENCE).unwrap().accept(&near).unwrap();
     relay(&nic, [&near, &far], victim);
     drop((near, far));
     [initiator, listener].map(|end| end.end().with(1).err)
