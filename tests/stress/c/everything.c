@@ -452,10 +452,20 @@ static const char *first_gap(void)
     return NULL;
 }
 
+static void *stay(void *unused)
+{
+    while (pause()) {}
+    return unused;
+}
+
 CASE(threads_and_handlers_share_objects)
 {
     long end = now_ms() + 1000 * setting("TEST_VIPL_SECONDS", 2);
     random_state = seed = choose_seed();
+    /* ThreadSanitizer starts a thread of its own beside the first, which must not count as ours. */
+    pthread_t first;
+    CHECK_EQ(pthread_create(&first, NULL, stay, NULL), 0);
+    CHECK_EQ(pthread_detach(first), 0);
     Census before = take_census();
     /* A slow machine plays on until it has done everything at least once. */
     for (; now_ms() < end || first_gap(); rounds++) {
