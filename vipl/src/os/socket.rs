@@ -188,7 +188,12 @@ impl Socket {
             sys::bind(socket.raw(), &SockaddrStorage::from(from))?;
         }
         match sys::connect(socket.raw(), &SockaddrStorage::from(to)) {
-            Ok(()) | Err(Errno::EINPROGRESS) => Ok(socket),
+            Ok(()) => Ok(socket),
+            // An ICMP error that comes back within the call is only noted, and causes no event.
+            Err(Errno::EINPROGRESS) => match sys::getsockopt(&socket, sockopt::SocketError)? {
+                0 => Ok(socket),
+                code => Err(io::Error::from_raw_os_error(code)),
+            },
             Err(error) => Err(error.into()),
         }
     }

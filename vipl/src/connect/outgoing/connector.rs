@@ -190,6 +190,8 @@ impl Connector {
                     Obstacle::NoGreeting { since }
                 })
             }
+            // A firewall sends only one ICMP error a second, and is silent between them.
+            Some(_) if self.pacer.is_failing(cx.now) => None,
             Some(_) => Some(Obstacle::NoAnswer),
             None if cx.descriptors.is_waiting(self.id) => Some(Obstacle::NoDescriptors),
             None => self.pacer.last_greeting().filter(|&at| at > since).map(|_| Obstacle::Queued),

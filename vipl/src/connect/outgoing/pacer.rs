@@ -211,6 +211,10 @@ impl Pacer {
         now - since
     }
 
+    pub(super) fn is_failing(&self, now: Instant) -> bool {
+        self.failing.is_some_and(|run| now < run.last + OUTAGE)
+    }
+
     /// No request waits any more, so the next one need not sit out a pause that others earned.
     pub(super) fn on_idle(&mut self) {
         (self.state, self.stretch) = (State::Steady, 0);

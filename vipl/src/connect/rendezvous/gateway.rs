@@ -110,6 +110,7 @@ impl Gateway {
                 true => break,
                 false => port.accept(cx),
             };
+            port.is_exhausted = matches!(accepted, Accepted::Exhausted(_));
             match accepted {
                 Accepted::Connection(socket, permit) => {
                     let (id, round_trip) = (new_id(), socket.round_trip());

@@ -33,6 +33,8 @@ pub(crate) struct Port {
     notices: Option<Acceptor>,
     steering: Option<Steering>,
     drops_probes: bool,
+    /// Its last accept found no descriptor. It is then no better than stopped, and must not seem busy.
+    pub(super) is_exhausted: bool,
 }
 
 /// A further socket. Being the newest, its place among those at its address is known.
@@ -66,8 +68,14 @@ impl Port {
         if let Some(doubt) = &cx.config.doubt {
             warn_once!("{doubt}");
         }
-        let mut port =
-            Self { id, listeners: vec![first], notices: None, steering: None, drops_probes: false };
+        let mut port = Self {
+            id,
+            listeners: vec![first],
+            notices: None,
+            steering: None,
+            drops_probes: false,
+            is_exhausted: false,
+        };
         // Each side opens its socket before it looks for the other's, so one of them sees both.
         if !is_named {
             port.notices = listen_for_notices(cx, id).ok();
@@ -138,7 +146,8 @@ impl Port {
     pub(crate) fn check_backlog(&mut self) {
         let backlogs = self.acceptors().filter_map(|it| it.socket().tcp_info());
         let waiting: u32 = backlogs.map(|info| info.backlog).sum();
-        let is_busy = waiting >= if self.drops_probes { 1 } else { BUSY_BACKLOG };
+        let is_busy =
+            !self.is_exhausted && waiting >= if self.drops_probes { 1 } else { BUSY_BACKLOG };
         if std::mem::replace(&mut self.drops_probes, is_busy) != is_busy {
             tracing::debug!(waiting, is_busy, "the port's queue");
             self.acceptors().for_each(|acceptor| acceptor.socket().drop_probes(is_busy));
