@@ -25,12 +25,12 @@ impl fmt::Display for End {
             Self::BrokenThere => "a fault on the peer's side ended it",
             Self::Lost(Failure::HungUp) => "the peer's process ended or closed it",
             Self::Lost(Failure::Silent) => "the peer no longer answers",
- Self::Lost(Failure::Unacknowledged) => {
-"the peer no longer answers; if its host is up, check the MTU of the hosts and the switches between"
-}
- Self::Lost(Failure::Undelivered) => {
-"the peer answers, but our data does not reach it; check the MTU of the hosts and the switches between"
-}
+            Self::Lost(Failure::Unacknowledged) => {
+                "the peer no longer answers; if its host is up, check the MTU of the hosts and the switches between"
+            }
+            Self::Lost(Failure::Undelivered) => {
+                "the peer answers, but our data does not reach it; check the MTU of the hosts and the switches between"
+            }
             Self::Lost(Failure::Malformed) => "the peer broke the protocol",
             Self::Lost(Failure::Device) => "the RDMA device failed",
             Self::Lost(Failure::OutOfMemory) => {
