@@ -190,7 +190,14 @@ fn a_waker_that_panics_stops_no_other() {
     pair(
         |peer, nic, vi| {
             let ((woken, wakes), (sender, messages)) = (channel(), channel());
+            // The last planned panic may come at any time, so they stay allowed.
             let hook = std::panic::take_hook();
+            std::panic::set_hook(Box::new(move |panic| {
+                let payload = panic.payload();
+                if !payload.is::<Fuse>() && payload.downcast_ref() != Some(&"as planned") {
+                    hook(panic);
+                }
+            }));
             vi.post_recv(nic.buffer(8).unwrap()).unwrap();
             let waker = Waker::from(Arc::new(Broken(woken)));
             let mut waits = [(); 2].map(|()| Box::pin(vi.wait_recv_async()));
@@ -207,7 +214,6 @@ fn a_waker_that_panics_stops_no_other() {
             vi.notify_recv(move |message| sender.send(message.data().to_vec()).unwrap()).unwrap();
             peer.meet();
             let second = messages.recv_timeout(PATIENCE);
-            std::panic::set_hook(hook);
             assert_eq!((both_woken, second), ([Ok(()); 2], Ok(b"two".to_vec())));
             peer.meet();
         },
