@@ -4,6 +4,8 @@
 # Commands run as this user.
 user=61001
 declare -A pids
+# The variables with which each host starts its commands.
+declare -A settings_of
 
 fail() {
     local log
@@ -43,6 +45,8 @@ at_most() {
 
 # Hosts
 
+in_guest() { [[ ${RDMA_VM_RXE0_ADDR-} ]]; }
+
 enter_cluster() {
     (($$ == 1)) || fail "--inside is only for the runner's own use"
     set -E
@@ -52,7 +56,7 @@ enter_cluster() {
     echo 'hosts: files' >nsswitch.conf
     mount --bind hosts /etc/hosts
     [[ ! -e /etc/nsswitch.conf ]] || mount --bind nsswitch.conf /etc/nsswitch.conf
-    add_switch lan
+    in_guest || add_switch lan
     add_user "$user"
 }
 
@@ -109,10 +113,12 @@ filter() {
 
 # start NAME HOST [VARIABLE=VALUE...] COMMAND...: in the background, with its output in NAME.log.
 start() {
+    local settings
+    read -ra settings <<<"${settings_of[$2]-}"
     : >"$1.log"
     nsenter --net="ns/$2.net" --uts="ns/$2.uts" \
         setpriv --reuid="$user" --regid="$user" --clear-groups \
-        env HOME="$PWD/$(home)" "${@:3}" &>>"$1.log" &
+        env HOME="$PWD/$(home)" "${settings[@]}" "${@:3}" &>>"$1.log" &
     pids[$1]=$!
 }
 

@@ -46,6 +46,13 @@ impl NicBuilder {
         self.set("VIPL_TRANSPORTS", if names.is_empty() { "none".into() } else { names.join(",") })
     }
 
+    /// The interfaces and RDMA devices that one VI may use together, or `["all"]`. With none, a VI
+    /// has one path.
+    #[doc(alias = "VIPL_RAILS")]
+    pub fn rails(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.set("VIPL_RAILS", names.into_iter().map(Into::into).collect::<Vec<_>>().join(","))
+    }
+
     /// The port of this host's address, from 1 up. The user's processes share it.
     #[doc(alias = "VIPL_PORT")]
     pub fn port(self, port: u16) -> Self {

@@ -3,10 +3,11 @@
 
 # pair 'SERVER STEPS' 'CLIENT STEPS': the steps follow once the two are connected.
 pair() {
-    local server_steps client_steps
+    local server_steps client_steps transport=tcp
+    ! in_guest || transport=verbs
     read -ra server_steps <<<"$1"
     read -ra client_steps <<<"$2"
-    start server h2 actor listen s serve s transport tcp say joined "${server_steps[@]}"
+    start server h2 actor listen s serve s transport "$transport" say joined "${server_steps[@]}"
     hear server listening
     start client h1 actor connect h2 s say joined "${client_steps[@]}"
     hear server joined
@@ -125,11 +126,16 @@ case_slow_packet_loss() {
 
 # The link is slow and the receiver floods it, so input is still coming when the sender goes.
 last_words() {
-    local host round
+    local host
     hosts 2
     for host in h1 h2; do
         tc qdisc add dev "$host-eth0" root tbf rate 20mbit burst 64kb limit 16mb
     done
+    exchange_last_words "$1"
+}
+
+exchange_last_words() {
+    local round
     for round in 1 2 3; do
         pair "expect 40 10000 await go$round post 64 65536 check" \
             "await go$round receive 1 65536 post 40 10000 reap $1"

@@ -19,10 +19,12 @@ use super::timers::Timers;
 use super::tuning::{CACHE_LIFE, PROVOKED_WARNINGS};
 use crate::os::interfaces::{self, Interface};
 use crate::os::poller::{Poller, Token};
-use crate::os::socket::is_out_of_descriptors;
+use crate::os::socket::{Protocol, is_out_of_descriptors};
 use crate::transport::shm::{Rings, Side};
+use crate::transport::tcp::multipath;
 use crate::transport::verbs::Verbs;
 use crate::via::attributes::{Transport, Transports};
+use crate::via::capabilities::Capabilities;
 use crate::via::error::{Error, ErrorKind, Result, warn_once};
 
 pub(super) struct Context {
@@ -37,9 +39,12 @@ pub(super) struct Context {
     pub(super) bound: FxHashMap<String, Id>,
     /// What we tell peers of ourselves.
     pub(super) extension: Extension,
+    /// Of the sockets to other hosts.
+    pub(super) protocol: Protocol,
     key: Option<Key>,
     addresses: Cached<Vec<Interface>>,
     verbs_check: Cached<Result<(), String>>,
+    rails_check: Cached<()>,
     shm_error: Cached<Option<i32>>,
     provoked: [FxHashSet<String>; 2],
 }
@@ -68,14 +73,17 @@ impl<T> Cached<T> {
 impl Context {
     pub(super) fn new(config: DeviceConfig, poller: Arc<Poller>, verbs_tokens: [Token; 3]) -> Self {
         let now = Instant::now();
+        let verbs = Verbs::new(&poller, verbs_tokens, config.rdma_port.clone(), &config.settings);
+        let job = config.launcher.as_ref().map(LauncherJob::digest);
+        let settings = &config.settings;
+        let is_multipath = settings.rails.is_some()
+            && settings.transports.has(Transport::Tcp)
+            && multipath::check_kernel().is_ok();
         Self {
-            verbs: Verbs::new(
-                &poller,
-                verbs_tokens,
-                config.rdma_port.clone(),
-                config.settings.verbs,
-            ),
-            extension: Extension::ours(config.launcher.as_ref().map(LauncherJob::digest)),
+            protocol: if is_multipath { Protocol::Multipath } else { Protocol::Tcp },
+            rails_check: Cached(None),
+            extension: Extension::ours(Capabilities::ours(verbs.has_rails()), job),
+            verbs,
             descriptors: Descriptors::new(poller.clone(), now),
             config,
             poller,
@@ -200,6 +208,17 @@ impl Context {
             );
         }
         gives_way
+    }
+
+    /// Warns if a new connection over TCP has one path, though the user has asked for several.
+    pub(super) fn check_rails(&mut self, transport: Transport) {
+        if let (Transport::Tcp, Some(rails)) = (transport, &self.config.settings.rails) {
+            self.rails_check.get(self.now, |_| {
+                if let Err(why) = multipath::survey(rails) {
+                    warn_once!(target: "vipl::rails", "TCP may use only one path, as {why}");
+                }
+            });
+        }
     }
 
     /// Warns if a new connection joins two jobs, and nothing shows that this is meant.

@@ -10,6 +10,7 @@ use crate::os::interfaces::{self, Interface};
 use crate::os::netlink::{self, DefaultRoute};
 use crate::os::socket::is_exhaustion;
 use crate::via::error::{Error, Result, warn_once};
+use crate::via::rails::RailChoice;
 use crate::via::settings::{Settings, squeezed};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +42,7 @@ impl DeviceConfig {
         }
         key::note_folder(&settings);
         let all = unless_forbidden(interfaces::list(), "list the network interfaces")?;
+        settings.rails.iter().try_for_each(RailChoice::check)?;
         let plain = squeezed(name.rsplit(['/', '\\']).next().unwrap_or(name));
         let chosen = match plain.as_str() {
             "nic0" | "vinic" | "vinic0" | "clanvi0" | "vi1" => settings.device.clone(),

@@ -290,7 +290,7 @@ impl Incoming {
     }
 
     /// After `Step::Confirmed`.
-    pub(super) fn into_connection(self, cx: &Context) -> Option<(Taker, Connection)> {
+    pub(super) fn into_connection(self, cx: &mut Context) -> Option<(Taker, Connection)> {
         let Stage::Answering { request, answer } = self.stage else { return None };
         let (taker, pipe) = answer.into_parts()?;
         cx.check_jobs(taker.mode, &request.extension);
@@ -304,7 +304,8 @@ impl Incoming {
             capabilities: cx.extension.agreed_with(&request.extension),
         };
         let transport = pipe.transport();
-        let pipe = self.socket.into_pipe(pipe, taker.vi.0);
+        cx.check_rails(transport);
+        let pipe = self.socket.into_pipe(pipe, taker.vi.0, &cx.verbs, peer.capabilities);
         Some((taker, Connection { pipe, transport, peer }))
     }
 

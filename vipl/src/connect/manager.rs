@@ -346,7 +346,7 @@ impl ConnectionManager {
             Step::Confirmed => {
                 let span = incoming.span().clone();
                 let connected =
-                    self.remove_incoming(id).and_then(|it| it.into_connection(&self.cx));
+                    self.remove_incoming(id).and_then(|it| it.into_connection(&mut self.cx));
                 if let Some((taker, connection)) = connected {
                     span.in_scope(|| self.end_accept(taker, Ok(connection)));
                 }

@@ -176,9 +176,9 @@ pub(crate) struct Extension {
 }
 
 impl Extension {
-    pub(crate) fn ours(launcher_job: Option<[u8; 8]>) -> Self {
+    pub(crate) fn ours(capabilities: Capabilities, launcher_job: Option<[u8; 8]>) -> Self {
         Self {
-            capabilities: Capabilities::OURS.bits().into(),
+            capabilities: capabilities.bits().into(),
             shm_layout: shm::LAYOUT,
             revision: 1,
             launcher_job: launcher_job.unwrap_or_default(),

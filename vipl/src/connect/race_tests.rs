@@ -42,6 +42,7 @@ struct Race {
 impl End {
     fn new(transports: Transports, host: SocketAddr, job: &str) -> Self {
         let settings = Settings {
+            rails: None,
             overrides: Default::default(),
             transports,
             device: None,

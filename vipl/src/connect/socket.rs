@@ -14,8 +14,9 @@ use crate::os::socket::{Socket, would_block};
 use crate::transport::AnyPipe;
 use crate::transport::shm::{Rings, ShmPipe, Side};
 use crate::transport::tcp::TcpPipe;
-use crate::transport::verbs::Candidate;
+use crate::transport::verbs::{Candidate, Verbs};
 use crate::via::attributes::Transport;
+use crate::via::capabilities::Capabilities;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Family {
@@ -129,14 +130,22 @@ impl HandshakeSocket {
     }
 
     /// From here on, the socket's events are the VI's.
-    pub(super) fn into_pipe(mut self, pipe: PendingPipe, vi: Token) -> AnyPipe {
+    pub(super) fn into_pipe(
+        mut self,
+        pipe: PendingPipe,
+        vi: Token,
+        verbs: &Verbs,
+        agreed: Capabilities,
+    ) -> AnyPipe {
         self.pass_to(vi);
         match pipe {
             PendingPipe::Shm(rings, side) => {
                 AnyPipe::Shm(Box::new(ShmPipe::new(rings, self.socket, side)))
             }
             PendingPipe::Tcp => AnyPipe::Tcp(Box::new(TcpPipe::new(self.socket))),
-            PendingPipe::Verbs(candidate) => AnyPipe::Verbs(candidate.into_pipe(self.socket, vi)),
+            PendingPipe::Verbs(candidate) => {
+                AnyPipe::Verbs(verbs.pipe(*candidate, self.socket, vi, agreed))
+            }
         }
     }
 }

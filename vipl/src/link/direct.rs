@@ -46,8 +46,8 @@ enum Route {
     Asked,
     /// A direct transfer failed or was put off. It goes through the pipe, where the peer checks it.
     Pipe,
-    /// The payload is in place, and is still to be announced.
-    Placed,
+    /// The payload is in place, and is still to be announced with this flag.
+    Placed(u8),
 }
 
 /// What the sender does next with a descriptor.
@@ -66,6 +66,8 @@ pub(super) struct Initiator {
     route: Route,
     /// Transfers that the device is making. Theirs are the newest entries in flight.
     under_way: usize,
+    /// The flag that is to announce the newest of them.
+    announcement: u8,
     /// How many more requests ask to be acknowledged, since a device has lately done RDMA.
     acknowledgements_wanted: u8,
 }
@@ -94,7 +96,7 @@ impl Initiator {
 
     /// A question is about one pipe, and means nothing to the next.
     pub(super) fn on_pipe_gone(&mut self) {
-        if self.route != Route::Placed {
+        if !matches!(self.route, Route::Placed(_)) {
             self.route = Route::Untried;
         }
     }
@@ -136,17 +138,19 @@ impl Initiator {
             }
             Direct::NotYet => Step::Request(flag::ACKNOWLEDGE),
             Direct::Done if announce => {
-                self.route = Route::Placed;
+                self.route = Route::Placed(flag::PLACED);
                 Step::Request(flag::PLACED)
             }
             Direct::Done => Step::Started(CompletesOn::Nothing),
-            Direct::Started => {
+            started @ (Direct::Started | Direct::BodyStarted) => {
+                let is_whole = matches!(started, Direct::Started);
+                self.announcement = if is_whole { flag::PLACED } else { flag::BODY_PLACED };
                 self.under_way += 1;
                 if request.kind != kind::SEND {
                     // The transfer itself counts as one.
                     self.acknowledgements_wanted = ACKNOWLEDGED_AFTER_RDMA + 1;
                 }
-                Step::Started(CompletesOn::Direct { announce })
+                Step::Started(CompletesOn::Direct { announce: announce || !is_whole })
             }
             Direct::Ask(question) if self.is_idle() => Step::Ask(Header {
                 kind: kind::ASK,
@@ -168,7 +172,7 @@ impl Initiator {
     pub(super) fn rule_out(&self, request: &Header, in_flight: &InFlightQueue) -> Option<Step> {
         let shortest = if request.kind == kind::SEND { DIRECT_SEND } else { 1 };
         match self.route {
-            Route::Placed => Some(self.request(flag::PLACED)),
+            Route::Placed(flag) => Some(self.request(flag)),
             Route::Pipe => Some(self.request(0)),
             _ if request.len() < shortest => Some(self.request(0)),
             // Its announcement must not be overtaken.
@@ -195,7 +199,7 @@ impl Initiator {
                 // No longer in flight, the descriptor is started again, by the new route.
                 started.truncate(oldest);
                 self.under_way = 0;
-                self.route = if succeeded { Route::Placed } else { Route::Pipe };
+                self.route = if succeeded { Route::Placed(self.announcement) } else { Route::Pipe };
             }
         }
         self.under_way != before

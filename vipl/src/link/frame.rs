@@ -34,6 +34,8 @@ pub(super) mod flag {
     pub(crate) const ACKNOWLEDGE: u8 = 2;
     /// The payload has been put in place directly, and is not in the frame.
     pub(crate) const PLACED: u8 = 4;
+    /// Likewise for all of a write but its last word.
+    pub(crate) const BODY_PLACED: u8 = 8;
 }
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
@@ -98,11 +100,19 @@ impl Header {
     #[inline]
     pub(super) fn payload_len(&self) -> usize {
         match self.kind {
-            kind::SEND | kind::WRITE if !self.has(flag::PLACED) => self.len(),
+            kind::SEND | kind::WRITE if self.has(flag::PLACED) => 0,
+            kind::WRITE if self.has(flag::BODY_PLACED) => self.last_word_len(),
+            kind::SEND | kind::WRITE => self.len(),
             kind::REPLY | kind::KEY => self.len(),
             kind::FETCH_ADD | kind::COMPARE_SWAP => size_of::<Operands>(),
             _ => 0,
         }
+    }
+
+    /// The address is not checked yet, and may be any.
+    #[cold]
+    fn last_word_len(&self) -> usize {
+        Span::new(self.number.get() as usize % 8, self.len()).split_last_word().1.len
     }
 
     /// What a request takes from the window: about what it costs to hold.

@@ -33,7 +33,9 @@ pub(crate) use self::rules::admit;
 use self::send::Sender;
 use crate::os::park::{Deadline, earliest};
 use crate::os::pipe_socket::PipeSocket;
-use crate::transport::{AnyPipe, CallerWakeup, Failure, Flush, Interest, SelectiveWakeup};
+use crate::transport::{
+    AnyPipe, CallerWakeup, Failure, Flush, Interest, RailReport, SelectiveWakeup,
+};
 use crate::via::descriptor::CheckedDescriptor;
 use crate::via::path::Path;
 use crate::via::queue::Posted;
@@ -268,6 +270,10 @@ impl Link {
 
     pub(crate) fn caller_wakeup(&mut self) -> Option<&mut dyn CallerWakeup> {
         self.state.pipe()?.caller_wakeup()
+    }
+
+    pub(crate) fn rails(&mut self) -> Vec<RailReport> {
+        self.state.pipe().map_or_else(Vec::new, |pipe| pipe.rails())
     }
 
     /// How many RDMA operations the peer has sent through the pipe that consume no receive.

@@ -364,7 +364,11 @@ impl Receiver {
             }
             (Match::Accepted, kind::WRITE) => {
                 let (body, last) = header.remote().split_last_word();
-                self.target.cursor.push(body);
+                match header.has(flag::BODY_PLACED) {
+                    true if !self.direct.had_grant_for(header) => return Err(Malformed),
+                    true => {}
+                    false => self.target.cursor.push(body),
+                }
                 self.target.cursor.push(Span::of_mut(&mut self.last_word[..last.len]));
                 self.target.regions.push(header.region.get());
             }

@@ -384,6 +384,9 @@ impl Sender {
         if endpoint.needs_ack() {
             request.flags |= flag::ACKNOWLEDGE;
         }
+        if request.has(flag::BODY_PLACED) {
+            self.staging.cursor.advance(request.len() - request.payload_len());
+        }
         if !self.write_frame(pipe, request) {
             return false;
         }

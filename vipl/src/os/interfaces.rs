@@ -130,13 +130,31 @@ pub(crate) fn index_of(name: &str) -> Option<u32> {
     without_fork(|| nix::net::if_::if_nametoindex(name)).ok()
 }
 
+/// Every interface, up or down.
+pub(crate) fn names() -> io::Result<Vec<String>> {
+    Ok(without_fork(nix::ifaddrs::getifaddrs)?.map(|entry| entry.interface_name).collect())
+}
+
 pub(crate) fn host_name() -> String {
     nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default()
 }
 
 /// The RDMA devices that the kernel has, whether or not this build can use them.
 pub(crate) fn rdma_devices() -> Vec<String> {
-    let entries = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    sorted_names("/sys/class/infiniband")
+}
+
+/// Their ports, as device and number.
+pub(crate) fn rdma_ports() -> Vec<(String, u8)> {
+    let ports_of = |device: String| {
+        let numbers = sorted_names(&format!("/sys/class/infiniband/{device}/ports"));
+        numbers.into_iter().filter_map(move |number| Some((device.clone(), number.parse().ok()?)))
+    };
+    rdma_devices().into_iter().flat_map(ports_of).collect()
+}
+
+fn sorted_names(folder: &str) -> Vec<String> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<_> =
         entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     names.sort();
@@ -151,13 +169,10 @@ pub(crate) fn interfaces_of_rdma_port(
 ) -> impl Iterator<Item = String> + use<> {
     let root = format!("/sys/class/infiniband/{device}");
     let read = |path: String| Some(std::fs::read_to_string(path).ok()?.trim().to_owned());
-    let entries = std::fs::read_dir(format!("{root}/device/net")).into_iter().flatten().flatten();
-    let mut own: Vec<_> =
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    let mut own = sorted_names(&format!("{root}/device/net"));
     own.retain(|name| {
         read(format!("{root}/device/net/{name}/dev_port")) == Some((port - 1).to_string())
     });
-    own.sort();
     let has_gids = std::path::Path::new(&format!("{root}/ports/{port}")).exists();
     let places = if has_gids && !is_infiniband_port(device, port) { 0..256 } else { 0..0 };
     places

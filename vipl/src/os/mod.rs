@@ -15,6 +15,7 @@ pub(crate) mod mapping;
 mod maps;
 #[cfg(feature = "verbs")]
 pub(crate) mod memory_monitor;
+pub(crate) mod mptcp;
 pub(crate) mod netlink;
 pub(crate) mod park;
 pub(crate) mod pipe_socket;

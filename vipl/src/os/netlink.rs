@@ -66,9 +66,19 @@ pub(crate) fn tcp_listeners(port: u16) -> Vec<IpAddr> {
     [libc::AF_INET, libc::AF_INET6].into_iter().flat_map(of_family).collect()
 }
 
-fn dump<T>(
+pub(super) fn dump<T>(
     protocol: SockProtocol,
     kind: u16,
+    request: &[u8],
+    parse: impl Fn(&[u8]) -> Option<T>,
+) -> io::Result<Vec<T>> {
+    exchange(protocol, (kind, libc::NLM_F_DUMP), request, parse)
+}
+
+/// The flags must ask for a dump or an acknowledgement, either of which ends the replies.
+pub(super) fn exchange<T>(
+    protocol: SockProtocol,
+    (kind, flags): (u16, libc::c_int),
     request: &[u8],
     parse: impl Fn(&[u8]) -> Option<T>,
 ) -> io::Result<Vec<T>> {
@@ -76,7 +86,7 @@ fn dump<T>(
     let header = Header {
         len: (size_of::<Header>() + request.len()) as u32,
         kind,
-        flags: (libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16,
+        flags: (libc::NLM_F_REQUEST | flags) as u16,
         sequence_and_port: [0; 2],
     };
     socket.send(&[header.as_bytes(), request].concat())?;
@@ -119,11 +129,11 @@ fn parse(body: &[u8]) -> Option<((u8, u32), DefaultRoute)> {
     Some(((route.family, metric), DefaultRoute { interface, gateway, source }))
 }
 
-fn attribute(mut list: &[u8], wanted: u16) -> Option<&[u8]> {
+pub(super) fn attribute(mut list: &[u8], wanted: u16) -> Option<&[u8]> {
     loop {
         let ([len, kind], _) = <[u16; 2]>::read_from_prefix(list).ok()?;
         let value = list.get(4..len.into())?;
-        if kind == wanted {
+        if kind & libc::NLA_TYPE_MASK as u16 == wanted {
             return Some(value);
         }
         list = list.get(usize::from(len).next_multiple_of(4)..)?;

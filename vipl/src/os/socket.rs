@@ -13,6 +13,7 @@ use nix::sys::socket::{
     self as sys, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockProtocol,
     SockType, SockaddrStorage, UnixAddr, getsockopt, setsockopt, sockopt,
 };
+use zerocopy::FromBytes;
 
 use super::caller::uncancelled;
 use super::fork::Fd;
@@ -41,26 +42,45 @@ pub(crate) enum Syn {
 const PROBE_HOPS: libc::c_int = 30;
 
 /// The start of the kernel's `struct tcp_info`. glibc's copy ends too early.
-#[derive(Default)]
+#[derive(Clone, Copy, Default, FromBytes)]
 #[repr(C)]
 pub(crate) struct TcpInfo {
     _state: [u8; 2],
     /// How often in a row the oldest segment has timed out.
     pub(crate) retransmits: u8,
-    _options: [u8; 5],
+    /// How many keepalive probes are unanswered.
+    probes: u8,
+    _options: [u8; 4],
     _timeouts_and_sizes: [u32; 4],
-    /// Of a listener: the connections that wait to be accepted.
+    /// Of a listener: the connections that wait to be accepted. Otherwise, unacknowledged segments.
     pub(crate) backlog: u32,
     _counts_and_times: [u32; 10],
     round_trip_us: u32,
     _congestion: [u32; 12],
     pub(crate) bytes_acknowledged: u64,
-    _received_and_sent: [u32; 3],
+    pub(crate) bytes_received: u64,
+    _segments_out: u32,
     /// Probes and bare acknowledgements included.
     pub(crate) segments_in: u32,
+    pub(crate) bytes_unsent: u32,
+    _least_round_trip: u32,
 }
 
-const _: () = assert!(size_of::<TcpInfo>() == 144);
+const _: () = assert!(size_of::<TcpInfo>() == 152);
+
+impl TcpInfo {
+    /// Whether two tries in a row have gone unanswered.
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.retransmits >= 2 || self.probes > 2
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Protocol {
+    Tcp,
+    /// With a peer that lacks it, it falls back to TCP. It has no hop limits and no steering.
+    Multipath,
+}
 
 impl Socket {
     fn new(family: AddressFamily, kind: SockType) -> io::Result<Self> {
@@ -88,22 +108,41 @@ impl Socket {
         Ok(socket)
     }
 
-    fn tcp(ip: IpAddr) -> io::Result<Self> {
-        Self::new(
-            if ip.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 },
-            SockType::Stream,
-        )
+    pub(crate) fn tcp(ip: IpAddr, protocol: Protocol) -> io::Result<Self> {
+        let family = if ip.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+        let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+        let protocol = if protocol == Protocol::Multipath { libc::IPPROTO_MPTCP } else { 0 };
+        // SAFETY: the descriptor is new, and nobody else owns it.
+        let open = || unsafe {
+            Errno::result(libc::socket(family, kind, protocol)).map(|fd| OwnedFd::from_raw_fd(fd))
+        };
+        Fd::open(open).map(Self)
+    }
+
+    pub(crate) fn protocol(&self) -> Protocol {
+        let (mut number, mut len) = (0, 4);
+        // SAFETY: the kernel writes one int.
+        unsafe {
+            libc::getsockopt(
+                self.raw(),
+                libc::SOL_SOCKET,
+                libc::SO_PROTOCOL,
+                (&raw mut number).cast(),
+                &mut len,
+            )
+        };
+        if number == libc::IPPROTO_MPTCP { Protocol::Multipath } else { Protocol::Tcp }
     }
 
     /// Listens on a port that the user's other processes may share.
-    pub(crate) fn listen_tcp(address: SocketAddr) -> io::Result<Self> {
-        let socket = Self::bind_tcp(address)?;
+    pub(crate) fn listen_tcp(address: SocketAddr, protocol: Protocol) -> io::Result<Self> {
+        let socket = Self::bind_tcp(address, protocol)?;
         sys::listen(&socket, Backlog::MAXALLOWABLE)?;
         Ok(socket)
     }
 
-    pub(crate) fn bind_tcp(address: SocketAddr) -> io::Result<Self> {
-        let socket = Self::tcp(address.ip())?;
+    pub(crate) fn bind_tcp(address: SocketAddr, protocol: Protocol) -> io::Result<Self> {
+        let socket = Self::tcp(address.ip(), protocol)?;
         setsockopt(&socket, sockopt::ReuseAddr, &true)?;
         setsockopt(&socket, sockopt::ReusePort, &true)?;
         if address.is_ipv6() {
@@ -176,8 +215,9 @@ impl Socket {
         to: SocketAddr,
         from: Option<SocketAddr>,
         syn: Syn,
+        protocol: Protocol,
     ) -> io::Result<Self> {
-        let socket = Self::tcp(to.ip())?;
+        let socket = Self::tcp(to.ip(), protocol)?;
         if syn == Syn::Probe {
             socket.set_hop_limit(PROBE_HOPS);
         }
@@ -205,6 +245,17 @@ impl Socket {
         setsockopt(self, sockopt::TcpKeepIdle, &3)?;
         setsockopt(self, sockopt::TcpKeepInterval, &1)?;
         Ok(setsockopt(self, sockopt::TcpKeepCount, &6)?)
+    }
+
+    /// Keepalive then still probes every 3 s, but ends a subflow only after 6 minutes.
+    pub(crate) fn prolong_keepalive(&self) {
+        let _ = setsockopt(self, sockopt::TcpKeepInterval, &3);
+        let _ = setsockopt(self, sockopt::TcpKeepCount, &127);
+    }
+
+    #[cfg(feature = "verbs")]
+    pub(crate) fn stop_keepalive(&self) {
+        let _ = setsockopt(self, sockopt::KeepAlive, &false);
     }
 
     pub(crate) fn accept(&self) -> io::Result<Self> {

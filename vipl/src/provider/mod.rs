@@ -55,6 +55,7 @@ pub use self::vi::{Dequeued, ViHandler, ViInfo};
 pub use crate::connect::address::{
     Discriminator, check_host_len, host_from_bytes, host_to_bytes, lasting_host_bytes,
 };
+pub use crate::transport::RailReport;
 pub use crate::via::attributes::MemAttributes;
 pub use crate::via::descriptor::DescriptorAddress;
 pub use crate::via::error::error;

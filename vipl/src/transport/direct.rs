@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
-use super::pipe::{Batched, Pipe};
+use super::pipe::{Batched, Pipe, RailReport};
 use crate::os::park::Deadline;
 use crate::os::poller::Token;
 use crate::os::span::Span;
@@ -68,6 +68,9 @@ pub(crate) trait KeyExchange: DirectAccess {
 pub(crate) trait RdmaPipe: Pipe + Batched + KeyExchange {
     /// Its callers are polling, so it needs no event until it is armed again.
     fn disarm(&mut self);
+
+    /// None, unless it may have several.
+    fn rails(&self) -> Vec<RailReport>;
 }
 
 /// VIs for which this is the same give their peers the same access to every region.
@@ -90,7 +93,7 @@ pub(crate) struct Grant {
 }
 
 /// A grant as it travels. All zeros is a denial.
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
 pub(crate) struct RemoteKey {
     pub(crate) address: U64,
@@ -110,6 +113,7 @@ pub(crate) enum Opcode {
     Atomic(Atomic),
 }
 
+#[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
 pub(crate) struct Transfer<'a> {
     pub(crate) opcode: Opcode,
@@ -139,11 +143,15 @@ pub(crate) enum Direct {
     /// Try again after `KeyExchange::outcome`.
     Busy,
     Started,
+    /// All of a write but its last word, which a frame must then bring.
+    BodyStarted,
     Done,
 }
 
 /// Where a queue pair is, and what it can do. Connection set-up carries it between the two ends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, Unaligned,
+)]
 #[repr(C)]
 pub(crate) struct VerbsAddress {
     pub(crate) gid: [u8; 16],
@@ -180,7 +188,7 @@ pub(crate) struct VerbsAttempt {
     pub(crate) takes_more_proposals: bool,
 }
 
-#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+#[cfg_attr(not(any(feature = "verbs", test)), expect(dead_code))]
 pub(crate) enum Probed {
     /// Ask again when the attempt's token is reported, or at that time.
     Pending(Deadline),

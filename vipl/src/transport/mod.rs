@@ -3,6 +3,9 @@
 
 mod direct;
 mod pipe;
+#[cfg(any(feature = "verbs", test))]
+#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+mod rails;
 mod record;
 pub(crate) mod shm;
 pub(crate) mod tcp;
@@ -15,6 +18,7 @@ pub(crate) use self::direct::{
     Direct, DirectAccess, Grant, KeyExchange, Opcode, Probed, Protection, PublishedGrants,
     RdmaPipe, RemoteKey, Transfer, VerbsAddress, VerbsAttempt,
 };
+pub use self::pipe::RailReport;
 pub(crate) use self::pipe::{
     Batched, CallerWakeup, Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags,
     SelectiveWakeup, WaitSource,
@@ -37,6 +41,15 @@ impl AnyPipe {
             Self::Shm(pipe) => pipe.disarm(),
             Self::Verbs(pipe) => pipe.disarm(),
             Self::Tcp(_) => {}
+        }
+    }
+
+    /// None, unless it may have several.
+    pub(crate) fn rails(&self) -> Vec<RailReport> {
+        match self {
+            Self::Shm(_) => Vec::new(),
+            Self::Tcp(pipe) => pipe.rails(),
+            Self::Verbs(pipe) => pipe.rails(),
         }
     }
 

@@ -27,6 +27,19 @@ pub(crate) enum Failure {
     OutOfMemory,
 }
 
+/// One of the paths under a connection, as `vipl stat` shows it.
+#[derive(Clone, Debug)]
+pub struct RailReport {
+    /// The local RDMA port, or the two addresses of a TCP subflow.
+    pub path: String,
+    /// `up`, `stalled` or `down`.
+    pub state: String,
+    /// What this end has moved each way.
+    pub bytes_sent: u64,
+    /// See `bytes_sent`.
+    pub bytes_received: u64,
+}
+
 bitflags::bitflags! {
     /// What a pipe must know of a record, besides its bytes.
     #[derive(Clone, Copy, Default)]

@@ -1,19 +1,23 @@
 //! TCP: each record goes behind its length, and bulk bytes go as they are. Records are staged and
 //! read ahead, so that one system call moves many. Bulk bytes go straight to and from their buffers.
 
+pub(crate) mod multipath;
 mod watch;
 
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use self::multipath::{Failovers, Paths};
 use self::watch::{CHECK_EVERY, DeliveryWatch, Sample};
-use super::pipe::{Batched, CallerWakeup, Failure, Interest, Pipe, RecordFlags, WaitSource};
+use super::pipe::{
+    Batched, CallerWakeup, Failure, Interest, Pipe, RailReport, RecordFlags, WaitSource,
+};
 use crate::os::heap;
 use crate::os::park::Deadline;
 use crate::os::pipe_socket::PipeSocket;
 use crate::os::poller::{Interest as EpollFlags, QUIET, Watched};
-use crate::os::socket::{Socket, TcpInfo, would_block};
+use crate::os::socket::{Protocol, Socket, TcpInfo, would_block};
 use crate::os::span::{Cursor, Span};
 
 const PREFIX: usize = 4;
@@ -44,6 +48,16 @@ pub(crate) struct TcpPipe {
     acknowledged: u64,
     /// While some of it is not, and when to check next.
     watch: Option<(DeliveryWatch, Instant)>,
+    kind: Kind,
+}
+
+enum Kind {
+    Tcp,
+    /// An MPTCP socket. It has no event for departure, so that is looked for at every tick.
+    Multipath {
+        awaits_departure: bool,
+        failovers: Failovers,
+    },
 }
 
 impl TcpPipe {
@@ -54,7 +68,16 @@ impl TcpPipe {
             .and_then(|staged| Ok((staged, heap::with_capacity(READ_AHEAD)?)));
         let failure = buffers.is_err().then_some(Failure::OutOfMemory);
         let (staged, input) = buffers.unwrap_or_default();
+        let kind = match socket.protocol() {
+            Protocol::Tcp => Kind::Tcp,
+            Protocol::Multipath => {
+                // So that a rail can come back. The watch then tells of a dead host.
+                socket.prolong_keepalive();
+                Kind::Multipath { awaits_departure: false, failovers: Failovers::default() }
+            }
+        };
         Self {
+            kind,
             socket: PipeSocket::new(socket, QUIET),
             interest: QUIET,
             lent: EpollFlags::empty(),
@@ -72,6 +95,29 @@ impl TcpPipe {
             acknowledged: 0,
             watch: None,
         }
+    }
+
+    pub(super) fn rails(&self) -> Vec<RailReport> {
+        match self.kind {
+            Kind::Tcp => Vec::new(),
+            Kind::Multipath { .. } => multipath::reports(&self.socket),
+        }
+    }
+
+    /// `None` once there is no need to watch.
+    fn sample(&mut self) -> Option<Sample> {
+        if let Kind::Multipath { failovers, .. } = &mut self.kind {
+            let paths = Paths::of(&self.socket);
+            failovers.note(&self.socket, &paths);
+            return Some(paths.sample(paths.unacknowledged(&self.socket)));
+        }
+        let pending @ 1.. = self.socket.unacknowledged() else {
+            self.acknowledged = self.accepted;
+            return None;
+        };
+        let TcpInfo { segments_in, bytes_acknowledged, retransmits, .. } =
+            self.socket.tcp_info()?;
+        Some(Sample { segments_in, bytes_acknowledged, retransmits, pending })
     }
 
     /// Sends what is staged and then `bulk`, and says how much of `bulk` the kernel took.
@@ -222,7 +268,10 @@ impl Pipe for TcpPipe {
     }
 
     fn arm(&mut self, wants: Interest) -> bool {
-        let departure = wants.contains(Interest::DEPARTURE);
+        let mut departure = wants.contains(Interest::DEPARTURE);
+        if let Kind::Multipath { awaits_departure, .. } = &mut self.kind {
+            *awaits_departure = std::mem::take(&mut departure);
+        }
         let needs_room = wants.contains(Interest::ROOM) || !self.staged.is_empty();
         self.set_writable_when_sent(departure && !needs_room);
         let mut interest = EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT;
@@ -238,26 +287,13 @@ impl Pipe for TcpPipe {
     }
 
     fn handle_timeout(&mut self, now: Instant) -> Deadline {
-        if self.acknowledged == self.accepted {
+        if self.acknowledged == self.accepted && matches!(self.kind, Kind::Tcp) {
             return None;
         }
         let (mut watch, mut next_check) =
             self.watch.take().unwrap_or_else(|| (DeliveryWatch::new(now), now + CHECK_EVERY));
         if now >= next_check {
-            let pending = self.socket.unacknowledged();
-            if pending == 0 {
-                self.acknowledged = self.accepted;
-                return None;
-            }
-            let sample = self.socket.tcp_info().map(
-                |TcpInfo { segments_in, bytes_acknowledged, retransmits, .. }| Sample {
-                    segments_in,
-                    bytes_acknowledged,
-                    retransmits,
-                    pending,
-                },
-            );
-            if let Some(failure) = sample.and_then(|sample| watch.check(now, sample)) {
+            if let Some(failure) = watch.check(now, self.sample()?) {
                 // An orderly end would wait behind the data that does not get through.
                 self.socket.reset_on_close();
                 self.failure.get_or_insert(failure);
@@ -265,7 +301,9 @@ impl Pipe for TcpPipe {
             }
             next_check = now + CHECK_EVERY;
         }
-        Some(self.watch.insert((watch, next_check)).1)
+        self.watch = Some((watch, next_check));
+        let is_due = matches!(self.kind, Kind::Multipath { awaits_departure: true, .. });
+        Some(if is_due { now } else { next_check })
     }
 
     fn linger(&mut self) -> usize {
@@ -277,7 +315,11 @@ impl Pipe for TcpPipe {
                 break;
             }
         }
-        self.staged.len() + self.socket.unacknowledged()
+        self.staged.len()
+            + match self.kind {
+                Kind::Tcp => self.socket.unacknowledged(),
+                Kind::Multipath { .. } => Paths::of(&self.socket).unacknowledged(&self.socket),
+            }
     }
 }
 
@@ -292,7 +334,11 @@ impl Batched for TcpPipe {
     /// What the kernel still holds unsent is lost if the process exits and any input comes.
     fn departed(&mut self) -> u64 {
         if self.departed != self.accepted {
-            self.departed = self.accepted.saturating_sub(self.socket.unsent() as u64);
+            let unsent = match self.kind {
+                Kind::Tcp => self.socket.unsent(),
+                Kind::Multipath { .. } => Paths::unsent(&self.socket),
+            };
+            self.departed = self.accepted.saturating_sub(unsent as u64);
         }
         self.departed
     }

@@ -9,9 +9,13 @@ bitflags::bitflags! {
         /// It answers a further proposal of verbs after one has failed, on the port and partition
         /// that suit the proposal.
         const MORE_PROPOSALS = 2;
+        /// On verbs, several rails. It is set only by an end whose user has allowed several.
+        const RAILS = 4;
     }
 }
 
 impl Capabilities {
-    pub(crate) const OURS: Self = Self::all();
+    pub(crate) fn ours(has_rails: bool) -> Self {
+        if has_rails { Self::all() } else { Self::all() - Self::RAILS }
+    }
 }

@@ -219,6 +219,11 @@ pub(crate) fn is_new_warning(message: &str) -> bool {
     is_new
 }
 
+/// The cause of a warning has passed, so its return is news. Says whether there had been one.
+pub(crate) fn forget_warning(message: &str) -> bool {
+    WARNINGS.get().lock().remove(&FxBuildHasher.hash_one(message))
+}
+
 /// Warns of each cause once, however often a program retries. Repeats are at the debug level.
 macro_rules! warn_once {
     (target: $target:expr, $($format:tt)+) => {{

@@ -11,6 +11,7 @@ pub mod limits;
 pub(crate) mod path;
 pub(crate) mod pins;
 pub(crate) mod queue;
+pub(crate) mod rails;
 pub(crate) mod region;
 pub(crate) mod settings;
 pub(crate) mod slots;

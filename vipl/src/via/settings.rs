@@ -8,6 +8,7 @@ use std::{env, fmt};
 
 use super::attributes::{Transport, Transports};
 use super::error::{Error, Result, warn_once};
+use super::rails::RailChoice;
 use crate::os;
 
 /// One setting, as `vipl info` lists it.
@@ -65,6 +66,12 @@ pub const SETTINGS: &[Setting] = &[
             settings.job = squeezed(value);
             Ok(())
         },
+    },
+    Setting {
+        name: "VIPL_RAILS",
+        default: "none",
+        help: "all, or the interfaces and RDMA devices that one VI may use together",
+        parse: |settings, value| RailChoice::parse(value).map(|rails| settings.rails = rails),
     },
     Setting {
         name: "VIPL_ZERO_COPY",
@@ -161,6 +168,7 @@ pub(crate) struct Settings {
     pub(crate) port: u16,
     pub(crate) key_file: Option<PathBuf>,
     pub(crate) job: String,
+    pub(crate) rails: Option<RailChoice>,
     pub(crate) verbs: VerbsSettings,
     pub(crate) rnr_timeout: Duration,
     pub(crate) strict: bool,
@@ -194,6 +202,7 @@ impl Settings {
             port: 20_000 + (os::user_id() % 10_000) as u16,
             key_file: None,
             job: String::new(),
+            rails: None,
             verbs: VerbsSettings::default(),
             rnr_timeout: Duration::from_millis(100),
             strict: false,

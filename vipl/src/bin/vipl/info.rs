@@ -28,18 +28,21 @@ fn value_of(setting: &str) -> Option<String> {
 pub fn run(as_json: bool) -> Result<()> {
     let (host_info, version) = (host_info()?, env!("CARGO_PKG_VERSION"));
     let key_file = host_info.key_file.as_ref().map(|path| path.display().to_string());
-    let transports = host_info.transports.iter().map(|(name, found)| {
-        (name.to_string(), found.is_ok(), found.clone().unwrap_or_else(|why| why))
+    let [transports, rails] = [&host_info.transports, &host_info.rails].map(|list| {
+        list.iter().map(|(name, found)| {
+            (name.to_string(), found.is_ok(), found.clone().unwrap_or_else(|why| why))
+        })
     });
     if as_json {
         let nics = host_info.nics.iter().map(|(name, nic)| json!({"name": name, "device": nic.name, "address": nic.host.to_string()}));
-        let transports = transports.map(|(name, available, detail)| json!({"name": name, "available": available, "detail": detail}));
+        let [transports, rails] = [transports, rails].map(|list| list.map(|(name, available, detail)| json!({"name": name, "available": available, "detail": detail})));
         let settings = SETTINGS.iter().map(|s| json!({"name": s.name, "value": value_of(s.name), "default": s.default, "help": s.help}));
         return Ok(table::json(&json!({
             "version": version,
             "protocol": host_info.protocol,
             "nics": nics.collect::<Value>(),
             "transports": transports.collect::<Value>(),
+            "rails": rails.collect::<Value>(),
             "key_file": key_file,
             "key_fingerprint": host_info.key_fingerprint,
             "address_warning": host_info.doubt,
@@ -57,10 +60,14 @@ pub fn run(as_json: bool) -> Result<()> {
     if let Some(doubt) = &host_info.doubt {
         table::line(format!("  warning: {doubt}"))?;
     }
-    table::line("\nTransports")?;
-    table::rows(transports.map(|(name, available, detail)| {
-        [name, if available { "available" } else { "unavailable" }.into(), detail]
-    }))?;
+    for (title, list) in [("Transports", transports), ("Rails", rails)] {
+        if list.len() != 0 {
+            table::line(format!("\n{title}"))?;
+        }
+        table::rows(list.map(|(name, available, detail)| {
+            [name, if available { "available" } else { "unavailable" }.into(), detail]
+        }))?;
+    }
     table::line(format!("\nKey file\n  {}", key_file.as_deref().unwrap_or("none")))?;
     if let Some(fingerprint) = &host_info.key_fingerprint {
         table::line(format!("  fingerprint {fingerprint}"))?;

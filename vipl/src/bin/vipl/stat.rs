@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use vipl::provider::{ProcessReport, ViReport, process_reports};
+use vipl::provider::{ProcessReport, RailReport, ViReport, process_reports};
 
 use crate::{Result, table};
 
@@ -45,6 +45,8 @@ fn vi_to_json(report: &ViReport) -> Value {
     }
     object["seconds_in_state"] = report.lasted.map(|lasted| lasted.as_secs_f64()).into();
     object["ended"] = or_null(&report.end);
+    let rail = |RailReport { path, state, bytes_sent, bytes_received }: &RailReport| json!({"path": path, "state": state, "bytes_sent": bytes_sent, "bytes_received": bytes_received});
+    object["rails"] = report.rails.iter().map(rail).collect();
     object
 }
 
@@ -115,7 +117,7 @@ fn print(process: &ProcessReport) -> std::io::Result<()> {
         "BYTES", "ERRORS", "NOTE", "FOR", "ENDED",
     ]
     .map(String::from);
-    let rows = process.vis.iter().map(|ViReport { text, numbers, lasted, end }| {
+    let rows = process.vis.iter().map(|ViReport { text, numbers, lasted, end, .. }| {
         let mut cells = text[..5]
             .iter()
             .cloned()
@@ -125,5 +127,20 @@ fn print(process: &ProcessReport) -> std::io::Result<()> {
             cells.next().filter(|cell| !cell.is_empty()).unwrap_or_else(|| "-".into())
         })
     });
-    table::rows((!process.vis.is_empty()).then_some(header).into_iter().chain(rows))
+    table::rows((!process.vis.is_empty()).then_some(header).into_iter().chain(rows))?;
+    let rails: Vec<_> = process.vis.iter().flat_map(rail_rows).collect();
+    let header = ["VI", "RAIL", "STATE", "SENT", "RECEIVED"].map(String::from);
+    table::rows((!rails.is_empty()).then_some(header).into_iter().chain(rails))
+}
+
+fn rail_rows(vi: &ViReport) -> impl Iterator<Item = [String; 5]> {
+    vi.rails.iter().map(|RailReport { path, state, bytes_sent, bytes_received }| {
+        [
+            vi.text[0].clone(),
+            path.clone(),
+            state.clone(),
+            bytes_sent.to_string(),
+            bytes_received.to_string(),
+        ]
+    })
 }

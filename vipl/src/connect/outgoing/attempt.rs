@@ -376,7 +376,7 @@ impl Outgoing {
         Ok(())
     }
 
-    fn confirm(&mut self, cx: &Context, acceptance: Acceptance) -> Option<Connection> {
+    fn confirm(&mut self, cx: &mut Context, acceptance: Acceptance) -> Option<Connection> {
         let Stage::Handshaking(exchange) = std::mem::replace(&mut self.stage, Stage::Searching)
         else {
             return None;

@@ -280,12 +280,12 @@ impl Connector {
         if let Some(end) = self.ungreeted.len().checked_sub(keep).filter(|&end| end > wanted) {
             self.close(wanted..end);
         }
-        let own = cx.config.host;
+        let (own, protocol) = (cx.config.host, cx.protocol);
         let from = (cx.config.is_named && own.is_ipv4() == self.to.is_ipv4()).then_some(own);
         for _ in 0..plan.open {
-            let watched = match cx
-                .open(Purpose::Connect, self.id, || Socket::connect_tcp(self.to, from, plan.syn))
-            {
+            let watched = match cx.open(Purpose::Connect, self.id, || {
+                Socket::connect_tcp(self.to, from, plan.syn, protocol)
+            }) {
                 Ok((socket, permit)) => {
                     HandshakeSocket::new(socket, Family::Tcp, permit, &cx.poller, self.id)
                 }

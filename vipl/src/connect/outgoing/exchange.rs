@@ -196,7 +196,7 @@ impl Exchange {
     /// `None` if we were so slow that the other end has stopped waiting for us.
     pub(super) fn confirm(
         mut self,
-        cx: &Context,
+        cx: &mut Context,
         params: &ConnectParams,
         Acceptance { pipe, attributes, extension }: Acceptance,
         resume_token: [u8; 16],
@@ -214,6 +214,8 @@ impl Exchange {
             capabilities: cx.extension.agreed_with(&extension),
         };
         let transport = pipe.transport();
-        Some(Connection { pipe: self.socket.into_pipe(pipe, params.vi.0), transport, peer })
+        cx.check_rails(transport);
+        let pipe = self.socket.into_pipe(pipe, params.vi.0, &cx.verbs, peer.capabilities);
+        Some(Connection { pipe, transport, peer })
     }
 }

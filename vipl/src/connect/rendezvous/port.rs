@@ -21,8 +21,9 @@ use crate::connect::descriptors::Purpose;
 use crate::connect::id::Id;
 use crate::connect::tuning::{BUSY_BACKLOG, STEERING_LIFE, STEERING_PAUSE};
 use crate::os;
-use crate::os::socket::Socket;
+use crate::os::socket::{Protocol, Socket};
 use crate::os::{netlink, procfs};
+use crate::transport::tcp::multipath;
 use crate::via::error::{Error, Result, warn_once};
 
 pub(crate) struct Port {
@@ -76,6 +77,16 @@ impl Port {
             drops_probes: false,
             is_exhausted: false,
         };
+        // A further subflow needs a listener at the address that it comes to.
+        if let (true, Protocol::Multipath, Some(rails)) =
+            (is_named, cx.protocol, cx.config.settings.rails.clone())
+        {
+            let others = multipath::addresses(&rails, cx.addresses())
+                .into_iter()
+                .filter(|it| it.ip != own.ip());
+            port.listeners
+                .extend(others.filter_map(|it| listen(cx, it.with_port(own.port()), id).ok()));
+        }
         // Each side opens its socket before it looks for the other's, so one of them sees both.
         if !is_named {
             port.notices = listen_for_notices(cx, id).ok();
@@ -180,7 +191,7 @@ impl Port {
 
 /// Whoever last steered the address may have been stopped since, so that ends here.
 fn listen(cx: &Context, address: SocketAddr, id: Id) -> io::Result<(SocketAddr, Acceptor)> {
-    let socket = Socket::listen_tcp(address)?;
+    let socket = Socket::listen_tcp(address, cx.protocol)?;
     socket.stop_steering();
     Ok((address, Acceptor::new(cx, socket, id)?))
 }

@@ -8,8 +8,9 @@ use crate::connect::device::{DeviceConfig, device_names};
 use crate::connect::key::{Key, path_of};
 use crate::connect::message::VERSION;
 use crate::os::mapping::memory_file;
-use crate::os::socket::Socket;
+use crate::os::socket::{Protocol, Socket};
 use crate::provider::device::NicInfo;
+use crate::transport::tcp::multipath;
 use crate::transport::verbs;
 use crate::via::attributes::Transport;
 use crate::via::error::Result;
@@ -23,6 +24,8 @@ pub struct HostInfo {
     pub nics: Vec<(String, NicInfo)>,
     /// For each transport: what it would use, or why it cannot be used and how to mend that.
     pub transports: Vec<(Transport, Result<String, String>)>,
+    /// With `VIPL_RAILS`, for TCP and verbs: the rails, or what is missing and how to mend that.
+    pub rails: Vec<(Transport, Result<String, String>)>,
     /// The key file, if there is a place for one.
     pub key_file: Option<PathBuf>,
     /// The fingerprint of the key, if its file can be read.
@@ -47,7 +50,14 @@ pub fn host_info() -> Result<HostInfo> {
         Transport::Verbs => verbs::survey(config.settings.verbs)
             .and_then(|ports| check_network(&config).map(|_| ports)),
     };
+    let rails = config.settings.rails.as_ref().map(|rails| {
+        vec![
+            (Transport::Tcp, multipath::survey(rails)),
+            (Transport::Verbs, verbs::survey_rails(&config.settings)),
+        ]
+    });
     Ok(HostInfo {
+        rails: rails.unwrap_or_default(),
         protocol: VERSION,
         nics: device_names()
             .into_iter()
@@ -79,7 +89,7 @@ fn check_network(config: &DeviceConfig) -> Result<String, String> {
         ));
     }
     let port = config.host.port();
-    match Socket::bind_tcp(SocketAddr::new(config.host.ip(), port)) {
+    match Socket::bind_tcp(SocketAddr::new(config.host.ip(), port), Protocol::Tcp) {
         Ok(_) => Ok(format!(
             "port {port}{}",
             if has_key { "" } else { "; the key file is made on first need" }

@@ -1,5 +1,5 @@
 //! Both ends of `vipl stat`. Each progress thread listens on an abstract socket, and answers its own
-//! user with a memory file of text: a line for each VI and each discriminator, with tabs between
+//! user with a memory file of text: a line for each VI, rail and discriminator, with tabs between
 //! the fields. Later releases only add fields at the end.
 //! Bytes from peers are escaped before they are written.
 
@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use crate::connect::id::new_id;
 use crate::connect::manager::ConnectionManager;
+use crate::link::Link;
 use crate::os;
 use crate::os::mapping::memory_file;
 use crate::os::park::Deadline;
@@ -18,6 +19,7 @@ use crate::os::socket::{Socket, is_exhaustion};
 use crate::provider::device::{Device, NicInfo};
 use crate::provider::nic::vis_of;
 use crate::provider::vi::{Vi, with_vi};
+use crate::transport::RailReport;
 
 fn prefix() -> String {
     format!("vipl/{}/stat/", os::user_id())
@@ -113,10 +115,15 @@ fn describe_vi(vi: &mut Vi, manager: &ConnectionManager) -> String {
     let numbers = numbers.map(|number| number.to_string()).join("\t");
     let (lasted, end) =
         (vi.since.elapsed().as_millis(), vi.end.map(|end| end.to_string()).unwrap_or_default());
-    format!(
+    let mut text = format!(
         "vi\t{}\t{:?}\t{:?}\t{transport}\t{peer}\t{note}\t{numbers}\t{lasted}\t{end}\n",
         vi.handle, info.state, info.attributes.reliability
-    )
+    );
+    for rail in vi.connection.link().map(Link::rails).unwrap_or_default() {
+        let RailReport { path, state, bytes_sent, bytes_received } = rail;
+        let _ = writeln!(text, "rail\t{path}\t{state}\t{bytes_sent}\t{bytes_received}");
+    }
+    text
 }
 
 /// One device of a running process.
@@ -151,6 +158,8 @@ pub struct ViReport {
     pub lasted: Option<Duration>,
     /// Why its last connection ended, if it has started no other since.
     pub end: String,
+    /// Its paths, if it may have several.
+    pub rails: Vec<RailReport>,
 }
 
 /// Asks those of the user's processes in this network namespace that `wanted` picks by id.
@@ -208,7 +217,19 @@ fn parse(text: &str) -> ProcessReport {
                 numbers: std::array::from_fn(|index| fields[6 + index].parse().unwrap_or_default()),
                 lasted: fields.get(13).and_then(|it| it.parse().ok()).map(Duration::from_millis),
                 end: fields.get(14).copied().unwrap_or_default().into(),
+                rails: Vec::new(),
             }),
+            ["rail", path, state, sent, received, ..] => {
+                let [bytes_sent, bytes_received] =
+                    [sent, received].map(|it| it.parse().unwrap_or_default());
+                let rail = RailReport {
+                    path: path.into(),
+                    state: state.into(),
+                    bytes_sent,
+                    bytes_received,
+                };
+                report.vis.last_mut().into_iter().for_each(|vi| vi.rails.push(rail.clone()));
+            }
             _ => {}
         }
     }

@@ -7,13 +7,18 @@ use crate::os::interfaces;
 use crate::os::poller::{Poller, Token, Watched};
 use crate::os::socket::Socket;
 use crate::transport::direct::{Probed, RdmaPipe, VerbsAddress, VerbsAttempt};
+use crate::via::capabilities::Capabilities;
 use crate::via::error::warn_once;
-use crate::via::settings::VerbsSettings;
+use crate::via::settings::{Settings, VerbsSettings};
 
 const ABSENT: &str =
     "this build has no verbs support; build with `make`, or with the Cargo feature `verbs`";
 
 pub(crate) fn survey(_: VerbsSettings) -> Result<String, String> {
+    Err(ABSENT.into())
+}
+
+pub(crate) fn survey_rails(_: &Settings) -> Result<String, String> {
     Err(ABSENT.into())
 }
 
@@ -24,24 +29,28 @@ impl Verbs {
         _: &Arc<Poller>,
         _: [Token; 3],
         _: Option<(String, u8)>,
-        _: VerbsSettings,
+        _: &Settings,
     ) -> Self {
         Self
     }
 
-    pub(crate) fn check(&mut self) -> Result<(), String> {
+    pub(crate) fn has_rails(&self) -> bool {
+        false
+    }
+
+    pub(crate) fn check(&self) -> Result<(), String> {
         if let Some(device) = interfaces::rdma_devices().first() {
             warn_once!("the RDMA device {device} is not used: {ABSENT}");
         }
         Err(ABSENT.into())
     }
 
-    pub(crate) fn propose(&mut self, _: VerbsAttempt, _: Instant) -> Result<Candidate, String> {
+    pub(crate) fn propose(&self, _: VerbsAttempt, _: Instant) -> Result<Candidate, String> {
         Err(ABSENT.into())
     }
 
     pub(crate) fn propose_again(
-        &mut self,
+        &self,
         failed: Candidate,
         _: String,
         _: Instant,
@@ -50,7 +59,7 @@ impl Verbs {
     }
 
     pub(crate) fn counter(
-        &mut self,
+        &self,
         _: VerbsAttempt,
         _: &VerbsAddress,
         _: Instant,
@@ -58,11 +67,21 @@ impl Verbs {
         Err(ABSENT.into())
     }
 
-    pub(crate) fn on_passed_over(&mut self, answer: Candidate, _: Instant) {
+    pub(crate) fn on_passed_over(&self, answer: Candidate, _: Instant) {
         match answer {}
     }
 
-    pub(crate) fn on_event(&mut self, _: Token, _: &mut Vec<Token>) {}
+    pub(crate) fn pipe(
+        &self,
+        candidate: Candidate,
+        _: Watched<Arc<Socket>>,
+        _: Token,
+        _: Capabilities,
+    ) -> Box<dyn RdmaPipe> {
+        match candidate {}
+    }
+
+    pub(crate) fn on_event(&self, _: Token, _: &mut Vec<Token>) {}
 }
 
 pub(crate) enum Candidate {}
@@ -78,9 +97,5 @@ impl Candidate {
 
     pub(crate) fn probe(&mut self, _: Instant) -> Probed {
         match *self {}
-    }
-
-    pub(crate) fn into_pipe(self, _: Watched<Arc<Socket>>, _: Token) -> Box<dyn RdmaPipe> {
-        match self {}
     }
 }

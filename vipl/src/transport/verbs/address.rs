@@ -28,7 +28,7 @@ pub(super) fn mtu_bytes(mtu: u8) -> usize {
 }
 
 /// The subnet prefix of an InfiniBand GID.
-pub(super) fn subnet(gid: &[u8; 16]) -> &[u8] {
+fn subnet(gid: &[u8; 16]) -> &[u8] {
     &gid[..8]
 }
 

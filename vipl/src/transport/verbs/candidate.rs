@@ -1,23 +1,19 @@
 //! A rail, before the two ends have agreed to use it.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use super::address::{Revision, agree, mtu_bytes};
-use super::pipe::VerbsPipe;
-use super::ports::PortName;
-use super::probe::{Backlog, Probe};
+use super::ports::{PortName, Source};
+use super::probe::{Echo, Probe};
 use super::rail::Rail;
 use super::sys::{Path, explain};
-use super::worker::IfBusy;
-use crate::os::poller::{Token, Watched};
-use crate::os::socket::Socket;
-use crate::transport::direct::{Probed, RdmaPipe, VerbsAddress, VerbsAttempt};
+use super::worker::{IfBusy, Member};
+use crate::transport::direct::{Probed, VerbsAddress, VerbsAttempt};
 
 enum Stage {
     Proposed,
     Probing(Probe),
-    Echoing(Backlog),
+    Echoing(Echo),
 }
 
 pub(crate) struct Candidate {
@@ -25,7 +21,7 @@ pub(crate) struct Candidate {
     stage: Stage,
     own: VerbsAddress,
     local: Path,
-    pub(super) port: PortName,
+    pub(super) source: Source,
     /// Known once the queue pair has been connected.
     pub(super) peer: Option<VerbsAddress>,
     pub(super) attempt: VerbsAttempt,
@@ -38,7 +34,7 @@ impl Candidate {
         rail: Rail,
         own: VerbsAddress,
         local: Path,
-        port: PortName,
+        source: Source,
         attempt: VerbsAttempt,
     ) -> Self {
         Self {
@@ -46,7 +42,7 @@ impl Candidate {
             stage: Stage::Proposed,
             own,
             local,
-            port,
+            source,
             peer: None,
             attempt,
             earlier: Vec::new(),
@@ -72,11 +68,11 @@ impl Candidate {
         peer: &VerbsAddress,
         other_ports: usize,
     ) -> Result<(), String> {
-        self.connect(peer)?;
+        let path = self.connect(peer)?;
         self.own.other_ports = other_ports.min(u8::MAX.into()) as u8;
         // The first release sends nothing until the connection is made, and that is not for us.
         if Revision::of(peer) == Revision::Second {
-            self.stage = Stage::Echoing(Backlog::default());
+            self.stage = Stage::Echoing(Echo::new(mtu_bytes(path.mtu)));
             self.rail.member.arm();
         }
         Ok(())
@@ -99,17 +95,20 @@ impl Candidate {
         let messages = &mut self.rail.messages;
         match &mut self.stage {
             Stage::Proposed => Probed::Pending(None),
-            Stage::Echoing(backlog) => {
-                backlog.echo(messages);
-                Probed::Pending(None)
-            }
+            Stage::Echoing(echo) => echo.advance(messages),
             Stage::Probing(probe) => probe.advance(messages, now, self.attempt.allows_tcp),
         }
     }
 
-    /// From here on, its completions are reported under the VI's token.
-    pub(crate) fn into_pipe(self, socket: Watched<Arc<Socket>>, vi: Token) -> Box<dyn RdmaPipe> {
-        self.rail.member.rename(vi);
-        Box::new(VerbsPipe::new(self.rail, socket))
+    pub(super) fn is_requester(&self) -> bool {
+        matches!(self.stage, Stage::Echoing(_))
+    }
+
+    pub(super) fn member(&self) -> &Member {
+        &self.rail.member
+    }
+
+    pub(super) fn into_rail(self) -> Rail {
+        self.rail
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::buffers::{Budget, LARGE, SharedBuffers};
 use super::cache::{Domains, Policy};
+use super::connector::Connector;
 use super::sys::{CompletionChannel, Context, DeviceEvent, Pd, fork_safety};
 use super::worker::{Member, Wakeup, Worker};
 use crate::os::limits;
@@ -51,6 +52,7 @@ pub(super) struct OpenDevice {
     events: Watched<Arc<Context>>,
     /// Some drivers send no event when their device is deleted, and make that wait until we let go.
     removal: Option<Watched<Removal>>,
+    pub(super) connector: Connector,
 }
 
 impl OpenDevice {
@@ -81,6 +83,7 @@ impl OpenDevice {
             flag: Watched::new(flag, poller, tokens.wakeups)?,
             events: Watched::new(context.clone(), poller, tokens.events)?,
             removal: removal.ok(),
+            connector: Connector::default(),
             device: Arc::new(Device { context, domains, has_failed: false.into() }),
         })
     }
@@ -137,6 +140,8 @@ impl OpenDevice {
         };
         if event == DeviceEvent::Failed {
             self.device.has_failed.store(true, Relaxed);
+        }
+        if event != DeviceEvent::None {
             self.workers.iter().for_each(|worker| worker.alert_all(due));
         }
         event

@@ -113,6 +113,16 @@ impl Initiator {
         }
     }
 
+    /// Whether the peer's key allows a transfer, or `None` if the peer has not been asked.
+    pub(super) fn is_allowed(&mut self, transfer: &Transfer<'_>) -> Option<bool> {
+        let region = if transfer.opcode == Opcode::Send { NEXT_RECEIVE } else { transfer.region };
+        let is_allowed = allows(self.keys.get(&region)?, transfer);
+        if !is_allowed {
+            self.refuse();
+        }
+        Some(is_allowed)
+    }
+
     /// What stood in the way may not last: a key may be had later, and memory be unpinned.
     fn refuse(&mut self) -> Direct {
         self.refusals += 1;

@@ -50,7 +50,9 @@ pub(super) struct Messages {
     credit_limit: u64,
     /// The most messages with data, and without, that the send queue takes.
     depths: (u64, usize),
+    /// Messages without data that are on their way, and that have arrived.
     empties: usize,
+    empties_completed: u64,
     message_size: usize,
     /// Each message's receive, and what is left of it.
     arrived: VecDeque<(u64, Span)>,
@@ -92,6 +94,7 @@ impl Messages {
             completed: 0,
             credit_limit: 0,
             empties: 0,
+            empties_completed: 0,
             message_size: 0,
             arrived: VecDeque::new(),
             owed: 0,
@@ -145,7 +148,10 @@ impl Messages {
         match completion.id {
             OWN_RECEIVE.. => return self.on_receive(completion),
             _ if !completion.succeeded => {}
-            EMPTY => self.empties -= 1,
+            EMPTY => {
+                (self.empties, self.empties_completed) =
+                    (self.empties - 1, self.empties_completed + 1)
+            }
             number => {
                 self.completed = number;
                 if self.in_flight.front().is_some_and(|&(first, _)| first == number) {
@@ -255,7 +261,7 @@ impl Messages {
         self.report();
     }
 
-    /// The only probe that a peer of the first release takes. It is over once `is_idle`.
+    /// The peer's device answers this by itself. It is over once `is_idle`.
     pub(super) fn write_nothing(&mut self) {
         self.empties += 1;
         self.post(EMPTY, Verb::Write { address: 0, key: 0 }, &[]);
@@ -263,6 +269,11 @@ impl Messages {
 
     pub(super) fn is_idle(&self) -> bool {
         self.empties == 0 && self.completed == self.written()
+    }
+
+    /// How many messages have arrived, with data or without.
+    pub(super) fn acknowledgements(&self) -> u64 {
+        self.completed + self.empties_completed
     }
 
     pub(super) fn has_large_buffer(&self) -> bool {

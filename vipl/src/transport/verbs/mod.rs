@@ -2,19 +2,23 @@
 //!
 //! A connection runs on a *rail*: one queue pair for the pipe, over buffers of ours, and one for
 //! each direction of direct access, made when it is first needed. What is costly is shared: a
-//! worker's completion queue and buffers among connections, and registrations among VIs.
+//! worker's completion queue and buffers among connections, and registrations among VIs. With
+//! `VIPL_RAILS` it has several, and the pipe of `rails`.
 
 mod address;
 mod buffers;
 mod cache;
 mod candidate;
+mod connector;
 mod device;
+mod devices;
 mod initiator;
 mod messages;
 mod pipe;
 mod ports;
 mod probe;
 mod rail;
+mod rails;
 mod selection;
 mod send_queue;
 mod survey;
@@ -22,36 +26,31 @@ mod sys;
 mod target;
 mod worker;
 
-use std::collections::hash_map::Entry;
-use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
-
-use self::address::Revision;
 pub(crate) use self::candidate::Candidate;
-use self::device::{OpenDevice, Tokens};
-use self::ports::{LinkLayer, PortName, Source, System};
-use self::rail::Rail;
+use self::device::Tokens;
+use self::devices::Devices;
+use self::pipe::VerbsPipe;
+use self::rails::RailsPipe;
 use self::selection::{Selection, read_ports};
-pub(crate) use self::survey::survey;
-use self::sys::{DeviceEvent, Path, explain};
-use super::direct::{VerbsAddress, VerbsAttempt};
-use crate::os::poller::{Poller, Token};
+pub(crate) use self::survey::{survey, survey_rails};
+use super::direct::{RdmaPipe, VerbsAddress, VerbsAttempt};
+use crate::os::poller::{Poller, Token, Watched};
+use crate::os::socket::Socket;
+use crate::os::sync::Lock;
+use crate::via::capabilities::Capabilities;
 use crate::via::error::warn_once;
-use crate::via::settings::VerbsSettings;
+use crate::via::settings::Settings;
 
 /// Each can cost seconds of the time that the requester allows.
 const MAX_PROPOSALS: usize = 3;
 
-/// The RDMA devices of one progress thread. Each is opened on first use.
+/// What connection set-up asks of the transport.
 pub(crate) struct Verbs {
-    poller: Arc<Poller>,
-    tokens: Tokens,
-    settings: VerbsSettings,
-    selection: Selection,
-    open: FxHashMap<String, OpenDevice>,
+    /// Connections with several rails also reach them, and only from the progress thread.
+    devices: Arc<Lock<Devices>>,
 }
 
 impl Verbs {
@@ -59,16 +58,26 @@ impl Verbs {
         poller: &Arc<Poller>,
         [completions, wakeups, events]: [Token; 3],
         named: Option<(String, u8)>,
-        settings: VerbsSettings,
+        settings: &Settings,
     ) -> Self {
-        let (tokens, selection) =
-            (Tokens { completions, wakeups, events }, Selection::new(named, settings.gid_index));
-        Self { poller: poller.clone(), tokens, settings, selection, open: FxHashMap::default() }
+        let selection = Selection::new(named, settings.verbs.gid_index, settings.rails.clone());
+        let devices = Devices::new(
+            poller,
+            Tokens { completions, wakeups, events },
+            settings.verbs,
+            selection,
+        );
+        Self { devices: Arc::new(Lock::new(devices)) }
+    }
+
+    /// Whether the user has allowed more than one port, whatever their state is now.
+    pub(crate) fn has_rails(&self) -> bool {
+        self.devices.lock().selection.rail_ports().len() > 1
     }
 
     /// Whether verbs is worth offering.
-    pub(crate) fn check(&mut self) -> Result<(), String> {
-        read_ports(self.selection.named()).map(drop).inspect_err(|why| {
+    pub(crate) fn check(&self) -> Result<(), String> {
+        read_ports(self.devices.lock().selection.named()).map(drop).inspect_err(|why| {
             if !crate::os::interfaces::rdma_devices().is_empty() {
                 warn_once!("verbs cannot be used, as {why}");
             }
@@ -76,18 +85,14 @@ impl Verbs {
     }
 
     /// The acceptor's first proposal.
-    pub(crate) fn propose(
-        &mut self,
-        attempt: VerbsAttempt,
-        now: Instant,
-    ) -> Result<Candidate, String> {
-        let sources = self.selection.for_proposal(&attempt, now)?;
-        self.first_candidate(&sources, attempt, None)
+    pub(crate) fn propose(&self, attempt: VerbsAttempt, now: Instant) -> Result<Candidate, String> {
+        let sources = self.devices.lock().selection.for_proposal(&attempt, now)?;
+        self.devices.lock().first_candidate(&sources, attempt, None)
     }
 
     /// Its next, after the requester has declined one or its probe has failed.
     pub(crate) fn propose_again(
-        &mut self,
+        &self,
         mut failed: Candidate,
         why: String,
         now: Instant,
@@ -96,154 +101,66 @@ impl Verbs {
         // The fault may lie with the requester's port, if it has others.
         let may_repeat = failed.peer.is_some_and(|peer| peer.other_ports != 0);
         if failed.peer.is_some() && !may_repeat {
-            self.selection.on_failure((failed.port.clone(), attempt.remote, None), &why, now);
+            self.devices.lock().selection.on_failure(
+                (failed.source.port.name.clone(), attempt.remote, None),
+                &why,
+                now,
+            );
         }
-        earlier.push((failed.port.clone(), may_repeat));
+        earlier.push((failed.source.port.name.clone(), may_repeat));
         drop(failed);
-        let mut sources = self.selection.for_proposal(&attempt, now).unwrap_or_default();
+        let mut sources =
+            self.devices.lock().selection.for_proposal(&attempt, now).unwrap_or_default();
         sources.retain(|source| !earlier.contains(&(source.port.name.clone(), false)));
         if sources.is_empty() || !attempt.takes_more_proposals || earlier.len() == MAX_PROPOSALS {
             return Err(why);
         }
         tracing::info!("another path is tried, as {why}");
-        let mut candidate = self.first_candidate(&sources, attempt, None).or(Err(why))?;
+        let mut candidate =
+            self.devices.lock().first_candidate(&sources, attempt, None).or(Err(why))?;
         candidate.earlier = earlier;
         Ok(candidate)
     }
 
     /// The requester's answer to a proposal.
     pub(crate) fn counter(
-        &mut self,
+        &self,
         attempt: VerbsAttempt,
         proposal: &VerbsAddress,
         now: Instant,
     ) -> Result<Candidate, String> {
-        let (sources, untried) = self.selection.for_counter(&attempt, proposal, now)?;
-        let mut candidate = self.first_candidate(&sources, attempt, Some(proposal))?;
+        let (sources, untried) =
+            self.devices.lock().selection.for_counter(&attempt, proposal, now)?;
+        let mut candidate =
+            self.devices.lock().first_candidate(&sources, attempt, Some(proposal))?;
         candidate.on_proposal(proposal, untried.saturating_sub(1))?;
         Ok(candidate)
     }
 
     /// The acceptor has passed over the requester's answer, for another proposal or for TCP.
-    pub(crate) fn on_passed_over(&mut self, answer: Candidate, now: Instant) {
-        let path = (answer.port, answer.attempt.remote, answer.peer.map(|peer| peer.gid));
-        self.selection.on_failure(path, "its probe failed", now);
+    pub(crate) fn on_passed_over(&self, answer: Candidate, now: Instant) {
+        let path =
+            (answer.source.port.name, answer.attempt.remote, answer.peer.map(|peer| peer.gid));
+        self.devices.lock().selection.on_failure(path, "its probe failed", now);
     }
 
-    /// Of sources that all fail, the best one's failure is told.
-    fn first_candidate(
-        &mut self,
-        sources: &[Source],
-        attempt: VerbsAttempt,
-        proposal: Option<&VerbsAddress>,
-    ) -> Result<Candidate, String> {
-        let mut first_failure = None;
-        for source in sources {
-            match self.candidate(source, attempt, proposal) {
-                Ok(candidate) => return Ok(candidate),
-                Err(why) => first_failure = first_failure.or(Some(why)),
-            }
-            self.selection.forget_ports();
-        }
-        Err(first_failure.expect("there is a source"))
-    }
-
-    fn candidate(
-        &mut self,
-        source: &Source,
-        attempt: VerbsAttempt,
-        proposal: Option<&VerbsAddress>,
-    ) -> Result<Candidate, String> {
-        let name @ (device, number) = &source.port.name;
-        let (pkey_index, partition) = self.partition(source, attempt, proposal)?;
-        let VerbsSettings { service_level, traffic_class, .. } = self.settings;
-        let open = self
-            .device(device)
-            .map_err(|error| explain(&format!("{device} cannot be opened"), &error))?;
-        let obstacle = |error| survey::obstacle(device, &error);
-        let port = open.device.context.port(*number).map_err(obstacle)?;
-        if !port.is_active {
-            return Err(ports::is_down(name));
-        }
-        let rail = open
-            .join(attempt.token)
-            .and_then(|member| Rail::new(open.device.clone(), member))
-            .map_err(obstacle)?;
-        let window = rail.messages.window();
-        let own = VerbsAddress {
-            gid: source.gid.octets(),
-            queue_pair: rail.messages.queue_pair.number.into(),
-            lid: u32::from(port.lid).into(),
-            mtu: port.mtu,
-            reads: open.device.context.limits.reads,
-            is_ethernet: (source.port.link == LinkLayer::Ethernet).into(),
-            revision: Revision::OURS,
-            needs_global_header: port.needs_global_header.into(),
-            other_ports: 0,
-            credits: window.credits as u8,
-            message_size: (window.message_size as u16).into(),
-            partition: partition.into(),
-            psn: u32::from_ne_bytes(crate::os::random().map_err(obstacle)?).into(),
-            longest_message: port.longest_message.into(),
-        };
-        let local = Path {
-            port: *number,
-            gid_index: source.gid_index,
-            pkey_index,
-            service_level,
-            traffic_class,
-            ..Path::default()
-        };
-        Ok(Candidate::new(rail, own, local, name.clone(), attempt))
-    }
-
-    /// The index and value of the partition key: the user's, the proposal's, or that of IPoIB.
-    fn partition(
+    /// From here on, its completions are reported under the VI's token.
+    pub(crate) fn pipe(
         &self,
-        source: &Source,
-        attempt: VerbsAttempt,
-        proposal: Option<&VerbsAddress>,
-    ) -> Result<(u16, u16), String> {
-        // The first release always takes the first key.
-        let is_first_release = proposal
-            .map_or(!attempt.takes_more_proposals, |peer| Revision::of(peer) == Revision::First);
-        if source.port.link == LinkLayer::Ethernet
-            || (is_first_release && self.settings.pkey.is_none())
-        {
-            return Ok((0, 0));
+        candidate: Candidate,
+        socket: Watched<Arc<Socket>>,
+        vi: Token,
+        agreed: Capabilities,
+    ) -> Box<dyn RdmaPipe> {
+        candidate.member().rename(vi);
+        match agreed.contains(Capabilities::RAILS) {
+            true => Box::new(RailsPipe::new(candidate, socket, vi, &self.devices)),
+            false => Box::new(VerbsPipe::new(candidate.into_rail(), socket)),
         }
-        let proposed = proposal.map(|peer| peer.partition.get());
-        let wanted = self.settings.pkey.or(proposed).or(source.ipoib_partition).unwrap_or(0);
-        let name @ (device, number): &PortName = &source.port.name;
-        let found = ports::find_pkey(&System, name, wanted);
-        found.map_err(|error| explain("the partition keys cannot be read", &error))?.ok_or_else(|| {
-            format!("port {number} of {device} is not in the partition {wanted:#06x}; check VIPL_PKEY at both ends")
-        })
-    }
-
-    fn device(&mut self, name: &str) -> io::Result<&mut OpenDevice> {
-        Ok(match self.open.entry(name.into()) {
-            Entry::Occupied(open) => open.into_mut(),
-            Entry::Vacant(place) => place.insert(OpenDevice::new(
-                name,
-                &self.poller,
-                self.tokens,
-                self.settings.zero_copy,
-            )?),
-        })
     }
 
     /// If the token is one of ours, adds those of the VIs and attempts that have work.
-    pub(crate) fn on_event(&mut self, token: Token, due: &mut Vec<Token>) {
-        let Self { tokens, open, selection, .. } = self;
-        if [tokens.completions, tokens.wakeups, tokens.events].contains(&token) {
-            open.retain(|_, device| {
-                let event = device.on_event(token, *tokens, due);
-                if event != DeviceEvent::None {
-                    selection.forget_ports();
-                }
-                event != DeviceEvent::Failed
-            });
-        }
+    pub(crate) fn on_event(&self, token: Token, due: &mut Vec<Token>) {
+        self.devices.lock().on_event(token, due);
     }
 }

@@ -17,7 +17,7 @@ use crate::os::sync::back_off;
 use crate::transport::direct::{
     Direct, DirectAccess, Grant, KeyExchange, Protection, RdmaPipe, RemoteKey, Transfer,
 };
-use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RecordFlags};
+use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RailReport, RecordFlags};
 use crate::via::region::MemHandle;
 
 const PREFIX: usize = 4;
@@ -237,6 +237,10 @@ impl KeyExchange for VerbsPipe {
 impl RdmaPipe for VerbsPipe {
     fn disarm(&mut self) {
         self.rail.member.disarm();
+    }
+
+    fn rails(&self) -> Vec<RailReport> {
+        Vec::new()
     }
 }
 

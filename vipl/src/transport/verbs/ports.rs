@@ -148,8 +148,16 @@ pub(super) struct Source {
     pub(super) port: Port,
     pub(super) gid_index: u8,
     pub(super) gid: Ipv6Addr,
+    /// How many bits of the GID name its network.
+    pub(super) prefix: u32,
     /// Set if the socket goes through this port's IPoIB interface.
     pub(super) ipoib_partition: Option<u16>,
+}
+
+impl Source {
+    pub(super) fn is_beside(&self, peer: &[u8; 16]) -> bool {
+        (self.gid.to_bits() ^ u128::from_be_bytes(*peer)).leading_zeros() >= self.prefix
+    }
 }
 
 /// The first GID among those places of a port's table that `is_wanted`. Each address that has been
@@ -170,6 +178,7 @@ fn find_gid(
                 port: port.clone(),
                 gid_index: index as u8,
                 gid,
+                prefix: 64,
                 ipoib_partition: None,
             }));
         }
@@ -231,6 +240,36 @@ pub(super) fn rank(
             .then(has_address(b).cmp(&has_address(a)))
     });
     Ok(sources)
+}
+
+/// The address of a port as a rail. On RoCE it is one that can be routed, of IPv4 if there is one,
+/// on an interface that `is_allowed`.
+pub(super) fn rail_source(
+    files: &impl Files,
+    port: &Port,
+    gid_index: Option<u8>,
+    is_allowed: impl Fn(&str) -> bool,
+) -> io::Result<Option<Source>> {
+    if port.link == LinkLayer::InfiniBand || gid_index.is_some() {
+        let index = usize::from(gid_index.unwrap_or(0));
+        return find_gid(files, port, index..index + 1, |_, _| Ok(true));
+    }
+    let attribute =
+        |name, index| files.entry(&path(&port.name, &format!("gid_attrs/{name}/{index}")));
+    for places in [0..16, 16..256] {
+        for is_ipv4 in [true, false] {
+            let found = find_gid(files, port, places.clone(), |index, gid| {
+                Ok(gid.to_ipv4_mapped().is_some() == is_ipv4
+                    && !gid.is_unicast_link_local()
+                    && attribute("types", index)?.ends_with("v2")
+                    && is_allowed(&attribute("ndevs", index)?))
+            })?;
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+    }
+    Ok(None)
 }
 
 fn parse_pkey(text: &str) -> u16 {

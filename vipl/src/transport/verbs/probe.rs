@@ -34,7 +34,7 @@ enum Step {
 
 /// Messages that wait for credit.
 #[derive(Default)]
-pub(super) struct Backlog(VecDeque<Vec<u8>>);
+struct Backlog(VecDeque<Vec<u8>>);
 
 impl Backlog {
     fn send(&mut self, messages: &mut Messages) {
@@ -51,11 +51,33 @@ impl Backlog {
             }
         }
     }
+}
 
-    /// The requester's part.
-    pub(super) fn echo(&mut self, messages: &mut Messages) {
-        self.0.extend(std::iter::from_fn(|| take_message(messages)));
-        self.send(messages);
+/// The requester's part.
+pub(super) struct Echo {
+    backlog: Backlog,
+    /// What comes after these bytes is the connection's.
+    missing: usize,
+}
+
+impl Echo {
+    pub(super) fn new(packet: usize) -> Self {
+        Self { backlog: Backlog::default(), missing: SHORT + packet }
+    }
+
+    pub(super) fn advance(&mut self, messages: &mut Messages) -> Probed {
+        while self.missing != 0
+            && let Some(bytes) = take_message(messages)
+        {
+            self.missing = self.missing.saturating_sub(bytes.len());
+            self.backlog.0.push_back(bytes);
+        }
+        self.backlog.send(messages);
+        match messages.failure {
+            Some(_) => Probed::Fails(UNREACHABLE.into()),
+            None if self.missing == 0 && self.backlog.0.is_empty() => Probed::Works,
+            None => Probed::Pending(None),
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use super::cache::Cache;
 use super::device::Device;
 use super::initiator::Initiator;
 use super::messages::Messages;
-use super::sys::Path;
+use super::sys::{Path, Rights};
 use super::target::Target;
 use super::worker::{Completions, IfBusy, Member};
 use crate::transport::direct::{Direct, Grant, Protection, RemoteKey, Transfer};
@@ -28,6 +28,8 @@ pub(super) struct Rail {
     path: Path,
     peer: Revision,
     completions: Completions,
+    /// Something has happened on the device since the port was last looked at.
+    is_port_unchecked: bool,
 }
 
 impl Rail {
@@ -42,6 +44,7 @@ impl Rail {
             path: Path::default(),
             peer: Revision::First,
             completions: Completions::new(),
+            is_port_unchecked: false,
         })
     }
 
@@ -86,6 +89,7 @@ impl Rail {
 
     #[cold]
     fn on_alert(&mut self) {
+        self.is_port_unchecked = true;
         if self.device.has_failed() {
             self.messages.failure = Some(Failure::Device);
         }
@@ -95,7 +99,14 @@ impl Rail {
         }
     }
 
-    fn close_target(&mut self) {
+    /// Whether the port has been found down since the last call.
+    pub(super) fn take_port_down(&mut self) -> bool {
+        std::mem::take(&mut self.is_port_unchecked)
+            && !self.device.context.port(self.path.port).is_ok_and(|port| port.is_active)
+    }
+
+    /// When this returns, nothing more lands of the direct transfers that the peer has started.
+    pub(super) fn close_target(&mut self) {
         if let (Some(name), Revision::Second) = (self.target.close(), self.peer) {
             self.messages.announce_closed_target(name.count());
         }
@@ -110,6 +121,11 @@ impl Rail {
         let peer = (&self.path, self.peer);
         // SAFETY: as the caller promises.
         unsafe { self.initiator.start(transfer, &mut self.cache, &self.member, peer) }
+    }
+
+    /// Whether the device can be given a receive's buffer in that region.
+    pub(super) fn can_receive_in(&mut self, region: MemHandle) -> bool {
+        self.cache.get(region, Rights::LOCAL_WRITE).is_some()
     }
 
     pub(super) fn learn(&mut self, key: RemoteKey) {

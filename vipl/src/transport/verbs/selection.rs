@@ -1,21 +1,25 @@
 //! Which port a connection tries next. It keeps what the kernel has listed, and what has failed.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::address::subnet;
 use super::ports::{self, LinkLayer, Port, PortName, Source, System};
 use super::sys::{explain, is_installed};
-use crate::os::interfaces;
+use crate::os::interfaces::{self, Interface};
 use crate::transport::direct::{VerbsAddress, VerbsAttempt};
+use crate::via::rails::RailChoice;
 
 /// How long a list of ports is trusted, unless an open device reports a change.
 const LISTED_FOR: Duration = Duration::from_secs(30);
 
 /// An obstacle may be mended at any moment, and nothing reports that.
 const OBSTACLE_FOR: Duration = Duration::from_secs(2);
+
+/// A device that is not open reports nothing when its port comes back.
+const RAIL_DOWN_FOR: Duration = Duration::from_millis(500);
 
 /// How long a path that has failed its probe is passed over. Each probe of it costs seconds.
 const FAILED_FOR: Duration = Duration::from_secs(60);
@@ -38,6 +42,13 @@ pub(super) fn read_ports(named: Option<&PortName>) -> Result<(Vec<Port>, Vec<Str
     }
 }
 
+/// A RoCE port's network is that of its address.
+fn set_prefix(source: &mut Source, all: &[Interface]) {
+    if let Some(entry) = all.iter().find(|entry| entry.ip == source.gid.to_canonical()) {
+        source.prefix = entry.prefix + if entry.ip.is_ipv4() { 96 } else { 0 };
+    }
+}
+
 /// A local port, the peer's host, and for the requester, the GID that was proposed.
 type PathKey = (PortName, IpAddr, Option<[u8; 16]>);
 
@@ -45,14 +56,22 @@ type PathKey = (PortName, IpAddr, Option<[u8; 16]>);
 pub(super) struct Selection {
     named: Option<PortName>,
     gid_index: Option<u8>,
+    rails: Option<RailChoice>,
+    /// The rails that are active, until when that holds, and the most that there have been.
+    rail_sources: Option<(Arc<[Source]>, Instant)>,
+    most_rails: usize,
     /// By the socket's own address, with the time until which each holds.
     sources: FxHashMap<IpAddr, (Result<Vec<Source>, String>, Instant)>,
     failures: FxHashMap<PathKey, (String, Instant)>,
 }
 
 impl Selection {
-    pub(super) fn new(named: Option<PortName>, gid_index: Option<u8>) -> Self {
-        Self { named, gid_index, ..Self::default() }
+    pub(super) fn new(
+        named: Option<PortName>,
+        gid_index: Option<u8>,
+        rails: Option<RailChoice>,
+    ) -> Self {
+        Self { named, gid_index, rails, ..Self::default() }
     }
 
     pub(super) fn named(&self) -> Option<&PortName> {
@@ -62,14 +81,71 @@ impl Selection {
     /// Ports or addresses may have changed.
     pub(super) fn forget_ports(&mut self) {
         self.sources.clear();
+        self.rail_sources = None;
+    }
+
+    /// The ports that may be rails, whether or not they are active.
+    pub(super) fn rail_ports(&self) -> Vec<PortName> {
+        let Some(rails) = &self.rails else { return Vec::new() };
+        let is_allowed = |port @ (device, number): &PortName| {
+            self.named.as_ref() == Some(port)
+                || rails.has_port(device, *number)
+                || interfaces::interfaces_of_rdma_port(device, *number).any(|it| rails.has(&it))
+        };
+        interfaces::rdma_ports().into_iter().filter(is_allowed).collect()
+    }
+
+    /// Each of them that can be used now, or why it cannot.
+    pub(super) fn read_rails(&self) -> Vec<Result<Source, String>> {
+        let (Some(rails), all) = (&self.rails, interfaces::list().unwrap_or_default()) else {
+            return Vec::new();
+        };
+        let read = |name: PortName| {
+            let (port, (device, number)) = (read_ports(Some(&name))?.0.remove(0), &name);
+            let is_whole = self.named.as_ref() == Some(&name) || rails.has_port(device, *number);
+            let mut source =
+                ports::rail_source(&System, &port, self.gid_index, |it| is_whole || rails.has(it))
+                    .map_err(|error| {
+                        explain("the addresses of the RDMA ports cannot be read", &error)
+                    })?
+                    .ok_or_else(|| {
+                        format!("port {number} of {device} has no address; give its interface one")
+                    })?;
+            set_prefix(&mut source, &all);
+            Ok(source)
+        };
+        self.rail_ports().into_iter().map(read).collect()
+    }
+
+    pub(super) fn rail_sources(&mut self, now: Instant) -> Arc<[Source]> {
+        if let Some((sources, _)) = self.rail_sources.as_ref().filter(|(_, until)| now < *until) {
+            return sources.clone();
+        }
+        let read = self.read_rails();
+        self.most_rails = self.most_rails.max(read.len());
+        let sources: Arc<[_]> = read.into_iter().flatten().collect();
+        let life = if sources.len() == self.most_rails { LISTED_FOR } else { RAIL_DOWN_FOR };
+        self.rail_sources.insert((sources, now + life)).0.clone()
     }
 
     fn read_sources(&self, local: IpAddr) -> Result<Vec<Source>, String> {
         let (ports, _) = read_ports(self.named.as_ref())?;
         let all = interfaces::list().unwrap_or_default();
         let interface = all.iter().find(|entry| entry.ip == local).map(|entry| entry.name.as_str());
-        let sources = ports::rank(&System, &ports, (local, interface), self.gid_index)
+        let mut sources = ports::rank(&System, &ports, (local, interface), self.gid_index)
             .map_err(|error| explain("the addresses of the RDMA ports cannot be read", &error))?;
+        sources.iter_mut().for_each(|source| set_prefix(source, &all));
+        // The socket may go over a network that is no rail.
+        let rails: Vec<_> = self.read_rails().into_iter().flatten().collect();
+        if self.named.is_none() && !rails.is_empty() {
+            let is_among = |source: &Source, list: &[Source]| {
+                list.iter().any(|it| it.port.name == source.port.name)
+            };
+            sources.retain(|source| is_among(source, &rails));
+            let others: Vec<_> =
+                rails.into_iter().filter(|rail| !is_among(rail, &sources)).collect();
+            sources.extend(others);
+        }
         match (sources.is_empty(), self.gid_index) {
             (false, _) => Ok(sources),
             (true, Some(index)) => {
@@ -139,9 +215,7 @@ impl Selection {
             self.failure(&(source.port.name.clone(), attempt.remote, Some(proposal.gid)), now)
                 .is_some()
         };
-        sources.sort_by_key(|source| {
-            (has_failed(source), subnet(&source.gid.octets()) != subnet(&proposal.gid))
-        });
+        sources.sort_by_key(|source| (has_failed(source), !source.is_beside(&proposal.gid)));
         let untried = sources.iter().filter(|source| !has_failed(source)).count();
         if sources.is_empty() {
             Err("one end has InfiniBand and the other RoCE".into())
@@ -170,6 +244,7 @@ mod tests {
             port: Port { name: (name.into(), 1), link, gigabits: 100.0 },
             gid_index: 0,
             gid: gid.parse().unwrap(),
+            prefix: 64,
             ipoib_partition: None,
         };
         let ports = [

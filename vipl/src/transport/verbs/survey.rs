@@ -4,14 +4,14 @@ use std::io;
 use std::sync::Arc;
 
 use super::buffers::{Budget, SharedBuffers};
-use super::ports::{LinkLayer, Port, no_reliable_connections};
-use super::selection::read_ports;
+use super::ports::{LinkLayer, Port, Source, no_reliable_connections};
+use super::selection::{Selection, read_ports};
 use super::sys::{
     Capacity, CompletionChannel, Context, Cq, ForkSafety, Pd, QueuePair, explain, fork_safety,
 };
 use crate::os::limits;
 use crate::os::memory_monitor::MemoryMonitor;
-use crate::via::settings::VerbsSettings;
+use crate::via::settings::{Settings, VerbsSettings};
 
 /// Why a device cannot carry a connection, from the error with which making one failed.
 pub(super) fn obstacle(device: &str, error: &io::Error) -> String {
@@ -59,4 +59,19 @@ pub(crate) fn survey(settings: VerbsSettings) -> Result<String, String> {
     let notes = obstacles.into_iter().map(|why| format!("not used: {why}"));
     let notes = notes.chain(staging.map(|why| format!("ordinary memory is copied, as {why}")));
     Ok([usable.join(", ")].into_iter().chain(notes).collect::<Vec<_>>().join("; "))
+}
+
+/// The ports that would be rails, or why there are fewer than two.
+pub(crate) fn survey_rails(settings: &Settings) -> Result<String, String> {
+    let read = Selection::new(None, settings.verbs.gid_index, settings.rails.clone()).read_rails();
+    let count = read.iter().flatten().count();
+    let describe = |rail: Result<Source, String>| match rail {
+        Ok(Source { port: Port { name: (device, number), .. }, gid, .. }) => {
+            format!("{device}:{number} at {}", gid.to_canonical())
+        }
+        Err(why) => format!("not used: {why}"),
+    };
+    let mut parts: Vec<_> = read.into_iter().map(describe).collect();
+    parts.extend((count < 2).then(|| "VIPL_RAILS needs two active RDMA ports".into()));
+    if count < 2 { Err(parts.join("; ")) } else { Ok(parts.join("; ")) }
 }

@@ -1,0 +1,168 @@
+# shellcheck shell=bash
+# Several rails under one VI. The rails_* cases also run on verbs, in the guest.
+
+bytes_on() { rails_of "$1" | awk -v rail="$2" '$1 == rail { print $3 }'; }
+
+carries() { (($(bytes_on "$1" "$2") > $3 + 100000)); }
+
+is_used() { within 30 carries "$1" "$2" "$(bytes_on "$1" "$2")"; }
+
+# RAIL_CUTS sets how many there are. The kinds take turns, and the rest is by chance.
+case_rails_outlast_random_cuts() {
+    local cut level rail host kind kinds=(down silent)
+    ! in_guest || kinds+=(deleted)
+    rail_hosts 200 200
+    for level in 1 2 4; do traffic mixed $level; done
+    for ((cut = 0; cut < RAIL_CUTS; cut++)); do
+        for level in 1 2 4; do within 30 has_rails "client$level" '0 up 1 up'; done
+        rail=$((cut < 2 ? cut : RANDOM % 2)) host=h$((1 + RANDOM % 2)) kind=${kinds[cut % ${#kinds[@]}]}
+        echo "cut $cut: rail $rail is $kind at $host"
+        is_used client2 $rail
+        cut_rail $rail "$kind" $host
+        goes_on 15 1 2 4
+        mend_rail $rail "$kind" $host
+    done
+    stop_traffic 1 2 4
+    echo "measured: $RAIL_CUTS cuts in $(rounds 1), $(rounds 2) and $(rounds 4) rounds"
+}
+
+case_rails_failover_is_shown_and_logged_once() {
+    rail_hosts 200 200
+    traffic mixed 2 VIPL_LOG=info
+    within 30 has_rails client2 '0 up 1 up'
+    is_used client2 1
+    cut_rail 1 silent
+    hear client2 'the rail .* is down'
+    within 30 has_rails client2 '0 up 1 (down|stalled)'
+    throughout 3 goes_on 15 2
+    said_once client2 'is down'
+    mend_rail 1 silent
+    hear client2 'is used again'
+    is_used client2 1
+    stop_traffic 2
+}
+
+# On verbs the socket goes through lo, and is cut as well.
+case_slow_rails_are_lost_with_the_last() {
+    rail_hosts
+    pair_on_rails 'await one trade await two lost' 'await one trade say traded await two lost'
+    ! in_guest || tc qdisc add dev lo root netem loss 100%
+    cut_rail 0 silent
+    throughout 11 is_alive client
+    touch one
+    hear client traded
+    cut_rail 1 silent
+    touch two
+    lost_within 14000 client server
+}
+
+pair_on_rails() {
+    pair "$@"
+    within 30 has_rails client '0 up 1 up'
+}
+
+case_rails_peer_killed() {
+    rail_hosts
+    pair_on_rails 'await never' lost
+    end server
+    lost_within 3000 client
+}
+
+case_slow_rails_peer_stopped() {
+    rail_hosts
+    pair_on_rails 'await go receive 8 1048576 trade' 'await go post 8 1048576 reap trade'
+    freeze server
+    touch go
+    throughout 11 is_alive client
+    signal CONT server
+    finish client server
+    ! has_said client 'is down' || fail "a rail was given up"
+}
+
+case_rails_sender_exits_at_once() {
+    rail_hosts 10 10
+    exchange_last_words vanish
+}
+
+case_rails_peer_with_one_connects_on_one() {
+    local settings
+    rail_hosts
+    for settings in VIPL_RAILS= "VIPL_RAILS=$(interface h1 0)"; do
+        rm -f stop rounds-2
+        traffic mixed 2 "$settings"
+        goes_on 15 2
+        [[ $settings != *= ]] && ! in_guest || has_rails client2 ''
+        stop_traffic 2
+    done
+}
+
+case_rails_come_back_after_a_checkpoint() {
+    rail_hosts
+    pair_on_rails 'await go trade await end' 'await go checkpoint trade say traded await end'
+    touch go
+    hear client traded
+    within 30 has_rails client '0 up 1 up'
+    touch end
+    finish client server
+}
+
+case_rails_info_lists_them_and_names_one_that_is_unknown() {
+    rail_hosts
+    run info h1 vipl info
+    said info 'available +(eth0|h1-rxe0:1) at 10.0.0.1; (eth1|h1-rxe1:1) at 10.1.0.1'
+    start info h1 "VIPL_RAILS= $(interface h1 0 | tr '[:lower:]' '[:upper:]') , eht1," vipl info
+    ! wait "${pids[info]}" || fail "the NIC opened"
+    said info 'VIPL_RAILS names "eht1"'
+}
+
+case_multipath_sender_exits_at_once_towards_plain_tcp() {
+    rail_hosts 20 20
+    settings_of[h2]+=' VIPL_RAILS='
+    exchange_last_words vanish
+}
+
+case_multipath_that_is_not_set_up_is_named_with_its_commands() {
+    local host
+    rail_hosts
+    for host in h1 h2; do
+        as_root "$host" ip mptcp endpoint flush
+        as_root "$host" ip mptcp limits set subflows 0 add_addr_accepted 0
+    done
+    pair trade trade
+    finish client server
+    said_once client 'only one path.*ip mptcp endpoint add 10.1.0.1 dev eth1 signal'
+    for host in h1 h2; do
+        run info "$host" vipl info
+        grep '^ *tcp' info.log | grep -o '.ip mptcp[^`]*' | cut -c2- | as_root "$host" sh -e
+    done
+    pair_on_rails 'await never' 'await never'
+    ! has_said client 'one path' || fail "it still warns"
+}
+
+case_multipath_that_is_off_leaves_one_path() {
+    rail_hosts
+    as_root h1 sysctl -q net.mptcp.enabled=0
+    pair trade trade
+    finish client server
+    said_once client 'only one path.*net.mptcp.enabled=1'
+}
+
+# For the benchmark: RAIL_BENCH is "stream|latency|down|silent RAILS MBIT MBIT", with 1 or 2 rails.
+case_bench_rails() {
+    local what count rates mode=mixed one=()
+    read -r what count rates <<<"$RAIL_BENCH"
+    [[ $what == down || $what == silent ]] || mode=$what
+    ((count == 2)) || one=(VIPL_RAILS=)
+    # shellcheck disable=SC2086 # there are two, or none
+    rail_hosts $rates
+    traffic "$mode" 2 AWAIT=go "${one[@]}"
+    ((count == 1)) || within 30 has_rails client2 '0 up 1 up'
+    touch go
+    if [[ $mode == mixed ]]; then
+        goes_on 30 2 && is_used client2 0
+        cut_rail 0 "$what" h2
+        goes_on 30 2 && throughout 2 goes_on 30 2
+    fi
+    stop_traffic 2
+    sed -n 's/^result/measured:/p' client2.log
+}

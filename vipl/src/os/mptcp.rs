@@ -1,0 +1,91 @@
+//! The kernel's Multipath TCP: a socket's subflows, and what the administrator has allowed.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd};
+
+use nix::sys::socket::SockProtocol;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::netlink::{attribute, dump, exchange};
+use super::socket::{Socket, TcpInfo, canonical};
+
+/// The kernel allows 8 besides the first.
+const MAX_SUBFLOWS: usize = 16;
+
+/// Asks for an item of each subflow. `None` unless the socket uses MPTCP with its peer.
+fn of_each_subflow<T: FromBytes + Copy>(socket: &Socket, option: libc::c_int) -> Option<Vec<T>> {
+    const SOL_MPTCP: libc::c_int = 284;
+    /// `struct mptcp_subflow_data`: its own size, the count, and the item's two sizes.
+    #[derive(FromBytes)]
+    #[repr(C)]
+    struct Reply<T>([u32; 4], [T; MAX_SUBFLOWS]);
+    let mut reply: Reply<T> = zerocopy::FromZeros::new_zeroed();
+    reply.0 = [16, 0, 0, size_of::<T>() as u32];
+    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&reply) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, and any bytes are a reply.
+    let status =
+        unsafe { libc::getsockopt(fd, SOL_MPTCP, option, (&raw mut reply).cast(), &mut len) };
+    (status == 0).then(|| reply.1.into_iter().take(reply.0[1] as usize).collect())
+}
+
+pub(crate) fn subflows(socket: &Socket) -> Option<Vec<TcpInfo>> {
+    const MPTCP_TCPINFO: libc::c_int = 2;
+    of_each_subflow(socket, MPTCP_TCPINFO)
+}
+
+/// The local and the remote address of each subflow, in the same order.
+pub(crate) fn subflow_addresses(socket: &Socket) -> Vec<[IpAddr; 2]> {
+    const MPTCP_SUBFLOW_ADDRS: libc::c_int = 3;
+    let ip = |storage: [u8; 128]| {
+        let ip = match u16::from_ne_bytes([storage[0], storage[1]]).into() {
+            libc::AF_INET => IpAddr::from(*storage[4..].first_chunk::<4>().expect("it is longer")),
+            _ => IpAddr::from(*storage[8..].first_chunk::<16>().expect("it is longer")),
+        };
+        canonical(SocketAddr::new(ip, 0)).ip()
+    };
+    let pairs = of_each_subflow::<[[u8; 128]; 2]>(socket, MPTCP_SUBFLOW_ADDRS);
+    pairs.into_iter().flatten().map(|pair| pair.map(ip)).collect()
+}
+
+/// What `ip mptcp` has set.
+#[derive(Debug, Default)]
+pub(crate) struct PathManager {
+    /// The endpoints that peers are told of.
+    pub(crate) signalled: Vec<IpAddr>,
+    /// How many further subflows a connection may have, and how many of a peer's addresses it takes.
+    pub(crate) subflows: u32,
+    pub(crate) addresses_accepted: u32,
+}
+
+/// The numbers are those of `linux/genetlink.h` and `linux/mptcp.h`.
+pub(crate) fn path_manager() -> io::Result<PathManager> {
+    const GENERIC: SockProtocol = SockProtocol::NetlinkGeneric;
+    let number =
+        |list: &[u8], kind| Some(u32::from_ne_bytes(*attribute(list, kind)?.first_chunk()?));
+    let command = |number: u8| [number, 1, 0, 0];
+    let find_family = |body: &[u8]| {
+        let list = body.get(4..)?;
+        (attribute(list, libc::CTRL_ATTR_FAMILY_NAME as u16)? == b"mptcp_pm\0").then_some(())?;
+        Some(u16::read_from_prefix(attribute(list, libc::CTRL_ATTR_FAMILY_ID as u16)?).ok()?.0)
+    };
+    let request = command(libc::CTRL_CMD_GETFAMILY as u8);
+    let families = dump(GENERIC, libc::GENL_ID_CTRL as u16, request.as_bytes(), find_family)?;
+    let &family = families.first().ok_or(io::ErrorKind::Unsupported)?;
+
+    const GET_ADDR: u8 = 3;
+    const GET_LIMITS: u8 = 6;
+    const SIGNAL: u32 = 1;
+    let endpoint = |body: &[u8]| {
+        let list = attribute(body.get(4..)?, 1)
+            .filter(|list| number(list, 6).is_some_and(|flags| flags & SIGNAL != 0))?;
+        let v4 =
+            attribute(list, 3).and_then(|bytes| Some(IpAddr::from(*bytes.first_chunk::<4>()?)));
+        v4.or_else(|| Some(IpAddr::from(*attribute(list, 4)?.first_chunk::<16>()?)))
+    };
+    let signalled = dump(GENERIC, family, &command(GET_ADDR), endpoint)?;
+    let limits = |body: &[u8]| number(body.get(4..)?, 3).zip(number(body.get(4..)?, 2));
+    let limits = exchange(GENERIC, (family, libc::NLM_F_ACK), &command(GET_LIMITS), limits)?;
+    let (subflows, addresses_accepted) = limits.first().copied().unwrap_or_default();
+    Ok(PathManager { signalled, subflows, addresses_accepted })
+}

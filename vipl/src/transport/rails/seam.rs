@@ -1,0 +1,99 @@
+//! What the state machine needs of devices and of the clock. No method blocks.
+
+use std::time::Instant;
+
+use crate::transport::direct::{Probed, VerbsAddress};
+use crate::transport::pipe::Failure;
+
+/// A local port that is allowed and active.
+#[derive(Clone, Debug)]
+pub(crate) struct Port {
+    pub(crate) name: String,
+    pub(crate) gid: [u8; 16],
+    /// How many bits of the GID name its network.
+    pub(crate) prefix: u32,
+    pub(crate) is_ethernet: bool,
+    pub(crate) gigabits: f32,
+}
+
+impl Port {
+    pub(super) fn is_beside(&self, peer: &VerbsAddress) -> bool {
+        let [own, theirs] = [self.gid, peer.gid].map(u128::from_be_bytes);
+        (own ^ theirs).leading_zeros() >= self.prefix
+    }
+}
+
+pub(crate) trait Driver {
+    type Candidate: Candidate<Rail = Self::Rail>;
+    type Rail: Rail;
+
+    fn now(&self) -> Instant;
+
+    fn ports(&mut self) -> Vec<Port>;
+
+    /// With the peer's offer, it also starts to connect.
+    fn open(
+        &mut self,
+        port: &Port,
+        offer: Option<&VerbsAddress>,
+    ) -> Result<Self::Candidate, String>;
+
+    /// A rail has passed its probe.
+    fn on_up(&mut self, port: &Port);
+
+    /// A rail has been given up, and others carry on.
+    fn on_failover(&mut self, port: &Port, why: &str);
+}
+
+/// A rail that has not passed its probe.
+pub(crate) trait Candidate {
+    type Rail;
+
+    /// What to tell the peer. The answer to an offer is `None` until it is connected.
+    fn address(&self) -> Option<VerbsAddress>;
+
+    /// The peer has answered our offer.
+    fn connect(&mut self, answer: &VerbsAddress);
+
+    /// For an answer, `Works` means only that it has done its part.
+    fn probe(&mut self, now: Instant) -> Probed;
+
+    fn into_rail(self) -> Self::Rail;
+}
+
+/// Carries messages in order and without loss, until it fails. Once it is dropped, nothing that was
+/// sent on it takes effect here.
+pub(crate) trait Rail {
+    /// Takes in what the device has done. Unless it `is_thorough`, it may leave that to another thread.
+    fn poll(&mut self, is_thorough: bool);
+
+    fn failure(&self) -> Option<Failure>;
+
+    /// Whether its port has been found down since the last call.
+    fn take_port_down(&mut self) -> bool;
+
+    /// Has the device accept nothing more, so that a thorough poll finds all that it has acknowledged.
+    fn stop(&mut self);
+
+    /// The oldest message that has arrived.
+    fn input(&self) -> Option<&[u8]>;
+
+    fn consume(&mut self);
+
+    /// Room for the next message: at least `least` bytes, and `wanted` if that can be had.
+    fn room(&mut self, least: usize, wanted: usize) -> Option<&mut [u8]>;
+
+    /// Sends that much of the last room, and gives the message's number.
+    fn post(&mut self, len: usize) -> u64;
+
+    /// The number of the last message that the peer's device has acknowledged.
+    fn delivered(&self) -> u64;
+
+    /// Asks the peer's device for an acknowledgement, which needs nothing of the peer's process.
+    fn ping(&mut self);
+
+    /// How many messages and pings have been acknowledged.
+    fn acknowledgements(&self) -> u64;
+
+    fn awaits_acknowledgement(&self) -> bool;
+}

@@ -1,0 +1,506 @@
+//! Two ends on simulated cables, in simulated time.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::*;
+use crate::transport::direct::{Probed, VerbsAddress};
+use crate::transport::pipe::Failure;
+
+const STEP: Duration = Duration::from_millis(1);
+const CREDITS: usize = 16;
+
+/// How long a device tries before it fails, and a probe.
+const RETRIES: Duration = Duration::from_secs(4);
+const PROBE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    LinkDown,
+    Silent,
+    /// Messages arrive, and their acknowledgements do not.
+    NoAcknowledgements,
+    /// At that end, with all that it had acknowledged.
+    Deleted(usize),
+}
+
+#[derive(Default)]
+struct QueuePair {
+    end: usize,
+    cable: usize,
+    peer: Option<usize>,
+    is_dead: bool,
+    has_failed: bool,
+    has_port_event: bool,
+    has_echoed: bool,
+    /// `None` is a ping. Each says whether it has arrived.
+    sending: VecDeque<(Option<Vec<u8>>, bool)>,
+    arrived: VecDeque<Vec<u8>>,
+    allowance: usize,
+    waited: Duration,
+    posted: u64,
+    delivered: u64,
+    acknowledgements: u64,
+}
+
+struct Fabric {
+    now: Instant,
+    /// Bytes in a step, and what is wrong.
+    cables: Vec<(usize, Option<Fault>)>,
+    /// For each end, its ports' cables.
+    plugged: [Vec<usize>; 2],
+    /// Whether a port's address tells its cable.
+    has_subnets: bool,
+    pairs: Vec<QueuePair>,
+    failovers: [usize; 2],
+}
+
+impl Fabric {
+    fn port(&self, end: usize, cable: usize) -> Port {
+        let mut gid = [0; 16];
+        (gid[0], gid[14], gid[15]) =
+            (if self.has_subnets { cable as u8 } else { 0 }, cable as u8, end as u8);
+        Port { name: format!("{cable}"), gid, prefix: 64, is_ethernet: true, gigabits: 100.0 }
+    }
+
+    fn reaches(&self, from: usize) -> Option<usize> {
+        let (own, to) = (&self.pairs[from], self.pairs[from].peer?);
+        let is_open = matches!(self.cables[own.cable].1, None | Some(Fault::NoAcknowledgements));
+        let peer = &self.pairs[to];
+        (is_open && peer.cable == own.cable && peer.peer == Some(from) && !peer.is_dead)
+            .then_some(to)
+    }
+
+    fn step(&mut self) {
+        self.now += STEP;
+        for from in 0..self.pairs.len() {
+            if self.pairs[from].is_dead || self.pairs[from].sending.is_empty() {
+                continue;
+            }
+            let (speed, fault) = self.cables[self.pairs[from].cable];
+            let (to, own) = (self.reaches(from), &mut self.pairs[from]);
+            let mut sent = Vec::new();
+            own.allowance += speed;
+            for (message, has_arrived) in own.sending.iter_mut().filter(|it| to.is_some() && !it.1)
+            {
+                let Some(left) = own.allowance.checked_sub(message.as_ref().map_or(0, Vec::len))
+                else {
+                    break;
+                };
+                (own.allowance, *has_arrived) = (left, true);
+                sent.extend(message.clone());
+            }
+            if to.is_none() || own.sending.iter().all(|it| it.1) {
+                own.allowance = 0;
+            }
+            own.waited += STEP;
+            while fault.is_none() && to.is_some() && own.sending.front().is_some_and(|it| it.1) {
+                own.delivered += u64::from(own.sending.pop_front().unwrap().0.is_some());
+                (own.acknowledgements, own.waited) = (own.acknowledgements + 1, Duration::ZERO);
+            }
+            own.has_failed |= own.waited >= RETRIES;
+            to.into_iter().for_each(|to| self.pairs[to].arrived.extend(sent.drain(..)));
+        }
+    }
+
+    fn cut(&mut self, cable: usize, fault: Fault) {
+        self.cables[cable].1 = Some(fault);
+        for pair in self.pairs.iter_mut().filter(|pair| pair.cable == cable) {
+            pair.has_port_event = fault == Fault::LinkDown;
+            if fault == Fault::Deleted(pair.end) {
+                (pair.has_failed, pair.is_dead, pair.arrived) = (true, true, VecDeque::new());
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Host(Rc<RefCell<Fabric>>, usize);
+
+/// A candidate, and then a rail.
+struct Pair {
+    fabric: Rc<RefCell<Fabric>>,
+    number: usize,
+    is_answer: bool,
+    connected_at: Option<Instant>,
+    room: Vec<u8>,
+    input: VecDeque<Vec<u8>>,
+}
+
+impl Pair {
+    fn with<T>(&self, work: impl FnOnce(&mut QueuePair) -> T) -> T {
+        work(&mut self.fabric.borrow_mut().pairs[self.number])
+    }
+}
+
+impl Drop for Pair {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Driver for Host {
+    type Candidate = Pair;
+    type Rail = Pair;
+
+    fn now(&self) -> Instant {
+        self.0.borrow().now
+    }
+
+    fn ports(&mut self) -> Vec<Port> {
+        let fabric = self.0.borrow();
+        let gone = [Some(Fault::LinkDown), Some(Fault::Deleted(self.1))];
+        let active =
+            fabric.plugged[self.1].iter().filter(|&&it| !gone.contains(&fabric.cables[it].1));
+        active.map(|&cable| fabric.port(self.1, cable)).collect()
+    }
+
+    fn open(&mut self, port: &Port, offer: Option<&VerbsAddress>) -> Result<Pair, String> {
+        let number = self.0.borrow().pairs.len();
+        let pair = QueuePair { end: self.1, cable: port.gid[14].into(), ..QueuePair::default() };
+        self.0.borrow_mut().pairs.push(pair);
+        let (fabric, is_answer, (room, input)) =
+            (self.0.clone(), offer.is_some(), Default::default());
+        let mut pair = Pair { fabric, number, is_answer, connected_at: None, room, input };
+        offer.into_iter().for_each(|offer| pair.connect(offer));
+        Ok(pair)
+    }
+
+    fn on_up(&mut self, _: &Port) {}
+
+    fn on_failover(&mut self, _: &Port, _: &str) {
+        self.0.borrow_mut().failovers[self.1] += 1;
+    }
+}
+
+impl Candidate for Pair {
+    type Rail = Self;
+
+    fn address(&self) -> Option<VerbsAddress> {
+        let (end, cable) = self.with(|pair| (pair.end, pair.cable));
+        let (gid, queue_pair) =
+            (self.fabric.borrow().port(end, cable).gid, (self.number as u32).into());
+        Some(VerbsAddress { gid, queue_pair, is_ethernet: 1, ..VerbsAddress::default() })
+    }
+
+    fn connect(&mut self, peer: &VerbsAddress) {
+        self.with(|pair| pair.peer = Some(peer.queue_pair.get() as usize));
+        self.connected_at = Some(self.fabric.borrow().now);
+    }
+
+    fn probe(&mut self, now: Instant) -> Probed {
+        let fabric = &mut *self.fabric.borrow_mut();
+        let is_sound = fabric.cables[fabric.pairs[self.number].cable].1.is_none();
+        match fabric.reaches(self.number).filter(|_| is_sound) {
+            Some(peer) if self.is_answer || fabric.pairs[peer].has_echoed => {
+                fabric.pairs[self.number].has_echoed = true;
+                Probed::Works
+            }
+            _ if !self.is_answer && now >= self.connected_at.unwrap() + PROBE => {
+                Probed::Fails("cut".into())
+            }
+            _ => Probed::Pending(None),
+        }
+    }
+
+    fn into_rail(self) -> Self {
+        self
+    }
+}
+
+impl Rail for Pair {
+    fn poll(&mut self, _: bool) {
+        let arrived = self.with(|pair| std::mem::take(&mut pair.arrived));
+        self.input.extend(arrived);
+    }
+
+    fn failure(&self) -> Option<Failure> {
+        self.with(|pair| pair.has_failed.then_some(Failure::Silent))
+    }
+
+    fn take_port_down(&mut self) -> bool {
+        self.with(|pair| std::mem::take(&mut pair.has_port_event))
+    }
+
+    fn stop(&mut self) {
+        self.with(|pair| pair.is_dead = true);
+    }
+
+    fn input(&self) -> Option<&[u8]> {
+        self.input.front().map(Vec::as_slice)
+    }
+
+    fn consume(&mut self) {
+        self.input.pop_front();
+    }
+
+    fn room(&mut self, _: usize, wanted: usize) -> Option<&mut [u8]> {
+        self.room = vec![0; wanted.min(8 << 10)];
+        self.with(|pair| pair.sending.len() < CREDITS).then_some(&mut self.room)
+    }
+
+    fn post(&mut self, len: usize) -> u64 {
+        self.with(|pair| {
+            pair.sending.push_back((Some(self.room[..len].into()), false));
+            pair.posted += 1;
+            pair.posted
+        })
+    }
+
+    fn delivered(&self) -> u64 {
+        self.with(|pair| pair.delivered)
+    }
+
+    fn ping(&mut self) {
+        self.with(|pair| pair.sending.push_back((None, false)));
+    }
+
+    fn acknowledgements(&self) -> u64 {
+        self.with(|pair| pair.acknowledgements)
+    }
+
+    fn awaits_acknowledgement(&self) -> bool {
+        self.with(|pair| !pair.sending.is_empty())
+    }
+}
+
+/// The stream repeats this, whose length shares no factor with a ring's.
+fn pattern(position: u64, len: usize) -> &'static [u8] {
+    const PERIOD: u32 = 65_521;
+    static BYTES: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| {
+        (0..8 * PERIOD).map(|at| ((at % PERIOD).wrapping_mul(0x9e37_79b1) >> 24) as u8).collect()
+    });
+    &BYTES[(position % u64::from(PERIOD)) as usize..][..len]
+}
+
+struct World {
+    fabric: Rc<RefCell<Fabric>>,
+    ends: [Rails<Host>; 2],
+    read: [u64; 2],
+    /// The most that each end writes in a step. With `None` it is stopped.
+    loads: [Option<usize>; 2],
+    longest_pause: Duration,
+    last_read: Instant,
+}
+
+impl World {
+    fn plugged(speeds: &[usize], plugged: [&[usize]; 2], has_subnets: bool) -> Self {
+        let (now, cables) = (Instant::now(), speeds.iter().map(|&speed| (speed, None)).collect());
+        let (plugged, pairs) = (plugged.map(Vec::from), Vec::new());
+        let fabric = Fabric { now, cables, plugged, has_subnets, pairs, failovers: [0; 2] };
+        let fabric = Rc::new(RefCell::new(fabric));
+        let mut hosts = [0, 1].map(|end| Host(fabric.clone(), end));
+        let ports = [0, 1].map(|end| fabric.borrow().port(end, 0));
+        let mut offer = hosts[0].open(&ports[0], None).unwrap();
+        let answer = hosts[1].open(&ports[1], offer.address().as_ref()).unwrap();
+        offer.connect(&answer.address().unwrap());
+        let ends =
+            [(0, Role::Acceptor, offer), (1, Role::Requester, answer)].map(|(end, role, rail)| {
+                Rails::new(hosts[end].clone(), role, ports[end].clone(), rail)
+            });
+        let loads = [Some(0); 2];
+        Self { fabric, ends, read: [0; 2], loads, longest_pause: Duration::ZERO, last_read: now }
+    }
+
+    fn new(speeds: &[usize]) -> Self {
+        let all: Vec<_> = (0..speeds.len()).collect();
+        let mut world = Self::plugged(speeds, [&all; 2], true);
+        world.await_rails(speeds.len(), 20);
+        world
+    }
+
+    fn step(&mut self) {
+        self.fabric.borrow_mut().step();
+        let now = self.fabric.borrow().now;
+        for (index, end) in self.ends.iter_mut().enumerate() {
+            let Some(load) = self.loads[index] else { continue };
+            end.poll();
+            // Both ways of reading and of writing take turns, so that each meets the ring's end.
+            while let Some(record) = end.inbound.peek(LONGEST - 3) {
+                assert!(record == pattern(self.read[index], record.len()));
+                end.inbound.consume(LONGEST - 3);
+                self.read[index] += LONGEST as u64 - 3;
+                let bulk = end.inbound.peek_some();
+                let len = bulk.len().min(3000);
+                assert!(bulk[..len] == *pattern(self.read[index], len));
+                end.inbound.consume(len);
+                self.read[index] += len as u64;
+                if index == 1 {
+                    self.longest_pause = self.longest_pause.max(now - self.last_read);
+                    self.last_read = now;
+                }
+            }
+            let limit = end.outbound.written() + load as u64;
+            while let at = end.outbound.written()
+                && at < limit
+                && let Some(record) = end.outbound.reserve(LONGEST - 1)
+            {
+                record.copy_from_slice(pattern(at, LONGEST - 1));
+                end.outbound.commit(LONGEST - 1);
+                let bulk = end.outbound.reserve_some(load / 8);
+                let len = bulk.len();
+                bulk.copy_from_slice(pattern(at + LONGEST as u64 - 1, len));
+                end.outbound.commit(len);
+            }
+            end.transmit();
+            end.check(now, false);
+            end.maintain(now);
+        }
+    }
+
+    fn run(&mut self, milliseconds: usize) {
+        (0..milliseconds).for_each(|_| self.step());
+    }
+
+    fn has_rails(&self, count: usize) -> bool {
+        self.ends.iter().all(|end| end.working().len() == count)
+    }
+
+    #[track_caller]
+    fn await_rails(&mut self, count: usize, milliseconds: usize) {
+        let has_come = (0..milliseconds).any(|_| (self.step(), self.has_rails(count)).1);
+        assert!(has_come, "{:?}", self.ends.each_ref().map(Rails::reports));
+    }
+
+    /// In bytes a step, from the acceptor.
+    fn throughput(&mut self) -> f64 {
+        self.loads[0] = Some(1 << 20);
+        self.run(500);
+        let before = self.read[1];
+        self.run(1000);
+        (self.read[1] - before) as f64 / 1000.0
+    }
+
+    fn failures(&self) -> [Option<Failure>; 2] {
+        self.ends.each_ref().map(Rails::failure)
+    }
+}
+
+#[test]
+fn rails_add_up_and_a_slow_one_drags_down_no_other() {
+    for (speeds, least) in [
+        (&[8000, 8000][..], 15_500.0),
+        (&[2000, 8000], 9500.0),
+        (&[8000, 200], 7800.0),
+        (&[200, 8000], 7800.0),
+        (&[4000; 8], 30_000.0),
+    ] {
+        let carried = World::new(speeds).throughput();
+        assert!(carried >= least, "{speeds:?} carry {carried}");
+    }
+}
+
+#[test]
+fn random_cuts_lose_nothing_and_pause_briefly() {
+    let faults = [
+        Fault::LinkDown,
+        Fault::Silent,
+        Fault::NoAcknowledgements,
+        Fault::Deleted(0),
+        Fault::Deleted(1),
+    ];
+    for count in [2, 3] {
+        let (mut world, mut seed) = (World::new(&[1500, 600, 1000][..count]), 1u64);
+        let mut random = |below: usize| {
+            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (seed >> 33) as usize % below
+        };
+        for cut in 1..=200 {
+            world.loads = [Some([1, 5000][random(2)]), Some([0, 1, 5000][random(3)])];
+            world.run(1 + random(100));
+            let (cable, fault) = (random(count), faults[random(faults.len())]);
+            world.longest_pause = Duration::ZERO;
+            world.fabric.borrow_mut().cut(cable, fault);
+            world.run(2300 + random(2000));
+            let limit = if fault == Fault::LinkDown { 500 } else { 1000 };
+            let pause = world.longest_pause.max(world.fabric.borrow().now - world.last_read);
+            assert!(pause.as_millis() < limit, "cut {cut}, {fault:?}: {pause:?}");
+            assert!(world.has_rails(count - 1));
+            assert_eq!(world.fabric.borrow().failovers, [cut; 2]);
+            world.fabric.borrow_mut().cables[cable].1 = None;
+            world.await_rails(count, 2500);
+        }
+        world.loads = [Some(0); 2];
+        world.run(1000);
+        for (end, other) in [(0, 1), (1, 0)] {
+            let written = world.ends[end].outbound.written();
+            assert_eq!(world.ends[end].departed(), written);
+            assert_eq!(world.read[other] + world.ends[other].inbound.available() as u64, written);
+        }
+    }
+}
+
+#[test]
+fn nothing_has_departed_before_it_has_arrived() {
+    let mut world = World::new(&[1000, 3000]);
+    world.loads[0] = Some(5000);
+    for step in 0..3000 {
+        if step == 500 {
+            world.fabric.borrow_mut().cut(1, Fault::Silent);
+        }
+        world.step();
+        let arrived = world.read[1] + world.ends[1].inbound.available() as u64;
+        assert!(world.ends[0].departed() <= arrived);
+    }
+    assert!(world.ends[0].departed() > 2_500_000);
+}
+
+#[test]
+fn the_connection_is_lost_with_its_last_rail_and_outlasts_a_short_loss_of_all() {
+    let mut world = World::new(&[1000; 2]);
+    world.loads = [Some(500); 2];
+    for milliseconds in [2000, 5000] {
+        (0..2).for_each(|cable| world.fabric.borrow_mut().cut(cable, Fault::Silent));
+        world.run(milliseconds);
+        (0..2).for_each(|cable| world.fabric.borrow_mut().cables[cable].1 = None);
+        let before = world.read;
+        world.run(3000);
+        let is_lost = milliseconds == 5000;
+        assert_eq!(world.failures(), [is_lost.then_some(Failure::Silent); 2]);
+        assert_eq!(world.has_rails(2) && world.read[0] > before[0], !is_lost);
+    }
+}
+
+#[test]
+fn a_stopped_peer_costs_no_rail() {
+    for stopped in 0..2 {
+        let mut world = World::new(&[1000; 2]);
+        world.loads = [Some(5000); 2];
+        world.loads[stopped] = None;
+        world.run(20_000);
+        world.loads[stopped] = Some(5000);
+        world.run(2000);
+        assert!(world.has_rails(2) && world.fabric.borrow().failovers == [0; 2]);
+    }
+}
+
+#[test]
+fn ports_are_paired_with_those_that_they_reach() {
+    let all: [&[usize]; 2] = [&[0, 1, 2, 3], &[0, 3, 4, 1]];
+    World::plugged(&[1000; 5], all, true).await_rails(3, 20);
+    World::plugged(&[1000; 5], all, false).await_rails(3, 60_000);
+    let mut world = World::plugged(&[1000; 2], [&[0, 1], &[0]], true);
+    world.run(10_000);
+    assert!(world.has_rails(1) && world.fabric.borrow().pairs.len() <= 3);
+}
+
+#[test]
+fn a_senseless_message_is_malformed() {
+    let header = |offset: u64, read: u64| [offset.to_le_bytes(), read.to_le_bytes()].concat();
+    let messages = [
+        vec![1; 3],
+        header(0, 1),
+        [header(1 << 20, 0), vec![1]].concat(),
+        [header(u64::MAX - 1, 0), vec![1; 9]].concat(),
+        [header(u64::MAX, 0), vec![1; 20]].concat(),
+        [header(u64::MAX, 0), vec![1; 9 + 17 * 56]].concat(),
+    ];
+    for message in messages {
+        let mut world = World::new(&[1000; 2]);
+        world.fabric.borrow_mut().pairs[0].arrived.push_back(message);
+        world.step();
+        assert_eq!(world.failures()[0], Some(Failure::Malformed));
+    }
+}

@@ -1,0 +1,152 @@
+//! Rails on TCP, which the kernel's Multipath TCP stripes and fails over. See docs/rails.md.
+
+use std::net::Ipv4Addr;
+
+use super::watch::Sample;
+use crate::os::interfaces::{self, Interface};
+use crate::os::mptcp::{self, PathManager};
+use crate::os::socket::{Protocol, Socket, TcpInfo};
+use crate::transport::pipe::RailReport;
+use crate::via::rails::{RailChoice, UNANSWERED, log_failover, log_up};
+
+/// Whether the kernel makes such sockets, with every option that the pipe needs.
+pub(crate) fn check_kernel() -> Result<(), String> {
+    let socket =
+        Socket::tcp(Ipv4Addr::UNSPECIFIED.into(), Protocol::Multipath).map_err(|error| {
+            format!(
+                "Multipath TCP cannot be used: {error}; as root, run `sysctl net.mptcp.enabled=1`"
+            )
+        })?;
+    socket
+        .tune_tcp()
+        .map_err(|_| "this kernel's Multipath TCP has no keepalive; use Linux 6.10 or later".into())
+}
+
+/// One address of each interface that may be a rail.
+pub(crate) fn addresses(rails: &RailChoice, all: &[Interface]) -> Vec<Interface> {
+    let is_outward = |entry: &&Interface| {
+        let is_inward =
+            entry.ip.is_loopback() || (*rails == RailChoice::All && entry.is_container_bridge());
+        !is_inward && !entry.is_link_local() && rails.has_interface(entry.device())
+    };
+    let mut found: Vec<Interface> = Vec::new();
+    for entry in all.iter().filter(is_outward) {
+        if found.iter().all(|known| known.device() != entry.device()) {
+            found.push(entry.clone());
+        }
+    }
+    found
+}
+
+/// The interfaces that would be rails, or what is missing and the commands that mend it.
+pub(crate) fn survey(rails: &RailChoice) -> Result<String, String> {
+    check_kernel()?;
+    let unreadable = |error| format!("the settings of Multipath TCP cannot be read: {error}");
+    let all = interfaces::list().map_err(unreadable)?;
+    diagnose(&addresses(rails, &all), &all, &mptcp::path_manager().map_err(unreadable)?)
+}
+
+fn diagnose(
+    rails: &[Interface],
+    all: &[Interface],
+    manager: &PathManager,
+) -> Result<String, String> {
+    let further @ 1.. = rails.len().saturating_sub(1) as u32 else {
+        return Err("VIPL_RAILS needs two interfaces that are up and have an address".into());
+    };
+    let is_signalled = |rail: &&Interface| {
+        all.iter().any(|it| it.device() == rail.device() && manager.signalled.contains(&it.ip))
+    };
+    let add = |rail: &Interface| {
+        format!("`ip mptcp endpoint add {} dev {} signal`", rail.ip, rail.device())
+    };
+    let mut commands: Vec<_> = rails.iter().filter(|rail| !is_signalled(rail)).map(add).collect();
+    if manager.subflows.min(manager.addresses_accepted) < further.min(8) {
+        commands.push("`ip mptcp limits set subflows 8 add_addr_accepted 8`".into());
+    }
+    if !commands.is_empty() {
+        return Err(format!(
+            "Multipath TCP is not set up; as root, run {}",
+            commands.join(" and ")
+        ));
+    }
+    let rails = rails.iter().map(|rail| format!("{} at {}", rail.device(), rail.ip));
+    Ok(rails.collect::<Vec<_>>().join("; "))
+}
+
+/// What the kernel says of an MPTCP socket. Its own counts leave out what waits in the subflows.
+pub(super) struct Paths {
+    subflows: Vec<TcpInfo>,
+    /// False if the peer has only TCP, which then carries the stream in order.
+    is_multipath: bool,
+}
+
+impl Paths {
+    pub(super) fn of(socket: &Socket) -> Self {
+        match mptcp::subflows(socket) {
+            Some(subflows) => Self { subflows, is_multipath: true },
+            None => Self { subflows: socket.tcp_info().into_iter().collect(), is_multipath: false },
+        }
+    }
+
+    /// The bytes at the end of the stream among which some are unsent. The socket is asked
+    /// first, as bytes move from it to the subflows.
+    pub(super) fn unsent(socket: &Socket) -> usize {
+        let own = socket.unsent();
+        let paths = Self::of(socket);
+        match own + paths.subflows.iter().map(|it| it.bytes_unsent as usize).sum::<usize>() {
+            1.. if paths.is_multipath => socket.unacknowledged(),
+            unsent => unsent,
+        }
+    }
+
+    pub(super) fn unacknowledged(&self, socket: &Socket) -> usize {
+        let single = self.subflows.first().filter(|_| !self.is_multipath);
+        socket.unacknowledged().max(single.map_or(0, |it| (it.bytes_unsent + it.backlog) as usize))
+    }
+
+    /// The connection is heard if any subflow is, and stuck only if all are.
+    pub(super) fn sample(&self, pending: usize) -> Sample {
+        let all = self.subflows.iter();
+        Sample {
+            segments_in: all.clone().fold(0, |sum, it| it.segments_in.wrapping_add(sum)),
+            bytes_acknowledged: all.clone().map(|it| it.bytes_acknowledged).sum(),
+            retransmits: all.map(|it| it.retransmits).min().unwrap_or_default(),
+            pending,
+        }
+    }
+}
+
+pub(super) fn reports(socket: &Socket) -> Vec<RailReport> {
+    let subflows = mptcp::subflows(socket).unwrap_or_default();
+    let report = |([local, remote], info): ([_; 2], TcpInfo)| RailReport {
+        path: format!("{local}-{remote}"),
+        state: if info.is_stalled() { "stalled" } else { "up" }.into(),
+        bytes_sent: info.bytes_acknowledged,
+        bytes_received: info.bytes_received,
+    };
+    mptcp::subflow_addresses(socket).into_iter().zip(subflows).map(report).collect()
+}
+
+/// The subflows that have been seen to stall, so that each failover is logged once.
+#[derive(Default)]
+pub(super) struct Failovers(Vec<String>);
+
+impl Failovers {
+    pub(super) fn note(&mut self, socket: &Socket, paths: &Paths) {
+        if self.0.is_empty() && !paths.subflows.iter().any(TcpInfo::is_stalled) {
+            return;
+        }
+        let (up, stalled): (Vec<_>, Vec<_>) =
+            reports(socket).into_iter().partition(|it| it.state == "up");
+        self.0
+            .extract_if(.., |path| up.iter().any(|it| it.path == *path))
+            .for_each(|it| log_up(&it));
+        for RailReport { path, .. } in stalled.into_iter().filter(|_| !up.is_empty()) {
+            if !self.0.contains(&path) {
+                log_failover(&path, UNANSWERED);
+                self.0.push(path);
+            }
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The RDMA devices of one progress thread, and the making of rails on them. Each is opened on
+//! first use.
+
+use std::collections::hash_map::Entry;
+use std::io;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::address::Revision;
+use super::candidate::Candidate;
+use super::device::{OpenDevice, Tokens};
+use super::ports::{self, LinkLayer, PortName, Source, System};
+use super::rail::Rail;
+use super::selection::Selection;
+use super::survey;
+use super::sys::{DeviceEvent, Path, explain};
+use crate::os::poller::{Poller, Token};
+use crate::transport::direct::{VerbsAddress, VerbsAttempt};
+use crate::via::settings::VerbsSettings;
+
+pub(super) struct Devices {
+    poller: Arc<Poller>,
+    tokens: Tokens,
+    settings: VerbsSettings,
+    pub(super) selection: Selection,
+    open: FxHashMap<String, OpenDevice>,
+}
+
+impl Devices {
+    pub(super) fn new(
+        poller: &Arc<Poller>,
+        tokens: Tokens,
+        settings: VerbsSettings,
+        selection: Selection,
+    ) -> Self {
+        Self { poller: poller.clone(), tokens, settings, selection, open: FxHashMap::default() }
+    }
+
+    /// Of sources that all fail, the best one's failure is told.
+    pub(super) fn first_candidate(
+        &mut self,
+        sources: &[Source],
+        attempt: VerbsAttempt,
+        proposal: Option<&VerbsAddress>,
+    ) -> Result<Candidate, String> {
+        let mut first_failure = None;
+        for source in sources {
+            match self.candidate(source, attempt, proposal) {
+                Ok(candidate) => return Ok(candidate),
+                Err(why) => first_failure = first_failure.or(Some(why)),
+            }
+            self.selection.forget_ports();
+        }
+        Err(first_failure.expect("there is a source"))
+    }
+
+    pub(super) fn candidate(
+        &mut self,
+        source: &Source,
+        attempt: VerbsAttempt,
+        proposal: Option<&VerbsAddress>,
+    ) -> Result<Candidate, String> {
+        let name @ (device, number) = &source.port.name;
+        let (pkey_index, partition) = self.partition(source, attempt, proposal)?;
+        let VerbsSettings { service_level, traffic_class, .. } = self.settings;
+        let open = self
+            .device(device)
+            .map_err(|error| explain(&format!("{device} cannot be opened"), &error))?;
+        let obstacle = |error| survey::obstacle(device, &error);
+        let port = open.device.context.port(*number).map_err(obstacle)?;
+        if !port.is_active {
+            return Err(ports::is_down(name));
+        }
+        let rail = open
+            .join(attempt.token)
+            .and_then(|member| Rail::new(open.device.clone(), member))
+            .map_err(obstacle)?;
+        let window = rail.messages.window();
+        let own = VerbsAddress {
+            gid: source.gid.octets(),
+            queue_pair: rail.messages.queue_pair.number.into(),
+            lid: u32::from(port.lid).into(),
+            mtu: port.mtu,
+            reads: open.device.context.limits.reads,
+            is_ethernet: (source.port.link == LinkLayer::Ethernet).into(),
+            revision: Revision::OURS,
+            needs_global_header: port.needs_global_header.into(),
+            other_ports: 0,
+            credits: window.credits as u8,
+            message_size: (window.message_size as u16).into(),
+            partition: partition.into(),
+            psn: u32::from_ne_bytes(crate::os::random().map_err(obstacle)?).into(),
+            longest_message: port.longest_message.into(),
+        };
+        let local = Path {
+            port: *number,
+            gid_index: source.gid_index,
+            pkey_index,
+            service_level,
+            traffic_class,
+            ..Path::default()
+        };
+        Ok(Candidate::new(rail, own, local, source.clone(), attempt))
+    }
+
+    /// The index and value of the partition key: the user's, the proposal's, or that of IPoIB.
+    fn partition(
+        &self,
+        source: &Source,
+        attempt: VerbsAttempt,
+        proposal: Option<&VerbsAddress>,
+    ) -> Result<(u16, u16), String> {
+        // The first release always takes the first key.
+        let is_first_release = proposal
+            .map_or(!attempt.takes_more_proposals, |peer| Revision::of(peer) == Revision::First);
+        if source.port.link == LinkLayer::Ethernet
+            || (is_first_release && self.settings.pkey.is_none())
+        {
+            return Ok((0, 0));
+        }
+        let proposed = proposal.map(|peer| peer.partition.get());
+        let wanted = self.settings.pkey.or(proposed).or(source.ipoib_partition).unwrap_or(0);
+        let name @ (device, number): &PortName = &source.port.name;
+        let found = ports::find_pkey(&System, name, wanted);
+        found.map_err(|error| explain("the partition keys cannot be read", &error))?.ok_or_else(|| {
+            format!("port {number} of {device} is not in the partition {wanted:#06x}; check VIPL_PKEY at both ends")
+        })
+    }
+
+    pub(super) fn device(&mut self, name: &str) -> io::Result<&mut OpenDevice> {
+        Ok(match self.open.entry(name.into()) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(place) => place.insert(OpenDevice::new(
+                name,
+                &self.poller,
+                self.tokens,
+                self.settings.zero_copy,
+            )?),
+        })
+    }
+
+    /// If the token is one of ours, adds those of the VIs and attempts that have work.
+    pub(super) fn on_event(&mut self, token: Token, due: &mut Vec<Token>) {
+        let Self { tokens, open, selection, .. } = self;
+        if [tokens.completions, tokens.wakeups, tokens.events].contains(&token) {
+            open.retain(|_, device| {
+                let event = device.on_event(token, *tokens, due);
+                if event != DeviceEvent::None {
+                    selection.forget_ports();
+                }
+                event != DeviceEvent::Failed
+            });
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Records about direct transfers, which travel in the stream among the link's. See docs/protocol.md.
+
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
+
+use crate::transport::direct::RemoteKey;
+use crate::transport::rails::RailId;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+pub(super) struct RailName {
+    slot: u8,
+    generation: U32,
+}
+
+impl From<RailId> for RailName {
+    fn from(RailId { slot, generation }: RailId) -> Self {
+        Self { slot, generation: generation.into() }
+    }
+}
+
+impl From<RailName> for RailId {
+    fn from(RailName { slot, generation }: RailName) -> Self {
+        Self { slot, generation: generation.get() }
+    }
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+pub(super) struct Question {
+    pub(super) rail: RailName,
+    pub(super) pair: U32,
+    /// Of a send, the part that is to go on this rail.
+    pub(super) offset: U32,
+    pub(super) len: U32,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+pub(super) struct Answer {
+    pub(super) rail: RailName,
+    pub(super) key: RemoteKey,
+}
+
+pub(super) enum Notice {
+    /// It goes on that rail, behind a write. Only a completion of the same device shows the target
+    /// that what the device has acknowledged has reached memory.
+    Mark(RailName),
+    /// A transfer on that rail was given up, and no late packet of it may land from here on.
+    Fence(RailName),
+    /// They belong to the next `ASK`, and to the next `KEY`.
+    Questions(Vec<Question>),
+    Answers(Vec<Answer>),
+}
+
+impl Notice {
+    /// The kind is never 0, which is that of the link's records.
+    pub(super) fn encode(&self) -> (u16, &[u8]) {
+        match self {
+            Self::Mark(rail) => (1, rail.as_bytes()),
+            Self::Fence(rail) => (2, rail.as_bytes()),
+            Self::Questions(questions) => (3, questions.as_bytes()),
+            Self::Answers(answers) => (4, answers.as_bytes()),
+        }
+    }
+
+    pub(super) fn decode(kind: u16, bytes: &[u8]) -> Option<Self> {
+        Some(match kind {
+            1 => Self::Mark(RailName::read_from_bytes(bytes).ok()?),
+            2 => Self::Fence(RailName::read_from_bytes(bytes).ok()?),
+            3 => Self::Questions(<[Question]>::ref_from_bytes(bytes).ok()?.into()),
+            4 => Self::Answers(<[Answer]>::ref_from_bytes(bytes).ok()?.into()),
+            _ => return None,
+        })
+    }
+}

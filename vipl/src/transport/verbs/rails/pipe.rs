@@ -1,0 +1,298 @@
+//! The pipe over several rails. In its stream each record is behind its length and kind, and bulk
+//! bytes are as they are.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::driver::{Driver, port_of};
+use super::notice::Notice;
+use super::stripe::Stripe;
+use crate::os::park::{Deadline, earliest};
+use crate::os::poller::{QUIET, Token, Watched};
+use crate::os::socket::{Socket, would_block};
+use crate::os::span::{Cursor, Span};
+use crate::os::sync::Lock;
+use crate::transport::direct::{
+    Direct, DirectAccess, Grant, KeyExchange, Protection, RdmaPipe, RemoteKey, Transfer,
+    VerbsAttempt,
+};
+use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RailReport, RecordFlags};
+use crate::transport::rails::{LONGEST, RailId, Rails, Role};
+use crate::transport::verbs::candidate::Candidate;
+use crate::transport::verbs::devices::Devices;
+use crate::via::region::MemHandle;
+
+const PREFIX: usize = 4;
+
+/// The kind of the link's records.
+const LINK: u16 = 0;
+
+pub(in crate::transport::verbs) struct RailsPipe {
+    rails: Rails<Driver>,
+    stripe: Stripe,
+    /// Its end is the news of death. It may be cut like a rail, and is then done without.
+    socket: Watched<Arc<Socket>>,
+    is_socket_lost: bool,
+    /// The length of what `peek` gave, with its prefix.
+    peeked: usize,
+    /// Set once all the input from before a failure has been read.
+    failure: Option<Failure>,
+}
+
+impl RailsPipe {
+    pub(in crate::transport::verbs) fn new(
+        first: Candidate,
+        socket: Watched<Arc<Socket>>,
+        vi: Token,
+        devices: &Arc<Lock<Devices>>,
+    ) -> Self {
+        // The rails tell of a dead host, and an idle socket outlasts a cut of any length.
+        socket.stop_keepalive();
+        let attempt = VerbsAttempt { token: vi, allows_tcp: true, ..first.attempt };
+        let driver = Driver { devices: Arc::downgrade(devices), attempt };
+        let role = if first.is_requester() { Role::Requester } else { Role::Acceptor };
+        let rails = Rails::new(driver, role, port_of(&first.source), first.into_rail());
+        Self {
+            rails,
+            stripe: Stripe::default(),
+            socket,
+            is_socket_lost: false,
+            peeked: 0,
+            failure: None,
+        }
+    }
+
+    /// Room for a record, whose prefix has been written.
+    fn room(rails: &mut Rails<Driver>, kind: u16, len: usize) -> Option<&mut [u8]> {
+        if rails.outbound.reserve(PREFIX + len).is_none() {
+            rails.poll();
+        }
+        let (prefix, rest) = rails.outbound.reserve(PREFIX + len)?.split_at_mut(PREFIX);
+        prefix.copy_from_slice(&(len as u32 | u32::from(kind) << 16).to_le_bytes());
+        Some(rest)
+    }
+
+    #[cold]
+    fn write_notices(&mut self) -> Option<()> {
+        while let Some(notice) = self.stripe.notices.front() {
+            let (kind, bytes) = notice.encode();
+            Self::room(&mut self.rails, kind, bytes.len())?.copy_from_slice(bytes);
+            if let &Notice::Mark(rail) = notice {
+                self.rails.outbound.route_next(RailId::from(rail).slot.into());
+            }
+            self.rails.outbound.commit(PREFIX + bytes.len());
+            self.stripe.notices.pop_front();
+        }
+        Some(())
+    }
+
+    /// The next of the link's records, if it has arrived whole. Notices before it are acted on.
+    fn buffered_record(&mut self) -> Option<Span> {
+        while self.failure.is_none() {
+            let prefix = u32::from_le_bytes(*self.rails.inbound.peek(PREFIX)?.first_chunk()?);
+            let (kind, len) = ((prefix >> 16) as u16, PREFIX + usize::from(prefix as u16));
+            let notice = match len <= LONGEST {
+                true if kind == LINK => {
+                    self.peeked = len;
+                    return Some(Span::of(&self.rails.inbound.peek(len)?[PREFIX..]));
+                }
+                true => Notice::decode(kind, &self.rails.inbound.peek(len)?[PREFIX..]),
+                false => None,
+            };
+            let Some(notice) = notice else {
+                self.failure = Some(Failure::Malformed);
+                break;
+            };
+            self.rails.inbound.consume(len);
+            self.stripe.on_notice(&mut self.rails, notice);
+        }
+        None
+    }
+
+    /// The input has run out.
+    fn note_failure(&mut self) {
+        self.failure = self.failure.or(self.rails.failure());
+    }
+
+    /// A reset may only mean that the peer's socket was cut. A process that ends sends none, as it
+    /// has no input left unread.
+    fn check_socket(&mut self) {
+        if self.is_socket_lost {
+            return;
+        }
+        match self.socket.receive(&mut [0]) {
+            Err(error) if would_block(&error) => return,
+            Err(_) => {}
+            Ok(0) => self.rails.fail(Failure::HungUp),
+            Ok(_) => self.rails.fail(Failure::Malformed),
+        }
+        self.is_socket_lost = true;
+        self.socket.watch(QUIET);
+    }
+}
+
+impl Pipe for RailsPipe {
+    fn record_limit(&self) -> usize {
+        LONGEST - PREFIX
+    }
+
+    fn reserve(&mut self, len: usize) -> Option<Span> {
+        if !self.stripe.notices.is_empty() {
+            self.write_notices()?;
+        }
+        Self::room(&mut self.rails, LINK, len).map(Span::of_mut)
+    }
+
+    fn commit(&mut self, len: usize, _: RecordFlags) {
+        self.rails.outbound.commit(PREFIX + len);
+    }
+
+    unsafe fn write_bulk(&mut self, from: &mut Cursor) {
+        self.rails.poll();
+        // The room may lie on both sides of the ring's end.
+        for _ in 0..2 {
+            let room = Span::of_mut(self.rails.outbound.reserve_some(from.remaining()));
+            // SAFETY: the room is ours, and the caller vouches for `from`.
+            self.rails.outbound.commit(unsafe { from.gather(room) });
+        }
+        self.rails.transmit();
+    }
+
+    fn flush(&mut self) {
+        self.rails.transmit();
+    }
+
+    fn peek(&mut self) -> Option<Span> {
+        let record = self.buffered_record().or_else(|| {
+            self.rails.poll();
+            self.buffered_record()
+        });
+        record.or_else(|| {
+            self.note_failure();
+            None
+        })
+    }
+
+    fn consume(&mut self, _: bool) {
+        self.rails.inbound.consume(self.peeked);
+        self.rails.report_if_due();
+    }
+
+    unsafe fn read_bulk(&mut self, into: &mut Cursor) {
+        if self.rails.inbound.available() < into.remaining() {
+            self.rails.poll();
+        }
+        for _ in 0..2 {
+            // SAFETY: the source is ours, and the caller vouches for `into`.
+            let count = unsafe { into.scatter(Span::of(self.rails.inbound.peek_some())) };
+            self.rails.inbound.consume(count);
+        }
+        self.rails.report_if_due();
+        if into.remaining() != 0 {
+            self.note_failure();
+        }
+    }
+
+    fn failure(&self) -> Option<Failure> {
+        self.failure
+    }
+
+    /// Room and departure both come with a completion.
+    fn arm(&mut self, _: Interest) -> bool {
+        self.rails.all().for_each(|rail| rail.member.arm());
+        true
+    }
+
+    fn on_event(&mut self) {
+        self.check_socket();
+    }
+
+    fn handle_timeout(&mut self, now: Instant) -> Deadline {
+        let before = (self.rails.inbound.available(), self.rails.failure());
+        let next =
+            earliest(self.rails.check(now, self.stripe.is_under_way()), self.rails.maintain(now));
+        // What these have found may cause no event.
+        let has_news = before != (self.rails.inbound.available(), self.rails.failure())
+            || self.stripe.has_lost_rail(&mut self.rails);
+        if has_news { Some(now) } else { next }
+    }
+
+    fn linger(&mut self) -> usize {
+        self.check_socket();
+        self.rails.check(Instant::now(), false);
+        self.rails.poll();
+        self.rails.inbound.consume(self.rails.inbound.available());
+        self.note_failure();
+        (self.rails.outbound.written() - self.rails.departed()) as usize
+    }
+}
+
+impl Batched for RailsPipe {
+    fn has_read_ahead(&mut self) -> bool {
+        self.rails.inbound.available() != 0
+    }
+
+    fn written(&self) -> u64 {
+        self.rails.outbound.written()
+    }
+
+    fn departed(&mut self) -> u64 {
+        self.rails.poll();
+        self.rails.departed()
+    }
+}
+
+impl DirectAccess for RailsPipe {
+    unsafe fn start(&mut self, transfer: &Transfer<'_>) -> Direct {
+        // SAFETY: as the caller promises.
+        unsafe { self.stripe.start(&mut self.rails, transfer) }
+    }
+
+    fn relies_on(&self, region: MemHandle) -> bool {
+        self.rails.any(|rail| rail.relies_on(region))
+    }
+
+    /// Nothing is waited for, as a transfer that is cut off can be repeated.
+    fn revoke(&mut self, region: Option<MemHandle>) {
+        self.rails.all().for_each(|rail| rail.revoke(region));
+    }
+}
+
+impl KeyExchange for RailsPipe {
+    fn set_protection(&mut self, protection: Option<Protection>) {
+        self.stripe.set_protection(&mut self.rails, protection);
+    }
+
+    fn outcome(&mut self) -> Option<bool> {
+        self.rails.poll();
+        self.stripe.outcome(&mut self.rails)
+    }
+
+    fn answer(&mut self, _: u32, grant: Option<Grant>) -> RemoteKey {
+        self.stripe.answer(&mut self.rails, grant)
+    }
+
+    fn learn(&mut self, _: RemoteKey) {
+        self.stripe.learn(&mut self.rails);
+    }
+
+    fn revoke_receive(&mut self) {
+        self.rails.all().for_each(|rail| rail.revoke_receive(None));
+    }
+}
+
+impl RdmaPipe for RailsPipe {
+    fn disarm(&mut self) {
+        self.rails.all().for_each(|rail| rail.member.disarm());
+    }
+
+    fn rails(&self) -> Vec<RailReport> {
+        self.rails.reports()
+    }
+}
+
+impl Drop for RailsPipe {
+    fn drop(&mut self) {
+        self.socket.end_output();
+    }
+}

@@ -1,0 +1,78 @@
+//! What `VIPL_RAILS` allows, and what is logged of rails on any transport.
+
+use super::error::{Error, Result, forget_warning, is_new_warning};
+use crate::os::interfaces;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum RailChoice {
+    All,
+    /// Interfaces, RDMA devices, and ports of those as `device:port`.
+    Named(Vec<String>),
+}
+
+impl RailChoice {
+    pub(super) fn parse(value: &str) -> Result<Option<Self>, &'static str> {
+        let words = value.split(|c: char| c == ',' || c.is_whitespace());
+        let names: Vec<_> = words.filter(|it| !it.is_empty()).map(str::to_owned).collect();
+        let has = |word| names.iter().any(|name| name.eq_ignore_ascii_case(word));
+        match (has("all"), has("none"), names.len()) {
+            (true, _, 1) => Ok(Some(Self::All)),
+            (_, true, 1) => Ok(None),
+            (false, false, 1..) => Ok(Some(Self::Named(names))),
+            _ => Err("all, none, or interfaces and RDMA devices with commas between"),
+        }
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        match self {
+            Self::All => true,
+            Self::Named(names) => names.iter().any(|it| it.eq_ignore_ascii_case(name)),
+        }
+    }
+
+    pub(crate) fn has_port(&self, device: &str, number: u8) -> bool {
+        self.has(device) || self.has(&format!("{device}:{number}"))
+    }
+
+    /// Whether an interface is allowed, by its own name or by that of an RDMA port on it.
+    pub(crate) fn has_interface(&self, name: &str) -> bool {
+        let is_on = |(device, number): &(String, u8)| {
+            self.has_port(device, *number)
+                && interfaces::interfaces_of_rdma_port(device, *number).any(|it| it == name)
+        };
+        self.has(name) || interfaces::rdma_ports().iter().any(is_on)
+    }
+
+    /// Each name must exist. It may be down, since a rail is used once it comes up.
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self::Named(names) = self else { return Ok(()) };
+        let mut known = interfaces::names()
+            .map_err(|error| Error::system("list the network interfaces", &error))?;
+        for (device, number) in interfaces::rdma_ports() {
+            known.extend([format!("{device}:{number}"), device]);
+        }
+        let unknown =
+            names.iter().find(|name| !known.iter().any(|it| it.eq_ignore_ascii_case(name)));
+        unknown.map_or(Ok(()), |name| {
+            let text = format!(
+                "VIPL_RAILS names {name:?}, which is no interface or RDMA device of this host"
+            );
+            Err(Error::parameter(text).logged())
+        })
+    }
+}
+
+/// However many VIs share a rail, each of its outages is logged once.
+pub(crate) fn log_failover(rail: &str, why: &str) {
+    if is_new_warning(rail) {
+        tracing::warn!(target: "vipl::rails", "the rail {rail} is down, as {why}; the others carry on");
+    }
+}
+
+pub(crate) fn log_up(rail: &str) {
+    if forget_warning(rail) {
+        tracing::info!(target: "vipl::rails", "the rail {rail} is used again");
+    }
+}
+
+pub(crate) const UNANSWERED: &str = "its packets go unanswered";
