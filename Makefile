@@ -27,7 +27,7 @@ endif
 comma := ,
 RPATH := $(if $(filter /usr/lib% /lib%,$(LIBDIR)),, -Wl$(comma)-rpath$(comma)$${libdir})
 
-.PHONY: all build install uninstall stage deb test test-hosts test-guest test-families test-nic test-package test-release test-toolchains tsan asan soak fuzz bench clean
+.PHONY: all build install uninstall stage deb test test-hosts test-guest test-families test-rails test-nic test-package test-release test-toolchains tsan asan soak fuzz bench clean
 
 all: build $(OUT)/libvipl.a
 
@@ -98,6 +98,11 @@ test-guest:
 
 test-families:
 	tests/guest/run families
+
+test-rails: export RAIL_CUTS := $(or $(CUTS),200)
+test-rails: stage
+	tests/hosts/run $(STAGE) $$(sed -n 's/^case_\(.*\(rails\|multipath\)_.*\)() {$$/\1/p' tests/hosts/cases/rails.sh)
+	tests/guest/run all-rails
 
 # With PEER=wait on one host and PEER=ADDRESS on another, it tests the path between them.
 test-nic: SHELL := bash

@@ -63,6 +63,7 @@ fn bad_settings_are_named_once() {
         ("VIPL_PORT", "65536"),
         ("VIPL_STRICT", "maybe"),
         ("VIPL_ZERO_COPY", "2"),
+        ("VIPL_RAILS", "all,lo"),
         ("VIPL_LOG", "loud"),
     ] {
         for command in ["info", "ping"] {

@@ -9,7 +9,7 @@ add_device() { rdma link add "$1-rxe$2" type rxe netdev "$1-eth$2"; }
 
 remove_cables() {
     local name n
-    for name in "${!pids[@]}"; do signal KILL "$name" 2>/dev/null || true; done
+    for name in "${!pids[@]}"; do ! is_alive "$name" || end "$name"; done
     for n in 0 1; do ip link delete "h1-eth$n"; done
     tc qdisc delete dev lo root 2>/dev/null || true
     within 20 has_no_devices
@@ -62,7 +62,7 @@ cut_rail() {
     silent)
         for host in h1 h2; do
             if in_guest; then
-                tc qdisc add dev "$host-eth$1" parent 1:1 handle 2: netem loss 100%
+                tc qdisc replace dev "$host-eth$1" parent 1:1 handle 2: netem loss 100%
             else
                 filter "$host" "iifname eth$1 drop"
             fi

@@ -35,6 +35,7 @@ pub fn describe(device: &str) -> String {
         "VIPL_SERVICE_LEVEL",
         "VIPL_GID_INDEX",
         "VIPL_PKEY",
+        "VIPL_RAILS",
         "VIPL_ZERO_COPY",
     ];
     let settings = settings

@@ -58,11 +58,17 @@ fn a_bad_setting_is_named_and_a_replaced_one_is_not_read() {
     );
     fails(builder().transports([]).open(), ErrorKind::InvalidParameter, "VIPL_TRANSPORTS");
     fails(builder().device("no-such-nic").open(), ErrorKind::InvalidParameter, "no-such-nic");
+    fails(
+        builder().rails(["lo", "no-such-rail"]).open(),
+        ErrorKind::InvalidParameter,
+        "no-such-rail",
+    );
     fails(builder().key("  short            ").open(), ErrorKind::InvalidParameter, "16 bytes");
     assert_eq!(format!("{:?}", builder().key(KEY)), format!("{:?}", builder().key(KEY.repeat(2))));
     set("VIPL_TRANSPORTS", "pigeon");
     fails(builder().open(), ErrorKind::InvalidParameter, "pigeon");
-    builder().transports([Transport::Shm]).open().unwrap();
+    set("VIPL_RAILS", "no-such-rail");
+    builder().transports([Transport::Shm]).rails([""; 0]).open().unwrap();
 }
 
 fn a_key_in_code_is_the_key_of_a_file() {

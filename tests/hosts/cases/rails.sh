@@ -7,27 +7,34 @@ carries() { (($(bytes_on "$1" "$2") > $3 + 100000)); }
 
 is_used() { within 30 carries "$1" "$2" "$(bytes_on "$1" "$2")"; }
 
-# RAIL_CUTS sets how many there are. The kinds take turns, and the rest is by chance.
+# all_have_said COUNT PATTERN: the three clients have, each at least that often.
+all_have_said() { ! grep -c -- "$2" client{1,2,4}.log | awk -F: -v least="$1" '$2 < least' | grep -q .; }
+
+# RAIL_CUTS sets how many there are. The kinds take turns, and the rest is by chance. On verbs the
+# log tells of every cut, and is quicker to ask than vipl stat.
 case_rails_outlast_random_cuts() {
-    local cut level rail host kind kinds=(down silent)
-    ! in_guest || kinds+=(deleted)
-    rail_hosts 200 200
-    for level in 1 2 4; do traffic mixed $level; done
+    local cut level rail host kind kinds=(down silent) cuts_of=(0 0)
+    if in_guest; then kinds+=(deleted) && rail_hosts 30 30; else rail_hosts 200 200; fi
+    for level in 1 2 4; do traffic mixed $level VIPL_LOG=vipl::rails=info; done
     for ((cut = 0; cut < RAIL_CUTS; cut++)); do
-        for level in 1 2 4; do within 30 has_rails "client$level" '0 up 1 up'; done
         rail=$((cut < 2 ? cut : RANDOM % 2)) host=h$((1 + RANDOM % 2)) kind=${kinds[cut % ${#kinds[@]}]}
         echo "cut $cut: rail $rail is $kind at $host"
-        is_used client2 $rail
+        if ((cut == 0)) || ! in_guest; then
+            for level in 1 2 4; do within 30 has_rails "client$level" '0 up 1 up'; done
+            is_used client2 $rail
+        fi
         cut_rail $rail "$kind" $host
         goes_on 15 1 2 4
+        ! in_guest || within 15 all_have_said $((++cuts_of[rail])) "rxe$rail.* is down"
         mend_rail $rail "$kind" $host
+        ! in_guest || within 30 all_have_said "${cuts_of[rail]}" "rxe$rail.* is used again"
     done
     stop_traffic 1 2 4
     echo "measured: $RAIL_CUTS cuts in $(rounds 1), $(rounds 2) and $(rounds 4) rounds"
 }
 
 case_rails_failover_is_shown_and_logged_once() {
-    rail_hosts 200 200
+    rail_hosts 30 30
     traffic mixed 2 VIPL_LOG=info
     within 30 has_rails client2 '0 up 1 up'
     is_used client2 1
@@ -91,7 +98,8 @@ case_rails_peer_with_one_connects_on_one() {
         rm -f stop rounds-2
         traffic mixed 2 "$settings"
         goes_on 15 2
-        [[ $settings != *= ]] && ! in_guest || has_rails client2 ''
+        # On TCP the administrator's endpoints decide, and the list does not.
+        if in_guest || [[ $settings == *= ]]; then has_rails client2 ''; fi
         stop_traffic 2
     done
 }
@@ -113,6 +121,13 @@ case_rails_info_lists_them_and_names_one_that_is_unknown() {
     start info h1 "VIPL_RAILS= $(interface h1 0 | tr '[:lower:]' '[:upper:]') , eht1," vipl info
     ! wait "${pids[info]}" || fail "the NIC opened"
     said info 'VIPL_RAILS names "eht1"'
+}
+
+case_slow_multipath_cut_idle() {
+    rail_hosts
+    pair_on_rails lost lost
+    cut_link
+    lost_within 14000 client server
 }
 
 case_multipath_sender_exits_at_once_towards_plain_tcp() {

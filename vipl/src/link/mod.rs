@@ -91,7 +91,7 @@ pub(crate) struct Link {
     state: State,
     /// Nothing is ahead of the next send or message. Each turn of the general path works it out.
     is_idle: bool,
-    /// The pipe's count of output when it last looked at its timers.
+    /// The pipe's count of output when it last looked at its timers. See `initial_timed_output`.
     timed_output: u64,
     flow: Flow,
     sender: Sender,
@@ -100,12 +100,12 @@ pub(crate) struct Link {
 
 /// Moving data.
 impl Link {
-    pub(crate) fn new(pipe: AnyPipe) -> Self {
+    pub(crate) fn new(mut pipe: AnyPipe) -> Self {
         let (flow, sender, receiver) = Default::default();
         Self {
+            timed_output: initial_timed_output(&mut pipe),
             state: State::Open { pipe, pause: None },
             is_idle: false,
-            timed_output: 0,
             flow,
             sender,
             receiver,
@@ -234,6 +234,11 @@ impl Link {
             State::Revoking { .. } | State::Draining(_) => self.advance_end(endpoint),
         }
     }
+}
+
+/// A pipe that keeps time starts with a count that it never has, and so looks at its timers at once.
+fn initial_timed_output(pipe: &mut AnyPipe) -> u64 {
+    if pipe.batched().is_some_and(|pipe| pipe.keeps_time()) { u64::MAX } else { 0 }
 }
 
 fn write_pause(sender: &mut Sender, pipe: &mut AnyPipe, pause: &mut Pause) -> bool {
@@ -444,7 +449,8 @@ impl Link {
                 .into_iter()
                 .for_each(|pipe| pipe.set_landed(self.flow.landed()));
             self.receiver.unexpected.restart_wait();
-            (self.state, self.timed_output) = (State::Open { pipe, pause: None }, 0);
+            self.timed_output = initial_timed_output(&mut pipe);
+            self.state = State::Open { pipe, pause: None };
         }
     }
 

@@ -119,6 +119,9 @@ pub(crate) trait Batched {
 
     /// Whether it holds a record that no event will announce.
     fn has_read_ahead(&mut self) -> bool;
+
+    /// Whether it needs [`Pipe::handle_timeout`] even before it has had output.
+    fn keeps_time(&self) -> bool;
 }
 
 /// When a record that has been committed must wake its reader.

@@ -327,6 +327,11 @@ impl Batched for TcpPipe {
     fn has_read_ahead(&mut self) -> bool {
         self.taken != self.input.len()
     }
+
+    fn keeps_time(&self) -> bool {
+        matches!(self.kind, Kind::Multipath { .. })
+    }
+
     fn written(&self) -> u64 {
         self.accepted + self.staged.len() as u64
     }

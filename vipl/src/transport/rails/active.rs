@@ -9,7 +9,7 @@ use super::seam::Rail;
 /// A device sends a lost packet again after 0.54 s, and one loss is no reason to leave a rail.
 pub(super) const STALL: Duration = Duration::from_millis(600);
 
-/// Shorter segments are not timed, and while less than this is in flight, all take the fastest rail.
+/// While less than this is in flight, nothing is timed, and all takes the fastest rail.
 const BULK: usize = 2 << 10;
 
 /// How many bytes make one measurement, or on a slow rail, how much time.
@@ -63,13 +63,11 @@ impl<R: Rail> Active<R> {
         }
     }
 
-    /// When `len` more bytes would have arrived, in seconds from now.
-    pub(super) fn delay(&self, len: usize) -> f64 {
-        // A guess may be far too high, so little is staked on it.
-        if !self.stream_rate.is_measured() && self.bytes_in_flight >= SAMPLE / 2 {
-            return f64::INFINITY;
-        }
-        (self.bytes_in_flight + len).max(BULK) as f64 / self.stream_rate.get()
+    /// When `len` more bytes would have arrived, in seconds from now. A guess of its rate may be far
+    /// too high, so until that is measured, it is `None` for more than a little.
+    pub(super) fn delay(&self, len: usize) -> Option<f64> {
+        (self.stream_rate.is_measured() || self.bytes_in_flight < SAMPLE / 2)
+            .then(|| (self.bytes_in_flight + len).max(BULK) as f64 / self.stream_rate.get())
     }
 
     pub(super) fn has_data_in_flight(&self) -> bool {
@@ -89,7 +87,7 @@ impl<R: Rail> Active<R> {
     ) {
         self.in_flight.push_back(Segment { message, offset, len });
         self.bytes_in_flight += len;
-        if len >= BULK {
+        if self.bytes_in_flight >= BULK {
             self.timed_since.get_or_insert_with(now);
         }
     }

@@ -174,6 +174,11 @@ impl Batched for VerbsPipe {
     fn has_read_ahead(&mut self) -> bool {
         self.rail.messages.input().is_some()
     }
+
+    fn keeps_time(&self) -> bool {
+        false
+    }
+
     fn written(&self) -> u64 {
         self.rail.messages.written()
     }

@@ -232,6 +232,10 @@ impl Batched for RailsPipe {
         self.rails.inbound.available() != 0
     }
 
+    fn keeps_time(&self) -> bool {
+        true
+    }
+
     fn written(&self) -> u64 {
         self.rails.outbound.written()
     }

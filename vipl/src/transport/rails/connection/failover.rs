@@ -1,0 +1,87 @@
+//! Finding out that a rail has stalled or failed, and giving it up.
+
+use std::time::{Duration, Instant};
+
+use super::Rails;
+use crate::os::park::Deadline;
+use crate::transport::pipe::Failure;
+use crate::transport::rails::active::{Active, Health};
+use crate::transport::rails::seam::{Driver, Rail};
+use crate::transport::rails::slot::{Slot, State};
+
+/// How often the rails are checked while there is work, and while there is none.
+const CHECK_BUSY: Duration = Duration::from_millis(100);
+const CHECK_IDLE: Duration = Duration::from_secs(1);
+
+impl<D: Driver> Rails<D> {
+    /// Says when it is next needed. The connection `is_busy` if more than the stream is under way.
+    pub(crate) fn check(&mut self, now: Instant, is_busy: bool) -> Deadline {
+        let is_busy = is_busy
+            || self.outbound.unsent().0 != 0
+            || self.slots.iter().filter_map(Slot::working).any(Active::has_data_in_flight);
+        let period = if is_busy { CHECK_BUSY } else { CHECK_IDLE };
+        if self.checked_at.is_none_or(|at| now >= at + period) {
+            self.poll();
+            (self.checked_at, self.has_changed) = (Some(now), true);
+            let rates =
+                self.slots.iter().filter_map(|slot| Some(slot.working()?.stream_rate.get()));
+            let best = rates.fold(0.0, f64::max);
+            for index in 0..self.slots.len() {
+                let active =
+                    self.slots[index].active().filter(|it| it.health != Health::Unconfirmed);
+                let Some(active) = active.filter(|_| self.failure.is_none()) else { continue };
+                if is_busy && active.health == Health::Working && !active.has_data_in_flight() {
+                    active.stream_rate.on_passed_over(best);
+                }
+                if active.is_overdue(now) {
+                    self.stall(index);
+                }
+            }
+            self.transmit();
+        }
+        self.checked_at.map(|at| at + period).filter(|_| self.failure.is_none())
+    }
+
+    pub(super) fn drain(&mut self, index: usize) {
+        if let Some(active) = self.slots[index].active() {
+            active.rail.stop();
+            active.rail.poll(true);
+            active.on_polled(|| self.driver.now());
+            if self.receive(index, usize::MAX).is_err() {
+                self.failure = Some(Failure::Malformed);
+            }
+        }
+    }
+
+    pub(super) fn stall(&mut self, index: usize) {
+        if self.slots[index].working().is_some() {
+            self.slots[index].active().into_iter().for_each(Active::stall);
+            self.send_again();
+        }
+    }
+
+    fn send_again(&mut self) {
+        self.outbound.rewind();
+        self.inbound.report_again();
+        self.publish();
+    }
+
+    /// Ends whatever is in a place. If that was the last rail, the connection has that failure.
+    pub(super) fn retire(&mut self, index: usize, failure: Failure, why: &str) {
+        // A status that comes with the last of its input is older than the reason for this.
+        let version = std::mem::replace(&mut self.peer_version, u64::MAX);
+        self.drain(index);
+        self.peer_version = version;
+        let state = std::mem::replace(&mut self.slots[index].state, State::Down);
+        self.has_changed = true;
+        let State::Up(Active { health, .. }) = state else { return self.publish() };
+        if self.slots.iter().all(|slot| slot.health().is_none()) {
+            self.failure.get_or_insert(failure);
+        } else if let (Some(port), Health::Working | Health::Stalled) =
+            (&self.slots[index].port, health)
+        {
+            self.driver.on_failover(port, why);
+        }
+        self.send_again();
+    }
+}

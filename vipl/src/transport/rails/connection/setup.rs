@@ -1,0 +1,132 @@
+//! Adding rails: the acceptor offers each of its ports, and the requester answers with one of its own.
+
+use std::time::Instant;
+
+use super::{Rails, Role};
+use crate::os::park::{Deadline, earliest};
+use crate::transport::direct::Probed;
+use crate::transport::rails::active::{Active, Health};
+use crate::transport::rails::rate::Rate;
+use crate::transport::rails::seam::{Candidate, Driver};
+use crate::transport::rails::slot::{Slot, State, best_match};
+use crate::transport::rails::wire::MAX_RAILS;
+
+impl<D: Driver> Rails<D> {
+    /// Offers, answers and probes rails. Says when that is next needed.
+    pub(crate) fn maintain(&mut self, now: Instant) -> Deadline {
+        let is_probing = self.slots.iter().any(|slot| matches!(slot.state, State::Probing(_)));
+        if self.failure.is_some() || !(is_probing || self.has_changed) {
+            return None;
+        }
+        let mut next = self.probe(now);
+        if std::mem::take(&mut self.has_changed) {
+            match self.role {
+                Role::Acceptor => self.offer(now),
+                Role::Requester => self.answer(),
+            }
+            next = earliest(next, self.probe(now));
+        }
+        self.publish();
+        self.poll();
+        // That poll may have brought a status.
+        if self.has_changed { Some(now) } else { next }
+    }
+
+    fn probe(&mut self, now: Instant) -> Deadline {
+        let mut next = None;
+        for index in 0..self.slots.len() {
+            let slot = &mut self.slots[index];
+            let State::Probing(candidate) = &mut slot.state else { continue };
+            let probed = candidate.probe(now);
+            if let Probed::Pending(until) = probed {
+                next = earliest(next, until);
+                continue;
+            }
+            match (probed, std::mem::replace(&mut slot.state, State::Down)) {
+                (Probed::Works, State::Probing(candidate)) => {
+                    let is_known = self.role == Role::Acceptor;
+                    let health = if is_known { Health::Working } else { Health::Unconfirmed };
+                    self.activate(index, candidate.into_rail(), health);
+                }
+                (Probed::Fails(why), _) => self.on_refused(index, &why),
+                _ => {}
+            }
+        }
+        next
+    }
+
+    fn on_refused(&mut self, index: usize, why: &str) {
+        let Slot { port, tried, .. } = &self.slots[index];
+        match (port.as_ref().map(|port| &port.name), tried.len()) {
+            (Some(port), ..=1) => {
+                tracing::info!(target: "vipl::rails", "the rail on {port} is not up, as {why}")
+            }
+            (port, _) => tracing::debug!(target: "vipl::rails", port, "a rail is not up, as {why}"),
+        }
+        self.has_changed = true;
+    }
+
+    fn offer(&mut self, now: Instant) {
+        let ports = if self.has_free_port { self.driver.ports() } else { Vec::new() };
+        for port in &ports {
+            let known = self.slots.iter().position(|slot| slot.is_for(port));
+            let index = known.unwrap_or(self.slots.len());
+            if known.is_none() && index < MAX_RAILS {
+                self.slots.push(Slot::default());
+            }
+            let Some(slot) = self.slots.get_mut(index).filter(|slot| slot.is_due_for_offer(now))
+            else {
+                continue;
+            };
+            (slot.generation, slot.offered_at) = (slot.generation.wrapping_add(1), Some(now));
+            slot.on_try(port);
+            match self.driver.open(port, None) {
+                Ok(candidate) => slot.state = State::Offering(candidate),
+                Err(why) => self.on_refused(index, &why),
+            }
+        }
+    }
+
+    fn answer(&mut self) {
+        let ports = self.driver.ports();
+        while let Some((index, port)) = best_match(&self.slots, &ports) {
+            let slot = &mut self.slots[index];
+            let State::Offered(offer) = std::mem::replace(&mut slot.state, State::Down) else {
+                break;
+            };
+            slot.on_try(port);
+            match self.driver.open(port, Some(&offer)) {
+                Ok(candidate) => slot.state = State::Probing(candidate),
+                Err(why) => self.on_refused(index, &why),
+            }
+        }
+        let unanswered = self.slots.iter_mut().filter(|it| matches!(it.state, State::Offered(_)));
+        unanswered.for_each(|slot| slot.state = State::Down);
+        self.has_free_port = ports.iter().any(|port| !self.slots.iter().any(|it| it.holds(port)));
+    }
+
+    /// Until it is measured, a new rail is taken to fall as far short of its port as another does.
+    pub(super) fn activate(&mut self, index: usize, rail: D::Rail, health: Health) {
+        let speed = |slot: &Slot<D>| {
+            slot.port.as_ref().map_or(0.0, |it| f64::from(it.gigabits)).max(1.0) * 125e6
+        };
+        let other = self.slots.iter().find_map(|slot| Some((slot.working()?, speed(slot))));
+        let fractions = other.map_or([1.0; 2], |(other, speed)| {
+            [other.stream_rate, other.direct_rate].map(|rate| rate.get() / speed)
+        });
+        let rates = fractions.map(|fraction| Rate::guess(fraction * speed(&self.slots[index])));
+        self.slots[index].state = State::Up(Active::new(rail, health, rates, self.driver.now()));
+        if health == Health::Working {
+            self.on_confirmed(index);
+        }
+        self.publish();
+    }
+
+    pub(super) fn on_confirmed(&mut self, index: usize) {
+        let Slot { port: Some(port), worked_on, tried, .. } = &mut self.slots[index] else {
+            return;
+        };
+        (*worked_on, *tried) = (Some(port.name.clone()), Vec::new());
+        self.driver.on_up(port);
+    }
+}

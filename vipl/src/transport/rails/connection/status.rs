@@ -1,0 +1,125 @@
+//! The exchange of statuses.
+//!
+//! Either end drops a rail that its device has failed. One that has only stalled is dropped by the
+//! acceptor alone, on word from the requester over another rail, so the two never drop one each and
+//! leave none.
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Rails, Role};
+use crate::transport::pipe::Failure;
+use crate::transport::rails::active::Health;
+use crate::transport::rails::seam::{Candidate, Driver, Rail};
+use crate::transport::rails::slot::{Slot, State};
+use crate::transport::rails::stream::Malformed;
+use crate::transport::rails::wire::{Header, MAX_RAILS, Report, STATUS, Status, stage};
+use crate::via::rails::UNANSWERED;
+
+impl<D: Driver> Rails<D> {
+    /// Has every rail carry our status, if that has changed.
+    pub(super) fn publish(&mut self) {
+        let status = (self.slots.iter().map(Slot::report).collect(), self.has_free_port);
+        if self.status != status {
+            (self.status, self.version) = (status, self.version + 1);
+            self.slots.iter_mut().filter_map(Slot::active).for_each(|it| it.owes_status = true);
+        }
+    }
+
+    pub(super) fn send_status(&mut self, index: usize) -> Option<()> {
+        let active = self.slots[index].active().filter(|it| it.health != Health::Unconfirmed)?;
+        let status = Status { version: self.version.into(), has_free_port: self.status.1.into() };
+        // It reports nothing as read, since the rail may be one that has stalled.
+        let header = Header { offset: STATUS.into(), read: 0.into() };
+        let message = [header.as_bytes(), status.as_bytes(), self.status.0.as_bytes()].concat();
+        let room = active.rail.room(message.len(), message.len())?;
+        room[..message.len()].copy_from_slice(&message);
+        active.rail.post(message.len());
+        active.owes_status = false;
+        Some(())
+    }
+
+    /// A status has come over the rail in the place `via`.
+    pub(super) fn on_status(&mut self, via: usize, bytes: &[u8]) -> Result<(), Malformed> {
+        let (status, reports) = Status::read_from_prefix(bytes).or(Err(Malformed))?;
+        let reports = <[Report]>::ref_from_bytes(reports).or(Err(Malformed))?;
+        if reports.len() > MAX_RAILS || via >= reports.len() {
+            return Err(Malformed);
+        }
+        if status.version < self.peer_version || self.failure.is_some() {
+            return Ok(());
+        }
+        let is_new =
+            std::mem::replace(&mut self.peer_version, status.version.get()) < status.version.get();
+        match self.role {
+            Role::Acceptor => {
+                self.has_changed |= !self.has_free_port && status.has_free_port != 0;
+                self.has_free_port = status.has_free_port != 0;
+                let is_sound =
+                    reports[via].stage == stage::UP && self.slots[via].working().is_some();
+                for (index, report) in reports.iter().enumerate().take(self.slots.len()) {
+                    self.on_answer(index, report, is_sound);
+                }
+            }
+            Role::Requester if is_new => {
+                self.slots.resize_with(reports.len().max(self.slots.len()), Slot::default);
+                reports.iter().enumerate().for_each(|(index, report)| self.on_offer(index, report));
+            }
+            Role::Requester => {}
+        }
+        self.publish();
+        Ok(())
+    }
+
+    /// The requester's report on one place. It `is_sound` if it came over a rail that both trust.
+    fn on_answer(&mut self, index: usize, report: &Report, is_sound: bool) {
+        let slot = &mut self.slots[index];
+        if report.generation != slot.generation {
+            return;
+        }
+        match (std::mem::replace(&mut slot.state, State::Down), report.stage) {
+            (State::Offering(mut candidate), stage::PROBING) => {
+                candidate.connect(&report.address);
+                slot.state = State::Probing(candidate);
+            }
+            (state, _) => slot.state = state,
+        }
+        match report.stage {
+            _ if matches!(slot.state, State::Down) => {}
+            stage::DOWN => self.retire(index, Failure::Silent, "the peer has lost it"),
+            stage::STALLED if is_sound => self.retire(index, Failure::Silent, UNANSWERED),
+            _ => {}
+        }
+    }
+
+    /// The acceptor's report on one place.
+    fn on_offer(&mut self, index: usize, report: &Report) {
+        let is_later = report.generation != self.slots[index].generation;
+        if (is_later || report.stage == stage::DOWN)
+            && !matches!(self.slots[index].state, State::Down)
+        {
+            let is_stalled = self.slots[index].health() == Some(Health::Stalled);
+            self.retire(
+                index,
+                Failure::Silent,
+                if is_stalled { UNANSWERED } else { "the peer has lost it" },
+            );
+        }
+        let slot = &mut self.slots[index];
+        slot.generation = report.generation.get();
+        match (&mut slot.state, report.stage) {
+            (State::Down, stage::PROBING) if is_later => {
+                (slot.state, self.has_changed) = (State::Offered(report.address), true);
+            }
+            (State::Up(active), stage::UP | stage::STALLED)
+                if active.health == Health::Unconfirmed =>
+            {
+                active.health = Health::Working;
+                self.on_confirmed(index);
+            }
+            _ => {}
+        }
+        if report.stage == stage::STALLED {
+            self.stall(index);
+        }
+    }
+}
