@@ -8,7 +8,10 @@ carries() { (($(bytes_on "$1" "$2") > $3 + 100000)); }
 is_used() { within 30 carries "$1" "$2" "$(bytes_on "$1" "$2")"; }
 
 # all_have_said COUNT PATTERN: the three clients have, each at least that often.
-all_have_said() { ! grep -c -- "$2" client{1,2,4}.log | awk -F: -v least="$1" '$2 < least' | grep -q .; }
+all_have_said() {
+    local level
+    for level in 1 2 4; do (($(grep -c -- "$2" "client$level.log") >= $1)) || return; done
+}
 
 # RAIL_CUTS sets how many there are. The kinds take turns, and the rest is by chance. On verbs the
 # log tells of every cut, and is quicker to ask than vipl stat.
@@ -46,6 +49,20 @@ case_rails_failover_is_shown_and_logged_once() {
     mend_rail 1 silent
     hear client2 'is used again'
     is_used client2 1
+    stop_traffic 2
+}
+
+case_rails_come_back_as_the_last_one_fails() {
+    local rail
+    rail_hosts 30 30
+    traffic mixed 2
+    within 30 has_rails client2 '0 up 1 up'
+    cut_rail 1 down h1
+    goes_on 15 2
+    for rail in 0 1; do
+        cut_rail $rail down h1 && mend_rail $((1 - rail)) down h1
+        goes_on 15 2
+    done
     stop_traffic 2
 }
 

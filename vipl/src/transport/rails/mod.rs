@@ -19,3 +19,5 @@ pub(crate) use self::connection::RailId;
 pub(crate) use self::connection::{Rails, Role};
 pub(crate) use self::seam::{Candidate, Driver, Port, Rail};
 pub(crate) use self::stream::LONGEST;
+#[cfg(feature = "verbs")]
+pub(crate) use self::wire::MAX_RAILS;

@@ -38,6 +38,9 @@ pub(crate) trait Driver {
         offer: Option<&VerbsAddress>,
     ) -> Result<Self::Candidate, String>;
 
+    /// For the peer's `Rails::on_socket_status`. It may never arrive.
+    fn send_on_socket(&self, status: &[u8]);
+
     /// A rail has passed its probe.
     fn on_up(&mut self, port: &Port);
 

@@ -12,10 +12,14 @@ use crate::transport::direct::VerbsAddress;
 const RETRY: Duration = Duration::from_secs(1);
 const MAX_DOUBLINGS: u32 = 5;
 
+/// An offer to a stopped peer is taken back, as it keeps its device from being deleted.
+const OFFER_LIFE: Duration = Duration::from_secs(10);
+
 pub(super) enum State<D: Driver> {
     Down,
     /// The acceptor's offer, before the answer.
     Offering(D::Candidate),
+    Answered(D::Candidate, VerbsAddress),
     /// At the requester, before it has chosen a port.
     Offered(VerbsAddress),
     Probing(D::Candidate),
@@ -85,6 +89,19 @@ impl<D: Driver> Slot<D> {
         self.port = Some(port.clone());
     }
 
+    /// Connects an offer that has been answered, and takes back one that is too old.
+    pub(super) fn advance_offer(&mut self, now: Instant) {
+        let is_old = self.offered_at.is_some_and(|at| now >= at + OFFER_LIFE);
+        self.state = match std::mem::replace(&mut self.state, State::Down) {
+            State::Offering(_) if is_old => State::Down,
+            State::Answered(mut candidate, answer) => {
+                candidate.connect(&answer);
+                State::Probing(candidate)
+            }
+            state => state,
+        };
+    }
+
     pub(super) fn is_due_for_offer(&self, now: Instant) -> bool {
         let failures = if self.worked_on.is_some() { 0 } else { self.tried.len() as u32 };
         let gap = RETRY * (1 << failures.saturating_sub(1).min(MAX_DOUBLINGS));
@@ -95,7 +112,9 @@ impl<D: Driver> Slot<D> {
         let (stage, address) = match &self.state {
             State::Down => (stage::DOWN, None),
             State::Offered(_) => (stage::OPENING, None),
-            State::Offering(candidate) | State::Probing(candidate) => match candidate.address() {
+            State::Offering(candidate)
+            | State::Answered(candidate, _)
+            | State::Probing(candidate) => match candidate.address() {
                 None => (stage::OPENING, None),
                 address => (stage::PROBING, address),
             },

@@ -56,7 +56,7 @@ pub(crate) struct Outbound {
     next: u64,
     highest: u64,
     written: u64,
-    /// Places at which a segment is to start on that rail.
+    /// Places at which a segment is to start on that rail, also when it is sent again.
     routes: VecDeque<(u64, usize)>,
 }
 
@@ -102,16 +102,16 @@ impl Outbound {
 
     /// The most that the next segment can hold, and the rail that it is meant for.
     pub(super) fn unsent(&self) -> (usize, Option<usize>) {
-        let rail = self.routes.front().filter(|&&(at, _)| at <= self.next).map(|&(_, rail)| rail);
-        let end = self.routes.get(rail.is_some().into()).map_or(self.written, |&(at, _)| at);
-        (end.saturating_sub(self.next) as usize, rail)
+        let ahead = self.routes.partition_point(|&(at, _)| at < self.next);
+        let rail =
+            self.routes.get(ahead).filter(|&&(at, _)| at == self.next).map(|&(_, rail)| rail);
+        let end =
+            self.routes.get(ahead + usize::from(rail.is_some())).map_or(self.written, |it| it.0);
+        ((end - self.next) as usize, rail)
     }
 
     /// Fills `segment` with the next bytes.
     pub(super) fn take(&mut self, segment: &mut [u8]) {
-        if self.routes.front().is_some_and(|&(at, _)| at <= self.next) {
-            self.routes.pop_front();
-        }
         let first = self.ring.run(self.next, segment.len());
         let (head, tail) = segment.split_at_mut(first.len());
         head.copy_from_slice(first);
@@ -131,6 +131,9 @@ impl Outbound {
         }
         self.released = self.released.max(position);
         self.next = self.next.max(position);
+        while self.routes.front().is_some_and(|&(at, _)| at < position) {
+            self.routes.pop_front();
+        }
         Ok(())
     }
 }

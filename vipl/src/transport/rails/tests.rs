@@ -55,6 +55,8 @@ struct Fabric {
     has_subnets: bool,
     pairs: Vec<QueuePair>,
     failovers: [usize; 2],
+    /// For each end, what the socket has brought. `None` while it is cut.
+    socket: Option<[VecDeque<Vec<u8>>; 2]>,
 }
 
 impl Fabric {
@@ -166,6 +168,14 @@ impl Driver for Host {
         let mut pair = Pair { fabric, number, is_answer, connected_at: None, room, input };
         offer.into_iter().for_each(|offer| pair.connect(offer));
         Ok(pair)
+    }
+
+    fn send_on_socket(&self, status: &[u8]) {
+        self.0
+            .borrow_mut()
+            .socket
+            .iter_mut()
+            .for_each(|ends| ends[1 - self.1].push_back(status.into()));
     }
 
     fn on_up(&mut self, _: &Port) {}
@@ -289,7 +299,8 @@ impl World {
     fn plugged(speeds: &[usize], plugged: [&[usize]; 2], has_subnets: bool) -> Self {
         let (now, cables) = (Instant::now(), speeds.iter().map(|&speed| (speed, None)).collect());
         let (plugged, pairs) = (plugged.map(Vec::from), Vec::new());
-        let fabric = Fabric { now, cables, plugged, has_subnets, pairs, failovers: [0; 2] };
+        let fabric =
+            Fabric { now, cables, plugged, has_subnets, pairs, failovers: [0; 2], socket: None };
         let fabric = Rc::new(RefCell::new(fabric));
         let mut hosts = [0, 1].map(|end| Host(fabric.clone(), end));
         let ports = [0, 1].map(|end| fabric.borrow().port(end, 0));
@@ -316,6 +327,9 @@ impl World {
         let now = self.fabric.borrow().now;
         for (index, end) in self.ends.iter_mut().enumerate() {
             let Some(load) = self.loads[index] else { continue };
+            let statuses =
+                self.fabric.borrow_mut().socket.as_mut().map(|it| std::mem::take(&mut it[index]));
+            statuses.into_iter().flatten().for_each(|status| end.on_socket_status(&status));
             end.poll();
             // Both ways of reading and of writing take turns, so that each meets the ring's end.
             while let Some(record) = end.inbound.peek(LONGEST - 3) {
@@ -464,6 +478,50 @@ fn the_connection_is_lost_with_its_last_rail_and_outlasts_a_short_loss_of_all() 
 }
 
 #[test]
+fn a_rail_that_comes_back_as_the_last_one_fails_takes_over() {
+    for fault in [Fault::LinkDown, Fault::Silent, Fault::Deleted(0), Fault::Deleted(1)] {
+        let mut world = World::new(&[1000; 2]);
+        world.fabric.borrow_mut().socket = Some(Default::default());
+        world.loads = [Some(500); 2];
+        for turn in 0..20 {
+            world.fabric.borrow_mut().cut(turn % 2, fault);
+            world.fabric.borrow_mut().cables[1 - turn % 2].1 = None;
+            world.run(4500 + 113 * turn);
+            let silence = world.fabric.borrow().now - world.last_read;
+            assert!(world.has_rails(1) && silence < 100 * STEP, "{fault:?}, turn {turn}");
+        }
+    }
+}
+
+#[test]
+fn a_host_that_dies_at_any_step_of_adding_a_rail_is_lost() {
+    for (steps, dead) in (0..12).flat_map(|steps| [(steps, 0), (steps, 1)]) {
+        let mut world = World::plugged(&[1000; 2], [&[0, 1]; 2], true);
+        world.run(steps);
+        world.loads[dead] = None;
+        (0..2).for_each(|cable| world.fabric.borrow_mut().cut(cable, Fault::Silent));
+        world.run(9000);
+        assert_eq!(world.failures()[1 - dead], Some(Failure::Silent), "after {steps} steps");
+    }
+}
+
+#[test]
+fn a_routed_byte_arrives_only_with_its_rail() {
+    let mut world = World::new(&[1000; 3]);
+    let rails = &mut world.ends[0];
+    rails.outbound.route_next(2);
+    rails.outbound.reserve(4).unwrap().copy_from_slice(pattern(0, 4));
+    rails.outbound.commit(4);
+    rails.transmit();
+    // It is sent again at the stall of another.
+    world.fabric.borrow_mut().cut(1, Fault::LinkDown);
+    world.run(20);
+    let received: Vec<_> =
+        world.ends[1].reports().iter().map(|it| it.bytes_received != 0).collect();
+    assert_eq!((world.ends[1].inbound.available(), received), (4, vec![false, false, true]));
+}
+
+#[test]
 fn a_stopped_peer_costs_no_rail() {
     for stopped in 0..2 {
         let mut world = World::new(&[1000; 2]);
@@ -495,7 +553,8 @@ fn a_senseless_message_is_malformed() {
         [header(1 << 20, 0), vec![1]].concat(),
         [header(u64::MAX - 1, 0), vec![1; 9]].concat(),
         [header(u64::MAX, 0), vec![1; 20]].concat(),
-        [header(u64::MAX, 0), vec![1; 9 + 17 * 56]].concat(),
+        [header(u64::MAX, 0), vec![0xff; 9 + 48]].concat(),
+        [header(u64::MAX, 0), vec![1; 9 + 17 * 48]].concat(),
     ];
     for message in messages {
         let mut world = World::new(&[1000; 2]);

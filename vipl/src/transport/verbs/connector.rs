@@ -36,6 +36,13 @@ impl Connector {
         self.queue.parker.unpark();
         Ok(())
     }
+
+    /// Drops the jobs that have not begun, and does not wait for one that has.
+    pub(super) fn close(&self) {
+        self.queue.is_closed.store(true, Relaxed);
+        self.queue.jobs.lock().clear();
+        self.queue.parker.unpark();
+    }
 }
 
 impl Queue {
@@ -52,8 +59,7 @@ impl Queue {
 
 impl Drop for Connector {
     fn drop(&mut self) {
-        self.queue.is_closed.store(true, Relaxed);
-        self.queue.parker.unpark();
+        self.close();
         self.thread.take().into_iter().for_each(Thread::join);
     }
 }

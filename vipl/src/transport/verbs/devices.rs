@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::address::Revision;
 use super::candidate::Candidate;
+use super::connector::Connector;
 use super::device::{OpenDevice, Tokens};
 use super::ports::{self, LinkLayer, PortName, Source, System};
 use super::rail::Rail;
@@ -25,6 +26,8 @@ pub(super) struct Devices {
     settings: VerbsSettings,
     pub(super) selection: Selection,
     open: FxHashMap<String, OpenDevice>,
+    /// That of the device that failed last. Joining it at once would hold up the failover.
+    closed: Connector,
 }
 
 impl Devices {
@@ -34,7 +37,14 @@ impl Devices {
         settings: VerbsSettings,
         selection: Selection,
     ) -> Self {
-        Self { poller: poller.clone(), tokens, settings, selection, open: FxHashMap::default() }
+        Self {
+            poller: poller.clone(),
+            tokens,
+            settings,
+            selection,
+            open: FxHashMap::default(),
+            closed: Connector::default(),
+        }
     }
 
     /// Of sources that all fail, the best one's failure is told.
@@ -142,12 +152,16 @@ impl Devices {
 
     /// If the token is one of ours, adds those of the VIs and attempts that have work.
     pub(super) fn on_event(&mut self, token: Token, due: &mut Vec<Token>) {
-        let Self { tokens, open, selection, .. } = self;
+        let Self { tokens, open, selection, closed, .. } = self;
         if [tokens.completions, tokens.wakeups, tokens.events].contains(&token) {
             open.retain(|_, device| {
                 let event = device.on_event(token, *tokens, due);
                 if event != DeviceEvent::None {
                     selection.forget_ports();
+                }
+                if event == DeviceEvent::Failed {
+                    *closed = std::mem::take(&mut device.connector);
+                    closed.close();
                 }
                 event != DeviceEvent::Failed
             });

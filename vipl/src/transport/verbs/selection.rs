@@ -97,9 +97,8 @@ impl Selection {
 
     /// Each of them that can be used now, or why it cannot.
     pub(super) fn read_rails(&self) -> Vec<Result<Source, String>> {
-        let (Some(rails), all) = (&self.rails, interfaces::list().unwrap_or_default()) else {
-            return Vec::new();
-        };
+        let Some(rails) = &self.rails else { return Vec::new() };
+        let all = interfaces::list().unwrap_or_default();
         let read = |name: PortName| {
             let (port, (device, number)) = (read_ports(Some(&name))?.0.remove(0), &name);
             let is_whole = self.named.as_ref() == Some(&name) || rails.has_port(device, *number);

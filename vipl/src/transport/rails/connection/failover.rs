@@ -13,10 +13,21 @@ use crate::transport::rails::slot::{Slot, State};
 const CHECK_BUSY: Duration = Duration::from_millis(100);
 const CHECK_IDLE: Duration = Duration::from_secs(1);
 
+/// How long a connection may have no rail that works, as one may just have come back. It is about
+/// what a device allows a single path.
+const WITHOUT_RAILS: Duration = Duration::from_secs(4);
+
 impl<D: Driver> Rails<D> {
     /// Says when it is next needed. The connection `is_busy` if more than the stream is under way.
     pub(crate) fn check(&mut self, now: Instant, is_busy: bool) -> Deadline {
+        if let Some(since) = self.without_rails_since
+            && now >= since + WITHOUT_RAILS
+            && self.slots.iter().all(|slot| slot.health().is_none())
+        {
+            self.fail(self.last_failure);
+        }
         let is_busy = is_busy
+            || self.without_rails_since.is_some()
             || self.outbound.unsent().0 != 0
             || self.slots.iter().filter_map(Slot::working).any(Active::has_data_in_flight);
         let period = if is_busy { CHECK_BUSY } else { CHECK_IDLE };
@@ -27,8 +38,7 @@ impl<D: Driver> Rails<D> {
                 self.slots.iter().filter_map(|slot| Some(slot.working()?.stream_rate.get()));
             let best = rates.fold(0.0, f64::max);
             for index in 0..self.slots.len() {
-                let active =
-                    self.slots[index].active().filter(|it| it.health != Health::Unconfirmed);
+                let active = self.slots[index].active();
                 let Some(active) = active.filter(|_| self.failure.is_none()) else { continue };
                 if is_busy && active.health == Health::Working && !active.has_data_in_flight() {
                     active.stream_rate.on_passed_over(best);
@@ -66,7 +76,7 @@ impl<D: Driver> Rails<D> {
         self.publish();
     }
 
-    /// Ends whatever is in a place. If that was the last rail, the connection has that failure.
+    /// Ends whatever is in a place. If no rail takes over, the connection will have that failure.
     pub(super) fn retire(&mut self, index: usize, failure: Failure, why: &str) {
         // A status that comes with the last of its input is older than the reason for this.
         let version = std::mem::replace(&mut self.peer_version, u64::MAX);
@@ -75,10 +85,10 @@ impl<D: Driver> Rails<D> {
         let state = std::mem::replace(&mut self.slots[index].state, State::Down);
         self.has_changed = true;
         let State::Up(Active { health, .. }) = state else { return self.publish() };
-        if self.slots.iter().all(|slot| slot.health().is_none()) {
-            self.failure.get_or_insert(failure);
-        } else if let (Some(port), Health::Working | Health::Stalled) =
-            (&self.slots[index].port, health)
+        self.last_failure = failure;
+        if let Some(port) = &self.slots[index].port
+            && health != Health::Unconfirmed
+            && self.slots.iter().any(|slot| slot.health().is_some())
         {
             self.driver.on_failover(port, why);
         }

@@ -51,6 +51,11 @@ pub(crate) struct Rails<D: Driver> {
     /// The ports are to be looked at before the next check.
     has_changed: bool,
     checked_at: Option<Instant>,
+    without_rails_since: Option<Instant>,
+    /// The peer has sent a status through the socket, and none over a sound rail since.
+    peer_uses_socket: bool,
+    /// That of the rail that was given up last.
+    last_failure: Failure,
     failure: Option<Failure>,
     driver: D,
 }
@@ -73,6 +78,9 @@ impl<D: Driver> Rails<D> {
             has_free_port: true,
             has_changed: true,
             checked_at: None,
+            without_rails_since: None,
+            peer_uses_socket: false,
+            last_failure: Failure::Silent,
             failure,
             driver,
         };
@@ -135,7 +143,7 @@ impl<D: Driver> Rails<D> {
             } else {
                 let body = body.to_vec();
                 active.rail.consume();
-                self.on_status(index, &body)?;
+                self.on_status(Some(index), &body)?;
             }
         }
         Ok(())

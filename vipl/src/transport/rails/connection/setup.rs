@@ -67,6 +67,7 @@ impl<D: Driver> Rails<D> {
     }
 
     fn offer(&mut self, now: Instant) {
+        self.slots.iter_mut().for_each(|slot| slot.advance_offer(now));
         let ports = if self.has_free_port { self.driver.ports() } else { Vec::new() };
         for port in &ports {
             let known = self.slots.iter().position(|slot| slot.is_for(port));

@@ -2,14 +2,15 @@
 //!
 //! Either end drops a rail that its device has failed. One that has only stalled is dropped by the
 //! acceptor alone, on word from the requester over another rail, so the two never drop one each and
-//! leave none.
+//! leave none. While no rail works, statuses also go through the handshake's socket, so that one
+//! which has come back can be set up.
 
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Rails, Role};
 use crate::transport::pipe::Failure;
 use crate::transport::rails::active::Health;
-use crate::transport::rails::seam::{Candidate, Driver, Rail};
+use crate::transport::rails::seam::{Driver, Rail};
 use crate::transport::rails::slot::{Slot, State};
 use crate::transport::rails::stream::Malformed;
 use crate::transport::rails::wire::{Header, MAX_RAILS, Report, STATUS, Status, stage};
@@ -18,19 +19,40 @@ use crate::via::rails::UNANSWERED;
 impl<D: Driver> Rails<D> {
     /// Has every rail carry our status, if that has changed.
     pub(super) fn publish(&mut self) {
+        let has_rail = self.slots.iter().any(|slot| slot.working().is_some());
+        self.without_rails_since =
+            (!has_rail).then(|| self.without_rails_since.unwrap_or_else(|| self.driver.now()));
         let status = (self.slots.iter().map(Slot::report).collect(), self.has_free_port);
         if self.status != status {
             (self.status, self.version) = (status, self.version + 1);
             self.slots.iter_mut().filter_map(Slot::active).for_each(|it| it.owes_status = true);
+            if !has_rail || self.peer_uses_socket {
+                self.driver.send_on_socket(&self.encoded_status());
+            }
         }
     }
 
-    pub(super) fn send_status(&mut self, index: usize) -> Option<()> {
-        let active = self.slots[index].active().filter(|it| it.health != Health::Unconfirmed)?;
+    fn encoded_status(&self) -> Vec<u8> {
         let status = Status { version: self.version.into(), has_free_port: self.status.1.into() };
+        [status.as_bytes(), self.status.0.as_bytes()].concat()
+    }
+
+    pub(crate) fn on_socket_status(&mut self, bytes: &[u8]) {
+        // Our last one may be on a rail that has been cut.
+        if !std::mem::replace(&mut self.peer_uses_socket, true) {
+            self.driver.send_on_socket(&self.encoded_status());
+        }
+        if self.on_status(None, bytes).is_err() {
+            self.fail(Failure::Malformed);
+        }
+        self.transmit();
+    }
+
+    pub(super) fn send_status(&mut self, index: usize) -> Option<()> {
         // It reports nothing as read, since the rail may be one that has stalled.
         let header = Header { offset: STATUS.into(), read: 0.into() };
-        let message = [header.as_bytes(), status.as_bytes(), self.status.0.as_bytes()].concat();
+        let message = [header.as_bytes(), &self.encoded_status()].concat();
+        let active = self.slots[index].active().filter(|it| it.health != Health::Unconfirmed)?;
         let room = active.rail.room(message.len(), message.len())?;
         room[..message.len()].copy_from_slice(&message);
         active.rail.post(message.len());
@@ -38,11 +60,15 @@ impl<D: Driver> Rails<D> {
         Some(())
     }
 
-    /// A status has come over the rail in the place `via`.
-    pub(super) fn on_status(&mut self, via: usize, bytes: &[u8]) -> Result<(), Malformed> {
+    /// A status has come over the rail in the place `via`, or else through the socket.
+    pub(super) fn on_status(&mut self, via: Option<usize>, bytes: &[u8]) -> Result<(), Malformed> {
         let (status, reports) = Status::read_from_prefix(bytes).or(Err(Malformed))?;
         let reports = <[Report]>::ref_from_bytes(reports).or(Err(Malformed))?;
-        if reports.len() > MAX_RAILS || via >= reports.len() {
+        // The highest version is what `retire` keeps statuses out with.
+        if reports.len() > MAX_RAILS
+            || status.version == u64::MAX
+            || via.is_some_and(|via| via >= reports.len())
+        {
             return Err(Malformed);
         }
         if status.version < self.peer_version || self.failure.is_some() {
@@ -50,12 +76,14 @@ impl<D: Driver> Rails<D> {
         }
         let is_new =
             std::mem::replace(&mut self.peer_version, status.version.get()) < status.version.get();
+        let is_sound = via.is_some_and(|via| {
+            reports[via].stage == stage::UP && self.slots[via].working().is_some()
+        });
+        self.peer_uses_socket &= !is_sound;
         match self.role {
             Role::Acceptor => {
                 self.has_changed |= !self.has_free_port && status.has_free_port != 0;
                 self.has_free_port = status.has_free_port != 0;
-                let is_sound =
-                    reports[via].stage == stage::UP && self.slots[via].working().is_some();
                 for (index, report) in reports.iter().enumerate().take(self.slots.len()) {
                     self.on_answer(index, report, is_sound);
                 }
@@ -77,9 +105,8 @@ impl<D: Driver> Rails<D> {
             return;
         }
         match (std::mem::replace(&mut slot.state, State::Down), report.stage) {
-            (State::Offering(mut candidate), stage::PROBING) => {
-                candidate.connect(&report.address);
-                slot.state = State::Probing(candidate);
+            (State::Offering(candidate), stage::PROBING) => {
+                (slot.state, self.has_changed) = (State::Answered(candidate, report.address), true);
             }
             (state, _) => slot.state = state,
         }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use crate::os::socket::Socket;
 use crate::os::sync::Lock;
 use crate::transport::direct::{Probed, VerbsAddress, VerbsAttempt};
 use crate::transport::pipe::Failure;
@@ -29,6 +30,7 @@ pub(super) struct Driver {
     /// They go with their progress thread, which alone opens rails.
     pub(super) devices: Weak<Lock<Devices>>,
     pub(super) attempt: VerbsAttempt,
+    pub(super) socket: Arc<Socket>,
 }
 
 impl Driver {
@@ -69,6 +71,11 @@ impl rails::Driver for Driver {
         Ok(rail)
     }
 
+    /// The few that are sent while no rail works are far less than the socket's buffer.
+    fn send_on_socket(&self, status: &[u8]) {
+        let _ = self.socket.send(&[&(status.len() as u16).to_le_bytes(), status].concat());
+    }
+
     fn on_up(&mut self, port: &Port) {
         log_up(&self.describe(port));
     }
@@ -104,9 +111,9 @@ impl NewRail {
         };
         let (device, stage) = (candidate.source.port.name.0.clone(), Arc::downgrade(&self.stage));
         let job = move || {
-            let Some(stage) = stage.upgrade() else { return };
+            let Some(shared) = stage.upgrade() else { return };
             let (connected, inbox) = (connect(&mut candidate), candidate.member().inbox.clone());
-            *stage.lock() = match connected {
+            *shared.lock() = match connected {
                 Ok(()) => Stage::Ready(candidate),
                 Err(why) => Stage::Failed(why, Some(candidate)),
             };
@@ -135,6 +142,10 @@ impl rails::Candidate for NewRail {
     fn probe(&mut self, now: Instant) -> Probed {
         match &mut *self.stage.lock() {
             Stage::Ready(candidate) => candidate.probe(now),
+            // The job has the only weak reference, and is dropped with its device.
+            Stage::Connecting if Arc::weak_count(&self.stage) == 0 => {
+                Probed::Fails("its device has gone".into())
+            }
             Stage::Connecting => Probed::Pending(None),
             Stage::Failed(why, candidate) => {
                 *candidate = None;

@@ -4,7 +4,7 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
 use crate::transport::direct::RemoteKey;
-use crate::transport::rails::RailId;
+use crate::transport::rails::{MAX_RAILS, RailId};
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
@@ -43,7 +43,7 @@ pub(super) struct Answer {
 }
 
 pub(super) enum Notice {
-    /// It goes on that rail, behind a write. Only a completion of the same device shows the target
+    /// It goes on that rail, behind a write or a send. Only a completion of the same device shows the target
     /// that what the device has acknowledged has reached memory.
     Mark(RailName),
     /// A transfer on that rail was given up, and no late packet of it may land from here on.
@@ -68,7 +68,9 @@ impl Notice {
         Some(match kind {
             1 => Self::Mark(RailName::read_from_bytes(bytes).ok()?),
             2 => Self::Fence(RailName::read_from_bytes(bytes).ok()?),
-            3 => Self::Questions(<[Question]>::ref_from_bytes(bytes).ok()?.into()),
+            3 => Self::Questions(
+                <[Question]>::ref_from_bytes(bytes).ok().filter(|it| it.len() <= MAX_RAILS)?.into(),
+            ),
             4 => Self::Answers(<[Answer]>::ref_from_bytes(bytes).ok()?.into()),
             _ => return None,
         })

@@ -32,7 +32,8 @@ pub(in crate::transport::verbs) struct RailsPipe {
     stripe: Stripe,
     /// Its end is the news of death. It may be cut like a rail, and is then done without.
     socket: Watched<Arc<Socket>>,
-    is_socket_lost: bool,
+    /// What has come through it of a status. `None` once it is lost.
+    socket_input: Option<Vec<u8>>,
     /// The length of what `peek` gave, with its prefix.
     peeked: usize,
     /// Set once all the input from before a failure has been read.
@@ -49,14 +50,15 @@ impl RailsPipe {
         // The rails tell of a dead host, and an idle socket outlasts a cut of any length.
         socket.stop_keepalive();
         let attempt = VerbsAttempt { token: vi, allows_tcp: true, ..first.attempt };
-        let driver = Driver { devices: Arc::downgrade(devices), attempt };
+        let driver =
+            Driver { devices: Arc::downgrade(devices), socket: Arc::clone(&socket), attempt };
         let role = if first.is_requester() { Role::Requester } else { Role::Acceptor };
         let rails = Rails::new(driver, role, port_of(&first.source), first.into_rail());
         Self {
             rails,
             stripe: Stripe::default(),
             socket,
-            is_socket_lost: false,
+            socket_input: Some(Vec::new()),
             peeked: 0,
             failure: None,
         }
@@ -114,19 +116,27 @@ impl RailsPipe {
         self.failure = self.failure.or(self.rails.failure());
     }
 
-    /// A reset may only mean that the peer's socket was cut. A process that ends sends none, as it
-    /// has no input left unread.
+    /// A reset may only mean that the peer's socket was cut. A process that ends sends one only if it
+    /// has a status unread, and the rails then find it gone.
     fn check_socket(&mut self) {
-        if self.is_socket_lost {
-            return;
-        }
-        match self.socket.receive(&mut [0]) {
+        let Some(input) = &mut self.socket_input else { return };
+        let mut bytes = [0; LONGEST];
+        match self.socket.receive(&mut bytes) {
             Err(error) if would_block(&error) => return,
             Err(_) => {}
             Ok(0) => self.rails.fail(Failure::HungUp),
-            Ok(_) => self.rails.fail(Failure::Malformed),
+            Ok(count) => {
+                input.extend(&bytes[..count]);
+                while let Some((&len, rest)) = input.split_first_chunk()
+                    && let Some(status) = rest.get(..u16::from_le_bytes(len).into())
+                {
+                    self.rails.on_socket_status(status);
+                    input.drain(..len.len() + status.len());
+                }
+                return;
+            }
         }
-        self.is_socket_lost = true;
+        self.socket_input = None;
         self.socket.watch(QUIET);
     }
 }

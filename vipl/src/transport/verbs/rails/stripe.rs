@@ -263,8 +263,7 @@ impl Stripe {
                     let (sent, received) =
                         if *opcode == Opcode::Read { (0, len) } else { (len, 0) };
                     rails.count(id, sent, received);
-                    self.notices
-                        .extend((*opcode == Opcode::Write).then(|| Notice::Mark(id.into())));
+                    self.notices.extend((*opcode != Opcode::Read).then(|| Notice::Mark(id.into())));
                 }
             }
             false
