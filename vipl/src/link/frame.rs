@@ -97,26 +97,21 @@ impl Header {
     }
 
     /// How many bytes come with the frame, in its record or as bulk.
-    #[inline]
+    #[inline(always)]
     pub(super) fn payload_len(&self) -> usize {
         match self.kind {
-            kind::SEND | kind::WRITE if self.has(flag::PLACED) => 0,
-            kind::WRITE if self.has(flag::BODY_PLACED) => self.last_word_len(),
-            kind::SEND | kind::WRITE => self.len(),
+            kind::WRITE if self.has(flag::BODY_PLACED) && !self.has(flag::PLACED) => {
+                last_word_len(self.remote())
+            }
+            kind::SEND | kind::WRITE if !self.has(flag::PLACED) => self.len(),
             kind::REPLY | kind::KEY => self.len(),
             kind::FETCH_ADD | kind::COMPARE_SWAP => size_of::<Operands>(),
             _ => 0,
         }
     }
 
-    /// The address is not checked yet, and may be any.
-    #[cold]
-    fn last_word_len(&self) -> usize {
-        Span::new(self.number.get() as usize % 8, self.len()).split_last_word().1.len
-    }
-
     /// What a request takes from the window: about what it costs to hold.
-    #[inline]
+    #[inline(always)]
     pub(super) fn cost(&self) -> u32 {
         128 + self.payload_len() as u32
     }
@@ -175,6 +170,12 @@ impl Header {
             unsafe { room.copy_from(Span::of(bytes)) };
         })
     }
+}
+
+/// The address is not checked yet, and may be any.
+#[inline(always)]
+fn last_word_len(remote: Span) -> usize {
+    Span::new(remote.address % 8, remote.len).split_last_word().1.len
 }
 
 #[derive(Clone, Copy)]
