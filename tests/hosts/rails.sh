@@ -9,7 +9,7 @@ add_device() { rdma link add "$1-rxe$2" type rxe netdev "$1-eth$2"; }
 
 remove_cables() {
     local name n
-    for name in "${!pids[@]}"; do ! is_alive "$name" || end "$name"; done
+    for name in "${!pids[@]}"; do end "$name" 2>/dev/null || true; done
     for n in 0 1; do ip link delete "h1-eth$n"; done
     tc qdisc delete dev lo root 2>/dev/null || true
     within 20 has_no_devices

@@ -28,8 +28,10 @@ fn post<const IS_SEND: bool>(
     // SAFETY: as the crate's contract says of registered memory.
     let inline =
         || unsafe { provider::post_inline(vi, queue, descriptor?, region) }.then_some(VIP_SUCCESS);
-    call::inline(name, inline)
-        .unwrap_or_else(|| post_in_full(vi, descriptor.map_or(0, |it| it.0), region, queue))
+    call::inline(name, inline).unwrap_or_else(|| {
+        unlikely();
+        post_in_full::<IS_SEND>(vi, descriptor.map_or(0, |it| it.0), region)
+    })
 }
 
 fn post_atomic(vi: Handle, descriptor: Posting, region: VIP_MEM_HANDLE) -> VIP_RETURN {
@@ -40,21 +42,25 @@ fn post_atomic(vi: Handle, descriptor: Posting, region: VIP_MEM_HANDLE) -> VIP_R
     })
 }
 
-/// The arguments stay in the registers that they came in.
+/// Marks the rarer branch. What it leads to is all that TCP and verbs use, so that is not cold itself.
 #[cold]
+#[inline]
+fn unlikely() {}
+
+/// The arguments stay in the registers that they came in.
 #[inline(never)]
-fn post_in_full(
+fn post_in_full<const IS_SEND: bool>(
     vi: Handle,
     address: usize,
     region: VIP_MEM_HANDLE,
-    queue: WorkQueue,
 ) -> VIP_RETURN {
-    call::data(if queue == Send { "VipPostSend" } else { "VipPostRecv" }, || {
+    let (name, queue) = if IS_SEND { ("VipPostSend", Send) } else { ("VipPostRecv", Recv) };
+    call::data(name, || {
         let descriptor =
             (address != 0).then_some(DescriptorAddress(address)).ok_or_else(null_pointer)?;
         if queue == Send {
             // SAFETY: as the crate's contract says of registered memory.
-            tsan::will_send(|| unsafe { provider::sources(vi, descriptor, region) });
+            tsan::will_send(move || unsafe { provider::sources(vi, descriptor, region) });
         }
         tsan::before_post(vi, queue);
         // SAFETY: as the crate's contract says of registered memory.
@@ -97,13 +103,15 @@ fn dequeue(
 fn done<const IS_SEND: bool>(vi: Handle, output: Output) -> VIP_RETURN {
     let (name, queue) = if IS_SEND { ("VipSendDone", Send) } else { ("VipRecvDone", Recv) };
     let inline = || Some(hand_over(&output.optional()?, provider::done_inline(vi, queue)?));
-    call::inline(name, inline).unwrap_or_else(|| done_in_full(vi, output, queue))
+    call::inline(name, inline).unwrap_or_else(|| {
+        unlikely();
+        done_in_full::<IS_SEND>(vi, output)
+    })
 }
 
-#[cold]
 #[inline(never)]
-fn done_in_full(vi: Handle, output: Output, queue: WorkQueue) -> VIP_RETURN {
-    let name = if queue == Send { "VipSendDone" } else { "VipRecvDone" };
+fn done_in_full<const IS_SEND: bool>(vi: Handle, output: Output) -> VIP_RETURN {
+    let (name, queue) = if IS_SEND { ("VipSendDone", Send) } else { ("VipRecvDone", Recv) };
     dequeue(name, (vi, queue), output, || provider::done(vi, queue))
 }
 

@@ -10,7 +10,7 @@ is_used() { within 30 carries "$1" "$2" "$(bytes_on "$1" "$2")"; }
 # all_have_said COUNT PATTERN: the three clients have, each at least that often.
 all_have_said() {
     local level
-    for level in 1 2 4; do (($(grep -c -- "$2" "client$level.log") >= $1)) || return; done
+    for level in 1 2 4; do (($(grep -c -- "$2" "client$level.log" || true) >= $1)) || return; done
 }
 
 # RAIL_CUTS sets how many there are. The kinds take turns, and the rest is by chance. On verbs the

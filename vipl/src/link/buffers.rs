@@ -16,7 +16,7 @@ impl Buffers {
         self.regions.clear();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, region: MemHandle, span: Span) {
         if span.len != 0 {
             self.cursor.push(span);

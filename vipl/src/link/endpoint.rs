@@ -223,7 +223,7 @@ impl Endpoint {
 
     /// The oldest unfinished descriptor. If its own memory may no longer be touched, it has now
     /// finished without a status: as flushed, or else with a protection fault.
-    #[inline]
+    #[inline(always)]
     fn reopen_head(
         &mut self,
         queue: WorkQueue,
@@ -243,7 +243,7 @@ impl Endpoint {
     }
 
     /// Finishes the oldest unfinished descriptor of the send queue. False if it failed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_send(&mut self, outcome: Result<u32, Fault>) -> bool {
         let Ok(length) = outcome.map_err(|fault| self.fail(WorkQueue::Send, fault)) else {
             return false;

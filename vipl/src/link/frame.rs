@@ -147,7 +147,7 @@ impl Header {
 
     /// Writes a record: this header, then `inline` bytes that `fill` provides. False if the pipe
     /// has no room for it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(&self, pipe: &mut dyn Pipe, inline: usize, fill: impl FnOnce(Span)) -> bool {
         let Some(room) = pipe.reserve(HEADER + inline) else { return false };
         // SAFETY: the pipe has lent room for at least a header.

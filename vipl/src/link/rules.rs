@@ -137,7 +137,7 @@ pub(super) fn check_send(
 }
 
 /// Checks a descriptor that is on the send queue, and lists its buffers.
-#[inline]
+#[inline(always)]
 pub(super) fn list_send(
     endpoint: &mut Endpoint,
     posted: Posted,

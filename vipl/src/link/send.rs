@@ -305,7 +305,7 @@ impl Sender {
     }
 
     /// Writes a frame whose payload, if it has one, is in `staging`.
-    #[inline]
+    #[inline(always)]
     fn write_frame(&mut self, pipe: &mut AnyPipe, header: Header) -> bool {
         let fits = HEADER + header.payload_len() <= pipe.record_limit();
         let written =
@@ -321,7 +321,7 @@ impl Sender {
     }
 
     /// Starts the next descriptor, if nothing holds it back.
-    #[inline]
+    #[inline(always)]
     fn start_next(&mut self, endpoint: &mut Endpoint, flow: &mut Flow, pipe: &mut AnyPipe) -> bool {
         let Some(posted) = self.in_flight.next(endpoint) else { return false };
         if self.is_halted || self.in_flight.has_failed() || self.direct.is_asking() {
@@ -369,7 +369,7 @@ impl Sender {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_request(
         &mut self,
         endpoint: &Endpoint,
@@ -400,7 +400,7 @@ impl Sender {
         self.started(completes_on, Some(flow.requests()), Ok(request.length.get()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn started(
         &mut self,
         completes_on: CompletesOn,

@@ -63,7 +63,7 @@ impl Span {
     ///
     /// # Safety
     /// `self` is writable and `from` is readable.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn copy_from(self, from: Self) -> usize {
         let count = self.len.min(from.len);
         let (to, from) = (self.pointer(), from.pointer());
@@ -198,7 +198,7 @@ impl Cursor {
     ///
     /// # Safety
     /// The rest of the list is readable and `to` is writable.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn gather(&mut self, to: Span) -> usize {
         // SAFETY: as the caller promises.
         self.walk(to, |span, to| unsafe { to.copy_from(span) })
@@ -217,13 +217,13 @@ impl Cursor {
     ///
     /// # Safety
     /// The rest of the list is writable and `from` is readable.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn scatter(&mut self, from: Span) -> usize {
         // SAFETY: as the caller promises.
         self.walk(from, |span, from| unsafe { span.copy_from(from) })
     }
 
-    #[inline]
+    #[inline(always)]
     fn walk(&mut self, other: Span, copy: impl Fn(Span, Span) -> usize) -> usize {
         let mut moved = 0;
         while moved < other.len

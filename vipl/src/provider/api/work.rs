@@ -16,7 +16,7 @@ use crate::via::attributes::WorkQueue;
 use crate::via::descriptor::{DescriptorAddress, control};
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
-use crate::via::path::Path;
+use crate::via::path::{Path, unlikely};
 use crate::via::pins::Pins;
 use crate::via::region::MemHandle;
 
@@ -66,10 +66,10 @@ pub(crate) unsafe fn post_in(
     {
         return Ok(());
     }
+    unlikely();
     post_general(vi, descriptor, region, queue)
 }
 
-#[cold]
 #[inline(never)]
 fn post_general(
     vi: Handle,

@@ -45,7 +45,11 @@ impl Vi {
         region: u64,
     ) -> bool {
         let is_plain = match queue {
-            WorkQueue::Send => self.completions.of(queue).is_quiet() && !self.is_due_to_poll(),
+            WorkQueue::Send => {
+                matches!(&self.connection, Connection::Connected(open) if open.link.is_idle())
+                    && self.completions.of(queue).is_quiet()
+                    && !self.is_due_to_poll()
+            }
             WorkQueue::Recv => self.endpoint.pool.is_none(),
         };
         // With earlier sends still to dequeue it is a stream, and an unarmed VI is soon served.

@@ -465,13 +465,13 @@ fn nothing_has_departed_before_it_has_arrived() {
 fn the_connection_is_lost_with_its_last_rail_and_outlasts_a_short_loss_of_all() {
     let mut world = World::new(&[1000; 2]);
     world.loads = [Some(500); 2];
-    for milliseconds in [2000, 5000] {
+    for milliseconds in [2000, 9000] {
         (0..2).for_each(|cable| world.fabric.borrow_mut().cut(cable, Fault::Silent));
         world.run(milliseconds);
         (0..2).for_each(|cable| world.fabric.borrow_mut().cables[cable].1 = None);
         let before = world.read;
         world.run(3000);
-        let is_lost = milliseconds == 5000;
+        let is_lost = milliseconds == 9000;
         assert_eq!(world.failures(), [is_lost.then_some(Failure::Silent); 2]);
         assert_eq!(world.has_rails(2) && world.read[0] > before[0], !is_lost);
     }
@@ -500,7 +500,7 @@ fn a_host_that_dies_at_any_step_of_adding_a_rail_is_lost() {
         world.run(steps);
         world.loads[dead] = None;
         (0..2).for_each(|cable| world.fabric.borrow_mut().cut(cable, Fault::Silent));
-        world.run(9000);
+        world.run(11_000);
         assert_eq!(world.failures()[1 - dead], Some(Failure::Silent), "after {steps} steps");
     }
 }

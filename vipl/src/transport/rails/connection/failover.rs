@@ -13,9 +13,9 @@ use crate::transport::rails::slot::{Slot, State};
 const CHECK_BUSY: Duration = Duration::from_millis(100);
 const CHECK_IDLE: Duration = Duration::from_secs(1);
 
-/// How long a connection may have no rail that works, as one may just have come back. It is about
-/// what a device allows a single path.
-const WITHOUT_RAILS: Duration = Duration::from_secs(4);
+/// How long a connection may have no rail that works, as one may just have come back. With the
+/// time to find a stall, it is about what TCP allows.
+const WITHOUT_RAILS: Duration = Duration::from_secs(8);
 
 impl<D: Driver> Rails<D> {
     /// Says when it is next needed. The connection `is_busy` if more than the stream is under way.
