@@ -18,7 +18,8 @@ const LISTED_FOR: Duration = Duration::from_secs(30);
 /// An obstacle may be mended at any moment, and nothing reports that.
 const OBSTACLE_FOR: Duration = Duration::from_secs(2);
 
-/// A device that is not open reports nothing when its port comes back.
+/// A device that is not open reports nothing when its port comes back. Where the look
+/// takes long, and so holds up a VI, it is made less often.
 const RAIL_DOWN_FOR: Duration = Duration::from_millis(500);
 
 /// How long a path that has failed its probe is passed over. Each probe of it costs seconds.
@@ -60,6 +61,9 @@ pub(super) struct Selection {
     /// The rails that are active, until when that holds, and the most that there have been.
     rail_sources: Option<(Arc<[Source]>, Instant)>,
     most_rails: usize,
+    /// Whether each port has an interface that is allowed, and when that was read. It takes hundreds
+    /// of reads, and a port that is down may not show its interfaces.
+    by_interface: FxHashMap<PortName, (bool, Instant)>,
     /// By the socket's own address, with the time until which each holds.
     sources: FxHashMap<IpAddr, (Result<Vec<Source>, String>, Instant)>,
     failures: FxHashMap<PathKey, (String, Instant)>,
@@ -85,18 +89,23 @@ impl Selection {
     }
 
     /// The ports that may be rails, whether or not they are active.
-    pub(super) fn rail_ports(&self) -> Vec<PortName> {
-        let Some(rails) = &self.rails else { return Vec::new() };
+    pub(super) fn rail_ports(&mut self) -> Vec<PortName> {
+        let (Some(rails), now) = (&self.rails, Instant::now()) else { return Vec::new() };
+        self.by_interface.retain(|_, (is_allowed, at)| *is_allowed || now < *at + LISTED_FOR);
         let is_allowed = |port @ (device, number): &PortName| {
+            let read = || {
+                (interfaces::interfaces_of_rdma_port(device, *number).any(|it| rails.has(&it)), now)
+            };
             self.named.as_ref() == Some(port)
                 || rails.has_port(device, *number)
-                || interfaces::interfaces_of_rdma_port(device, *number).any(|it| rails.has(&it))
+                || self.by_interface.entry(port.clone()).or_insert_with(read).0
         };
         interfaces::rdma_ports().into_iter().filter(is_allowed).collect()
     }
 
     /// Each of them that can be used now, or why it cannot.
-    pub(super) fn read_rails(&self) -> Vec<Result<Source, String>> {
+    pub(super) fn read_rails(&mut self) -> Vec<Result<Source, String>> {
+        let names = self.rail_ports();
         let Some(rails) = &self.rails else { return Vec::new() };
         let all = interfaces::list().unwrap_or_default();
         let read = |name: PortName| {
@@ -113,7 +122,7 @@ impl Selection {
             set_prefix(&mut source, &all);
             Ok(source)
         };
-        self.rail_ports().into_iter().map(read).collect()
+        names.into_iter().map(read).collect()
     }
 
     pub(super) fn rail_sources(&mut self, now: Instant) -> Arc<[Source]> {
@@ -123,11 +132,14 @@ impl Selection {
         let read = self.read_rails();
         self.most_rails = self.most_rails.max(read.len());
         let sources: Arc<[_]> = read.into_iter().flatten().collect();
-        let life = if sources.len() == self.most_rails { LISTED_FOR } else { RAIL_DOWN_FOR };
+        let life = match sources.len() == self.most_rails {
+            true => LISTED_FOR,
+            false => (50 * now.elapsed()).clamp(RAIL_DOWN_FOR, 4 * RAIL_DOWN_FOR),
+        };
         self.rail_sources.insert((sources, now + life)).0.clone()
     }
 
-    fn read_sources(&self, local: IpAddr) -> Result<Vec<Source>, String> {
+    fn read_sources(&mut self, local: IpAddr) -> Result<Vec<Source>, String> {
         let (ports, _) = read_ports(self.named.as_ref())?;
         let all = interfaces::list().unwrap_or_default();
         let interface = all.iter().find(|entry| entry.ip == local).map(|entry| entry.name.as_str());
