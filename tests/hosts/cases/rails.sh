@@ -103,8 +103,9 @@ case_slow_rails_peer_stopped() {
     ! has_said client 'is down' || fail "a rail was given up"
 }
 
+# The news of the exit can take the fast rail.
 case_rails_sender_exits_at_once() {
-    rail_hosts 10 10
+    rail_hosts 20 2
     exchange_last_words vanish
 }
 

@@ -91,7 +91,7 @@ pub(crate) struct Link {
     state: State,
     /// Nothing is ahead of the next send or message. Each turn of the general path works it out.
     is_idle: bool,
-    /// The pipe's count of output when it last looked at its timers. See `initial_timed_output`.
+    /// The pipe's count of output when it last looked at its timers.
     timed_output: u64,
     flow: Flow,
     sender: Sender,
@@ -100,16 +100,21 @@ pub(crate) struct Link {
 
 /// Moving data.
 impl Link {
-    pub(crate) fn new(mut pipe: AnyPipe) -> Self {
+    pub(crate) fn new(pipe: AnyPipe) -> Self {
         let (flow, sender, receiver) = Default::default();
-        Self {
-            timed_output: initial_timed_output(&mut pipe),
-            state: State::Open { pipe, pause: None },
-            is_idle: false,
-            flow,
-            sender,
-            receiver,
-        }
+        let state = State::Paused(Absence::default());
+        let mut link = Self { state, is_idle: false, timed_output: 0, flow, sender, receiver };
+        link.open(pipe);
+        link
+    }
+
+    fn open(&mut self, mut pipe: AnyPipe) {
+        let batched = pipe.batched();
+        // With a count that it never has, a pipe looks at its timers at once.
+        self.timed_output =
+            if batched.as_ref().is_some_and(|it| it.keeps_time()) { u64::MAX } else { 0 };
+        self.sender.asks_for_acks = batched.is_some_and(|it| it.is_slow_to_depart());
+        self.state = State::Open { pipe, pause: None };
     }
 
     /// See `Sender::post_inline`.
@@ -234,11 +239,6 @@ impl Link {
             State::Revoking { .. } | State::Draining(_) => self.advance_end(endpoint),
         }
     }
-}
-
-/// A pipe that keeps time starts with a count that it never has, and so looks at its timers at once.
-fn initial_timed_output(pipe: &mut AnyPipe) -> u64 {
-    if pipe.batched().is_some_and(|pipe| pipe.keeps_time()) { u64::MAX } else { 0 }
 }
 
 fn write_pause(sender: &mut Sender, pipe: &mut AnyPipe, pause: &mut Pause) -> bool {
@@ -449,8 +449,7 @@ impl Link {
                 .into_iter()
                 .for_each(|pipe| pipe.set_landed(self.flow.landed()));
             self.receiver.unexpected.restart_wait();
-            self.timed_output = initial_timed_output(&mut pipe);
-            self.state = State::Open { pipe, pause: None };
+            self.open(pipe);
         }
     }
 

@@ -43,6 +43,8 @@ pub(super) struct Sender {
     /// The last attempt to write found the pipe full.
     is_blocked: bool,
     bulk_written: u64,
+    /// See `Batched::is_slow_to_depart`.
+    pub(super) asks_for_acks: bool,
 }
 
 /// A send of one buffer, which has been checked.
@@ -381,7 +383,7 @@ impl Sender {
         if !self.direct.is_idle() || !flow.has_credit() || (is_read && self.reads == MAX_READS) {
             return false;
         }
-        if endpoint.needs_ack() {
+        if endpoint.needs_ack() || self.asks_for_acks {
             request.flags |= flag::ACKNOWLEDGE;
         }
         if request.has(flag::BODY_PLACED) {

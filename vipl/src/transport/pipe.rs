@@ -122,6 +122,9 @@ pub(crate) trait Batched {
 
     /// Whether it needs [`Pipe::handle_timeout`] even before it has had output.
     fn keeps_time(&self) -> bool;
+
+    /// Whether it learns of departure so late that the peer's acknowledgements are worth asking for.
+    fn is_slow_to_depart(&self) -> bool;
 }
 
 /// When a record that has been committed must wake its reader.

@@ -55,6 +55,8 @@ enum Kind {
     Tcp,
     /// An MPTCP socket. It has no event for departure, so that is looked for at every tick.
     Multipath {
+        /// False if the peer has only TCP.
+        has_subflows: bool,
         awaits_departure: bool,
         failovers: Failovers,
     },
@@ -73,7 +75,11 @@ impl TcpPipe {
             Protocol::Multipath => {
                 // So that a rail can come back. The watch then tells of a dead host.
                 socket.prolong_keepalive();
-                Kind::Multipath { awaits_departure: false, failovers: Failovers::default() }
+                Kind::Multipath {
+                    has_subflows: Paths::of(&socket).is_multipath,
+                    awaits_departure: false,
+                    failovers: Failovers::default(),
+                }
             }
         };
         Self {
@@ -332,6 +338,10 @@ impl Batched for TcpPipe {
         matches!(self.kind, Kind::Multipath { .. })
     }
 
+    fn is_slow_to_depart(&self) -> bool {
+        matches!(self.kind, Kind::Multipath { has_subflows: true, .. })
+    }
+
     fn written(&self) -> u64 {
         self.accepted + self.staged.len() as u64
     }
@@ -341,7 +351,13 @@ impl Batched for TcpPipe {
         if self.departed != self.accepted {
             let unsent = match self.kind {
                 Kind::Tcp => self.socket.unsent(),
-                Kind::Multipath { .. } => Paths::unsent(&self.socket),
+                // The reset that follows an exit can overtake on one subflow what is on another.
+                Kind::Multipath { has_subflows: true, .. } => self.socket.unacknowledged(),
+                // The socket is asked first, as bytes move from it to the TCP beneath.
+                Kind::Multipath { .. } => {
+                    self.socket.unsent()
+                        + self.socket.tcp_info().map_or(0, |it| it.bytes_unsent as usize)
+                }
             };
             self.departed = self.accepted.saturating_sub(unsent as u64);
         }

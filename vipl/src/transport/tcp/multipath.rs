@@ -78,7 +78,7 @@ fn diagnose(
 pub(super) struct Paths {
     subflows: Vec<TcpInfo>,
     /// False if the peer has only TCP, which then carries the stream in order.
-    is_multipath: bool,
+    pub(super) is_multipath: bool,
 }
 
 impl Paths {
@@ -86,17 +86,6 @@ impl Paths {
         match mptcp::subflows(socket) {
             Some(subflows) => Self { subflows, is_multipath: true },
             None => Self { subflows: socket.tcp_info().into_iter().collect(), is_multipath: false },
-        }
-    }
-
-    /// The bytes at the end of the stream among which some are unsent. The socket is asked
-    /// first, as bytes move from it to the subflows.
-    pub(super) fn unsent(socket: &Socket) -> usize {
-        let own = socket.unsent();
-        let paths = Self::of(socket);
-        match own + paths.subflows.iter().map(|it| it.bytes_unsent as usize).sum::<usize>() {
-            1.. if paths.is_multipath => socket.unacknowledged(),
-            unsent => unsent,
         }
     }
 

@@ -179,6 +179,10 @@ impl Batched for VerbsPipe {
         false
     }
 
+    fn is_slow_to_depart(&self) -> bool {
+        false
+    }
+
     fn written(&self) -> u64 {
         self.rail.messages.written()
     }

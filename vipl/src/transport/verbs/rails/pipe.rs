@@ -246,6 +246,10 @@ impl Batched for RailsPipe {
         true
     }
 
+    fn is_slow_to_depart(&self) -> bool {
+        false
+    }
+
     fn written(&self) -> u64 {
         self.rails.outbound.written()
     }
