@@ -122,6 +122,11 @@ start() {
     pids[$1]=$!
 }
 
+# set_on HOST VARIABLE=VALUE...: for all that the host starts from now on.
+set_on() { settings_of[$1]+=" ${*:2}"; }
+
+pid_of() { echo "${pids[$1]}"; }
+
 is_alive() { kill -0 "${pids[$1]}" 2>/dev/null; }
 
 # finish NAME...: each must end with status 0.
@@ -132,6 +137,8 @@ finish() {
         grep '^measured:' "$name.log" || true
     done
 }
+
+fails() { ! wait "${pids[$1]}"; }
 
 # Like start, and then finish.
 run() {
@@ -144,6 +151,11 @@ signal() { kill "-$1" "${pids[$2]}"; }
 end() {
     signal KILL "$1"
     wait "${pids[$1]}" 2>/dev/null || true
+}
+
+end_all() {
+    local name
+    for name in "${!pids[@]}"; do end "$name" 2>/dev/null || true; done
 }
 
 is_stopped() { ! grep -L '^State:.T' "/proc/${pids[$1]}"/task/*/status | grep -q .; }

@@ -8,8 +8,8 @@ interface() { if in_guest; then echo "$1-eth$2"; else echo "eth$2"; fi; }
 add_device() { rdma link add "$1-rxe$2" type rxe netdev "$1-eth$2"; }
 
 remove_cables() {
-    local name n
-    for name in "${!pids[@]}"; do end "$name" 2>/dev/null || true; done
+    local n
+    end_all
     for n in 0 1; do ip link delete "h1-eth$n"; done
     tc qdisc delete dev lo root 2>/dev/null || true
     within 20 has_no_devices
@@ -27,10 +27,10 @@ rail_hosts() {
         echo "10.0.0.${host#h} $host" >>hosts
         if in_guest; then
             ln -s /proc/1/ns/net "ns/$host.net" && ln -s /proc/1/ns/uts "ns/$host.uts"
-            settings_of[$host]="VIPL_TRANSPORTS=verbs VIPL_DEVICE=$host-eth0 VIPL_RAILS=$host-rxe0,$host-eth1"
+            set_on "$host" VIPL_TRANSPORTS=verbs "VIPL_DEVICE=$host-eth0" "VIPL_RAILS=$host-rxe0,$host-eth1"
         else
             bare_host "$host"
-            settings_of[$host]="VIPL_DEVICE=eth0"
+            set_on "$host" VIPL_DEVICE=eth0
             as_root "$host" ip mptcp limits set subflows 8 add_addr_accepted 8
         fi
     done
@@ -88,7 +88,7 @@ mend_rail() {
 
 # rails_of NAME: a line for each rail of a client, with its number, state, and bytes each way.
 rails_of() {
-    start stat h1 vipl stat "${pids[$1]}"
+    start stat h1 vipl stat "$(pid_of "$1")"
     finish stat
     sed -En 's/.*(rxe([0-9]):1|10\.([0-9])\.0\.1-[0-9.]+) +/\2\3 /p' stat.log | sort
 }

@@ -137,7 +137,7 @@ case_rails_info_lists_them_and_names_one_that_is_unknown() {
     run info h1 vipl info
     said info 'available +(eth0|h1-rxe0:1) at 10.0.0.1; (eth1|h1-rxe1:1) at 10.1.0.1'
     start info h1 "VIPL_RAILS= $(interface h1 0 | tr '[:lower:]' '[:upper:]') , eht1," vipl info
-    ! wait "${pids[info]}" || fail "the NIC opened"
+    fails info || fail "the NIC opened"
     said info 'VIPL_RAILS names "eht1"'
 }
 
@@ -150,7 +150,7 @@ case_slow_multipath_cut_idle() {
 
 case_multipath_sender_exits_at_once_towards_plain_tcp() {
     rail_hosts 20 20
-    settings_of[h2]+=' VIPL_RAILS='
+    set_on h2 VIPL_RAILS=
     exchange_last_words vanish
 }
 
