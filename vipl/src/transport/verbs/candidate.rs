@@ -17,7 +17,7 @@ enum Stage {
 }
 
 pub(crate) struct Candidate {
-    rail: Rail,
+    pub(super) rail: Rail,
     stage: Stage,
     own: VerbsAddress,
     local: Path,

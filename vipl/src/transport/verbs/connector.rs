@@ -1,11 +1,13 @@
-//! A thread that connects the further rails of one device. On RoCE that waits for the neighbour's
-//! address, for a second if the path is cut, and the rails that work must not wait with it.
+//! A thread that connects and destroys the queue pairs of rails, for one device. On a cut path, RoCE
+//! waits a second for the neighbour's address, and Soft-RoCE's destroy waits three for its packets.
+//! The rails that work must not wait with them.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
+use super::sys::QueuePair;
 use crate::os::futex::Parker;
 use crate::os::sync::Lock;
 use crate::os::thread::{Role, Thread, spawn};
@@ -27,25 +29,67 @@ pub(super) struct Connector {
 }
 
 impl Connector {
-    pub(super) fn run(&mut self, job: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    fn start(&mut self) -> io::Result<&Arc<Queue>> {
         if self.thread.is_none() {
             let queue = self.queue.clone();
             self.thread = Some(spawn("vipl-rails", Role::Progress, move || queue.serve())?);
         }
-        self.queue.jobs.lock().push(Box::new(job));
-        self.queue.parker.unpark();
-        Ok(())
+        Ok(&self.queue)
+    }
+
+    pub(super) fn run(&mut self, job: impl FnOnce() + Send + 'static) -> io::Result<()> {
+        self.start().map(|queue| queue.push(Box::new(job)))
+    }
+
+    pub(super) fn deferred_destroy(&mut self) -> Option<DeferredDestroy> {
+        Some(DeferredDestroy { queue: Arc::downgrade(self.start().ok()?), queue_pairs: Vec::new() })
     }
 
     /// Drops the jobs that have not begun, and does not wait for one that has.
     pub(super) fn close(&self) {
         self.queue.is_closed.store(true, Relaxed);
-        self.queue.jobs.lock().clear();
+        // Dropping a job may add another.
+        let jobs = std::mem::take(&mut *self.queue.jobs.lock());
+        drop(jobs);
         self.queue.parker.unpark();
     }
 }
 
+/// When it is dropped, the thread takes over its queue pairs.
+pub(super) struct DeferredDestroy {
+    queue: Weak<Queue>,
+    queue_pairs: Vec<Arc<QueuePair>>,
+}
+
+impl DeferredDestroy {
+    /// Once this returns, the queue pair touches no memory.
+    pub(super) fn add(&mut self, queue_pair: Arc<QueuePair>) {
+        queue_pair.stop();
+        self.queue_pairs.push(queue_pair);
+    }
+}
+
+impl Drop for DeferredDestroy {
+    fn drop(&mut self) {
+        let queue_pairs = std::mem::take(&mut self.queue_pairs);
+        if let Some(queue) = self.queue.upgrade() {
+            queue.push(Box::new(move || drop(queue_pairs)));
+        }
+    }
+}
+
 impl Queue {
+    /// If it is closed, the job is dropped.
+    fn push(&self, job: Job) {
+        let mut jobs = self.jobs.lock();
+        if !self.is_closed.load(Relaxed) {
+            jobs.push(job);
+            self.parker.unpark();
+            return;
+        }
+        drop(jobs);
+    }
+
     fn serve(&self) {
         while !self.is_closed.load(Relaxed) {
             let jobs = std::mem::take(&mut *self.jobs.lock());

@@ -138,6 +138,12 @@ impl Devices {
         })
     }
 
+    /// The candidate is one of several rails, none of which may hold up the others.
+    pub(super) fn defer_destroy(&mut self, candidate: &mut Candidate) {
+        let open = self.open.get_mut(&candidate.source.port.name.0);
+        candidate.rail.deferred_destroy = open.and_then(|it| it.connector.deferred_destroy());
+    }
+
     pub(super) fn device(&mut self, name: &str) -> io::Result<&mut OpenDevice> {
         Ok(match self.open.entry(name.into()) {
             Entry::Occupied(open) => open.into_mut(),

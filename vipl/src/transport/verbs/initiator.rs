@@ -6,13 +6,14 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::address::{PairName, Revision};
 use super::cache::Cache;
 use super::send_queue::SendQueue;
-use super::sys::{Completion, Path, Rights};
+use super::sys::{Completion, Path, QueuePair, Rights};
 use super::worker::{Member, Serial};
 use crate::os::span::Span;
 use crate::transport::direct::{Direct, Opcode, RemoteKey, Transfer};
@@ -55,6 +56,10 @@ pub(super) struct Initiator {
 impl Initiator {
     fn queue(&self) -> Option<&SendQueue> {
         if let State::Connected(_, queue) = &self.state { Some(queue) } else { None }
+    }
+
+    pub(super) fn queue_pair(&self) -> Option<Arc<QueuePair>> {
+        self.queue().map(|queue| queue.queue_pair.queue_pair.clone())
     }
 
     pub(super) fn serial(&self) -> Option<Serial> {

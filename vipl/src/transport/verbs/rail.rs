@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::address::{PairName, Revision};
 use super::buffers::Window;
 use super::cache::Cache;
+use super::connector::DeferredDestroy;
 use super::device::Device;
 use super::initiator::Initiator;
 use super::messages::Messages;
@@ -30,6 +31,18 @@ pub(super) struct Rail {
     completions: Completions,
     /// Something has happened on the device since the port was last looked at.
     is_port_unchecked: bool,
+    /// Set where there are other rails. Last, so that it is then the only owner of the queue pairs.
+    pub(super) deferred_destroy: Option<DeferredDestroy>,
+}
+
+impl Drop for Rail {
+    fn drop(&mut self) {
+        if let Some(deferred) = &mut self.deferred_destroy {
+            let own = Some(self.messages.queue_pair.queue_pair.clone());
+            let all = [own, self.initiator.queue_pair(), self.target.queue_pair()];
+            all.into_iter().flatten().for_each(|queue_pair| deferred.add(queue_pair));
+        }
+    }
 }
 
 impl Rail {
@@ -45,6 +58,7 @@ impl Rail {
             peer: Revision::First,
             completions: Completions::new(),
             is_port_unchecked: false,
+            deferred_destroy: None,
         })
     }
 

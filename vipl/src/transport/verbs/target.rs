@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::address::{PairName, Revision};
 use super::cache::{Cache, Registration};
-use super::sys::{Capacity, Path, Rights, Segment};
+use super::sys::{Capacity, Path, QueuePair, Rights, Segment};
 use super::worker::{Inbox, Member, RoutedQueuePair, Serial};
 use crate::os::memory_monitor::{Listener, Subscription};
 use crate::transport::direct::{Grant, RemoteKey};
@@ -66,6 +66,10 @@ pub(super) struct Target {
 impl Target {
     pub(super) fn serial(&self) -> Option<Serial> {
         self.open().map(|open| open.responder.queue_pair.serial)
+    }
+
+    pub(super) fn queue_pair(&self) -> Option<Arc<QueuePair>> {
+        self.open().map(|open| open.responder.queue_pair.queue_pair.clone())
     }
 
     fn open(&self) -> Option<&Open> {

@@ -302,7 +302,7 @@ impl Member {
         srq: Option<&Arc<Srq>>,
         wanted: Capacity,
     ) -> io::Result<RoutedQueuePair> {
-        let queue_pair = QueuePair::new(pd, &self.worker.cq, srq, wanted)?;
+        let queue_pair = Arc::new(QueuePair::new(pd, &self.worker.cq, srq, wanted)?);
         let state = &mut *self.worker.state.lock();
         // An earlier queue pair with this number may have left completions behind.
         self.worker.drain_and_wake(state, None)?;
@@ -328,7 +328,7 @@ impl Drop for Member {
 
 /// A queue pair whose completions go to a member.
 pub(super) struct RoutedQueuePair {
-    queue_pair: QueuePair,
+    pub(super) queue_pair: Arc<QueuePair>,
     pub(super) serial: Serial,
     takes_shared_buffers: bool,
     worker: Arc<Worker>,

@@ -60,8 +60,9 @@ impl rails::Driver for Driver {
         let sources = self.sources();
         let source = sources.iter().find(|source| port_of(source).name == port.name);
         let (source, devices) = source.zip(self.devices.upgrade()).ok_or("its port has gone")?;
-        let candidate =
+        let mut candidate =
             devices.lock().first_candidate(std::slice::from_ref(source), self.attempt, offer)?;
+        devices.lock().defer_destroy(&mut candidate);
         let offered = offer.is_none().then(|| candidate.address());
         let stage = Arc::new(Lock::new(Stage::Ready(Box::new(candidate))));
         let rail = NewRail { stage, offered, devices: self.devices.clone() };

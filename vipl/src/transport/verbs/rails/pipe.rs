@@ -42,11 +42,12 @@ pub(in crate::transport::verbs) struct RailsPipe {
 
 impl RailsPipe {
     pub(in crate::transport::verbs) fn new(
-        first: Candidate,
+        mut first: Candidate,
         socket: Watched<Arc<Socket>>,
         vi: Token,
         devices: &Arc<Lock<Devices>>,
     ) -> Self {
+        devices.lock().defer_destroy(&mut first);
         // The rails tell of a dead host, and an idle socket outlasts a cut of any length.
         socket.stop_keepalive();
         let attempt = VerbsAttempt { token: vi, allows_tcp: true, ..first.attempt };
