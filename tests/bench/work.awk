@@ -13,7 +13,9 @@ function median(series,    n) {
     return (sorted[series, int((n + 1) / 2)] + sorted[series, int(n / 2) + 1]) / 2
 }
 function ratio(series) { return count[series] ? sprintf("%.2f", median(series)) : "-" }
-function time(series,    value) { value = median(series); return sprintf(value < 10 ? "%.2g" : "%.0f", value) }
+# Times of near and of far cores would not make one curve.
+function near(series) { return median(count[series " near"] ? series " near" : series) }
+function time(series,    value) { value = near(series); return sprintf(value < 10 ? "%.2g" : "%.0f", value) }
 function size(bytes) { return bytes < 1024 ? bytes " B" : bytes < 1048576 ? bytes / 1024 " KiB" : bytes / 1048576 " MiB" }
 
 BEGIN { NEAR = 0.15 }
@@ -23,6 +25,7 @@ BEGIN { NEAR = 0.15 }
     if (!(row in seen)) rows[seen[row] = ++row_count] = row
     cell = row " " $3
     add(cell " ours", $5 + 0); add(cell " p99", $6 + 0); add(cell " theirs", $7 + 0); add(cell " all", $5 / $7)
+    if ($4 < NEAR && $9 < NEAR) { add(cell " ours near", $5 + 0); add(cell " p99 near", $6 + 0); add(cell " theirs near", $7 + 0) }
     if (($4 < NEAR) == ($9 < NEAR)) add(cell ($4 < NEAR ? " near" : " far"), $5 / $7)
 }
 
@@ -39,8 +42,8 @@ END {
         }
         print ""
         if (part[1] == "shm") {
-            print part[2], median(row " pingpong ours"), median(row " pingpong theirs"),
-                part[2] / median(row " stream ours") / 1000, part[2] / median(row " stream theirs") / 1000 > points
+            print part[2], near(row " pingpong ours"), near(row " pingpong theirs"),
+                part[2] / near(row " stream ours") / 1000, part[2] / near(row " stream theirs") / 1000 > points
         }
     }
 }
