@@ -241,16 +241,16 @@ impl Cursor {
 /// Up to this length, the C library copies with vector instructions.
 const PIECE: usize = 2048;
 
-/// Beyond `PIECE` it may use `rep movsb`, which on AMD is twenty times slower if the destination is
-/// just past the source within a page. That is where `malloc` puts a large buffer.
+/// Beyond `PIECE` it may use `rep movsb`. On AMD that is half as fast between ranges that are aligned
+/// differently, as a large buffer from `malloc` and a ring are, and twenty times slower if the
+/// destination is also just past the source within a page.
 ///
 /// # Safety
 /// Both ranges are valid.
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
     let distance = to.addr().wrapping_sub(from.addr());
-    let step =
-        if (1..32).contains(&(distance % 4096)) && distance >= count { PIECE } else { count };
+    let step = if !distance.is_multiple_of(32) && distance >= count { PIECE } else { count };
     for done in (0..count).step_by(step) {
         // SAFETY: as the caller promises. Pieces in rising order overwrite nothing still to be read.
         unsafe { ptr::copy(from.add(done), to.add(done), step.min(count - done)) };
