@@ -5,6 +5,7 @@ mod atomic;
 mod buffers;
 mod direct;
 mod end;
+mod ending;
 pub(crate) mod endpoint;
 mod flow;
 mod frame;
@@ -14,6 +15,7 @@ mod pause;
 mod recv;
 mod rules;
 mod send;
+mod state;
 #[cfg(test)]
 mod tests;
 mod unexpected;
@@ -23,14 +25,14 @@ use std::time::{Duration, Instant};
 pub(crate) use self::atomic::admit_atomic;
 pub(crate) use self::end::End;
 use self::endpoint::Endpoint;
-use self::flow::Flow;
-use self::frame::{Header, Malformed, kind};
-use self::linger::{DrainTimeout, Linger};
+use self::frame::Malformed;
 use self::pause::{Absence, Pause};
-use self::recv::{Context, PeerEvent, Receiver};
+use self::recv::{Context, PeerEvent};
 pub(crate) use self::recv::{Polled, Read};
 pub(crate) use self::rules::admit;
 use self::send::Sender;
+pub(crate) use self::state::Link;
+use self::state::State;
 use crate::os::park::{Deadline, earliest};
 use crate::os::pipe_socket::PipeSocket;
 use crate::transport::{
@@ -40,79 +42,20 @@ use crate::via::descriptor::CheckedDescriptor;
 use crate::via::path::Path;
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
-use crate::via::status::Fault;
-
-/// Which side found that the link is over.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Origin {
-    Local,
-    Peer,
-}
-
-enum State {
-    Open {
-        pipe: AnyPipe,
-        pause: Option<Pause>,
-    },
-    /// It has let its pipe go, and waits for another.
-    Paused(Absence),
-    /// It is over, but the peer is in the middle of a direct copy. So no descriptor is flushed yet.
-    Revoking {
-        pipe: AnyPipe,
-        end: End,
-        origin: Origin,
-    },
-    /// The peer is gone. Sends that completed there are still to be delivered here.
-    Draining(End),
-    /// It must be closed. With a pipe, the peer is still to be told.
-    Ended(End, Option<AnyPipe>),
-}
-
-impl State {
-    fn pipe(&mut self) -> Option<&mut AnyPipe> {
-        match self {
-            Self::Open { pipe, .. } | Self::Revoking { pipe, .. } => Some(pipe),
-            Self::Ended(_, pipe) => pipe.as_mut(),
-            Self::Paused(_) | Self::Draining(_) => None,
-        }
-    }
-
-    /// The caller puts the next state in its place.
-    fn take_pipe(&mut self) -> Option<AnyPipe> {
-        match std::mem::replace(self, Self::Paused(Absence::default())) {
-            Self::Open { pipe, .. } | Self::Revoking { pipe, .. } => Some(pipe),
-            Self::Ended(_, pipe) => pipe,
-            Self::Paused(_) | Self::Draining(_) => None,
-        }
-    }
-}
-
-pub(crate) struct Link {
-    state: State,
-    /// Nothing is ahead of the next send or message. Each turn of the general path works it out.
-    is_idle: bool,
-    /// The pipe's count of output when it last looked at its timers.
-    timed_output: u64,
-    flow: Flow,
-    sender: Sender,
-    receiver: Receiver,
-}
 
 /// Moving data.
 impl Link {
     pub(crate) fn new(pipe: AnyPipe) -> Self {
         let (flow, sender, receiver) = Default::default();
         let state = State::Paused(Absence::default());
-        let mut link = Self { state, is_idle: false, timed_output: 0, flow, sender, receiver };
+        let mut link = Self { state, is_idle: false, timed_output: None, flow, sender, receiver };
         link.open(pipe);
         link
     }
 
     fn open(&mut self, mut pipe: AnyPipe) {
         let batched = pipe.batched();
-        // With a count that it never has, a pipe looks at its timers at once.
-        self.timed_output =
-            if batched.as_ref().is_some_and(|it| it.keeps_time()) { u64::MAX } else { 0 };
+        self.timed_output = batched.as_ref().is_none_or(|it| !it.keeps_time()).then_some(0);
         self.sender.asks_for_acks = batched.is_some_and(|it| it.is_slow_to_depart());
         self.state = State::Open { pipe, pause: None };
     }
@@ -335,7 +278,7 @@ impl Link {
 
     /// Does what depends on time, and says when that is next needed. Progress must follow.
     pub(crate) fn handle_timeout(&mut self, endpoint: &Endpoint, now: Instant) -> Deadline {
-        self.timed_output = self.pipe_output();
+        self.timed_output = Some(self.pipe_output());
         let (pipe, absence, is_mutual) = match &mut self.state {
             State::Open { pipe, pause: Some(pause) } => {
                 (Some(pipe), pause.absence, pause.is_mutual())
@@ -364,7 +307,7 @@ impl Link {
     /// Whether the pipe has had output that may need a timer, since the last `handle_timeout`.
     #[inline]
     pub(crate) fn has_untimed_output(&mut self) -> bool {
-        self.pipe_output() != self.timed_output
+        Some(self.pipe_output()) != self.timed_output
     }
 
     #[inline]
@@ -470,133 +413,5 @@ impl Link {
             self.send(endpoint);
         }
         true
-    }
-}
-
-/// Ending.
-impl Link {
-    #[inline]
-    pub(crate) fn is_ending(&self) -> bool {
-        !matches!(self.state, State::Open { .. } | State::Paused(_))
-    }
-
-    /// Once this is set, the link must be closed.
-    #[inline]
-    pub(crate) fn end(&self) -> Option<End> {
-        if let State::Ended(end, _) = self.state { Some(end) } else { None }
-    }
-
-    /// Why the peer is gone, while the link lasts only for messages that wait for receives.
-    #[inline]
-    pub(crate) fn peer_end(&self) -> Option<End> {
-        if let State::Draining(end) = self.state { Some(end) } else { None }
-    }
-
-    /// Whether it is over but for a direct copy of the peer's.
-    pub(crate) fn is_revoking(&self) -> bool {
-        matches!(self.state, State::Revoking { .. })
-    }
-
-    /// Ends it from this side. `end` is set as soon as the peer can touch no memory of ours.
-    #[cold]
-    pub(crate) fn stop(&mut self, endpoint: &mut Endpoint, end: End) {
-        match &mut self.state {
-            State::Open { .. } => return self.revoke(endpoint, end, Origin::Local),
-            State::Paused(_) | State::Draining(_) => self.state = State::Ended(end, None),
-            State::Revoking { .. } | State::Ended(..) => {}
-        }
-        self.advance_end(endpoint);
-    }
-
-    #[cold]
-    fn end_for_fault(&mut self, endpoint: &mut Endpoint) {
-        // Reads that came before a refused request still get their replies.
-        if self.sender.in_flight.has_failed() || self.flow.reads.is_empty() {
-            endpoint.faults.ours = endpoint.faults.ours.or(self.flow.refusal());
-            self.stop(endpoint, End::BrokenHere);
-        }
-    }
-
-    #[cold]
-    fn on_peer_ended(&mut self, endpoint: &mut Endpoint, end: End) {
-        let Self { state, flow, sender, .. } = self;
-        if let Some(pipe) = state.pipe() {
-            sender.direct.collect(pipe, &mut sender.in_flight);
-            sender.in_flight.complete_ready(endpoint, flow.acknowledged(), pipe.batched());
-        }
-        self.revoke(endpoint, end, Origin::Peer);
-    }
-
-    fn revoke(&mut self, endpoint: &mut Endpoint, end: End, origin: Origin) {
-        let mut pipe = self.state.take_pipe().expect("the link is open");
-        direct::end_direct_access(&mut pipe);
-        (self.state, self.is_idle) = (State::Revoking { pipe, end, origin }, false);
-        self.advance_end(endpoint);
-    }
-
-    #[cold]
-    fn advance_end(&mut self, endpoint: &mut Endpoint) {
-        if let State::Revoking { end, origin, .. } = self.state
-            && !self.has_active_copy()
-        {
-            let pipe = self.state.take_pipe().filter(|_| origin == Origin::Local);
-            self.state = pipe.map_or(State::Draining(end), |pipe| State::Ended(end, Some(pipe)));
-            if origin == Origin::Peer {
-                self.sender.take_payload();
-                self.receiver.cut_short(endpoint);
-            }
-        }
-        if let State::Draining(end) = self.state {
-            self.flow.reads.clear();
-            if self.receiver.unexpected.is_empty() || endpoint.needs_ack() {
-                self.state = State::Ended(end, None);
-            } else {
-                self.flush_sends(endpoint, end);
-            }
-        }
-    }
-
-    fn flush_sends(&mut self, endpoint: &mut Endpoint, end: End) {
-        if let End::Lost(_) = end {
-            self.sender.in_flight.on_loss(endpoint);
-        }
-        self.sender.in_flight.flush(endpoint);
-    }
-
-    /// Flushes the send queue of a link that has ended, and gives what is left to tell the peer.
-    pub(crate) fn close(
-        mut self,
-        endpoint: &mut Endpoint,
-        timeout: DrainTimeout,
-    ) -> Option<Linger> {
-        let end = self.end().expect("the link has ended");
-        let linger = self.linger(end, endpoint.faults.ours, timeout);
-        self.flush_sends(endpoint, end);
-        linger
-    }
-
-    /// Ends the link without touching any descriptor, and without waiting for the peer's direct
-    /// copy: see `transport::await_active_copies`.
-    pub(crate) fn abandon(mut self) -> Option<Linger> {
-        self.linger(End::Disconnected, None, DrainTimeout::new())
-    }
-
-    fn linger(&mut self, end: End, fault: Option<Fault>, timeout: DrainTimeout) -> Option<Linger> {
-        let mut pipe = self.state.take_pipe()?;
-        direct::end_direct_access(&mut pipe);
-        let last = match end {
-            End::BrokenHere => {
-                let flags = fault.map_or(0, |fault| fault as u8);
-                Some(Header { flags, ..self.flow.last_frame(kind::BREAK) })
-            }
-            // A frame that a disconnect gave up on is never finished, so nothing can follow it.
-            End::Disconnected => {
-                (!self.sender.is_writing()).then(|| self.flow.last_frame(kind::CLOSE))
-            }
-            End::Closed | End::BrokenThere | End::Lost(_) => return None,
-        };
-        let last = last.filter(|_| self.sender.copy_payload().is_ok());
-        let rest = last.map(|_| self.sender.take_payload());
-        Some(Linger { pipe, rest: rest.unwrap_or_default(), last, timeout })
     }
 }

@@ -1,0 +1,136 @@
+//! How a link ends: it revokes its grants, waits for any direct copy, and only then flushes.
+
+use super::direct;
+use super::end::End;
+use super::endpoint::Endpoint;
+use super::frame::{Header, kind};
+use super::linger::{DrainTimeout, Linger};
+use super::state::{Link, Origin, State};
+use crate::via::status::Fault;
+
+impl Link {
+    #[inline]
+    pub(crate) fn is_ending(&self) -> bool {
+        !matches!(self.state, State::Open { .. } | State::Paused(_))
+    }
+
+    /// Once this is set, the link must be closed.
+    #[inline]
+    pub(crate) fn end(&self) -> Option<End> {
+        if let State::Ended(end, _) = self.state { Some(end) } else { None }
+    }
+
+    /// Why the peer is gone, while the link lasts only for messages that wait for receives.
+    #[inline]
+    pub(crate) fn peer_end(&self) -> Option<End> {
+        if let State::Draining(end) = self.state { Some(end) } else { None }
+    }
+
+    /// Whether it is over but for a direct copy of the peer's.
+    pub(crate) fn is_revoking(&self) -> bool {
+        matches!(self.state, State::Revoking { .. })
+    }
+
+    /// Ends it from this side. `end` is set as soon as the peer can touch no memory of ours.
+    #[cold]
+    pub(crate) fn stop(&mut self, endpoint: &mut Endpoint, end: End) {
+        match &mut self.state {
+            State::Open { .. } => return self.revoke(endpoint, end, Origin::Local),
+            State::Paused(_) | State::Draining(_) => self.state = State::Ended(end, None),
+            State::Revoking { .. } | State::Ended(..) => {}
+        }
+        self.advance_end(endpoint);
+    }
+
+    #[cold]
+    pub(super) fn end_for_fault(&mut self, endpoint: &mut Endpoint) {
+        // Reads that came before a refused request still get their replies.
+        if self.sender.in_flight.has_failed() || self.flow.reads.is_empty() {
+            endpoint.faults.ours = endpoint.faults.ours.or(self.flow.refusal());
+            self.stop(endpoint, End::BrokenHere);
+        }
+    }
+
+    #[cold]
+    pub(super) fn on_peer_ended(&mut self, endpoint: &mut Endpoint, end: End) {
+        let Self { state, flow, sender, .. } = self;
+        if let Some(pipe) = state.pipe() {
+            sender.direct.collect(pipe, &mut sender.in_flight);
+            sender.in_flight.complete_ready(endpoint, flow.acknowledged(), pipe.batched());
+        }
+        self.revoke(endpoint, end, Origin::Peer);
+    }
+
+    fn revoke(&mut self, endpoint: &mut Endpoint, end: End, origin: Origin) {
+        let mut pipe = self.state.take_pipe().expect("the link is open");
+        direct::end_direct_access(&mut pipe);
+        (self.state, self.is_idle) = (State::Revoking { pipe, end, origin }, false);
+        self.advance_end(endpoint);
+    }
+
+    #[cold]
+    pub(super) fn advance_end(&mut self, endpoint: &mut Endpoint) {
+        if let State::Revoking { end, origin, .. } = self.state
+            && !self.has_active_copy()
+        {
+            let pipe = self.state.take_pipe().filter(|_| origin == Origin::Local);
+            self.state = pipe.map_or(State::Draining(end), |pipe| State::Ended(end, Some(pipe)));
+            if origin == Origin::Peer {
+                self.sender.take_payload();
+                self.receiver.cut_short(endpoint);
+            }
+        }
+        if let State::Draining(end) = self.state {
+            self.flow.reads.clear();
+            if self.receiver.unexpected.is_empty() || endpoint.needs_ack() {
+                self.state = State::Ended(end, None);
+            } else {
+                self.flush_sends(endpoint, end);
+            }
+        }
+    }
+
+    fn flush_sends(&mut self, endpoint: &mut Endpoint, end: End) {
+        if let End::Lost(_) = end {
+            self.sender.in_flight.on_loss(endpoint);
+        }
+        self.sender.in_flight.flush(endpoint);
+    }
+
+    /// Flushes the send queue of a link that has ended, and gives what is left to tell the peer.
+    pub(crate) fn close(
+        mut self,
+        endpoint: &mut Endpoint,
+        timeout: DrainTimeout,
+    ) -> Option<Linger> {
+        let end = self.end().expect("the link has ended");
+        let linger = self.linger(end, endpoint.faults.ours, timeout);
+        self.flush_sends(endpoint, end);
+        linger
+    }
+
+    /// Ends the link without touching any descriptor, and without waiting for the peer's direct
+    /// copy: see `transport::await_active_copies`.
+    pub(crate) fn abandon(mut self) -> Option<Linger> {
+        self.linger(End::Disconnected, None, DrainTimeout::new())
+    }
+
+    fn linger(&mut self, end: End, fault: Option<Fault>, timeout: DrainTimeout) -> Option<Linger> {
+        let mut pipe = self.state.take_pipe()?;
+        direct::end_direct_access(&mut pipe);
+        let last = match end {
+            End::BrokenHere => {
+                let flags = fault.map_or(0, |fault| fault as u8);
+                Some(Header { flags, ..self.flow.last_frame(kind::BREAK) })
+            }
+            // A frame that a disconnect gave up on is never finished, so nothing can follow it.
+            End::Disconnected => {
+                (!self.sender.is_writing()).then(|| self.flow.last_frame(kind::CLOSE))
+            }
+            End::Closed | End::BrokenThere | End::Lost(_) => return None,
+        };
+        let last = last.filter(|_| self.sender.copy_payload().is_ok());
+        let rest = last.map(|_| self.sender.take_payload());
+        Some(Linger { pipe, rest: rest.unwrap_or_default(), last, timeout })
+    }
+}

@@ -1,0 +1,64 @@
+//! A link's parts, and the states that it goes through.
+
+use super::end::End;
+use super::flow::Flow;
+use super::pause::{Absence, Pause};
+use super::recv::Receiver;
+use super::send::Sender;
+use crate::transport::AnyPipe;
+
+/// Which side found that the link is over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    Local,
+    Peer,
+}
+
+pub(super) enum State {
+    Open {
+        pipe: AnyPipe,
+        pause: Option<Pause>,
+    },
+    /// It has let its pipe go, and waits for another.
+    Paused(Absence),
+    /// It is over, but the peer is in the middle of a direct copy. So no descriptor is flushed yet.
+    Revoking {
+        pipe: AnyPipe,
+        end: End,
+        origin: Origin,
+    },
+    /// The peer is gone. Sends that completed there are still to be delivered here.
+    Draining(End),
+    /// It must be closed. With a pipe, the peer is still to be told.
+    Ended(End, Option<AnyPipe>),
+}
+
+impl State {
+    pub(super) fn pipe(&mut self) -> Option<&mut AnyPipe> {
+        match self {
+            Self::Open { pipe, .. } | Self::Revoking { pipe, .. } => Some(pipe),
+            Self::Ended(_, pipe) => pipe.as_mut(),
+            Self::Paused(_) | Self::Draining(_) => None,
+        }
+    }
+
+    /// The caller puts the next state in its place.
+    pub(super) fn take_pipe(&mut self) -> Option<AnyPipe> {
+        match std::mem::replace(self, Self::Paused(Absence::default())) {
+            Self::Open { pipe, .. } | Self::Revoking { pipe, .. } => Some(pipe),
+            Self::Ended(_, pipe) => pipe,
+            Self::Paused(_) | Self::Draining(_) => None,
+        }
+    }
+}
+
+pub(crate) struct Link {
+    pub(super) state: State,
+    /// Nothing is ahead of the next send or message. Each turn of the general path works it out.
+    pub(super) is_idle: bool,
+    /// The pipe's count of output when it last looked at its timers. `None` if it must anyway.
+    pub(super) timed_output: Option<u64>,
+    pub(super) flow: Flow,
+    pub(super) sender: Sender,
+    pub(super) receiver: Receiver,
+}
