@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use self::multipath::{Failovers, Paths};
+use self::multipath::Multipath;
 use self::watch::{CHECK_EVERY, DeliveryWatch, Sample};
 use super::pipe::{
     Batched, CallerWakeup, Failure, Interest, Pipe, RailReport, RecordFlags, WaitSource,
@@ -17,7 +17,7 @@ use crate::os::heap;
 use crate::os::park::Deadline;
 use crate::os::pipe_socket::PipeSocket;
 use crate::os::poller::{Interest as EpollFlags, QUIET, Watched};
-use crate::os::socket::{Protocol, Socket, TcpInfo, would_block};
+use crate::os::socket::{Socket, TcpInfo, would_block};
 use crate::os::span::{Cursor, Span};
 
 const PREFIX: usize = 4;
@@ -48,18 +48,8 @@ pub(crate) struct TcpPipe {
     acknowledged: u64,
     /// While some of it is not, and when to check next.
     watch: Option<(DeliveryWatch, Instant)>,
-    kind: Kind,
-}
-
-enum Kind {
-    Tcp,
-    /// An MPTCP socket. It has no event for departure, so that is looked for at every tick.
-    Multipath {
-        /// False if the peer has only TCP.
-        has_subflows: bool,
-        awaits_departure: bool,
-        failovers: Failovers,
-    },
+    /// Set on an MPTCP socket.
+    multipath: Option<Multipath>,
 }
 
 impl TcpPipe {
@@ -70,20 +60,8 @@ impl TcpPipe {
             .and_then(|staged| Ok((staged, heap::with_capacity(READ_AHEAD)?)));
         let failure = buffers.is_err().then_some(Failure::OutOfMemory);
         let (staged, input) = buffers.unwrap_or_default();
-        let kind = match socket.protocol() {
-            Protocol::Tcp => Kind::Tcp,
-            Protocol::Multipath => {
-                // So that a rail can come back. The watch then tells of a dead host.
-                socket.prolong_keepalive();
-                Kind::Multipath {
-                    has_subflows: Paths::of(&socket).is_multipath,
-                    awaits_departure: false,
-                    failovers: Failovers::default(),
-                }
-            }
-        };
         Self {
-            kind,
+            multipath: Multipath::of(&socket),
             socket: PipeSocket::new(socket, QUIET),
             interest: QUIET,
             lent: EpollFlags::empty(),
@@ -104,18 +82,13 @@ impl TcpPipe {
     }
 
     pub(super) fn rails(&self) -> Vec<RailReport> {
-        match self.kind {
-            Kind::Tcp => Vec::new(),
-            Kind::Multipath { .. } => multipath::reports(&self.socket),
-        }
+        self.multipath.as_ref().map_or_else(Vec::new, |_| multipath::reports(&self.socket))
     }
 
     /// `None` once there is no need to watch.
     fn sample(&mut self) -> Option<Sample> {
-        if let Kind::Multipath { failovers, .. } = &mut self.kind {
-            let paths = Paths::of(&self.socket);
-            failovers.note(&self.socket, &paths);
-            return Some(paths.sample(paths.unacknowledged(&self.socket)));
+        if let Some(multipath) = &mut self.multipath {
+            return Some(multipath.sample(&self.socket));
         }
         let pending @ 1.. = self.socket.unacknowledged() else {
             self.acknowledged = self.accepted;
@@ -275,8 +248,8 @@ impl Pipe for TcpPipe {
 
     fn arm(&mut self, wants: Interest) -> bool {
         let mut departure = wants.contains(Interest::DEPARTURE);
-        if let Kind::Multipath { awaits_departure, .. } = &mut self.kind {
-            *awaits_departure = std::mem::take(&mut departure);
+        if let Some(multipath) = &mut self.multipath {
+            multipath.awaits_departure = std::mem::take(&mut departure);
         }
         let needs_room = wants.contains(Interest::ROOM) || !self.staged.is_empty();
         self.set_writable_when_sent(departure && !needs_room);
@@ -293,7 +266,7 @@ impl Pipe for TcpPipe {
     }
 
     fn handle_timeout(&mut self, now: Instant) -> Deadline {
-        if self.acknowledged == self.accepted && matches!(self.kind, Kind::Tcp) {
+        if self.acknowledged == self.accepted && self.multipath.is_none() {
             return None;
         }
         let (mut watch, mut next_check) =
@@ -308,7 +281,7 @@ impl Pipe for TcpPipe {
             next_check = now + CHECK_EVERY;
         }
         self.watch = Some((watch, next_check));
-        let is_due = matches!(self.kind, Kind::Multipath { awaits_departure: true, .. });
+        let is_due = self.multipath.as_ref().is_some_and(|it| it.awaits_departure);
         Some(if is_due { now } else { next_check })
     }
 
@@ -322,9 +295,9 @@ impl Pipe for TcpPipe {
             }
         }
         self.staged.len()
-            + match self.kind {
-                Kind::Tcp => self.socket.unacknowledged(),
-                Kind::Multipath { .. } => Paths::of(&self.socket).unacknowledged(&self.socket),
+            + match self.multipath {
+                None => self.socket.unacknowledged(),
+                Some(_) => multipath::unacknowledged(&self.socket),
             }
     }
 }
@@ -335,11 +308,11 @@ impl Batched for TcpPipe {
     }
 
     fn keeps_time(&self) -> bool {
-        matches!(self.kind, Kind::Multipath { .. })
+        self.multipath.is_some()
     }
 
     fn is_slow_to_depart(&self) -> bool {
-        matches!(self.kind, Kind::Multipath { has_subflows: true, .. })
+        self.multipath.as_ref().is_some_and(Multipath::has_subflows)
     }
 
     fn written(&self) -> u64 {
@@ -349,15 +322,9 @@ impl Batched for TcpPipe {
     /// What the kernel still holds unsent is lost if the process exits and any input comes.
     fn departed(&mut self) -> u64 {
         if self.departed != self.accepted {
-            let unsent = match self.kind {
-                Kind::Tcp => self.socket.unsent(),
-                // The reset that follows an exit can overtake on one subflow what is on another.
-                Kind::Multipath { has_subflows: true, .. } => self.socket.unacknowledged(),
-                // The socket is asked first, as bytes move from it to the TCP beneath.
-                Kind::Multipath { .. } => {
-                    self.socket.unsent()
-                        + self.socket.tcp_info().map_or(0, |it| it.bytes_unsent as usize)
-                }
+            let unsent = match &self.multipath {
+                None => self.socket.unsent(),
+                Some(multipath) => multipath.undeparted(&self.socket),
             };
             self.departed = self.accepted.saturating_sub(unsent as u64);
         }

@@ -74,35 +74,85 @@ fn diagnose(
     Ok(rails.collect::<Vec<_>>().join("; "))
 }
 
-/// What the kernel says of an MPTCP socket. Its own counts leave out what waits in the subflows.
-pub(super) struct Paths {
-    subflows: Vec<TcpInfo>,
-    /// False if the peer has only TCP, which then carries the stream in order.
-    pub(super) is_multipath: bool,
+/// What a pipe keeps for an MPTCP socket.
+pub(super) struct Multipath {
+    carrier: Carrier,
+    /// The socket has no event for departure, so that is looked for at every tick.
+    pub(super) awaits_departure: bool,
+    failovers: Failovers,
 }
 
-impl Paths {
-    pub(super) fn of(socket: &Socket) -> Self {
-        match mptcp::subflows(socket) {
-            Some(subflows) => Self { subflows, is_multipath: true },
-            None => Self { subflows: socket.tcp_info().into_iter().collect(), is_multipath: false },
-        }
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Carrier {
+    Subflows,
+    /// The peer has only TCP, which then carries the stream in order.
+    Fallback,
+}
+
+impl Multipath {
+    pub(super) fn of(socket: &Socket) -> Option<Self> {
+        (socket.protocol() == Protocol::Multipath).then(|| {
+            // So that a rail can come back. The watch then tells of a dead host.
+            socket.prolong_keepalive();
+            let carrier = Paths::of(socket).carrier;
+            Self { carrier, awaits_departure: false, failovers: Failovers::default() }
+        })
     }
 
-    pub(super) fn unacknowledged(&self, socket: &Socket) -> usize {
-        let single = self.subflows.first().filter(|_| !self.is_multipath);
-        socket.unacknowledged().max(single.map_or(0, |it| (it.bytes_unsent + it.backlog) as usize))
+    pub(super) fn has_subflows(&self) -> bool {
+        self.carrier == Carrier::Subflows
     }
 
     /// The connection is heard if any subflow is, and stuck only if all are.
-    pub(super) fn sample(&self, pending: usize) -> Sample {
-        let all = self.subflows.iter();
+    pub(super) fn sample(&mut self, socket: &Socket) -> Sample {
+        let paths = Paths::of(socket);
+        self.failovers.note(socket, &paths);
+        let all = paths.subflows.iter();
         Sample {
             segments_in: all.clone().fold(0, |sum, it| it.segments_in.wrapping_add(sum)),
             bytes_acknowledged: all.clone().map(|it| it.bytes_acknowledged).sum(),
             retransmits: all.map(|it| it.retransmits).min().unwrap_or_default(),
-            pending,
+            pending: paths.unacknowledged(socket),
         }
+    }
+
+    /// How many bytes would be lost if the process exited.
+    pub(super) fn undeparted(&self, socket: &Socket) -> usize {
+        match self.carrier {
+            // The reset that follows an exit can overtake on one subflow what is on another.
+            Carrier::Subflows => socket.unacknowledged(),
+            // The socket is asked first, as bytes move from it to the TCP beneath.
+            Carrier::Fallback => {
+                socket.unsent() + socket.tcp_info().map_or(0, |it| it.bytes_unsent as usize)
+            }
+        }
+    }
+}
+
+pub(super) fn unacknowledged(socket: &Socket) -> usize {
+    Paths::of(socket).unacknowledged(socket)
+}
+
+/// What the kernel says of an MPTCP socket. Its own counts leave out what waits in the subflows.
+struct Paths {
+    subflows: Vec<TcpInfo>,
+    carrier: Carrier,
+}
+
+impl Paths {
+    fn of(socket: &Socket) -> Self {
+        match mptcp::subflows(socket) {
+            Some(subflows) => Self { subflows, carrier: Carrier::Subflows },
+            None => Self {
+                subflows: socket.tcp_info().into_iter().collect(),
+                carrier: Carrier::Fallback,
+            },
+        }
+    }
+
+    fn unacknowledged(&self, socket: &Socket) -> usize {
+        let single = self.subflows.first().filter(|_| self.carrier == Carrier::Fallback);
+        socket.unacknowledged().max(single.map_or(0, |it| (it.bytes_unsent + it.backlog) as usize))
     }
 }
 
@@ -119,10 +169,10 @@ pub(super) fn reports(socket: &Socket) -> Vec<RailReport> {
 
 /// The subflows that have been seen to stall, so that each failover is logged once.
 #[derive(Default)]
-pub(super) struct Failovers(Vec<String>);
+struct Failovers(Vec<String>);
 
 impl Failovers {
-    pub(super) fn note(&mut self, socket: &Socket, paths: &Paths) {
+    fn note(&mut self, socket: &Socket, paths: &Paths) {
         if self.0.is_empty() && !paths.subflows.iter().any(TcpInfo::is_stalled) {
             return;
         }
