@@ -175,6 +175,14 @@ pub(crate) struct VerbsAddress {
     pub(crate) longest_message: U32,
 }
 
+impl VerbsAddress {
+    /// Whether it is on the network that the first `prefix` bits of `gid` name.
+    #[cfg(any(feature = "verbs", test))]
+    pub(crate) fn is_beside(&self, gid: [u8; 16], prefix: u32) -> bool {
+        (u128::from_be_bytes(self.gid) ^ u128::from_be_bytes(gid)).leading_zeros() >= prefix
+    }
+}
+
 /// What the verbs transport is told of a connection that is being set up.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "verbs"), expect(dead_code))]

@@ -8,6 +8,8 @@ mod active;
 mod connection;
 mod rate;
 mod seam;
+#[cfg(test)]
+mod simulator;
 mod slot;
 mod stream;
 #[cfg(test)]

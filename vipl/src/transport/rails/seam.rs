@@ -16,13 +16,6 @@ pub(crate) struct Port {
     pub(crate) gigabits: f32,
 }
 
-impl Port {
-    pub(super) fn is_beside(&self, peer: &VerbsAddress) -> bool {
-        let [own, theirs] = [self.gid, peer.gid].map(u128::from_be_bytes);
-        (own ^ theirs).leading_zeros() >= self.prefix
-    }
-}
-
 pub(crate) trait Driver {
     type Candidate: Candidate<Rail = Self::Rail>;
     type Rail: Rail;

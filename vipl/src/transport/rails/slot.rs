@@ -136,7 +136,8 @@ pub(super) fn best_match<'a, D: Driver>(
         .flat_map(|port| slots.iter().enumerate().map(move |(index, slot)| (index, slot, port)));
     let ranked = pairs.filter_map(|(index, slot, port)| {
         let State::Offered(offer) = &slot.state else { return None };
-        let (is_own, is_beside) = (slot.has_worked_on(port), port.is_beside(offer));
+        let (is_own, is_beside) =
+            (slot.has_worked_on(port), offer.is_beside(port.gid, port.prefix));
         let is_anothers = !is_own && slots.iter().any(|other| other.has_worked_on(port));
         let tries = slot.tried.iter().filter(|name| **name == port.name).count();
         let fits = port.is_ethernet == (offer.is_ethernet != 0) && (is_beside || !is_anothers);

@@ -21,7 +21,7 @@ struct Queue {
     parker: Parker,
 }
 
-/// The thread starts with the first job.
+/// The thread starts on first use.
 #[derive(Default)]
 pub(super) struct Connector {
     queue: Arc<Queue>,
@@ -79,15 +79,13 @@ impl Drop for DeferredDestroy {
 }
 
 impl Queue {
-    /// If it is closed, the job is dropped.
+    /// If it is closed, the job is dropped once the lock is free, as that may add another.
     fn push(&self, job: Job) {
         let mut jobs = self.jobs.lock();
         if !self.is_closed.load(Relaxed) {
             jobs.push(job);
             self.parker.unpark();
-            return;
         }
-        drop(jobs);
     }
 
     fn serve(&self) {

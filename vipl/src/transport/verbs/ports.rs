@@ -154,12 +154,6 @@ pub(super) struct Source {
     pub(super) ipoib_partition: Option<u16>,
 }
 
-impl Source {
-    pub(super) fn is_beside(&self, peer: &[u8; 16]) -> bool {
-        (self.gid.to_bits() ^ u128::from_be_bytes(*peer)).leading_zeros() >= self.prefix
-    }
-}
-
 /// The first GID among those places of a port's table that `is_wanted`. Each address that has been
 /// deleted leaves a gap there.
 fn find_gid(

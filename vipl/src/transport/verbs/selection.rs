@@ -104,10 +104,9 @@ impl Selection {
     }
 
     /// Each of them that can be used now, or why it cannot.
-    pub(super) fn read_rails(&mut self) -> Vec<Result<Source, String>> {
+    pub(super) fn read_rails(&mut self, all: &[Interface]) -> Vec<Result<Source, String>> {
         let names = self.rail_ports();
         let Some(rails) = &self.rails else { return Vec::new() };
-        let all = interfaces::list().unwrap_or_default();
         let read = |name: PortName| {
             let (port, (device, number)) = (read_ports(Some(&name))?.0.remove(0), &name);
             let is_whole = self.named.as_ref() == Some(&name) || rails.has_port(device, *number);
@@ -119,7 +118,7 @@ impl Selection {
                     .ok_or_else(|| {
                         format!("port {number} of {device} has no address; give its interface one")
                     })?;
-            set_prefix(&mut source, &all);
+            set_prefix(&mut source, all);
             Ok(source)
         };
         names.into_iter().map(read).collect()
@@ -129,7 +128,7 @@ impl Selection {
         if let Some((sources, _)) = self.rail_sources.as_ref().filter(|(_, until)| now < *until) {
             return sources.clone();
         }
-        let read = self.read_rails();
+        let read = self.read_rails(&interfaces::list().unwrap_or_default());
         self.most_rails = self.most_rails.max(read.len());
         let sources: Arc<[_]> = read.into_iter().flatten().collect();
         let life = match sources.len() == self.most_rails {
@@ -147,7 +146,7 @@ impl Selection {
             .map_err(|error| explain("the addresses of the RDMA ports cannot be read", &error))?;
         sources.iter_mut().for_each(|source| set_prefix(source, &all));
         // The socket may go over a network that is no rail.
-        let rails: Vec<_> = self.read_rails().into_iter().flatten().collect();
+        let rails: Vec<_> = self.read_rails(&all).into_iter().flatten().collect();
         if self.named.is_none() && !rails.is_empty() {
             let is_among = |source: &Source, list: &[Source]| {
                 list.iter().any(|it| it.port.name == source.port.name)
@@ -226,7 +225,9 @@ impl Selection {
             self.failure(&(source.port.name.clone(), attempt.remote, Some(proposal.gid)), now)
                 .is_some()
         };
-        sources.sort_by_key(|source| (has_failed(source), !source.is_beside(&proposal.gid)));
+        sources.sort_by_key(|source| {
+            (has_failed(source), !proposal.is_beside(source.gid.octets(), source.prefix))
+        });
         let untried = sources.iter().filter(|source| !has_failed(source)).count();
         if sources.is_empty() {
             Err("one end has InfiniBand and the other RoCE".into())

@@ -9,8 +9,8 @@ use super::selection::{Selection, read_ports};
 use super::sys::{
     Capacity, CompletionChannel, Context, Cq, ForkSafety, Pd, QueuePair, explain, fork_safety,
 };
-use crate::os::limits;
 use crate::os::memory_monitor::MemoryMonitor;
+use crate::os::{interfaces, limits};
 use crate::via::settings::{Settings, VerbsSettings};
 
 /// Why a device cannot carry a connection, from the error with which making one failed.
@@ -63,7 +63,8 @@ pub(crate) fn survey(settings: VerbsSettings) -> Result<String, String> {
 
 /// The ports that would be rails, or why there are fewer than two.
 pub(crate) fn survey_rails(settings: &Settings) -> Result<String, String> {
-    let read = Selection::new(None, settings.verbs.gid_index, settings.rails.clone()).read_rails();
+    let mut selection = Selection::new(None, settings.verbs.gid_index, settings.rails.clone());
+    let read = selection.read_rails(&interfaces::list().unwrap_or_default());
     let count = read.iter().flatten().count();
     let describe = |rail: Result<Source, String>| match rail {
         Ok(Source { port: Port { name: (device, number), .. }, gid, .. }) => {
