@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use vipl::Result;
 use vipl::WorkQueue::{self, Recv, Send};
-use vipl::provider::{self, Dequeued, DescriptorAddress, Handle, Status};
+use vipl::provider::{self, Dequeued, DescriptorAddress, Handle, Status, unlikely};
 
 use crate::boundary::*;
 use crate::call::{self, export};
@@ -42,12 +42,7 @@ fn post_atomic(vi: Handle, descriptor: Posting, region: VIP_MEM_HANDLE) -> VIP_R
     })
 }
 
-/// Marks the rarer branch. What it leads to is all that TCP and verbs use, so that is not cold itself.
-#[cold]
-#[inline]
-fn unlikely() {}
-
-/// The arguments stay in the registers that they came in.
+/// The arguments stay in the registers that they came in. It is not cold, as TCP and verbs use only this.
 #[inline(never)]
 fn post_in_full<const IS_SEND: bool>(
     vi: Handle,

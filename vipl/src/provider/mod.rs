@@ -60,6 +60,7 @@ pub use crate::via::attributes::MemAttributes;
 pub use crate::via::descriptor::DescriptorAddress;
 pub use crate::via::error::error;
 pub use crate::via::handle::Handle;
+pub use crate::via::path::unlikely;
 pub use crate::via::region::MemHandle;
 pub use crate::via::settings::SETTINGS;
 pub use crate::via::status::Status;

@@ -12,4 +12,4 @@ pub(crate) enum Path {
 /// Marks the rarer side of a branch, so that the compiler shapes the code for the other.
 #[cold]
 #[inline]
-pub(crate) fn unlikely() {}
+pub fn unlikely() {}
