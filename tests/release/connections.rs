@@ -18,6 +18,8 @@ enum Hosts {
     One,
     /// Each end has a port and a configuration folder of its own.
     Two,
+    /// Likewise, and today's build has several rails.
+    TwoWithRails,
 }
 
 /// A release, or with `None`, today's build.
@@ -45,7 +47,9 @@ pub fn cases(release: Release) -> Vec<Case> {
                 })
             };
             cases.push(case(Hosts::One, "one_host"));
-            cases.extend(["tcp", "verbs"].map(|on| case(Hosts::Two, "two_hosts").only_on(on)));
+            for (hosts, word) in [(Hosts::Two, "two_hosts"), (Hosts::TwoWithRails, "rails")] {
+                cases.extend(["tcp", "verbs"].map(|on| case(hosts, word).only_on(on)));
+            }
         }
         cases.push(Case::new(name("ping"), move || ping(builds)));
     }
@@ -79,7 +83,7 @@ fn exchange(release: Release, builds: [Build; 2], mode: &str, hosts: Hosts) {
     let (other_port, _reservation) = reserve_port();
     let ends = match hosts {
         Hosts::One => [(own, home()), (own, home())],
-        Hosts::Two => {
+        Hosts::Two | Hosts::TwoWithRails => {
             [(own, home()), (SocketAddr::new(own.ip(), other_port), home().join("other"))]
         }
     };
@@ -93,7 +97,7 @@ fn exchange(release: Release, builds: [Build; 2], mode: &str, hosts: Hosts) {
         fs::create_dir_all(folder.join("vipl")).unwrap();
         fs::write(folder.join("vipl/hosts"), &hosts_file).unwrap();
     }
-    if hosts == Hosts::Two {
+    if hosts != Hosts::One {
         fs::copy(&key_files[0], &key_files[1]).unwrap();
     }
 
@@ -103,6 +107,10 @@ fn exchange(release: Release, builds: [Build; 2], mode: &str, hosts: Hosts) {
         let ((host, folder), mut end) = (&ends[index], interop(builds[index]).command());
         end.args([["first", "second"][index], mode, &transports]).stdin(OwnedFd::from(line));
         end.envs((release.version == "0.1.0").then_some(("TEST_PEER_LACKS_ATOMICS", "1")));
+        if hosts == Hosts::TwoWithRails && builds[index].is_none() {
+            // On TCP, naming any interface makes the sockets multipath.
+            end.env("VIPL_RAILS", if transport() == "verbs" { "rxe0,rxe1" } else { "lo" });
+        }
         end.env("VIPL_PORT", host.port().to_string())
             .env("XDG_CONFIG_HOME", folder)
             .spawn()
