@@ -1,5 +1,8 @@
 //! Lost packets, stopped and killed peers, and devices that go away.
 
+use vipl::CloseReason;
+use vipl_tests::safe::pair;
+
 use crate::rig::*;
 
 suite! {
@@ -11,6 +14,8 @@ suite! {
         connections_that_end_in_mid_message_leave_the_shared_buffers_working,
         closing_leaves_no_verbs_object_and_no_thread,
         a_device_is_deleted_under_traffic,
+        rust_is_told_that_the_link_was_lost,
+        rust_is_told_that_the_device_failed,
     ]
 }
 
@@ -204,4 +209,36 @@ fn a_device_is_deleted_under_traffic() {
     };
     connected(DELIVERY, |end| run(end, true), |end| run(end, false));
     assert!(!shell("rdma link").contains("rxe3"));
+}
+
+fn rust_is_told_that_the_link_was_lost() {
+    between("rxe1", "rxe0");
+    pair(
+        |peer, _, vi| {
+            peer.meet();
+            with_loss("100%", || {
+                vi.post_send(vec![0; 8]).unwrap();
+                assert_eq!(vi.wait_closed(vipl_tests::PATIENCE).unwrap(), CloseReason::LinkLost);
+            });
+            peer.meet();
+        },
+        |peer, _, _vi| (0..2).for_each(|_| peer.meet()),
+    );
+}
+
+/// The peer is stopped, or its own loss might be heard of first.
+fn rust_is_told_that_the_device_failed() {
+    add_device(5);
+    pair(
+        |peer, _, vi| {
+            peer.meet();
+            peer.stop();
+            let deleter = std::thread::spawn(|| shell("rdma link delete rxe5"));
+            assert_eq!(vi.wait_closed(vipl_tests::PATIENCE).unwrap(), CloseReason::DeviceFailed);
+            peer.resume();
+            deleter.join().unwrap();
+            peer.meet();
+        },
+        |peer, _, _vi| (0..2).for_each(|_| peer.meet()),
+    );
 }

@@ -1,5 +1,7 @@
 //! Awaiting the end of a connection, and its reason.
 
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::pin::pin;
 
 use futures_lite::future::{block_on, poll_fn, poll_once};
@@ -8,6 +10,7 @@ use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, two};
 
 suite! {
+    "shm" => [damaged_rings_are_a_protocol_error];
     [
         each_end_knows_who_disconnected_until_it_connects_again,
         a_killed_peer_has_died,
@@ -111,5 +114,24 @@ fn both_ends_learn_which_fault_it_was() {
                 assert_eq!(vi.wait_closed(PATIENCE).unwrap(), reason);
             }
         },
+    );
+}
+
+/// The peer is stopped, so that it does not find the damage first.
+fn damaged_rings_are_a_protocol_error() {
+    pair(
+        |peer, _, vi| {
+            peer.meet();
+            peer.stop();
+            let maps = fs::read_to_string("/proc/self/maps").unwrap();
+            let rings = maps.lines().find(|line| line.contains("memfd:vipl-rings")).unwrap();
+            let start = u64::from_str_radix(rings.split_once('-').unwrap().0, 16).unwrap();
+            let memory = File::options().write(true).open("/proc/self/mem").unwrap();
+            memory.write_all_at(&[0xff; 4096], start).unwrap();
+            vi.post_send(vec![0; 4 << 20]).unwrap();
+            assert_eq!(vi.wait_closed(PATIENCE).unwrap(), CloseReason::ProtocolError);
+            peer.kill();
+        },
+        |peer, _, _vi| (0..2).for_each(|_| peer.meet()),
     );
 }
