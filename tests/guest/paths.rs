@@ -5,6 +5,7 @@ use crate::rig::*;
 suite! {
     [
         verbs_is_preferred_to_tcp,
+        a_plugin_connects_in_its_constructor,
         each_device_and_port_is_a_nic,
         a_gid_is_found_behind_a_long_gap,
         a_device_opens_on_the_vlan_that_has_its_address,
@@ -46,6 +47,13 @@ fn choice_is(expected: &str) {
 fn verbs_is_preferred_to_tcp() {
     between("veth1", "veth0");
     choice_is("verbs");
+}
+
+fn a_plugin_connects_in_its_constructor() {
+    // The loader holds its lock meanwhile. `fakehw.c` would need that itself.
+    let programs = vipl_tests::programs();
+    let mut host = vipl_tests::command(programs.join("load_plugin"));
+    vipl_tests::succeed(host.arg(programs.join("plugin.so")).env_remove("LD_PRELOAD"));
 }
 
 fn each_device_and_port_is_a_nic() {

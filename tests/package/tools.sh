@@ -13,12 +13,9 @@ build() {
 # The loader holds its lock meanwhile, so no thread of the library may need that.
 plugin_constructor() {
     build plugin.so plugin.c -shared -fPIC
-    cc -o host -x c - -ldl <<'END'
-#include <dlfcn.h>
-int main(void) { void *plugin = dlopen("./plugin.so", RTLD_NOW); return !plugin || dlclose(plugin); }
-END
+    cc -Wall -Wextra -Werror -o host "$here/load_plugin.c" -ldl
     for transport in shm tcp; do
-        VIPL_LOG=debug VIPL_TRANSPORTS=$transport prints '^unloaded' ./host 2>log
+        VIPL_LOG=debug VIPL_TRANSPORTS=$transport prints '^unloaded' ./host ./plugin.so 2>log
     done
 }
 

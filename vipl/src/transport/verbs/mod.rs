@@ -37,9 +37,11 @@ use self::rails::RailsPipe;
 use self::selection::{Selection, read_ports};
 pub(crate) use self::survey::{survey, survey_rails};
 use super::direct::{RdmaPipe, VerbsAddress, VerbsAttempt};
-use crate::os::poller::{Poller, Token, Watched};
+use crate::os::interfaces::rdma_devices;
+use crate::os::poller::{Poller, Token, Watched, has_spare_descriptors};
 use crate::os::socket::Socket;
 use crate::os::sync::Lock;
+use crate::via::attributes::Transport;
 use crate::via::capabilities::Capabilities;
 use crate::via::error::warn_once;
 use crate::via::settings::Settings;
@@ -54,12 +56,20 @@ pub(crate) struct Verbs {
 }
 
 impl Verbs {
+    /// It runs on the thread that opens the NIC.
     pub(crate) fn new(
         poller: &Arc<Poller>,
         [completions, wakeups, events]: [Token; 3],
         named: Option<(String, u8)>,
         settings: &Settings,
     ) -> Self {
+        // A load that fails for want of a descriptor would never be tried again.
+        if settings.transports.has(Transport::Verbs)
+            && !rdma_devices().is_empty()
+            && has_spare_descriptors()
+        {
+            sys::preload();
+        }
         let selection = Selection::new(named, settings.verbs.gid_index, settings.rails.clone());
         let devices = Devices::new(
             poller,
@@ -78,7 +88,7 @@ impl Verbs {
     /// Whether verbs is worth offering.
     pub(crate) fn check(&self) -> Result<(), String> {
         read_ports(self.devices.lock().selection.named()).map(drop).inspect_err(|why| {
-            if !crate::os::interfaces::rdma_devices().is_empty() {
+            if !rdma_devices().is_empty() {
                 warn_once!("verbs cannot be used, as {why}");
             }
         })

@@ -15,10 +15,13 @@ macro_rules! functions {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub(super) struct Functions {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            /// It came with rdma-core 35.
+            ibv_is_fork_initialized: Option<extern "C" fn() -> c_uint>,
         }
 
         // Checks each signature against rdma-sys, and leaves no reference to the symbol.
-        const _: fn() -> Functions = || Functions { $($name: rdma_sys::$name,)* };
+        const _: fn() -> Functions =
+            || Functions { $($name: rdma_sys::$name,)* ibv_is_fork_initialized: None };
 
         fn load() -> Option<Functions> {
             Some(Functions {
@@ -28,6 +31,10 @@ macro_rules! functions {
                         find(concat!(stringify!($name), "\0"))?,
                     )
                 },)*
+                // SAFETY: it takes nothing, and gives an `enum ibv_fork_status`.
+                ibv_is_fork_initialized: find("ibv_is_fork_initialized\0").map(|symbol| unsafe {
+                    std::mem::transmute::<NonNull<c_void>, extern "C" fn() -> c_uint>(symbol)
+                }),
             })
         }
     };
@@ -75,6 +82,19 @@ pub(crate) fn is_installed() -> bool {
     FUNCTIONS.get_or_init(load).is_some()
 }
 
+/// Does all that takes the dynamic loader's lock, which a caller in a library's constructor holds
+/// while it waits for the progress thread.
+pub(crate) fn preload() {
+    if is_installed() {
+        // SAFETY: the list is freed unread. The first one loads the providers.
+        unsafe {
+            if let Some(list) = NonNull::new((api().ibv_get_device_list)(std::ptr::null_mut())) {
+                (api().ibv_free_device_list)(list.as_ptr());
+            }
+        }
+    }
+}
+
 pub(super) fn api() -> &'static Functions {
     FUNCTIONS.get().and_then(Option::as_ref).expect("a context exists only if the library does")
 }
@@ -91,12 +111,7 @@ pub(crate) enum ForkSafety {
 }
 
 pub(crate) fn fork_safety() -> ForkSafety {
-    // The call came with rdma-core 35.
-    let status = find("ibv_is_fork_initialized\0").map(|symbol| {
-        // SAFETY: it takes nothing, and gives an `enum ibv_fork_status`.
-        unsafe { std::mem::transmute::<NonNull<c_void>, extern "C" fn() -> c_uint>(symbol)() }
-    });
-    match status {
+    match api().ibv_is_fork_initialized.map(|status| status()) {
         Some(2) => ForkSafety::CopiedByKernel,
         Some(1) => ForkSafety::NotInherited,
         _ => ForkSafety::Unsafe,
