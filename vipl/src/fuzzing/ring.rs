@@ -55,7 +55,18 @@ pub fn ring(input: &[u8]) -> usize {
                     assert!(writer.write_bulk(&mut bulk, 128).is_ok() || !is_intact);
                     expected_bulk.extend(&payload[..payload.len() - bulk.remaining()]);
                 }
-                26..=30 => {
+                26 => {
+                    if let Ok(Some(whole)) = reader.peek_bulk(size.into()) {
+                        assert!(
+                            memory
+                                .span()
+                                .skip(LAYOUT.bulk)
+                                .take(LAYOUT.bulk_len as usize)
+                                .contains(whole)
+                        );
+                    }
+                }
+                27..=30 => {
                     bulk.push(Span::of_mut(&mut private[..=usize::from(size)]));
                     assert!(reader.read_bulk(&mut bulk, 128).is_ok() || !is_intact);
                     let read = &private[..usize::from(size) + 1 - bulk.remaining()];

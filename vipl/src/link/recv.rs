@@ -12,7 +12,7 @@ use super::direct::Target;
 use super::end::End;
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
-use super::frame::{Header, Malformed, flag, kind};
+use super::frame::{HEADER, Header, Malformed, flag, kind};
 use super::rules::{self, Match};
 use super::send::Sender;
 use super::unexpected::Unexpected;
@@ -79,7 +79,7 @@ impl ShortReceive {
         room.takes(buffer.len).is_ok().then_some(Self { descriptor, buffer })
     }
 
-    /// Completes it, if the frame is a send whose payload is in its record, and fits.
+    /// Completes it, if the frame is a send whose whole payload this is, and fits.
     ///
     /// # Safety
     /// `payload` is readable.
@@ -118,7 +118,7 @@ pub(super) fn poll_inline<P: InlinePipe + PublishedGrants>(
     // First, so that this is done while the record's cache line is on its way.
     let Some(receive) = ShortReceive::next(endpoint, path) else { return Polled::Unknown };
     match pipe.peek_inline(path) {
-        Found::Record(record) if record.len <= P::SHORT => {
+        Found::Record(record) if (HEADER + 1..=P::SHORT).contains(&record.len) => {
             take_inline(endpoint, flow, pipe, receive, record)
         }
         Found::Record(record) => {
@@ -150,17 +150,18 @@ fn take_inline(
     record: Span,
 ) -> Polled {
     // SAFETY: the pipe lends the record until it is consumed.
-    let is_delivered = unsafe {
-        let Some((header, payload)) = Header::parse(record) else { return Polled::Unknown };
-        !header.has(flag::ACKNOWLEDGE)
-            && !flow.owes_credit()
-            && receive.deliver(endpoint, flow, &header, payload)
-    };
-    if !is_delivered {
+    let Some((header, inline)) = (unsafe { Header::parse(record) }) else { return Polled::Unknown };
+    if header.has(flag::ACKNOWLEDGE) || flow.owes_credit() {
+        return Polled::Unknown;
+    }
+    let is_bulk = inline.len == 0 && header.payload_len() != 0;
+    let bulk = is_bulk.then(|| pipe.peek_bulk(header.len())).flatten();
+    // SAFETY: likewise for the bulk bytes.
+    if !unsafe { receive.deliver(endpoint, flow, &header, bulk.unwrap_or(inline)) } {
         return Polled::Unknown;
     }
     pipe.set_landed(flow.landed());
-    pipe.consume_inline(record);
+    pipe.consume_inline(record, bulk);
     Polled::Received
 }
 

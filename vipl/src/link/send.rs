@@ -56,28 +56,44 @@ struct ShortSend {
 }
 
 impl ShortSend {
+    /// Like `finish`, but the payload may also follow as bulk bytes, by way of `cursor`.
     #[inline(never)]
     fn finish_apart(
         self,
         endpoint: &mut Endpoint,
         flow: &mut Flow,
         pipe: &mut impl InlinePipe,
-        flush: Flush,
-        path: Path,
+        cursor: &mut Cursor,
+        (flush, path): (Flush, Path),
     ) -> bool {
-        self.finish(endpoint, flow, pipe, flush, path)
+        if self.finish(endpoint, flow, pipe, flush, path) {
+            return true;
+        }
+        let is_bulk = HEADER + self.data.len > pipe.record_limit();
+        if !(is_bulk && pipe.has_bulk_room(self.data.len) && self.request.put(pipe, 0, |_| ())) {
+            return false;
+        }
+        cursor.clear();
+        cursor.push(self.data);
+        // SAFETY: the buffer is pinned.
+        unsafe { pipe.write_bulk(cursor) };
+        debug_assert_eq!(cursor.remaining(), 0);
+        self.complete(endpoint, flow);
+        pipe.flush_inline(HEADER, flush);
+        true
     }
+
     /// False if it needs more room than the pipe has at once.
     #[inline(always)]
     fn finish(
-        self,
+        &self,
         endpoint: &mut Endpoint,
         flow: &mut Flow,
         pipe: &mut impl InlinePipe,
         flush: Flush,
         path: Path,
     ) -> bool {
-        let (Self { region, descriptor, request, data }, len) = (&self, HEADER + self.data.len);
+        let (Self { request, data, .. }, len) = (self, HEADER + self.data.len);
         let Some(room) = pipe.reserve_inline(len, path) else { return false };
         // SAFETY: the buffer is pinned, and the pipe has lent the room.
         unsafe {
@@ -85,10 +101,20 @@ impl ShortSend {
             Span::new(room.address + HEADER, data.len).copy_from(*data);
         }
         pipe.commit_inline(len);
-        flow.on_request_sent(request);
-        endpoint.post_completed(*descriptor, *region, Operation::Send, data.len as u32);
+        self.complete(endpoint, flow);
         pipe.flush_inline(len, flush);
         true
+    }
+
+    #[inline(always)]
+    fn complete(&self, endpoint: &mut Endpoint, flow: &mut Flow) {
+        flow.on_request_sent(&self.request);
+        endpoint.post_completed(
+            self.descriptor,
+            self.region,
+            Operation::Send,
+            self.data.len as u32,
+        );
     }
 }
 
@@ -129,8 +155,13 @@ impl Sender {
         let Ok(rules::Work { request, .. }) = checked else { return false };
         let region = posted.region;
         if data.len > P::SHORT - HEADER {
-            return ShortSend { region, descriptor, request, data }
-                .finish_apart(endpoint, flow, pipe, flush, path);
+            return ShortSend { region, descriptor, request, data }.finish_apart(
+                endpoint,
+                flow,
+                pipe,
+                &mut self.staging.cursor,
+                (flush, path),
+            );
         }
         ShortSend { region, descriptor, request, data }.finish(endpoint, flow, pipe, flush, path)
     }

@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -134,10 +134,10 @@ impl Host {
         }
     }
 
-    fn poll(&mut self) -> bool {
+    fn poll(&mut self, read: Read) -> bool {
         match self.first.map(|path| self.link.poll_inline(&mut self.endpoint, path)) {
             Some(Polled::Received) => self.inline_hits[1] += 1,
-            _ => return self.link.progress(&mut self.endpoint, Read::Drain),
+            _ => return self.link.progress(&mut self.endpoint, read),
         }
         true
     }
@@ -171,7 +171,10 @@ impl Drop for Host {
 }
 
 fn settle(hosts: &mut [Host; 2]) {
-    while hosts[0].poll() | hosts[1].poll() {}
+    while hosts[0].poll(Read::Drain) | hosts[1].poll(Read::Drain) {}
+    for host in hosts {
+        host.link.handle_timeout(&host.endpoint, Instant::now());
+    }
 }
 
 struct Random(u64);
@@ -258,6 +261,44 @@ fn the_inline_path_gives_what_the_general_path_gives() {
     }
 }
 
+/// The reader is behind by up to a batch, over several laps of the bulk ring. Without the timer, the
+/// pages would never be given back.
+#[test]
+fn a_stream_of_bulk_bytes_takes_the_inline_path_once_its_pages_are_timed() {
+    for is_timed in [false, true] {
+        let attributes = ViAttributes { max_transfer_size: MAX_TRANSFER, ..Default::default() };
+        let mut hosts = pair(attributes, Leniency::Strict, Some(Path::Inline));
+        let ([sender, receiver], mut random, mut count) = (&mut hosts, Random(1), 0);
+        for _ in 0..100 {
+            let batch: Vec<_> = (0..=random.below(DESCRIPTORS))
+                .map(|_| sender.segment(random.below(2 * MAX_TRANSFER), 4193 + random.below(1800)))
+                .collect();
+            for &data in &batch {
+                let head = ControlSegment { length: data.length, ..Default::default() };
+                sender.post(WorkQueue::Send, head, &[data]);
+            }
+            for data in &batch {
+                let room = receiver.segment(0, MAX_TRANSFER);
+                receiver.post(WorkQueue::Recv, ControlSegment::default(), &[room]);
+                // After a rewind, the ring may not have had room for the whole batch.
+                sender.poll(Read::Drain);
+                receiver.poll(Read::OneMessage);
+                assert!(receiver.endpoint.recv.pop().unwrap().status.is_ok());
+                assert!(sender.endpoint.send.pop().unwrap().status.is_ok());
+                let sent = sender.read(data.span());
+                assert!(receiver.read(room.span().take(sent.len())) == sent);
+            }
+            if is_timed {
+                sender.link.handle_timeout(&sender.endpoint, Instant::now());
+            }
+            (sender.posted, receiver.posted, count) = (0, 0, count + batch.len());
+        }
+        let [sent, received] = [sender.inline_hits[0], receiver.inline_hits[1]];
+        assert!(count > 1000 && received > count * 3 / 4, "{received} of {count}");
+        assert!(if is_timed { sent > count * 3 / 4 } else { sent == 0 }, "{sent} of {count}");
+    }
+}
+
 /// Sends a frame that claims to have placed 8 bytes, and says how the target's link stands then.
 fn claim_placed(kind: u8, after_a_true_write: bool) -> Option<End> {
     let attributes = ViAttributes { access: Access::WRITE, ..ViAttributes::default() };
@@ -278,7 +319,7 @@ fn claim_placed(kind: u8, after_a_true_write: bool) -> Option<End> {
         ..Header::new(kind)
     };
     assert!(claim.put_with(&mut **initiator.link.state.pipe().unwrap(), &[]));
-    while target.poll() {}
+    while target.poll(Read::Drain) {}
     assert_eq!(target.endpoint.recv.has_finished(), target.link.end().is_none());
     target.link.end()
 }

@@ -158,7 +158,20 @@ impl Drop for Mapping {
     }
 }
 
-/// Starts to fetch a cache line that is about to be written.
+/// Starts to fetch a cache line that is about to be read.
+#[inline]
+pub(crate) fn prefetch(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and has no effect that a program can see.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Likewise, for one that is about to be written.
 #[inline]
 pub(crate) fn prefetch_for_write(address: usize) {
     #[cfg(target_arch = "x86_64")]

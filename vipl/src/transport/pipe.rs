@@ -147,14 +147,20 @@ pub(crate) trait InlinePipe: Pipe {
     /// Commits a record that stands alone.
     fn commit_inline(&mut self, len: usize);
 
-    /// Follows `commit_inline`, once the caller has done what the reader need not wait for.
+    /// Whether one `write_bulk` would take that many bytes behind the next record.
+    fn has_bulk_room(&mut self, len: usize) -> bool;
+
+    /// Follows `commit_inline` or such a write, once the caller has done what the reader need not wait for.
     fn flush_inline(&mut self, len: usize, flush: Flush);
 
     /// Like `peek`, but gives up at anything unusual, failures included.
     fn peek_inline(&mut self, path: Path) -> Found;
 
-    /// Drops the record that `peek_inline` gave.
-    fn consume_inline(&mut self, record: Span);
+    /// The `len` bulk bytes behind the record that `peek_inline` gave, if they can be had at once.
+    fn peek_bulk(&mut self, len: usize) -> Option<Span>;
+
+    /// Drops that record, and what `peek_bulk` gave.
+    fn consume_inline(&mut self, record: Span, bulk: Option<Span>);
 }
 
 /// A pipe whose peer can see what it is armed for.

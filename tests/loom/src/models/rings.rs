@@ -107,3 +107,29 @@ fn bulk_bytes_wrap_around() {
         assert_eq!(into.words, message);
     });
 }
+
+#[test]
+fn bulk_bytes_that_are_taken_whole_have_all_come_and_stay_until_dropped() {
+    const LEN: usize = 64;
+    loom::model(|| {
+        let (mut producer, mut consumer) = ends(VecDeque::new());
+        let message: Vec<u64> = (1..=3 * LEN as u64 / 8).collect();
+        let (mut from, mut got) = (Cursor::new(&producer.memory, message.clone()), Vec::new());
+        // SAFETY: the model's cursors touch only the modelled memory.
+        let mut write = move || unsafe { producer.writer.write_bulk(&mut from, LEN) }.unwrap();
+        let mut read = || {
+            let Some(whole) = consumer.reader.peek_bulk(LEN).unwrap() else { return false };
+            got.extend(consumer.memory.read(whole));
+            consumer.reader.consume_bulk(LEN);
+            true
+        };
+        let writer = thread::spawn(move || {
+            (0..3).for_each(|_| _ = write());
+            write
+        });
+        (0..2).for_each(|_| _ = read());
+        let mut write = writer.join().unwrap();
+        while write() | read() {}
+        assert_eq!(got, message);
+    });
+}

@@ -69,4 +69,6 @@ impl Lines {
     }
 }
 
+pub(crate) fn prefetch(_address: usize) {}
+
 pub(crate) fn prefetch_for_write(_address: usize) {}

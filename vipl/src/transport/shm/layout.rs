@@ -14,7 +14,7 @@ const RECORDS_LEN: usize = 16 << 10;
 
 /// Aligned for every page size, so that the bulk rings can be given back whole.
 const BULK: usize = 64 << 10;
-const BULK_LEN: usize = 1 << 20;
+pub(super) const BULK_LEN: usize = 1 << 20;
 
 pub(super) const FILE_LEN: usize = BULK + 2 * BULK_LEN;
 

@@ -49,8 +49,11 @@ use crate::via::region::MemHandle;
 /// A stream of longer records would leave too few of them in flight.
 const RECORD_LIMIT: usize = 1080;
 
-/// While there is room, though, a record is quicker than bulk bytes up to here.
+/// Until they fill the ring, though, records are quicker than bulk bytes up to here.
 const LONGEST_RECORD: usize = 4216;
+
+/// In a stream of shorter records, looking ahead costs more than it saves.
+const WORTH_PREFETCHING: usize = 256;
 
 /// Names the memory layout. Two ends share memory only if theirs are equal.
 pub(crate) const LAYOUT: u8 = 0;
@@ -58,8 +61,18 @@ pub(crate) const LAYOUT: u8 = 0;
 /// How much one side copies before the other can start on it.
 const CHUNK: usize = 64 << 10;
 
+/// A shorter payload is written in this many parts, so that the two copies still overlap.
+const PARTS: usize = 4;
+const SHORTEST_PART: usize = 8 << 10;
+
 /// A call copies no more than this, so that it returns to other work.
 const CHUNKS_PER_CALL: usize = 16;
+
+/// Beyond this many bulk bytes, the inline path saves nothing that can be measured.
+const LONGEST_INLINE: usize = 32 << 10;
+
+// Going back to the start of the bulk ring leaves room for them.
+const _: () = assert!(LONGEST_INLINE <= layout::BULK_LEN / ring::REWIND_AFTER as usize);
 
 /// The memory of a connection that is not yet agreed.
 pub(crate) struct Rings(Arc<Mapping>);
@@ -92,6 +105,8 @@ pub(crate) struct ShmPipe {
     non_temporal: NonTemporalPolicy,
     reader: Reader,
     backoff: PollBackoff,
+    /// How far we had read when long records last filled the ring.
+    filled_at: Option<u64>,
     doorbell: Doorbell,
     landed: Lines,
     /// The reasons to wake the peer that have come up since the last flush.
@@ -113,6 +128,7 @@ impl ShmPipe {
             non_temporal: NonTemporalPolicy::default(),
             reader: Reader::new(&rings.0, side.peer().rings()),
             backoff: PollBackoff::new(),
+            filled_at: None,
             doorbell: rings.doorbell(side),
             landed: Lines::new(&rings.0, side.landed(), 1),
             pending: 0,
@@ -132,6 +148,23 @@ impl ShmPipe {
         if self.reader.report_if_due() {
             self.signal(ROOM);
         }
+    }
+
+    #[inline]
+    fn report_bulk_room(&mut self) {
+        if self.reader.has_freed(CHUNK) {
+            self.signal(ROOM);
+        }
+    }
+
+    /// Once they have filled the ring it is a stream, which takes the bulk ring until the peer answers.
+    fn reserve_long(&mut self, len: usize) -> Option<Span> {
+        let read = Some(self.reader.position());
+        let room = (self.filled_at != read).then(|| self.reserve(len)).flatten();
+        if room.is_none() {
+            self.filled_at = read;
+        }
+        room
     }
 
     #[inline(never)]
@@ -205,12 +238,14 @@ impl Pipe for ShmPipe {
     }
 
     unsafe fn write_bulk(&mut self, from: &mut Cursor) {
+        let is_long = from.remaining() >= CHUNK / 4;
+        let part = (from.remaining() / PARTS).next_multiple_of(SHORTEST_PART);
         for _ in 0..CHUNKS_PER_CALL {
             let bypasses_cache =
                 self.non_temporal.is_non_temporal(self.writer.bulk_lap(), Instant::now);
-            self.writer.bypasses_cache = bypasses_cache && from.remaining() >= CHUNK / 4;
+            self.writer.bypasses_cache = bypasses_cache && is_long;
             // SAFETY: as the caller promises.
-            let wrote = unsafe { self.writer.write_bulk(from, CHUNK) };
+            let wrote = unsafe { self.writer.write_bulk(from, part.clamp(SHORTEST_PART, CHUNK)) };
             if !self.checked(wrote) {
                 return;
             }
@@ -218,8 +253,10 @@ impl Pipe for ShmPipe {
             if from.remaining() == 0 {
                 return;
             }
-            // A sleeping peer should copy out while we copy in.
-            self.flush();
+            // A sleeping peer should copy out while we copy in. The caller's flush has the fence.
+            if self.doorbell.is_armed(self.pending) {
+                self.flush();
+            }
         }
     }
 
@@ -259,9 +296,7 @@ impl Pipe for ShmPipe {
             if !self.checked(read) {
                 return self.found_nothing();
             }
-            if self.reader.has_freed(CHUNK) {
-                self.signal(ROOM);
-            }
+            self.report_bulk_room();
             if into.remaining() == 0 {
                 return;
             }
@@ -318,6 +353,7 @@ impl InlinePipe for ShmPipe {
     fn reserve_inline(&mut self, len: usize, path: Path) -> Option<Span> {
         match path {
             _ if len > LONGEST_RECORD || self.hung_up => None,
+            _ if len > RECORD_LIMIT => self.reserve_long(len),
             Path::Inline => self.writer.reserve_here(len),
             Path::General => self.reserve(len),
         }
@@ -326,6 +362,15 @@ impl InlinePipe for ShmPipe {
     #[inline(always)]
     fn commit_inline(&mut self, len: usize) {
         self.commit(len, RecordFlags::empty());
+    }
+
+    fn has_bulk_room(&mut self, len: usize) -> bool {
+        // Only the general path starts the timer that gives the pages back.
+        let is_timed = self.residency.deadline().is_some();
+        is_timed && len <= LONGEST_INLINE && self.failure.is_none() && {
+            let has_room = self.writer.has_bulk_room(len);
+            self.checked(has_room)
+        }
     }
 
     #[inline(always)]
@@ -363,15 +408,28 @@ impl InlinePipe for ShmPipe {
         }
     }
 
-    /// The room is reported at the next peek, since a store to a line that the peer holds would
-    /// delay an answer.
+    #[inline]
+    fn peek_bulk(&mut self, len: usize) -> Option<Span> {
+        // Whatever is wrong is left for `read_bulk` to find.
+        (len <= LONGEST_INLINE).then(|| self.reader.peek_bulk(len).ok().flatten()).flatten()
+    }
+
+    /// The record's room is reported at the next peek, since a store to a line that the peer holds
+    /// would delay an answer.
     #[inline(always)]
-    fn consume_inline(&mut self, record: Span) {
-        self.backoff.on_record(record.len);
-        if self.backoff.is_stream() {
+    fn consume_inline(&mut self, record: Span, bulk: Option<Span>) {
+        self.backoff.on_record(record.len + bulk.map_or(0, |bulk| bulk.len));
+        let is_stream = self.backoff.is_stream();
+        if is_stream {
             self.reader.erase(record.len);
         }
         self.reader.pass(record.len);
+        if let Some(bulk) = bulk {
+            self.reader.consume_bulk(bulk.len);
+            self.report_bulk_room();
+        } else if is_stream && record.len > WORTH_PREFETCHING {
+            self.reader.prefetch_next();
+        }
     }
 }
 

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use crate::os::mapping::{LINE, Lines, Mapping, prefetch_for_write};
+use crate::os::mapping::{LINE, Lines, Mapping, prefetch, prefetch_for_write};
 use crate::os::span::{Cursor, Span};
 use crate::os::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::transport::record::Found;
@@ -28,7 +28,7 @@ const REWIND: u32 = 1 << 31;
 
 /// The writer goes back to the start of the bulk ring once it has used one part in this many, if the
 /// reader is far enough ahead. So only as many pages are touched as the bytes in flight need.
-const REWIND_AFTER: u64 = 16;
+pub(super) const REWIND_AFTER: u64 = 16;
 
 /// The peer wrote something that no correct peer writes.
 #[derive(Debug)]
@@ -230,9 +230,19 @@ impl Writer {
         Ok(())
     }
 
+    /// Whether that many bytes would fit behind the next `commit_with_bulk`, unless it rewinds.
+    #[inline]
+    pub(crate) fn has_bulk_room(&mut self, len: usize) -> Result<bool, Corrupt> {
+        let end = self.bulk_position.next_multiple_of(LINE as u64) + len as u64;
+        if end > self.bulk_limit {
+            self.bulk_read()?;
+        }
+        Ok(end <= self.bulk_limit)
+    }
+
     /// Asks how far the reader is in the bulk ring.
     pub(crate) fn bulk_read(&mut self) -> Result<u64, Corrupt> {
-        // Pairs with the release in `Reader::read_bulk`.
+        // Pairs with the release in `Reader::free_bulk`.
         let read = self.shared.memory.word(self.shared.layout.bulk_read).load(Acquire);
         if !(self.bulk_read..=self.bulk_position).contains(&read) {
             return Err(Corrupt);
@@ -268,7 +278,7 @@ impl Writer {
         self.bulk_used = self.bulk_used.max(offset + count);
         self.bulk_position += count;
         self.bulk_bytes += count;
-        // Pairs with the acquire in `Reader::read_bulk`.
+        // Pairs with the acquire in `Reader::ask_bulk_written`.
         self.shared.memory.word(self.shared.layout.bulk_written).store(self.bulk_position, Release);
         Ok(true)
     }
@@ -361,6 +371,21 @@ impl Reader {
         }
     }
 
+    /// Starts to fetch the next record, if it has come. Lines that are still to be written are left
+    /// with the writer.
+    #[inline(always)]
+    pub(crate) fn prefetch_next(&self) {
+        if let Found::Record(next) = self.look() {
+            (1..lines_for(next.len))
+                .for_each(|line| prefetch(self.shared.records.address(self.position + line)));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn position(&self) -> u64 {
+        self.position
+    }
+
     /// Drops the record that `peek` gave, and says whether room was reported.
     #[inline(always)]
     pub(crate) fn consume(&mut self) -> bool {
@@ -418,22 +443,48 @@ impl Reader {
         chunk: usize,
     ) -> Result<bool, Corrupt> {
         if self.bulk_position >= self.bulk_limit {
-            let written = self.shared.memory.word(self.shared.layout.bulk_written).load(Acquire);
-            if written < self.bulk_limit
-                || written > self.bulk_position + self.shared.layout.bulk_len
-            {
-                return Err(Corrupt);
-            }
-            self.bulk_limit = written;
+            self.ask_bulk_written()?;
         }
         let ready = self.bulk_limit.saturating_sub(self.bulk_position).min(chunk as u64);
         if ready == 0 {
             return Ok(false);
         }
         // SAFETY: the ring is mapped, and the caller vouches for `into`.
-        self.bulk_position +=
-            unsafe { into.scatter(self.shared.bulk_at(self.bulk_position, ready)) } as u64;
-        self.shared.memory.word(self.shared.layout.bulk_read).store(self.bulk_position, Release);
+        let count = unsafe { into.scatter(self.shared.bulk_at(self.bulk_position, ready)) };
+        self.free_bulk(self.bulk_position + count as u64);
         Ok(true)
+    }
+
+    /// The bulk bytes behind the record that `look` gave, if `len` have come and do not wrap.
+    #[inline]
+    pub(crate) fn peek_bulk(&mut self, len: usize) -> Result<Option<Span>, Corrupt> {
+        let start = self.bulk_position.next_multiple_of(LINE as u64);
+        if start + len as u64 > self.bulk_limit {
+            self.ask_bulk_written()?;
+        }
+        let ready = self.shared.bulk_at(start, self.bulk_limit.saturating_sub(start));
+        Ok((ready.len >= len).then(|| ready.take(len)))
+    }
+
+    /// Drops the bytes that `peek_bulk` gave.
+    #[inline]
+    pub(crate) fn consume_bulk(&mut self, len: usize) {
+        self.free_bulk(self.bulk_position.next_multiple_of(LINE as u64) + len as u64);
+    }
+
+    #[inline]
+    fn ask_bulk_written(&mut self) -> Result<(), Corrupt> {
+        let written = self.shared.memory.word(self.shared.layout.bulk_written).load(Acquire);
+        if written < self.bulk_limit || written > self.bulk_position + self.shared.layout.bulk_len {
+            return Err(Corrupt);
+        }
+        self.bulk_limit = written;
+        Ok(())
+    }
+
+    #[inline]
+    fn free_bulk(&mut self, position: u64) {
+        self.bulk_position = position;
+        self.shared.memory.word(self.shared.layout.bulk_read).store(position, Release);
     }
 }
