@@ -12,6 +12,7 @@ suite! {
     "shm" => [only_a_fitting_vi_carries_a_stream];
     [
         writes_and_reads_of_any_size_keep_the_bytes,
+        a_write_that_fills_the_pipe_keeps_no_hold_on_its_bytes,
         a_half_closed_stream_still_answers,
         a_dead_peer_is_no_end_of_file,
         a_write_to_a_closed_peer_fails,
@@ -87,6 +88,36 @@ fn writes_and_reads_of_any_size_keep_the_bytes() {
         |_, stream| {
             let (mut reader, mut writer) = stream.split();
             assert_eq!(io::copy(&mut reader, &mut writer).unwrap(), LEN as u64);
+        },
+    );
+}
+
+/// The length is odd, so that some write is cut where the stopped peer's pipe is full.
+fn a_write_that_fills_the_pipe_keeps_no_hold_on_its_bytes() {
+    const LEN: usize = 50_001;
+    streams(
+        |peer, mut stream| {
+            peer.meet();
+            peer.stop();
+            stream.set_write_timeout(MOMENT);
+            let (mut bytes, mut count) = (pattern(0, LEN), 0);
+            while let Ok(written) = stream.write(&bytes) {
+                assert_eq!(written, LEN);
+                count += 1;
+                bytes.copy_from_slice(&pattern(count, LEN));
+            }
+            peer.resume();
+            peer.tell(count);
+            stream.set_write_timeout(PATIENCE);
+            stream.shutdown_write().unwrap();
+            peer.meet();
+        },
+        |peer, stream| {
+            peer.meet();
+            let (count, bytes) = (peer.hear() as usize, rest(stream));
+            assert!(count >= 4 && bytes.len() == count * LEN);
+            assert!((0..).zip(bytes.chunks(LEN)).all(|(seed, part)| part == pattern(seed, LEN)));
+            peer.meet();
         },
     );
 }

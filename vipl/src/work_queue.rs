@@ -1,10 +1,12 @@
 //! A VI's two work queues: posting descriptors, and taking their completions.
 
 use std::future::poll_fn;
+use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use crate::os::span::{Cursor, Span};
 use crate::provider::{self, Dequeued, DescriptorAddress};
 use crate::vi::LiveVi;
 use crate::via::error::{Error, ErrorKind, Result};
@@ -182,6 +184,22 @@ impl LiveVi {
             }
         })?;
         Ok(posted)
+    }
+
+    /// Sends the first bytes of `parts`, as many as `message` has room for, and says how many. It
+    /// holds those that cannot leave at once, and what it holds afterwards is unspecified.
+    pub(crate) fn post_from(&self, mut message: Buffer, parts: &[IoSlice<'_>]) -> Result<usize> {
+        let mut source = Cursor::default();
+        for part in parts {
+            source.push(Span::of(part).take(message.capacity() - source.remaining()));
+        }
+        message.set_len(source.remaining());
+        let buffer = Span::of_mut(&mut message);
+        Descriptor::from(message).post(WorkQueue::Send, &self.bindings.ptag, |address| {
+            // SAFETY: as in `post`. The buffer was ours to write, and `parts` outlives the call.
+            unsafe { provider::post_from(self.handle, address, buffer, &mut source) }
+        })?;
+        Ok(buffer.len)
     }
 
     #[inline(always)]

@@ -35,6 +35,7 @@ pub(crate) use self::state::Link;
 use self::state::State;
 use crate::os::park::{Deadline, earliest};
 use crate::os::pipe_socket::PipeSocket;
+use crate::os::span::Cursor;
 use crate::transport::{
     AnyPipe, CallerWakeup, Failure, Flush, Interest, RailReport, SelectiveWakeup,
 };
@@ -84,6 +85,24 @@ impl Link {
         };
         let Some(pipe) = pipe.inline() else { return Polled::Unknown };
         recv::poll_inline(endpoint, &mut self.flow, pipe, path)
+    }
+
+    /// A send has just been queued, whose buffer is still to be filled from `source`. If its turn has
+    /// come, the pipe takes what it can straight from there. The caller must copy the rest to the
+    /// end of the buffer, and then call `push`.
+    ///
+    /// # Safety
+    /// `source` is readable, and as long as that send.
+    pub(crate) unsafe fn start_from(&mut self, endpoint: &mut Endpoint, source: &mut Cursor) {
+        // A device would read the buffer itself, and a record is filled from it.
+        if let (true, State::Open { pipe, .. }) = (self.is_idle, &mut self.state)
+            && endpoint.send.unfinished() == 1
+            && pipe.key_exchange().is_none()
+            && source.remaining() > pipe.record_limit()
+        {
+            // SAFETY: as the caller promises.
+            unsafe { self.sender.start_from(endpoint, &mut self.flow, pipe, source) };
+        }
     }
 
     /// Starts what has been queued.

@@ -77,5 +77,5 @@ pub(crate) use self::api::poll::{
 };
 pub(crate) use self::api::srq::srq_post_in;
 pub(crate) use self::api::vi::vi_state;
-pub(crate) use self::api::work::{post_atomic_in, post_in};
+pub(crate) use self::api::work::{post_atomic_in, post_from, post_in};
 pub(crate) use self::vi::Probed;

@@ -16,6 +16,9 @@ use crate::{Buffer, Completion, Pool, Vi, WorkQueue, provider};
 /// The credit that a write needs, in full messages: for every buffer, and for the end of the stream.
 const CREDIT: usize = BUFFERS + 1;
 
+/// A shorter write is copied, and may then take the inline path.
+const WORTH_NOT_COPYING: usize = 16 << 10;
+
 /// The half of a [`Stream`](crate::Stream) that writes. Dropping it ends the stream in that
 /// direction. See [`Stream::split`](crate::Stream::split).
 pub struct StreamWriter {
@@ -85,6 +88,10 @@ impl StreamWriter {
 
     fn post(&mut self, message: Buffer) -> io::Result<()> {
         self.vi.post_send(message)?;
+        self.on_posted()
+    }
+
+    fn on_posted(&mut self) -> io::Result<()> {
         self.in_flight += 1;
         // A send behind others may be held back for the next poll, so poll until nothing is left.
         while self.in_flight != 0
@@ -142,6 +149,10 @@ impl StreamWriter {
         ready!(self.poll_credit(wait))?;
         let mut message =
             self.spare.pop().or_else(|| self.pool.try_get()).expect("one is not in flight");
+        if parts.iter().map(|part| part.len()).sum::<usize>() >= WORTH_NOT_COPYING {
+            let count = self.vi.0.post_from(message, parts)?;
+            return Poll::Ready(self.on_posted().map(|()| count));
+        }
         message.clear();
         for part in parts {
             if io::Write::write(&mut message, part)? < part.len() {

@@ -6,6 +6,7 @@ use super::connection::{Connection, Remote};
 use super::state::Vi;
 use crate::link::{Polled, admit, admit_atomic};
 use crate::os::park::Wait;
+use crate::os::span::{Cursor, Span};
 use crate::provider::policy::batching::SENDS_PER_POLL;
 use crate::provider::policy::spin::ends_turn;
 use crate::transport::Flush;
@@ -120,6 +121,35 @@ impl Vi {
             (WorkQueue::Recv, Some(_)) => {}
             (_, None) => self.post_unconnected(),
         }
+        Ok(())
+    }
+
+    /// Like `post`, for a trusted send whose one `buffer` is still to be filled from `source`. Only
+    /// the bytes that must wait are copied there.
+    ///
+    /// # Safety
+    /// `buffer` is writable, and `source` is readable and as long.
+    pub(crate) unsafe fn post_from(
+        &mut self,
+        address: DescriptorAddress,
+        buffer: Span,
+        source: &mut Cursor,
+    ) -> Result<()> {
+        let (endpoint, queue) = (&mut self.endpoint, WorkQueue::Send);
+        let link = self.connection.link().filter(|_| endpoint.send.has_room());
+        let admitted = admit(&mut endpoint.pins, address, TRUSTED, queue, Path::General);
+        let is_queued = link.zip(admitted).is_some_and(|(link, (posted, _))| {
+            endpoint.send.push_in_room(posted);
+            // SAFETY: as the caller promises.
+            unsafe { link.start_from(endpoint, source) };
+            true
+        });
+        // SAFETY: likewise. Nothing reads the buffer while we hold the VI.
+        unsafe { source.gather(buffer.skip(buffer.len - source.remaining())) };
+        if !is_queued {
+            return self.post(queue, address, TRUSTED);
+        }
+        self.push();
         Ok(())
     }
 
