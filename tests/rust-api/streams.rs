@@ -13,6 +13,7 @@ suite! {
     [
         writes_and_reads_of_any_size_keep_the_bytes,
         a_write_that_fills_the_pipe_keeps_no_hold_on_its_bytes,
+        a_write_may_have_more_slices_than_a_system_call,
         a_half_closed_stream_still_answers,
         a_dead_peer_is_no_end_of_file,
         a_write_to_a_closed_peer_fails,
@@ -117,6 +118,25 @@ fn a_write_that_fills_the_pipe_keeps_no_hold_on_its_bytes() {
             let (count, bytes) = (peer.hear() as usize, rest(stream));
             assert!(count >= 4 && bytes.len() == count * LEN);
             assert!((0..).zip(bytes.chunks(LEN)).all(|(seed, part)| part == pattern(seed, LEN)));
+            peer.meet();
+        },
+    );
+}
+
+fn a_write_may_have_more_slices_than_a_system_call() {
+    let bytes = pattern(1, 60_000);
+    streams(
+        |peer, mut stream| {
+            let slices: Vec<_> = bytes.chunks(20).map(IoSlice::new).collect();
+            for _ in 0..3 {
+                assert_eq!(stream.write_vectored(&slices).unwrap(), bytes.len());
+                stream.flush().unwrap();
+            }
+            stream.shutdown_write().unwrap();
+            peer.meet();
+        },
+        |peer, stream| {
+            assert!(rest(stream) == bytes.repeat(3));
             peer.meet();
         },
     );

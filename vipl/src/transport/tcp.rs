@@ -110,7 +110,7 @@ impl TcpPipe {
         } else {
             self.spans.clear();
             self.spans.push(Span::of(&self.staged));
-            self.spans.extend(bulk);
+            self.spans.extend(bulk.iter().take(libc::UIO_MAXIOV as usize - 1));
             self.socket.send_spans(&self.spans)
         };
         let count = sent.unwrap_or_else(|error| {
