@@ -22,6 +22,8 @@ pub(crate) fn survey_rails(_: &Settings) -> Result<String, String> {
     Err(ABSENT.into())
 }
 
+pub(crate) fn preload(_: &Settings) {}
+
 pub(crate) struct Verbs;
 
 impl Verbs {

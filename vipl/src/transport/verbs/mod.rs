@@ -49,6 +49,18 @@ use crate::via::settings::Settings;
 /// Each can cost seconds of the time that the requester allows.
 const MAX_PROPOSALS: usize = 3;
 
+/// For the thread that opens a NIC, under no lock. In a library's constructor it holds the dynamic
+/// loader's lock, and so the progress thread could not load libibverbs for it.
+pub(crate) fn preload(settings: &Settings) {
+    // A load that fails for want of a descriptor would never be tried again.
+    if settings.transports.has(Transport::Verbs)
+        && !rdma_devices().is_empty()
+        && has_spare_descriptors()
+    {
+        sys::preload();
+    }
+}
+
 /// What connection set-up asks of the transport.
 pub(crate) struct Verbs {
     /// Connections with several rails also reach them, and only from the progress thread.
@@ -56,20 +68,12 @@ pub(crate) struct Verbs {
 }
 
 impl Verbs {
-    /// It runs on the thread that opens the NIC.
     pub(crate) fn new(
         poller: &Arc<Poller>,
         [completions, wakeups, events]: [Token; 3],
         named: Option<(String, u8)>,
         settings: &Settings,
     ) -> Self {
-        // A load that fails for want of a descriptor would never be tried again.
-        if settings.transports.has(Transport::Verbs)
-            && !rdma_devices().is_empty()
-            && has_spare_descriptors()
-        {
-            sys::preload();
-        }
         let selection = Selection::new(named, settings.verbs.gid_index, settings.rails.clone());
         let devices = Devices::new(
             poller,

@@ -5,6 +5,8 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use rdma_sys::*;
 
@@ -79,19 +81,29 @@ fn find(name: &str) -> Option<NonNull<c_void>> {
 static FUNCTIONS: OnceLock<Option<Functions>> = OnceLock::new();
 
 pub(crate) fn is_installed() -> bool {
-    FUNCTIONS.get_or_init(load).is_some()
+    // Not within the cell's lock, for which a thread that has the loader's might wait.
+    if FUNCTIONS.get().is_none() {
+        let _ = FUNCTIONS.set(load());
+    }
+    matches!(FUNCTIONS.get(), Some(Some(_)))
 }
 
-/// Does all that takes the dynamic loader's lock, which a caller in a library's constructor holds
-/// while it waits for the progress thread.
+/// Does all that takes the dynamic loader's lock.
 pub(crate) fn preload() {
-    if is_installed() {
+    const UNTRIED: u32 = 0;
+    const DONE: u32 = u32::MAX;
+    /// Or the id of the process that is at it. Its forked child may find libibverbs locked for good.
+    static STATE: AtomicU32 = AtomicU32::new(UNTRIED);
+    let own = std::process::id();
+    let earlier = STATE.compare_exchange(UNTRIED, own, Acquire, Acquire).err();
+    if earlier.is_none_or(|state| state == own) && is_installed() {
         // SAFETY: the list is freed unread. The first one loads the providers.
         unsafe {
             if let Some(list) = NonNull::new((api().ibv_get_device_list)(std::ptr::null_mut())) {
                 (api().ibv_free_device_list)(list.as_ptr());
             }
         }
+        STATE.store(DONE, Release);
     }
 }
 
