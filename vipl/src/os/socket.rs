@@ -284,7 +284,21 @@ impl Socket {
     }
 
     pub(crate) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(uncancelled(|| sys::send(self.raw(), bytes, MsgFlags::MSG_NOSIGNAL))?)
+        // SAFETY: the kernel only reads the bytes.
+        unsafe { self.transfer(libc::SYS_sendto, Span::of(bytes), libc::MSG_NOSIGNAL) }
+    }
+
+    /// `send` or `recv`. The C library's are cancellation points, and making them none costs a short
+    /// message on TCP a twentieth of its time.
+    ///
+    /// # Safety
+    /// The call may use the bytes.
+    unsafe fn transfer(&self, call: libc::c_long, bytes: Span, flags: i32) -> io::Result<usize> {
+        let [fd, flags] = [self.raw(), flags].map(libc::c_long::from);
+        // SAFETY: as the caller promises. There is no address.
+        let count =
+            unsafe { libc::syscall(call, fd, bytes.pointer(), bytes.len, flags, 0_usize, 0_usize) };
+        usize::try_from(count).map_err(|_| io::Error::last_os_error())
     }
 
     pub(crate) fn receive(&self, bytes: &mut [u8]) -> io::Result<usize> {
@@ -333,13 +347,13 @@ impl Socket {
     /// The spans may be written.
     pub(crate) unsafe fn receive_spans(&self, spans: &[Span]) -> io::Result<usize> {
         // SAFETY: as the caller promises.
-        counted(|| unsafe {
+        unsafe {
             match spans {
                 // The kernel then has no list to copy in, which a poll would pay for each time.
-                [span] => libc::recv(self.raw(), span.pointer().cast(), span.len, 0),
-                _ => libc::recvmsg(self.raw(), &mut message_of(spans), 0),
+                &[span] => self.transfer(libc::SYS_recvfrom, span, 0),
+                _ => counted(|| libc::recvmsg(self.raw(), &mut message_of(spans), 0)),
             }
-        })
+        }
     }
 
     /// Whether the peer has closed its end, or died.
