@@ -179,4 +179,16 @@ case_slow_path_drops_large_packets_both_ways() {
     touch go
     lost_within 25000 client server
     said client 'is lost.*MTU'
+    said server 'is lost.*MTU'
+}
+
+# The server gives up first, and its reset does get through.
+case_slow_path_drops_large_packets_one_way_and_then_both() {
+    narrow_path
+    pair 'post 1 65536 say posted lost' 'await go post 1 65536 lost'
+    hear server posted
+    throughout 1 is_alive client
+    touch go
+    lost_within 25000 client server
+    said client 'is lost.*MTU'
 }

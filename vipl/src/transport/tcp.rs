@@ -170,7 +170,11 @@ impl TcpPipe {
             Ok(1..) => None,
             Err(error) if would_block(error) => None,
             Err(error) if error.kind() != io::ErrorKind::ConnectionReset => Some(Failure::Silent),
-            Ok(0) | Err(_) => Some(Failure::HungUp),
+            Ok(0) => Some(Failure::HungUp),
+            Err(_) => {
+                let watch = self.watch.as_ref().map(|(watch, _)| watch);
+                Some(watch.map_or(Failure::HungUp, |watch| watch.on_reset(Instant::now())))
+            }
         };
         received.unwrap_or(0)
     }

@@ -32,9 +32,16 @@ pub(super) struct Sample {
     pub(super) pending: usize,
 }
 
+impl Sample {
+    fn may_be_too_large(&self) -> bool {
+        self.retransmits != 0 && self.pending > SMALL
+    }
+}
+
 pub(super) struct DeliveryWatch {
     last: Option<Sample>,
     last_heard: Instant,
+    last_moved: Instant,
     /// Since when the peer has been heard without a gap and has acknowledged nothing, and how many
     /// retransmissions there had been by then.
     stuck_since: (Instant, u8),
@@ -42,13 +49,16 @@ pub(super) struct DeliveryWatch {
 
 impl DeliveryWatch {
     pub(super) fn new(now: Instant) -> Self {
-        Self { last: None, last_heard: now, stuck_since: (now, 0) }
+        Self { last: None, last_heard: now, last_moved: now, stuck_since: (now, 0) }
     }
 
     pub(super) fn check(&mut self, now: Instant, sample: Sample) -> Option<Failure> {
         let (last, silence) = (self.last.replace(sample), now - self.last_heard);
         let has_moved =
             last.is_none_or(|last| last.bytes_acknowledged != sample.bytes_acknowledged);
+        if has_moved || sample.retransmits == 0 {
+            self.last_moved = now;
+        }
         if has_moved || sample.retransmits == 0 || silence > GAP {
             self.stuck_since = (now, sample.retransmits);
         }
@@ -56,12 +66,19 @@ impl DeliveryWatch {
             self.last_heard = now;
         } else if silence >= SILENCE {
             // If the peer's large packets are stuck too, it sends no probes.
-            let may_be_size = sample.retransmits != 0 && sample.pending > SMALL;
+            let may_be_size = sample.may_be_too_large();
             return Some(if may_be_size { Failure::Unacknowledged } else { Failure::Silent });
         }
         let (since, retransmits) = self.stuck_since;
         let is_stuck = now - since >= UNDELIVERED && sample.retransmits > retransmits;
         (is_stuck && self.last_heard == now).then_some(Failure::Undelivered)
+    }
+
+    /// What a reset means. If large packets are stuck both ways, the peer may just have given up first.
+    pub(super) fn on_reset(&self, now: Instant) -> Failure {
+        let is_stuck =
+            self.last.is_some_and(|last| last.may_be_too_large()) && now - self.last_moved >= GAP;
+        if is_stuck { Failure::Unacknowledged } else { Failure::HungUp }
     }
 }
 
@@ -102,6 +119,23 @@ mod tests {
         assert_eq!(outcome(Some(200), 99, |_| true), Some((Failure::Undelivered, 12)));
         assert_eq!(outcome(Some(200), 99, |_| false), Some((Failure::Unacknowledged, 9)));
         assert_eq!(outcome(None, 99, |_| false), Some((Failure::Silent, 9)));
+    }
+
+    #[test]
+    fn a_reset_is_a_hang_up_unless_large_packets_have_long_been_stuck() {
+        let after = |seconds, retransmits, pending| {
+            let start = Instant::now();
+            let (mut watch, end) =
+                (DeliveryWatch::new(start), start + Duration::from_secs(seconds));
+            for now in [start, end] {
+                watch.check(now, Sample { retransmits, pending, ..Sample::default() });
+            }
+            watch.on_reset(end)
+        };
+        assert_eq!(after(8, 5, 1 << 16), Failure::Unacknowledged);
+        for hang_up in [after(2, 3, 1 << 16), after(8, 0, 1 << 16), after(8, 5, 100)] {
+            assert_eq!(hang_up, Failure::HungUp);
+        }
     }
 
     #[test]
