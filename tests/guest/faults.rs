@@ -228,12 +228,12 @@ fn rust_is_told_that_the_link_was_lost() {
 
 /// The peer is stopped, or its own loss might be heard of first.
 fn rust_is_told_that_the_device_failed() {
-    add_device(5);
+    add_device(9);
     pair(
         |peer, _, vi| {
             peer.meet();
             peer.stop();
-            let deleter = std::thread::spawn(|| shell("rdma link delete rxe5"));
+            let deleter = std::thread::spawn(|| shell("rdma link delete rxe9"));
             assert_eq!(vi.wait_closed(vipl_tests::PATIENCE).unwrap(), CloseReason::DeviceFailed);
             peer.resume();
             deleter.join().unwrap();
