@@ -87,6 +87,7 @@ impl Vi {
         can_queue.then(|| self.endpoint.recv.push_in_room(admitted.0)).is_some()
     }
 
+    #[inline(always)]
     pub(crate) fn post(
         &mut self,
         queue: WorkQueue,

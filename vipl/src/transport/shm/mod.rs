@@ -61,7 +61,8 @@ pub(crate) const LAYOUT: u8 = 0;
 /// How much one side copies before the other can start on it.
 const CHUNK: usize = 64 << 10;
 
-/// A shorter payload is written in this many parts, so that the two copies still overlap.
+/// A shorter answer is written in this many parts, so that the two copies still overlap. In a stream
+/// they do anyway.
 const PARTS: usize = 4;
 const SHORTEST_PART: usize = 8 << 10;
 
@@ -105,8 +106,9 @@ pub(crate) struct ShmPipe {
     non_temporal: NonTemporalPolicy,
     reader: Reader,
     backoff: PollBackoff,
-    /// How far we had read when long records last filled the ring.
+    /// How far we had read when long records last filled the ring, and at the last bulk write.
     filled_at: Option<u64>,
+    wrote_bulk_at: u64,
     doorbell: Doorbell,
     landed: Lines,
     /// The reasons to wake the peer that have come up since the last flush.
@@ -129,6 +131,7 @@ impl ShmPipe {
             reader: Reader::new(&rings.0, side.peer().rings()),
             backoff: PollBackoff::new(),
             filled_at: None,
+            wrote_bulk_at: 0,
             doorbell: rings.doorbell(side),
             landed: Lines::new(&rings.0, side.landed(), 1),
             pending: 0,
@@ -239,7 +242,11 @@ impl Pipe for ShmPipe {
 
     unsafe fn write_bulk(&mut self, from: &mut Cursor) {
         let is_long = from.remaining() >= CHUNK / 4;
-        let part = (from.remaining() / PARTS).next_multiple_of(SHORTEST_PART);
+        let read = self.reader.position();
+        let part = match std::mem::replace(&mut self.wrote_bulk_at, read) != read {
+            true => (from.remaining() / PARTS).next_multiple_of(SHORTEST_PART),
+            false => CHUNK,
+        };
         for _ in 0..CHUNKS_PER_CALL {
             let bypasses_cache =
                 self.non_temporal.is_non_temporal(self.writer.bulk_lap(), Instant::now);
