@@ -83,6 +83,17 @@ fn old_payload_never_passes_for_a_record() {
     });
 }
 
+/// Three writes race with two reads, and then both finish. Each says whether it moved anything.
+fn race_bulk(mut write: impl FnMut() -> bool + Send + 'static, mut read: impl FnMut() -> bool) {
+    let writer = thread::spawn(move || {
+        (0..3).for_each(|_| _ = write());
+        write
+    });
+    (0..2).for_each(|_| _ = read());
+    let mut write = writer.join().unwrap();
+    while write() | read() {}
+}
+
 #[test]
 fn bulk_bytes_wrap_around() {
     const CHUNK: usize = 64;
@@ -91,19 +102,13 @@ fn bulk_bytes_wrap_around() {
         let message: Vec<u64> = (1..=LAYOUT.bulk_len / 8 + 8).collect();
         let mut from = Cursor::new(&producer.memory, message.clone());
         let mut into = Cursor::new(&consumer.memory, vec![0; message.len()]);
-        let mut write = move || {
+        let write = move || {
             // SAFETY: the model's cursors touch only the modelled memory.
             unsafe { producer.writer.write_bulk(&mut from, CHUNK) }.unwrap()
         };
         // SAFETY: likewise.
-        let mut read = || unsafe { consumer.reader.read_bulk(&mut into, CHUNK) }.unwrap();
-        let writer = thread::spawn(move || {
-            (0..3).for_each(|_| _ = write());
-            write
-        });
-        (0..2).for_each(|_| _ = read());
-        let mut write = writer.join().unwrap();
-        while write() | read() {}
+        let read = || unsafe { consumer.reader.read_bulk(&mut into, CHUNK) }.unwrap();
+        race_bulk(write, read);
         assert_eq!(into.words, message);
     });
 }
@@ -116,20 +121,14 @@ fn bulk_bytes_that_are_taken_whole_have_all_come_and_stay_until_dropped() {
         let message: Vec<u64> = (1..=3 * LEN as u64 / 8).collect();
         let (mut from, mut got) = (Cursor::new(&producer.memory, message.clone()), Vec::new());
         // SAFETY: the model's cursors touch only the modelled memory.
-        let mut write = move || unsafe { producer.writer.write_bulk(&mut from, LEN) }.unwrap();
-        let mut read = || {
+        let write = move || unsafe { producer.writer.write_bulk(&mut from, LEN) }.unwrap();
+        let read = || {
             let Some(whole) = consumer.reader.peek_bulk(LEN).unwrap() else { return false };
             got.extend(consumer.memory.read(whole));
             consumer.reader.consume_bulk(LEN);
             true
         };
-        let writer = thread::spawn(move || {
-            (0..3).for_each(|_| _ = write());
-            write
-        });
-        (0..2).for_each(|_| _ = read());
-        let mut write = writer.join().unwrap();
-        while write() | read() {}
+        race_bulk(write, read);
         assert_eq!(got, message);
     });
 }
