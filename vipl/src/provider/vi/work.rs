@@ -139,16 +139,16 @@ impl Vi {
         let (endpoint, queue) = (&mut self.endpoint, WorkQueue::Send);
         let link = self.connection.link().filter(|_| endpoint.send.has_room());
         let admitted = admit(&mut endpoint.pins, address, TRUSTED, queue, Path::General);
-        let is_queued = link.zip(admitted).is_some_and(|(link, (posted, _))| {
-            endpoint.send.push_in_room(posted);
+        let (Some(link), Some((posted, _))) = (link, admitted) else {
             // SAFETY: as the caller promises.
-            unsafe { link.start_from(endpoint, source) };
-            true
-        });
-        // SAFETY: likewise. Nothing reads the buffer while we hold the VI.
-        unsafe { source.gather(buffer.skip(buffer.len - source.remaining())) };
-        if !is_queued {
+            unsafe { source.gather(buffer) };
             return self.post(queue, address, TRUSTED);
+        };
+        endpoint.send.push_in_room(posted);
+        // SAFETY: likewise. Nothing reads the buffer while we hold the VI.
+        unsafe {
+            link.start_from(endpoint, source);
+            source.gather(buffer.skip(buffer.len - source.remaining()));
         }
         self.push();
         Ok(())

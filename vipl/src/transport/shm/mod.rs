@@ -69,7 +69,7 @@ const SHORTEST_PART: usize = 8 << 10;
 /// A call copies no more than this, so that it returns to other work.
 const CHUNKS_PER_CALL: usize = 16;
 
-/// Beyond this many bulk bytes, the inline path saves nothing that can be measured.
+/// The most bulk bytes on the inline path. Beyond that, the copy dwarfs the general path's cost.
 const LONGEST_INLINE: usize = 32 << 10;
 
 // Going back to the start of the bulk ring leaves room for them.
