@@ -9,6 +9,7 @@
 
 /* See docs/protocol.md. A client sends three packets: preamble, request and confirmation. */
 enum { PACKET = 256, CLIENT_BYTES = 3 * PACKET, VERSION_AT = 4, KIND_AT = 6, BODY_AT = 8 };
+enum { VERSION = 2 };
 enum { GREETING = 1, PREAMBLE = 2, CHALLENGE = 3, REFUSAL = 10 };
 
 static struct sockaddr_in target = {.sin_family = AF_INET};
@@ -95,7 +96,7 @@ static void huge(void)
     for (int kind = 0; kind <= 12; kind++)
         for (int stage = GREETING; stage <= CHALLENGE; stage += 2) {
             int fd = connect_until(stage);
-            compose(1, kind, 0xFF);
+            compose(VERSION, kind, 0xFF);
             put(fd, packet, PACKET);
             require_dismissal(fd);
         }
@@ -162,8 +163,9 @@ static void connect_as_version(int version)
     require_dismissal(fd);
 }
 
-static void future_client(void)
+static void other_versions(void)
 {
+    connect_as_version(1);
     connect_as_version(99);
 }
 
@@ -176,7 +178,7 @@ static void many_versions(void)
 static void mock(const char *kind)
 {
     for (int listener = listen_at(target), fd; (fd = accept(listener, NULL, NULL)) >= 0;) {
-        compose(!strcmp(kind, "future") ? 99 : 1, GREETING, 0);
+        compose(!strcmp(kind, "future") ? 99 : !strcmp(kind, "past") ? 1 : VERSION, GREETING, 0);
         if (!strcmp(kind, "banner"))
             put(fd, "220 mail ready\r\n", 16);
         else if (strcmp(kind, "mute"))
@@ -228,7 +230,7 @@ int main(int argc, char **argv)
         const char *name;
         void (*run)(void);
     } clients[] = {{"junk", junk},       {"huge", huge},       {"replay", replay},
-                   {"reflect", reflect}, {"silence", silence}, {"future", future_client},
+                   {"reflect", reflect}, {"silence", silence}, {"other", other_versions},
                    {"crowd", crowd},     {"versions", many_versions}};
     setvbuf(stdout, NULL, _IOLBF, 0);
     REQUIRE(argc > 3 && inet_pton(AF_INET, argv[2], &target.sin_addr), "bad usage");
@@ -242,7 +244,7 @@ int main(int argc, char **argv)
     if (!strcmp(argv[1], "queue"))
         queue();
     else if (!strcmp(argv[1], "mock") && argc > 4)
-        mock(argv[4]); /* future, banner, mute or mirror */
+        mock(argv[4]); /* future, past, banner, mute or mirror */
     else if (!strcmp(argv[1], "relay") && argc > 4)
         relay(atol(argv[4]));
     printf("wire %s failed\n", argv[1]);

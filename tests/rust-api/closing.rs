@@ -84,12 +84,9 @@ fn unread_messages_do_not_hide_the_end() {
 fn both_ends_learn_which_fault_it_was() {
     // What each side is told of a message that is too long, a forbidden read and a foreign buffer.
     let reasons = [
-        (CloseReason::PeerFault(Some(Fault::RemoteDescriptor)), CloseReason::Fault(Fault::Length)),
-        (
-            CloseReason::PeerFault(Some(Fault::RdmaProtection)),
-            CloseReason::Fault(Fault::RdmaProtection),
-        ),
-        (CloseReason::Fault(Fault::Protection), CloseReason::PeerFault(Some(Fault::Protection))),
+        (CloseReason::PeerFault(Fault::RemoteDescriptor), CloseReason::Fault(Fault::Length)),
+        (CloseReason::PeerFault(Fault::RdmaProtection), CloseReason::Fault(Fault::RdmaProtection)),
+        (CloseReason::Fault(Fault::Protection), CloseReason::PeerFault(Fault::Protection)),
     ];
     two(
         |peer| {

@@ -86,7 +86,7 @@ impl Descriptor {
     ///
     /// The word has 8 bytes. The peer's VI and region must both allow
     /// [reads and writes](crate::Access::READ_WRITE), and the VIs must be reliable. Posting is refused
-    /// if the address is not a multiple of 8, or if the peer's release has no atomics.
+    /// if the address is not a multiple of 8.
     #[doc(alias = "VipxPostAtomic", alias = "VIPX_CONTROL_OP_FETCH_ADD")]
     #[inline]
     pub fn fetch_add(at: RemoteAddress, value: u64) -> Self {

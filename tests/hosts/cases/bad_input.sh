@@ -41,7 +41,8 @@ case_replayed_handshake() { survives replay; }
 case_reflected_handshake() { survives reflect; }
 
 case_caller_of_other_version() {
-    survives future
+    survives other
+    said server 'protocol version 1, and this library 2; install the same release'
     said server 'protocol version 99.*install the same release'
 }
 

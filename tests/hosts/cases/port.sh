@@ -142,3 +142,11 @@ case_other_version() {
     run client h1 actor connect-gives h2 s 20000 VIP_REJECT
     said client 'protocol version 99.*install the same release'
 }
+
+case_earlier_version() {
+    hosts 2
+    start mock h2 wire mock 10.0.0.2 "$(default_port)" past
+    hear mock listening
+    run client h1 actor connect-gives h2 s 20000 VIP_REJECT
+    said client 'protocol version 1, and this library 2; install the same release'
+}

@@ -19,7 +19,6 @@ use crate::transport::shm::{Rings, Side};
 use crate::transport::verbs::Candidate;
 use crate::transport::{Probed, VerbsAddress, VerbsAttempt};
 use crate::via::attributes::{Transport, Transports, ViAttributes};
-use crate::via::capabilities::Capabilities;
 use crate::via::error::{Error, ErrorKind, warn_once};
 use crate::via::handle::Handle;
 
@@ -44,7 +43,6 @@ pub(super) struct Answer {
     taker: Taker,
     /// Those that both ends allow.
     transports: Transports,
-    capabilities: Capabilities,
     began: Instant,
     stage: Stage,
 }
@@ -66,9 +64,7 @@ enum Stage {
 
 impl Answer {
     pub(super) fn new(id: Id, taker: Taker, request: &AuthenticatedRequest, cx: &Context) -> Self {
-        let (transports, capabilities) =
-            (request.transports, cx.extension.agreed_with(&request.extension));
-        Self { id, taker, transports, capabilities, began: cx.now, stage: Stage::Unprepared }
+        Self { id, taker, transports: request.transports, began: cx.now, stage: Stage::Unprepared }
     }
 
     pub(super) fn taker(&self) -> &Taker {
@@ -171,7 +167,6 @@ impl Answer {
             remote,
             token: self.id,
             allows_tcp: self.transports.has(Transport::Tcp),
-            takes_more_proposals: self.capabilities.contains(Capabilities::MORE_PROPOSALS),
         };
         let first = cx.verbs.propose(attempt, cx.now);
         self.send_proposal(cx, socket, handshake, first)

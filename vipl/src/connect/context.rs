@@ -24,7 +24,6 @@ use crate::transport::shm::{Rings, Side};
 use crate::transport::tcp::multipath;
 use crate::transport::verbs::Verbs;
 use crate::via::attributes::{Transport, Transports};
-use crate::via::capabilities::Capabilities;
 use crate::via::error::{Error, ErrorKind, Result, warn_once};
 
 pub(super) struct Context {
@@ -82,7 +81,7 @@ impl Context {
         Self {
             protocol: if is_multipath { Protocol::Multipath } else { Protocol::Tcp },
             rails_check: Cached(None),
-            extension: Extension::ours(Capabilities::ours(verbs.has_rails()), job),
+            extension: Extension::ours(verbs.has_rails(), job),
             verbs,
             descriptors: Descriptors::new(poller.clone(), now),
             config,

@@ -63,8 +63,6 @@ impl Authenticator {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum ClientEvent {
     Send(Box<Packet>),
-    /// The server's shared memory is laid out differently from ours.
-    OtherLayout,
     /// The waiter is serving requests that came earlier.
     Queued,
     Taken,
@@ -143,10 +141,7 @@ impl ClientHandshake {
                 ClientEvent::Refused(Refusal::from_code(packet.code)?, attributes)
             }
             (ClientStage::AwaitingLocalGreeting, kind::GREETING) => {
-                match packet.body::<Extension>().shm_layout == self.request.extension.shm_layout {
-                    true => self.send_request(Authenticator::default()),
-                    false => ClientEvent::OtherLayout,
-                }
+                self.send_request(Authenticator::default())
             }
             (ClientStage::AwaitingGreeting(secrets), kind::GREETING) => {
                 let preamble = Box::new(secrets.1);

@@ -109,7 +109,6 @@ impl Exchange {
         Ok(match self.client.receive(packet) {
             ClientEvent::Send(packet) => vec![*packet],
             ClientEvent::Taken | ClientEvent::Queued => vec![],
-            ClientEvent::OtherLayout => return Err(Stop::Refused(Refusal::UseNetwork)),
             ClientEvent::Proposal(address) => vec![self.client.counter(Some(address))],
             ClientEvent::Accepted(transport, peer, _) => {
                 assert_eq!((transport, peer), (self.transport, ViAttributes::default()));
@@ -258,9 +257,11 @@ fn another_version_is_named_at_any_step() {
         for (place, (to, mut packet)) in Exchange::transcript(transport).into_iter().enumerate() {
             // The port checks a preamble before there is a server.
             if packet.kind != kind::PREAMBLE {
-                packet.as_mut_bytes()[4..6].copy_from_slice(&(VERSION + 1).to_le_bytes());
-                let stop = Exchange::after(transport, place).give(to, &packet);
-                assert_eq!(stop, Err(Stop::Foreign(Foreign::Version(VERSION + 1))));
+                for version in [VERSION - 1, VERSION + 1] {
+                    packet.as_mut_bytes()[4..6].copy_from_slice(&version.to_le_bytes());
+                    let stop = Exchange::after(transport, place).give(to, &packet);
+                    assert_eq!(stop, Err(Stop::Foreign(Foreign::Version(version))));
+                }
             }
         }
     }

@@ -89,7 +89,7 @@ impl Incoming {
     ) -> Result<Option<Self>, Error> {
         let socket = HandshakeSocket::new(socket, Family::Unix, permit, &cx.poller, id)
             .map_err(|error| Error::system("take a connection", &error))?;
-        let is_there = socket.write(&Packet::new(kind::GREETING, 0, &cx.extension)).is_ok();
+        let is_there = socket.write(&Packet::bare(kind::GREETING)).is_ok();
         Ok(is_there.then(|| Self::new(id, owner, socket)))
     }
 
@@ -215,9 +215,7 @@ impl Incoming {
             if !request.transports.has_network() {
                 return Step::Refuse(Refusal::NoTransport, None);
             }
-        } else if request.extension.shm_layout != cx.extension.shm_layout
-            || !cx.can_use_shm(Side::Acceptor)
-        {
+        } else if !cx.can_use_shm(Side::Acceptor) {
             let has_network = ours.shared_with(request.transports).has_network();
             return Step::Refuse(
                 if has_network { Refusal::UseNetwork } else { Refusal::NoTransport },
@@ -255,9 +253,8 @@ impl Incoming {
         }
         *until = cx.now + HOLD;
         cx.timers.set(self.id, *until);
-        let knows_queued = request.extension.knows_queued();
         debug!(parent: &self.span, "held behind earlier requests");
-        !knows_queued || self.socket.write(&Packet::bare(kind::QUEUED)).is_ok()
+        self.socket.write(&Packet::bare(kind::QUEUED)).is_ok()
     }
 
     /// Says whether the backlog took it.
@@ -301,11 +298,11 @@ impl Incoming {
             route,
             attributes: request.attributes,
             session: Session { token: request.resume_token, was_client: false },
-            capabilities: cx.extension.agreed_with(&request.extension),
         };
+        let has_rails = cx.extension.both_have_rails(&request.extension);
         let transport = pipe.transport();
         cx.check_rails(transport);
-        let pipe = self.socket.into_pipe(pipe, taker.vi.0, &cx.verbs, peer.capabilities);
+        let pipe = self.socket.into_pipe(pipe, taker.vi.0, &cx.verbs, has_rails);
         Some((taker, Connection { pipe, transport, peer }))
     }
 

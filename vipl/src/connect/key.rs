@@ -181,7 +181,7 @@ fn make_folder(folder: &Path) -> io::Result<()> {
 mod tests {
     use super::*;
 
-    /// The secrets are those that the first release took from these files.
+    /// Key file 1 is a stored format, so these secrets must never change.
     #[test]
     fn each_form_of_key_file_keeps_its_secret() {
         let forms: [(&[u8], &[u8]); 10] = [

@@ -451,7 +451,7 @@ fn gave_up() -> Error {
 fn log_outcome(Outcome { vi, result, .. }: &Outcome) {
     match result {
         Ok(Connection { transport, peer, .. }) => {
-            debug!(%vi, peer = %peer.address, %transport, capabilities = peer.capabilities.bits(), "connected")
+            debug!(%vi, peer = %peer.address, %transport, "connected")
         }
         Err(error) => debug!(%vi, %error, "failed"),
     }

@@ -6,13 +6,11 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::address::{Address, to_ipv6};
-use crate::transport::shm;
 use crate::via::attributes::{Access, Reliability, ViAttributes};
-use crate::via::capabilities::Capabilities;
 use crate::via::limits::MAX_DISCRIMINATOR_LEN;
 
 const MAGIC: [u8; 4] = *b"VIPL";
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 2;
 
 /// Every version starts its packets with the magic and its number, so a mismatch can be named.
 pub(crate) const PREFIX: usize = 6;
@@ -163,40 +161,22 @@ pub(crate) struct Accept {
     pub(crate) extension: Extension,
 }
 
-/// What an end says of its release and its job. It lies in bytes that the first release leaves zero
-/// and ignores, so zeros must always describe that release.
+/// What an end says of its rails and its job.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Extension {
-    capabilities: U32,
-    pub(crate) shm_layout: u8,
-    /// 1 if the end knows the `QUEUED` packet.
-    revision: u8,
+    /// 1 if the user has allowed several RDMA ports.
+    has_rails: u8,
     launcher_job: [u8; 8],
 }
 
 impl Extension {
-    pub(crate) fn ours(capabilities: Capabilities, launcher_job: Option<[u8; 8]>) -> Self {
-        Self {
-            capabilities: capabilities.bits().into(),
-            shm_layout: shm::LAYOUT,
-            revision: 1,
-            launcher_job: launcher_job.unwrap_or_default(),
-        }
+    pub(crate) fn ours(has_rails: bool, launcher_job: Option<[u8; 8]>) -> Self {
+        Self { has_rails: has_rails.into(), launcher_job: launcher_job.unwrap_or_default() }
     }
 
-    #[cfg(test)]
-    pub(crate) fn with_capabilities(self, bits: u32) -> Self {
-        Self { capabilities: bits.into(), ..self }
-    }
-
-    /// What both ends have.
-    pub(crate) fn agreed_with(&self, theirs: &Self) -> Capabilities {
-        Capabilities::from_bits_retain(self.capabilities.get() & theirs.capabilities.get())
-    }
-
-    pub(crate) fn knows_queued(&self) -> bool {
-        self.revision >= 1
+    pub(crate) fn both_have_rails(&self, theirs: &Self) -> bool {
+        self.has_rails != 0 && theirs.has_rails != 0
     }
 
     pub(crate) fn launcher_job(&self) -> Option<[u8; 8]> {

@@ -11,7 +11,6 @@ use super::device::DeviceConfig;
 use super::id::{Id, new_id};
 use super::key::Key;
 use super::manager::ConnectionManager;
-use super::message::Extension;
 use super::request::{Command, ConnectParams, Connection, Mode};
 use crate::os::poller::Poller;
 use crate::transport::RecordFlags;
@@ -101,10 +100,7 @@ impl End {
 
 impl Race {
     fn new(transport: Transport, seed: u64) -> Self {
-        Self::allowing(Transports(transport as u8), seed)
-    }
-
-    fn allowing(transports: Transports, seed: u64) -> Self {
+        let transports = Transports(transport as u8);
         let host = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
         let job = format!("race-{}-{}", std::process::id(), new_id());
         let ends = [(); 2].map(|()| End::new(transports, host, &job));
@@ -145,12 +141,6 @@ impl Race {
         assert!(self.began.elapsed() < PATIENCE, "the race never ends");
         self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         self.ends[(self.random >> 63) as usize].step((self.random >> 40) as usize)
-    }
-
-    /// What each end has been given, once both are connected.
-    fn connections(&mut self) -> [&Connection; 2] {
-        self.run(1000);
-        self.ends.each_ref().map(|end| end.outcome.as_ref().unwrap().as_ref().unwrap())
     }
 
     fn is_decided(&self) -> bool {
@@ -232,39 +222,6 @@ fn a_time_out_at_any_step_connects_both_or_neither() {
             race.run(seed as usize / 2);
             std::thread::sleep(SHORT);
             assert_ne!(race.judge(), 1, "{transport}, {mode:?}, seed {seed}");
-        }
-    });
-}
-
-const SHM_AND_TCP: Transports = Transports(Transport::Shm as u8 | Transport::Tcp as u8);
-
-#[test]
-fn ends_of_one_host_use_shared_memory_only_if_their_layouts_agree() {
-    for mode in [Mode::Client, Mode::Peer] {
-        for (steps, transport) in
-            [([0, 0], Transport::Shm), ([1, 0], Transport::Tcp), ([0, 1], Transport::Tcp)]
-        {
-            let mut race = Race::allowing(SHM_AND_TCP, 1);
-            for (end, step) in race.ends.iter_mut().zip(steps) {
-                end.manager.context().extension.shm_layout += step;
-            }
-            race.start(mode, [PATIENCE; 2]);
-            assert_eq!(race.connections().map(|it| it.transport), [transport; 2], "{mode:?}");
-        }
-    }
-}
-
-#[test]
-fn both_ends_are_given_the_capabilities_that_both_have() {
-    for_each_kind(|transport, mode| {
-        // The first release sends zeros.
-        for (other, agreed) in [(0b110, 0b010), (0, 0)] {
-            let mut race = Race::new(transport, 1);
-            for (end, bits) in race.ends.iter_mut().zip([0b011, other]) {
-                end.manager.context().extension = Extension::default().with_capabilities(bits);
-            }
-            race.start(mode, [PATIENCE; 2]);
-            assert_eq!(race.connections().map(|it| it.peer.capabilities.bits()), [agreed; 2]);
         }
     });
 }

@@ -9,7 +9,6 @@ use super::id::Id;
 use crate::os::park::Deadline;
 use crate::transport::AnyPipe;
 use crate::via::attributes::{Transport, ViAttributes};
-use crate::via::capabilities::Capabilities;
 use crate::via::error::Result;
 use crate::via::handle::Handle;
 
@@ -83,8 +82,6 @@ pub(crate) struct Peer {
     pub(crate) route: SocketAddr,
     pub(crate) attributes: ViAttributes,
     pub(crate) session: Session,
-    /// What both ends can do beyond protocol 1.
-    pub(crate) capabilities: Capabilities,
 }
 
 pub(crate) struct Outcome {

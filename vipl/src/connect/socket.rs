@@ -16,7 +16,6 @@ use crate::transport::shm::{Rings, ShmPipe, Side};
 use crate::transport::tcp::TcpPipe;
 use crate::transport::verbs::{Candidate, Verbs};
 use crate::via::attributes::Transport;
-use crate::via::capabilities::Capabilities;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Family {
@@ -135,7 +134,7 @@ impl HandshakeSocket {
         pipe: PendingPipe,
         vi: Token,
         verbs: &Verbs,
-        agreed: Capabilities,
+        has_rails: bool,
     ) -> AnyPipe {
         self.pass_to(vi);
         match pipe {
@@ -144,7 +143,7 @@ impl HandshakeSocket {
             }
             PendingPipe::Tcp => AnyPipe::Tcp(Box::new(TcpPipe::new(self.socket))),
             PendingPipe::Verbs(candidate) => {
-                AnyPipe::Verbs(verbs.pipe(*candidate, self.socket, vi, agreed))
+                AnyPipe::Verbs(verbs.pipe(*candidate, self.socket, vi, has_rails))
             }
         }
     }

@@ -96,8 +96,8 @@ pub(super) const STEERING_PAUSE: Duration = ms(250);
 
 // Pacing towards another host
 
-/// How many handshakes a process starts at once with one host. With those that are ending, that
-/// stays under the 128 unauthenticated clients beyond which the first release drops them.
+/// How many handshakes a process starts at once with one host. More would only queue there, and
+/// hold fds at both ends meanwhile.
 pub(super) const WINDOW: usize = 48;
 
 /// A handshake leaves the window after this long and four round trips, so that requests for a

@@ -120,7 +120,8 @@ impl Link {
         direct::end_direct_access(&mut pipe);
         let last = match end {
             End::BrokenHere => {
-                let flags = fault.map_or(0, |fault| fault as u8);
+                // Without a fault, something was posted that could not even be queued.
+                let flags = fault.unwrap_or(Fault::Format) as u8;
                 Some(Header { flags, ..self.flow.last_frame(kind::BREAK) })
             }
             // A frame that a disconnect gave up on is never finished, so nothing can follow it.

@@ -519,7 +519,8 @@ impl Receiver {
                     }
                     Some(_) => return Err(Malformed),
                 }
-                endpoint.faults.theirs = refusal.or(Fault::from_number(header.flags));
+                let fault = refusal.or(Fault::from_number(header.flags)).ok_or(Malformed)?;
+                endpoint.faults.theirs = Some(fault);
                 return Ok(Some(PeerEvent::Ended(End::BrokenThere)));
             }
             kind::PAUSE => return Ok(Some(PeerEvent::Paused(Duration::from_millis(number)))),

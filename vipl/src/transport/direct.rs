@@ -161,8 +161,6 @@ pub(crate) struct VerbsAddress {
     pub(crate) mtu: u8,
     pub(crate) reads: u8,
     pub(crate) is_ethernet: u8,
-    /// The first release leaves this and the rest zero.
-    pub(crate) revision: u8,
     pub(crate) needs_global_header: u8,
     /// In a counter-proposal: how many more ports the requester could try.
     pub(crate) other_ports: u8,
@@ -193,7 +191,6 @@ pub(crate) struct VerbsAttempt {
     /// Reported when its probe has more to do.
     pub(crate) token: Token,
     pub(crate) allows_tcp: bool,
-    pub(crate) takes_more_proposals: bool,
 }
 
 #[cfg_attr(not(any(feature = "verbs", test)), expect(dead_code))]

@@ -19,8 +19,8 @@ pub enum CloseReason {
     /// A fault on this side ended a reliable connection: a descriptor failed, or a request of the
     /// peer's was refused.
     Fault(Fault),
-    /// A fault on the peer's side did. A peer of release 0.1 names it only if it refused a request.
-    PeerFault(Option<Fault>),
+    /// A fault on the peer's side did.
+    PeerFault(Fault),
     /// The peer sent something that the protocol does not allow.
     ProtocolError,
     /// The RDMA device failed or was removed.
@@ -44,8 +44,7 @@ impl fmt::Display for CloseReason {
             Self::PeerDied => f.write_str("the peer's process ended"),
             Self::LinkLost => f.write_str("the peer no longer answers"),
             Self::Fault(fault) => write!(f, "a fault on this side ended the connection: {fault}"),
-            Self::PeerFault(None) => f.write_str("a fault on the peer's side ended the connection"),
-            Self::PeerFault(Some(fault)) => {
+            Self::PeerFault(fault) => {
                 write!(f, "a fault on the peer's side ended the connection: {fault}")
             }
             Self::ProtocolError => f.write_str("the peer broke the protocol"),

@@ -2,7 +2,6 @@
 
 pub(crate) mod atomic;
 pub(crate) mod attributes;
-pub(crate) mod capabilities;
 pub(crate) mod close_reason;
 pub(crate) mod descriptor;
 pub(crate) mod error;

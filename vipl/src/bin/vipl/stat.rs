@@ -43,7 +43,7 @@ fn vi_to_json(report: &ViReport) -> Value {
     for (name, number) in NUMBERS.into_iter().zip(report.numbers) {
         object[name] = number.into();
     }
-    object["seconds_in_state"] = report.lasted.map(|lasted| lasted.as_secs_f64()).into();
+    object["seconds_in_state"] = report.lasted.as_secs_f64().into();
     object["ended"] = or_null(&report.end);
     let rail = |RailReport { path, state, bytes_sent, bytes_received }: &RailReport| json!({"path": path, "state": state, "bytes_sent": bytes_sent, "bytes_received": bytes_received});
     object["rails"] = report.rails.iter().map(rail).collect();
@@ -122,7 +122,7 @@ fn print(process: &ProcessReport) -> std::io::Result<()> {
             .iter()
             .cloned()
             .chain(numbers.iter().map(u64::to_string))
-            .chain([text[5].clone(), lasted.map(briefly).unwrap_or_default(), end.clone()]);
+            .chain([text[5].clone(), briefly(*lasted), end.clone()]);
         std::array::from_fn(|_| {
             cells.next().filter(|cell| !cell.is_empty()).unwrap_or_else(|| "-".into())
         })

@@ -115,7 +115,6 @@ impl Exchange {
         match self.handshake.receive(packet) {
             ClientEvent::Send(request) if self.handshake.has_requested() => Step::Request(request),
             ClientEvent::Send(preamble) => self.send(&preamble),
-            ClientEvent::OtherLayout => Step::Ended(End::UseNetwork),
             ClientEvent::Queued => {
                 self.is_queued = true;
                 Step::Queued
@@ -132,7 +131,6 @@ impl Exchange {
                     remote: params.remote.host.ip(),
                     token: self.id,
                     allows_tcp: cx.config.settings.transports.has(Transport::Tcp),
-                    takes_more_proposals: true,
                 };
                 let countered = cx.verbs.counter(attempt, &address, cx.now);
                 self.candidate =
@@ -211,11 +209,11 @@ impl Exchange {
             route: params.remote.host,
             attributes,
             session: Session { token: resume_token, was_client: true },
-            capabilities: cx.extension.agreed_with(&extension),
         };
+        let has_rails = cx.extension.both_have_rails(&extension);
         let transport = pipe.transport();
         cx.check_rails(transport);
-        let pipe = self.socket.into_pipe(pipe, params.vi.0, &cx.verbs, peer.capabilities);
+        let pipe = self.socket.into_pipe(pipe, params.vi.0, &cx.verbs, has_rails);
         Some(Connection { pipe, transport, peer })
     }
 }

@@ -1,4 +1,5 @@
-//! The abstract socket names at which waiters listen. Other processes and releases rely on them.
+//! The abstract socket names at which waiters listen. Peers of every protocol version
+//! must meet there, so that a refusal can name both versions.
 
 use std::net::IpAddr;
 

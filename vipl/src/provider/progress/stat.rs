@@ -1,7 +1,6 @@
 //! Both ends of `vipl stat`. Each progress thread listens on an abstract socket, and answers its own
 //! user with a memory file of text: a line for each VI, rail and discriminator, with tabs between
-//! the fields. Later releases only add fields at the end.
-//! Bytes from peers are escaped before they are written.
+//! the fields. Bytes from peers are escaped before they are written.
 
 use std::fmt::Write;
 use std::io;
@@ -154,8 +153,8 @@ pub struct ViReport {
     pub text: [String; 6],
     /// Its send and receive queue depths, messages and bytes sent, the same received, and errors.
     pub numbers: [u64; 7],
-    /// How long it has been in its state. The first release does not say.
-    pub lasted: Option<Duration>,
+    /// How long it has been in its state.
+    pub lasted: Duration,
     /// Why its last connection ended, if it has started no other since.
     pub end: String,
     /// Its paths, if it may have several.
@@ -207,19 +206,19 @@ fn parse(text: &str) -> ProcessReport {
     let mut report = ProcessReport { answered: true, ..ProcessReport::default() };
     for line in text.lines() {
         match line.split('\t').collect::<Vec<_>>()[..] {
-            ["nic", nic, host, job, ref added @ ..] => {
+            ["nic", nic, host, job, key] => {
                 (report.nic, report.host, report.job) = (nic.into(), host.into(), job.into());
-                report.key = added.first().copied().unwrap_or_default().into();
+                report.key = key.into();
             }
-            ["waiting", discriminator, ..] => report.waiting.push(discriminator.into()),
-            ["vi", ref fields @ ..] if fields.len() >= 13 => report.vis.push(ViReport {
+            ["waiting", discriminator] => report.waiting.push(discriminator.into()),
+            ["vi", ref fields @ ..] if fields.len() == 15 => report.vis.push(ViReport {
                 text: std::array::from_fn(|index| fields[index].into()),
                 numbers: std::array::from_fn(|index| fields[6 + index].parse().unwrap_or_default()),
-                lasted: fields.get(13).and_then(|it| it.parse().ok()).map(Duration::from_millis),
-                end: fields.get(14).copied().unwrap_or_default().into(),
+                lasted: Duration::from_millis(fields[13].parse().unwrap_or_default()),
+                end: fields[14].into(),
                 rails: Vec::new(),
             }),
-            ["rail", path, state, sent, received, ..] => {
+            ["rail", path, state, sent, received] => {
                 let [bytes_sent, bytes_received] =
                     [sent, received].map(|it| it.parse().unwrap_or_default());
                 let rail = RailReport {

@@ -103,7 +103,7 @@ impl Vi {
             End::Closed => CloseReason::PeerDisconnected,
             // Without a fault, something was posted that could not even be queued.
             End::BrokenHere => CloseReason::Fault(faults.ours.unwrap_or(Fault::Format)),
-            End::BrokenThere => CloseReason::PeerFault(faults.theirs),
+            End::BrokenThere => CloseReason::PeerFault(faults.theirs?),
             End::Lost(Failure::HungUp) => CloseReason::PeerDied,
             End::Lost(Failure::Silent | Failure::Unacknowledged | Failure::Undelivered) => {
                 CloseReason::LinkLost

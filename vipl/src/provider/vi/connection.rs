@@ -125,9 +125,8 @@ impl Established {
             (Ok(new), _) => {
                 debug!(target: TARGET, parent: &self.remote.span, transport = %new.transport, "resumed");
                 self.remote.transport = new.transport;
-                // The session keeps its first token, as every release expects.
+                // The session keeps its first token, by which both ends name it.
                 self.remote.peer.route = new.peer.route;
-                self.remote.peer.capabilities = new.peer.capabilities;
                 self.link.resume(new.pipe);
             }
             (Err(error), Some(Reconnect::Searching(_))) => {

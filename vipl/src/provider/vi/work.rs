@@ -2,7 +2,7 @@
 
 use std::task::{Poll, Waker};
 
-use super::connection::{Connection, Remote};
+use super::connection::Connection;
 use super::state::Vi;
 use crate::link::{Polled, admit, admit_atomic};
 use crate::os::park::Wait;
@@ -11,7 +11,6 @@ use crate::provider::policy::batching::SENDS_PER_POLL;
 use crate::provider::policy::spin::ends_turn;
 use crate::transport::Flush;
 use crate::via::attributes::WorkQueue;
-use crate::via::capabilities::Capabilities;
 use crate::via::descriptor::{CheckedDescriptor, DescriptorAddress};
 use crate::via::error::{Error, ErrorCode, Result};
 use crate::via::limits::MAX_QUEUE_DEPTH;
@@ -168,14 +167,6 @@ impl Vi {
         };
         let posted = Posted { operation: admit_atomic(posted, descriptor)?, ..posted };
         let is_linked = self.connection.link().is_some();
-        let lacks_them =
-            |remote: &Remote| !remote.peer.capabilities.contains(Capabilities::ATOMICS);
-        if is_linked && self.connection.remote().is_some_and(lacks_them) {
-            return Err(Error::state(
-                "the peer has no atomics; it needs a later release of vipl than 0.1",
-            )
-            .logged());
-        }
         if self.try_post(queue, (posted, descriptor), Flush::Now, Path::General) {
             self.publish_queue(queue);
             return Ok(());

@@ -21,10 +21,9 @@ impl Channel {
         Self { memory, socket, side }
     }
 
-    /// Where the peer has mapped the file. A peer of the first release does not say.
-    pub(super) fn peer_mapping(&self) -> Option<usize> {
-        Some(self.memory.word(self.side.peer().mapped_at()).load(Relaxed) as usize)
-            .filter(|&at| at != 0)
+    /// Where the peer has mapped the file.
+    pub(super) fn peer_mapping(&self) -> usize {
+        self.memory.word(self.side.peer().mapped_at()).load(Relaxed) as usize
     }
 
     pub(super) fn grants_of(&self, target: Side) -> GrantTable {

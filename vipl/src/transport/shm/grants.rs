@@ -38,8 +38,6 @@ impl Grants {
         let slot = slot_of(grant.region);
         match self.published[slot].0 {
             same if same == grant.region => return,
-            // The first release copies to a process id, and so perhaps into a program that we exec.
-            _ if channel.peer_mapping().is_none() => return,
             0 => {}
             other => {
                 self.collisions = self.collisions.wrapping_add(1);

@@ -101,9 +101,7 @@ unsafe fn write(
 
 /// Opens the peer's address space, and proves both directions on the file that we share.
 fn open(channel: &Channel) -> io::Result<Arc<AddressSpace>> {
-    let mapping = channel
-        .peer_mapping()
-        .ok_or_else(|| io::Error::other("the peer's vipl is too old for kernel copies"))?;
+    let mapping = channel.peer_mapping();
     let pid = channel.socket.credentials()?.pid;
     if pid <= 0 {
         return Err(io::Error::other("the peer is in another PID namespace"));

@@ -72,7 +72,7 @@ impl Side {
         self.word(5)
     }
 
-    /// Where this side has mapped the file. A peer of the first release leaves it 0.
+    /// Where this side has mapped the file.
     pub(super) fn mapped_at(self) -> usize {
         self.word(6)
     }

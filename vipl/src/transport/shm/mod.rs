@@ -55,9 +55,6 @@ const LONGEST_RECORD: usize = 4216;
 /// In a stream of shorter records, looking ahead costs more than it saves.
 const WORTH_PREFETCHING: usize = 256;
 
-/// Names the memory layout. Two ends share memory only if theirs are equal.
-pub(crate) const LAYOUT: u8 = 0;
-
 /// How much one side copies before the other can start on it.
 const CHUNK: usize = 64 << 10;
 
@@ -227,8 +224,7 @@ impl Pipe for ShmPipe {
     #[inline(always)]
     fn commit(&mut self, len: usize, flags: RecordFlags) {
         if flags.contains(RecordFlags::BULK) {
-            let committed =
-                self.writer.commit_with_bulk(len, self.channel.peer_mapping().is_some());
+            let committed = self.writer.commit_with_bulk(len);
             self.checked(committed);
         } else {
             self.writer.commit(len);

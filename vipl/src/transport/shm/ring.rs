@@ -210,14 +210,13 @@ impl Writer {
         self.position = next;
     }
 
-    /// Commits a one-line record that bulk bytes follow. They start a cache line. Only a reader that
-    /// knows `REWIND` allows `may_rewind`.
-    pub(crate) fn commit_with_bulk(&mut self, len: usize, may_rewind: bool) -> Result<(), Corrupt> {
+    /// Commits a one-line record that bulk bytes follow. They start a cache line.
+    pub(crate) fn commit_with_bulk(&mut self, len: usize) -> Result<(), Corrupt> {
         debug_assert!(len <= SHORT);
         let (ring, end) = (self.shared.layout.bulk_len, self.bulk_position);
         let (offset, floor) = (end & (ring - 1), ring / REWIND_AFTER);
         // Each look takes a line from the reader, so a stream of short payloads looks seldom.
-        let looks = may_rewind && offset >= floor && end - self.looked_at >= floor / 2;
+        let looks = offset >= floor && end - self.looked_at >= floor / 2;
         let unread = if looks { Some(end - self.bulk_read()?) } else { None };
         self.looked_at = if looks { end } else { self.looked_at };
         // The start of the ring must have room for well over what is in flight.

@@ -7,7 +7,6 @@ use crate::os::interfaces;
 use crate::os::poller::{Poller, Token, Watched};
 use crate::os::socket::Socket;
 use crate::transport::direct::{Probed, RdmaPipe, VerbsAddress, VerbsAttempt};
-use crate::via::capabilities::Capabilities;
 use crate::via::error::warn_once;
 use crate::via::settings::{Settings, VerbsSettings};
 
@@ -78,7 +77,7 @@ impl Verbs {
         candidate: Candidate,
         _: Watched<Arc<Socket>>,
         _: Token,
-        _: Capabilities,
+        _: bool,
     ) -> Box<dyn RdmaPipe> {
         match candidate {}
     }

@@ -4,24 +4,6 @@ use super::buffers::{LARGE, SMALL, Window};
 use super::sys::Path;
 use crate::transport::direct::VerbsAddress;
 
-/// How much of the verbs protocol a peer has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Revision {
-    /// That of the first release, whose address ends after `is_ethernet`.
-    First,
-    /// It has sent its window and its first sequence number, echoes the probe, takes large sends
-    /// as sends, and is told of a closed target.
-    Second,
-}
-
-impl Revision {
-    pub(super) const OURS: u8 = 1;
-
-    pub(super) fn of(address: &VerbsAddress) -> Self {
-        if address.revision == 0 { Self::First } else { Self::Second }
-    }
-}
-
 /// The bytes in a packet, from an `enum ibv_mtu`.
 pub(super) fn mtu_bytes(mtu: u8) -> usize {
     128 << mtu
@@ -48,13 +30,9 @@ pub(super) fn agree(
     if peer.is_ethernet != own.is_ethernet {
         return Err("one end has InfiniBand and the other RoCE".into());
     }
-    let (psn, windows, longest) = match Revision::of(peer) {
-        Revision::First => ([0, 0], [Window::FULL; 2], own.longest_message),
-        Revision::Second => {
-            let psn = [own.psn, peer.psn].map(|psn| psn.get() % PSNS);
-            (psn, [window(own), window(peer)], own.longest_message.min(peer.longest_message))
-        }
-    };
+    let psn = [own.psn.get() % PSNS, peer.psn.get() % PSNS];
+    let windows = [window(own), window(peer)];
+    let longest = own.longest_message.min(peer.longest_message);
     let is_valid =
         (1..=5).contains(&peer.mtu) && windows[1].credits != 0 && windows[1].message_size >= SMALL;
     if !is_valid || (longest.get() as usize) < LARGE {
@@ -101,7 +79,7 @@ impl PairName {
     /// A device does not check whom a packet is from. So each pair starts at sequence numbers of its
     /// own, lest a late packet for an earlier queue pair with the same number take effect.
     pub(super) fn path(self, connection: &Path) -> Path {
-        let step = if connection.psn == [0, 0] { 0 } else { u32::from(self.count()) * 0x9e_3779 };
+        let step = u32::from(self.count()) * 0x9e_3779;
         Path { psn: connection.psn.map(|psn| psn.wrapping_add(step) % PSNS), ..*connection }
     }
 }
@@ -115,7 +93,6 @@ mod tests {
             gid: [subnet; 16],
             mtu: 5,
             reads: 16,
-            revision: Revision::OURS,
             psn: 77.into(),
             credits: 16,
             message_size: 8192.into(),
@@ -147,14 +124,6 @@ mod tests {
         };
         let path = path_to(peer);
         assert_eq!((path.reads, mtu_bytes(path.mtu), path.longest_message), (1, 2048, 65536));
-    }
-
-    #[test]
-    fn the_first_release_gets_the_window_and_sequence_numbers_that_it_assumes() {
-        let own = VerbsAddress { credits: 2, message_size: 1024.into(), ..infiniband(1) };
-        let peer = VerbsAddress { gid: [1; 16], mtu: 5, reads: 16, ..VerbsAddress::default() };
-        let (path, windows) = agree(Path::default(), &own, &peer).unwrap();
-        assert_eq!((windows, PairName::new(3, 9).path(&path).psn), ([Window::FULL; 2], [0, 0]));
     }
 
     #[test]

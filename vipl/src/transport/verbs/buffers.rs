@@ -272,7 +272,7 @@ pub(super) struct Window {
 }
 
 impl Window {
-    /// What a peer of the first release takes for granted.
+    /// The window of a connection that is not short of memory.
     pub(super) const FULL: Self = Self { credits: 16, message_size: LARGE };
 
     /// Two more than the credits, for messages that only return credits.

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::address::{Revision, agree, mtu_bytes};
+use super::address::{agree, mtu_bytes};
 use super::ports::{PortName, Source};
 use super::probe::{Echo, Probe};
 use super::rail::Rail;
@@ -57,7 +57,7 @@ impl Candidate {
         let (path, windows) = agree(self.local, &self.own, peer)?;
         self.peer = Some(*peer);
         self.rail
-            .connect(path, (Revision::of(peer), peer.queue_pair.get()), windows)
+            .connect(path, peer.queue_pair.get(), windows)
             .map_err(|error| explain("the queue pair cannot reach its peer", &error))?;
         Ok(path)
     }
@@ -70,21 +70,15 @@ impl Candidate {
     ) -> Result<(), String> {
         let path = self.connect(peer)?;
         self.own.other_ports = other_ports.min(u8::MAX.into()) as u8;
-        // The first release sends nothing until the connection is made, and that is not for us.
-        if Revision::of(peer) == Revision::Second {
-            self.stage = Stage::Echoing(Echo::new(mtu_bytes(path.mtu)));
-            self.rail.member.arm();
-        }
+        self.stage = Stage::Echoing(Echo::new(mtu_bytes(path.mtu)));
+        self.rail.member.arm();
         Ok(())
     }
 
     /// The acceptor's part: it connects to the counter-proposal, and starts the probe.
     pub(crate) fn on_counter(&mut self, peer: &VerbsAddress, now: Instant) -> Result<(), String> {
         let path = self.connect(peer)?;
-        self.stage = Stage::Probing(match Revision::of(peer) {
-            Revision::First => Probe::without_data(&mut self.rail.messages, now),
-            Revision::Second => Probe::new(mtu_bytes(path.mtu), path.psn[0], now),
-        });
+        self.stage = Stage::Probing(Probe::new(mtu_bytes(path.mtu), path.psn[0], now));
         Ok(())
     }
 

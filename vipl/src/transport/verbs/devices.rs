@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::address::Revision;
 use super::candidate::Candidate;
 use super::connector::Connector;
 use super::device::{OpenDevice, Tokens};
@@ -72,7 +71,7 @@ impl Devices {
         proposal: Option<&VerbsAddress>,
     ) -> Result<Candidate, String> {
         let name @ (device, number) = &source.port.name;
-        let (pkey_index, partition) = self.partition(source, attempt, proposal)?;
+        let (pkey_index, partition) = self.partition(source, proposal)?;
         let VerbsSettings { service_level, traffic_class, .. } = self.settings;
         let open = self
             .device(device)
@@ -94,7 +93,6 @@ impl Devices {
             mtu: port.mtu,
             reads: open.device.context.limits.reads,
             is_ethernet: (source.port.link == LinkLayer::Ethernet).into(),
-            revision: Revision::OURS,
             needs_global_header: port.needs_global_header.into(),
             other_ports: 0,
             credits: window.credits as u8,
@@ -118,15 +116,9 @@ impl Devices {
     fn partition(
         &self,
         source: &Source,
-        attempt: VerbsAttempt,
         proposal: Option<&VerbsAddress>,
     ) -> Result<(u16, u16), String> {
-        // The first release always takes the first key.
-        let is_first_release = proposal
-            .map_or(!attempt.takes_more_proposals, |peer| Revision::of(peer) == Revision::First);
-        if source.port.link == LinkLayer::Ethernet
-            || (is_first_release && self.settings.pkey.is_none())
-        {
+        if source.port.link == LinkLayer::Ethernet {
             return Ok((0, 0));
         }
         let proposed = proposal.map(|peer| peer.partition.get());

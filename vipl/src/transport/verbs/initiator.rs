@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::address::{PairName, Revision};
+use super::address::PairName;
 use super::cache::Cache;
 use super::send_queue::SendQueue;
 use super::sys::{Completion, Path, QueuePair, Rights};
@@ -73,15 +73,14 @@ impl Initiator {
         transfer: &Transfer<'_>,
         cache: &mut Cache,
         member: &Member,
-        (path, peer): (&Path, Revision),
+        path: &Path,
     ) -> Direct {
         // A failure that the link has not heard of yet must not be passed.
         if self.queue().is_some_and(SendQueue::is_full) || self.outcomes.back() == Some(&false) {
             return Direct::Busy;
         }
         let is_possible = match transfer.opcode {
-            // The first release would register its buffer for this one message.
-            Opcode::Send => peer != Revision::First && transfer.remote.len <= path.longest_message,
+            Opcode::Send => transfer.remote.len <= path.longest_message,
             Opcode::Read => transfer.region != NEXT_RECEIVE && path.reads != 0,
             Opcode::Write => transfer.region != NEXT_RECEIVE,
             Opcode::Atomic(..) => false,

@@ -117,8 +117,7 @@ impl Messages {
         peer: u32,
         [own, theirs]: [Window; 2],
     ) -> io::Result<()> {
-        // A peer of the first release probes with a write of no bytes. No key of this domain
-        // allows more.
+        // Rails ping each other with a write of no bytes. No key of this domain allows more.
         self.queue_pair.connect(path, peer, Rights::REMOTE_WRITE)?;
         (self.credit_limit, self.message_size) = (theirs.credits as u64, theirs.message_size);
         self.credit_batch = own.credits.div_ceil(2) as u32;
@@ -255,7 +254,6 @@ impl Messages {
         }
     }
 
-    /// Only a peer that has sent its window understands this.
     pub(super) fn announce_closed_target(&mut self, count: u8) {
         self.owed = self.owed & 0xffff | TARGET_CLOSED | u32::from(count) << 16;
         self.report();

@@ -42,7 +42,6 @@ use crate::os::poller::{Poller, Token, Watched, has_spare_descriptors};
 use crate::os::socket::Socket;
 use crate::os::sync::Lock;
 use crate::via::attributes::Transport;
-use crate::via::capabilities::Capabilities;
 use crate::via::error::warn_once;
 use crate::via::settings::Settings;
 
@@ -126,7 +125,7 @@ impl Verbs {
         let mut sources =
             self.devices.lock().selection.for_proposal(&attempt, now).unwrap_or_default();
         sources.retain(|source| !earlier.contains(&(source.port.name.clone(), false)));
-        if sources.is_empty() || !attempt.takes_more_proposals || earlier.len() == MAX_PROPOSALS {
+        if sources.is_empty() || earlier.len() == MAX_PROPOSALS {
             return Err(why);
         }
         tracing::info!("another path is tried, as {why}");
@@ -164,10 +163,10 @@ impl Verbs {
         candidate: Candidate,
         socket: Watched<Arc<Socket>>,
         vi: Token,
-        agreed: Capabilities,
+        has_rails: bool,
     ) -> Box<dyn RdmaPipe> {
         candidate.member().rename(vi);
-        match agreed.contains(Capabilities::RAILS) {
+        match has_rails {
             true => Box::new(RailsPipe::new(candidate, socket, vi, &self.devices)),
             false => Box::new(VerbsPipe::new(candidate.into_rail(), socket)),
         }

@@ -106,13 +106,6 @@ impl Probe {
         Self { backlog, expected, returned: Vec::new(), step: (Step::AwaitBuffer, now) }
     }
 
-    /// For a peer of the first release, which sends nothing back.
-    pub(super) fn without_data(messages: &mut Messages, now: Instant) -> Self {
-        messages.write_nothing();
-        let (backlog, expected, returned) = Default::default();
-        Self { backlog, expected, returned, step: (Step::Sending, now) }
-    }
-
     /// An overdue probe fails only if `can_give_up`. Otherwise, waiting loses nothing.
     pub(super) fn advance(
         &mut self,

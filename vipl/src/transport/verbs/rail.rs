@@ -4,7 +4,7 @@
 use std::io;
 use std::sync::Arc;
 
-use super::address::{PairName, Revision};
+use super::address::PairName;
 use super::buffers::Window;
 use super::cache::Cache;
 use super::connector::DeferredDestroy;
@@ -27,7 +27,6 @@ pub(super) struct Rail {
     pub(super) member: Member,
     device: Arc<Device>,
     path: Path,
-    peer: Revision,
     completions: Completions,
     /// Something has happened on the device since the port was last looked at.
     is_port_unchecked: bool,
@@ -55,7 +54,6 @@ impl Rail {
             member,
             device,
             path: Path::default(),
-            peer: Revision::First,
             completions: Completions::new(),
             is_port_unchecked: false,
             deferred_destroy: None,
@@ -65,10 +63,10 @@ impl Rail {
     pub(super) fn connect(
         &mut self,
         path: Path,
-        (peer, queue_pair): (Revision, u32),
+        queue_pair: u32,
         windows: [Window; 2],
     ) -> io::Result<()> {
-        (self.path, self.peer) = (path, peer);
+        self.path = path;
         self.messages.connect(&path, queue_pair, windows)
     }
 
@@ -121,7 +119,7 @@ impl Rail {
 
     /// When this returns, nothing more lands of the direct transfers that the peer has started.
     pub(super) fn close_target(&mut self) {
-        if let (Some(name), Revision::Second) = (self.target.close(), self.peer) {
+        if let Some(name) = self.target.close() {
             self.messages.announce_closed_target(name.count());
         }
     }
@@ -132,9 +130,8 @@ impl Rail {
     /// # Safety
     /// As for `DirectAccess::start`.
     pub(super) unsafe fn start(&mut self, transfer: &Transfer<'_>) -> Direct {
-        let peer = (&self.path, self.peer);
         // SAFETY: as the caller promises.
-        unsafe { self.initiator.start(transfer, &mut self.cache, &self.member, peer) }
+        unsafe { self.initiator.start(transfer, &mut self.cache, &self.member, &self.path) }
     }
 
     /// Whether the device can be given a receive's buffer in that region.
@@ -147,7 +144,7 @@ impl Rail {
     }
 
     pub(super) fn answer(&mut self, name: PairName, grant: Grant) -> Option<RemoteKey> {
-        self.target.answer(name, grant, &mut self.cache, &self.member, (&self.path, self.peer))
+        self.target.answer(name, grant, &mut self.cache, &self.member, &self.path)
     }
 
     pub(super) fn relies_on(&self, region: MemHandle) -> bool {

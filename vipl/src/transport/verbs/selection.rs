@@ -192,10 +192,6 @@ impl Selection {
         now: Instant,
     ) -> Result<Vec<Source>, String> {
         let mut sources = self.sources(attempt.local, now)?;
-        if !attempt.takes_more_proposals {
-            // The first release answers with RoCE wherever it can.
-            sources.sort_by_key(|source| source.port.link != LinkLayer::Ethernet);
-        }
         let failure =
             |source: &Source| self.failure(&(source.port.name.clone(), attempt.remote, None), now);
         sources.sort_by_key(|source| failure(source).is_some());
@@ -242,13 +238,8 @@ mod tests {
     use super::*;
 
     const HOST: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
-    const ATTEMPT: VerbsAttempt = VerbsAttempt {
-        local: HOST,
-        remote: HOST,
-        token: 1,
-        allows_tcp: true,
-        takes_more_proposals: true,
-    };
+    const ATTEMPT: VerbsAttempt =
+        VerbsAttempt { local: HOST, remote: HOST, token: 1, allows_tcp: true };
 
     /// Ports `a` and `b` on two InfiniBand subnets, and `c` on Ethernet.
     fn selection(now: Instant) -> Selection {
@@ -276,8 +267,7 @@ mod tests {
     fn a_failed_path_is_passed_over_for_a_while_if_tcp_can_stand_in() {
         let now = Instant::now();
         let mut selection = selection(now);
-        let first_release = VerbsAttempt { takes_more_proposals: false, ..ATTEMPT };
-        assert_eq!(selection.for_proposal(&first_release, now).map(names).unwrap(), "cab");
+        assert_eq!(selection.for_proposal(&ATTEMPT, now).map(names).unwrap(), "abc");
         selection.on_failure((("a".into(), 1), HOST, None), "cut", now);
         assert_eq!(selection.for_proposal(&ATTEMPT, now).map(names).unwrap(), "bc");
         let demanded = VerbsAttempt { allows_tcp: false, ..ATTEMPT };

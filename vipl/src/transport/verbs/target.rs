@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::address::{PairName, Revision};
+use super::address::PairName;
 use super::cache::{Cache, Registration};
 use super::sys::{Capacity, Path, QueuePair, Rights, Segment};
 use super::worker::{Inbox, Member, RoutedQueuePair, Serial};
@@ -83,18 +83,10 @@ impl Target {
         grant: Grant,
         cache: &mut Cache,
         member: &Member,
-        (path, peer): (&Path, Revision),
+        path: &Path,
     ) -> Option<RemoteKey> {
-        // The first release would want a key for this one message.
-        if grant.for_receive && peer == Revision::First {
-            return None;
-        }
         let needed = if grant.for_receive { Rights::LOCAL_WRITE } else { Rights::empty() };
         let registration = cache.get(grant.region, needed)?;
-        // Nor can it be told that the queue pair has stopped, and would take seconds to find out.
-        if registration.watch.is_some() && peer == Revision::First {
-            return None;
-        }
         let open = self.open_for(name, cache, member, path)?;
         let (access, remote_key) = match grant.for_receive {
             true => (grant.access, open.post_receive(grant, registration).map(|()| 0)),
