@@ -57,70 +57,44 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("vipl runs on 64-bit Linux");
 
-mod allocation;
-mod background;
-mod buffer;
-mod close;
+mod api;
 mod connect;
-mod cq;
-mod descriptor;
-mod future;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
 mod link;
-mod listener;
-mod nic;
-mod nic_builder;
-mod open_nic;
 mod os;
-mod pool;
-mod probe;
 /// For libvipl and the `vipl` command, which are released with this crate. It may change at any time.
 #[doc(hidden)]
 pub mod provider;
-mod ptag;
-mod refused;
-mod region;
-mod remote_address;
 #[doc(hidden)]
 pub mod runtime;
-mod shared_vi;
-mod spin;
-mod split;
-mod srq;
 #[cfg(feature = "stderr-log")]
 #[doc(hidden)]
 pub mod stderr_log;
-mod stream;
-mod suspend;
-mod transfer;
 mod transport;
-mod vi;
-mod vi_id;
 mod via;
-mod work_queue;
 
-pub use crate::buffer::Buffer;
+pub use crate::api::cq::{Cq, CqEntry};
+pub use crate::api::descriptor::{Completion, Descriptor};
+pub use crate::api::listener::{Listener, Request};
+pub use crate::api::memory::buffer::Buffer;
+pub use crate::api::memory::pool::Pool;
+pub use crate::api::memory::ptag::Ptag;
+pub use crate::api::memory::region::Region;
+pub use crate::api::memory::remote_address::RemoteAddress;
+pub use crate::api::nic::{ErrorEvent, Nic};
+pub use crate::api::nic_builder::NicBuilder;
+pub use crate::api::refused::Refused;
+pub use crate::api::shared_vi::{SharedSendQueue, SharedVi};
+pub use crate::api::split::{RecvQueue, SendQueue};
+pub use crate::api::srq::Srq;
+pub use crate::api::stream::{Stream, StreamListener, StreamReader, StreamWriter};
+pub use crate::api::suspend::{resume, suspend};
+pub use crate::api::transfer::Transfer;
+pub use crate::api::vi::{Vi, ViBuilder};
+pub use crate::api::vi_id::ViId;
 pub use crate::connect::address::Address;
-pub use crate::cq::{Cq, CqEntry};
-pub use crate::descriptor::{Completion, Descriptor};
-pub use crate::listener::{Listener, Request};
-pub use crate::nic::{ErrorEvent, Nic};
-pub use crate::nic_builder::NicBuilder;
-pub use crate::pool::Pool;
-pub use crate::ptag::Ptag;
-pub use crate::refused::Refused;
-pub use crate::region::Region;
-pub use crate::remote_address::RemoteAddress;
-pub use crate::shared_vi::{SharedSendQueue, SharedVi};
-pub use crate::split::{RecvQueue, SendQueue};
-pub use crate::srq::Srq;
-pub use crate::stream::{Stream, StreamListener, StreamReader, StreamWriter};
-pub use crate::suspend::{resume, suspend};
-pub use crate::transfer::Transfer;
-pub use crate::vi::{Vi, ViBuilder};
-pub use crate::vi_id::ViId;
 pub use crate::via::attributes::{
     Access, Reliability, Transport, ViAttributes, ViState, WorkQueue,
 };

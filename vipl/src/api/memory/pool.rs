@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use crate::allocation::{Allocation, Lender};
+use crate::api::memory::allocation::{Allocation, Lender};
+use crate::api::task::future;
 use crate::os::park::{Sleepers, Wakeups, block_until, deadline_after};
 use crate::os::span::Span;
 use crate::os::sync::Lock;
 use crate::via::error::{Error, ErrorKind, Result};
-use crate::{Buffer, Nic, Ptag, future};
+use crate::{Buffer, Nic, Ptag};
 
 /// So that threads which fill neighbouring buffers share no cache line.
 const SPACING: usize = 64;

@@ -3,9 +3,10 @@
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use crate::api::task::future;
 use crate::provider::{self, Probed};
 use crate::via::error::{Error, ErrorKind, Result};
-use crate::{Completion, Fault, Vi, WorkQueue, future};
+use crate::{Completion, Fault, Vi, WorkQueue};
 
 /// Messages of unknown size. A message waits for these calls only on a VI with
 /// [flow control](crate::ViAttributes::flow_control), which is the default.

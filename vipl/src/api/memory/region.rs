@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
-use crate::allocation::Allocation;
+use crate::api::memory::allocation::Allocation;
 use crate::os::span::Span;
 use crate::provider::{self, Memory};
 use crate::via::error::{Error, Result};

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::duplex::Stream;
-use crate::future::Waiter;
+use crate::api::task::future::Waiter;
 use crate::os::park::{block_until, deadline_after};
 use crate::provider::Attempt;
 use crate::via::error::{Error, ErrorKind, Result};

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::connection::{BUFFERS, CHUNK, broken};
-use crate::future::Waiter;
+use crate::api::task::future::Waiter;
 use crate::via::error::Result;
 use crate::{Buffer, Completion, Pool, Vi, WorkQueue, provider};
 

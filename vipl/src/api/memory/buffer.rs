@@ -5,7 +5,7 @@ use std::{fmt, io, slice};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::allocation::Allocation;
+use crate::api::memory::allocation::Allocation;
 use crate::os::span::Span;
 use crate::via::descriptor::{ControlSegment, Segment};
 use crate::via::error::{Error, Result};

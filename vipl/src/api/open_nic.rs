@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use crate::background;
+use crate::api::task::background;
 use crate::provider::{self, Handle};
 
 /// An open NIC handle, which is closed when the last thing made from it has gone.

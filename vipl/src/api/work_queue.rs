@@ -6,12 +6,13 @@ use std::os::fd::BorrowedFd;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use crate::api::task::future;
+use crate::api::vi::LiveVi;
 use crate::os::span::{Cursor, Span};
 use crate::provider::{self, Dequeued, DescriptorAddress};
-use crate::vi::LiveVi;
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::pins::TRUSTED;
-use crate::{Buffer, Completion, Descriptor, Refused, Vi, WorkQueue, future};
+use crate::{Buffer, Completion, Descriptor, Refused, Vi, WorkQueue};
 
 /// The send queue.
 impl Vi {

@@ -3,8 +3,9 @@
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use crate::api::task::future;
 use crate::via::error::Result;
-use crate::{CloseReason, Vi, future, provider};
+use crate::{CloseReason, Vi, provider};
 
 /// The end of the connection.
 impl Vi {

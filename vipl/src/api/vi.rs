@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::future::Waiter;
+use crate::api::descriptor;
+use crate::api::task::future;
+use crate::api::task::future::Waiter;
+use crate::api::task::spin::SpinPolicy;
 use crate::provider::{self, Attempt, Dequeued, Discriminator, Handle, ViInfo, ViQueues};
-use crate::spin::SpinPolicy;
 use crate::via::error::{Error, Result};
 use crate::{
     Access, Address, Cq, Nic, Ptag, Refused, Reliability, Srq, Transport, ViAttributes, ViId,
-    ViState, WorkQueue, descriptor, future,
+    ViState, WorkQueue,
 };
 
 /// Describes a VI. See [`Nic::vi`].

@@ -12,14 +12,15 @@ use std::time::Instant;
 
 use slab::Slab;
 
+use crate::api::task::future;
+use crate::api::task::spin::Spin;
+use crate::api::vi::LiveVi;
+use crate::api::work_queue::{completion, without_buffers};
 use crate::os::park::block_on;
 use crate::os::sync::Lock;
 use crate::provider::{self, Handle};
-use crate::spin::Spin;
-use crate::vi::LiveVi;
 use crate::via::error::{Error, Result};
-use crate::work_queue::{completion, without_buffers};
-use crate::{Completion, Descriptor, Refused, WorkQueue, future};
+use crate::{Completion, Descriptor, Refused, WorkQueue};
 
 type Outcome = Result<Completion, Refused<Descriptor>>;
 

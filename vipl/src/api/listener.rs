@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use crate::future::Waiter;
-use crate::open_nic::OpenNic;
+use crate::api::open_nic::OpenNic;
+use crate::api::task::future;
+use crate::api::task::future::Waiter;
 use crate::provider::{self, Attempt, Discriminator, Handle, RequestInfo};
 use crate::via::error::Result;
-use crate::{Address, Nic, Refused, Vi, ViAttributes, future};
+use crate::{Address, Nic, Refused, Vi, ViAttributes};
 
 /// A claim on a discriminator. Requests queue up at it for as long as it exists.
 #[doc(alias = "VIPX_LISTENER_HANDLE", alias = "VipxCloseListener")]

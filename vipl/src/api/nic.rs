@@ -4,10 +4,11 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::open_nic::OpenNic;
+use crate::api::open_nic::OpenNic;
+use crate::api::task::future;
 use crate::provider::{self, Handle};
 use crate::via::error::{ErrorCode, Result};
-use crate::{Ptag, ViId, future};
+use crate::{Ptag, ViId};
 
 /// A network interface controller: here, a way to reach this host and others. Clones share it.
 ///

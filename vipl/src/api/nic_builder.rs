@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use crate::open_nic::OpenNic;
+use crate::api::open_nic::OpenNic;
 use crate::via::error::Result;
 use crate::via::settings::{Overrides, Secret};
 use crate::{Nic, Transport, provider};

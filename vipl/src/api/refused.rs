@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::background;
+use crate::api::task::background;
 use crate::via::error::Error;
 
 /// A call took something by value and failed. This holds the reason, and the thing itself.

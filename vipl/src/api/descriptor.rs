@@ -8,7 +8,7 @@ use std::mem::offset_of;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::buffer::{Block, Buffer, Image};
+use crate::api::memory::buffer::{Block, Buffer, Image};
 use crate::provider::{DescriptorAddress, Status};
 use crate::via::atomic::Operands;
 use crate::via::descriptor::{Segment, control};

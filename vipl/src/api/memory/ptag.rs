@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::open_nic::OpenNic;
+use crate::api::open_nic::OpenNic;
+use crate::api::refused::check_unshared;
 use crate::provider::{self, Handle, MemAttributes};
-use crate::refused::check_unshared;
 use crate::via::error::Result;
 use crate::{Access, Refused};
 

@@ -9,10 +9,10 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker, ready};
 use std::time::Instant;
 
+use crate::api::task::spin::{Spin, SpinPolicy};
 use crate::os::park::{Sleepers, Wakeups};
 use crate::os::sync::Lock;
 use crate::os::thread::{Role, spawn};
-use crate::spin::{Spin, SpinPolicy};
 use crate::via::error::{Error, Result};
 
 /// After this many waits on a thread that found their result ready, the next one yields first.

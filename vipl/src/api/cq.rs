@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use crate::future::Waiter;
-use crate::open_nic::OpenNic;
+use crate::api::open_nic::OpenNic;
+use crate::api::refused::check_unshared;
+use crate::api::task::future;
+use crate::api::task::future::Waiter;
+use crate::api::task::spin::SpinPolicy;
 use crate::provider::{self, Handle};
-use crate::refused::check_unshared;
-use crate::spin::SpinPolicy;
 use crate::via::error::Result;
-use crate::{Nic, Refused, ViId, WorkQueue, future};
+use crate::{Nic, Refused, ViId, WorkQueue};
 
 /// One place to learn of the completions of many VIs. Its cost follows their traffic, and not their
 /// number. It grows as needed. Clones share it.

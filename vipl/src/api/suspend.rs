@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use crate::api::task::background;
+use crate::provider;
 use crate::via::error::Result;
-use crate::{background, provider};
 
 /// Releases every socket, mapping, queue pair, pinned page and thread of the library, so that a
 /// checkpoint tool sees a plain process. Objects and posted descriptors stay valid. Peers stay

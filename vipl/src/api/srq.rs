@@ -3,11 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::api::descriptor;
+use crate::api::refused::check_unshared;
 use crate::provider::{self, Handle};
-use crate::refused::check_unshared;
 use crate::via::error::Result;
 use crate::via::pins::TRUSTED;
-use crate::{Descriptor, Nic, Ptag, Refused, WorkQueue, descriptor};
+use crate::{Descriptor, Nic, Ptag, Refused, WorkQueue};
 
 /// One pool of receives for many VIs, so that memory need not grow with the number of peers.
 ///

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::transfer::Dispatcher;
+use crate::api::transfer::Dispatcher;
 use crate::via::error::Result;
 use crate::{
     Address, CloseReason, Descriptor, Refused, SendQueue, Transfer, Transport, Vi, ViId, WorkQueue,
