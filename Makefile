@@ -88,6 +88,7 @@ deb:
 CARGO_TEST := TEST_VIPL_PREFIX=$(STAGE) $(CARGO) test --locked --workspace --features vipl/fuzzing$(FEATURES)
 
 test: stage
+	$(if $(CASES),$(if $(SUITE),,$(error name the suite of those cases, as in: make test SUITE=conformance CASES=rdma)))
 	$(CARGO_TEST) $(SUITE:%=--test %) -- $(CASES)
 
 test-hosts: stage
@@ -120,7 +121,7 @@ test-package: stage
 	$(CARGO_TEST) --test package -- $(CASES)
 
 test-release: stage
-	$(CARGO_TEST) --test release -- $(CASES)
+	tests/last-release $(STAGE)
 
 test-toolchains:
 	tests/toolchains

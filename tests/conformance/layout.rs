@@ -1,4 +1,4 @@
-//! Every size, offset and constant of the headers equals that of the Rust side, and the released one.
+//! Every size, offset and constant of the headers equals that of the Rust side, and that in `layout.txt`.
 
 use std::mem::offset_of;
 use std::process::Command;
@@ -127,17 +127,17 @@ fn headers_match_rust() {
 
 /// A line may be added to that file, but never changed or removed.
 fn nothing_has_changed() {
-    let (now, released) = (assertions(), include_str!("layout.txt"));
+    let (now, pinned) = (assertions(), include_str!("layout.txt"));
     let lacking = |from: &str, to: &str| -> Vec<String> {
         from.lines()
             .filter(|line| !to.lines().any(|other| other == *line))
             .map(Into::into)
             .collect()
     };
-    assert_eq!(lacking(released, &now).join("\n"), "", "these would break programs");
+    assert_eq!(lacking(pinned, &now).join("\n"), "", "these would break programs");
     assert!(
-        lacking(&now, released).is_empty(),
+        lacking(&now, pinned).is_empty(),
         "add to layout.txt:\n{}",
-        lacking(&now, released).join("\n")
+        lacking(&now, pinned).join("\n")
     );
 }

@@ -105,10 +105,8 @@ CASE_ON(shm, says_why_it_cannot_open)
 
 CASE(works_without_proc)
 {
-    if (unshare(CLONE_NEWNS) != 0 || mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) != 0) {
-        printf("this user may not hide /proc, so there is nothing to check\n");
-        return;
-    }
+    if (unshare(CLONE_NEWNS) != 0 || mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) != 0)
+        SKIP("this user may not hide /proc");
     CHECK_EQ(mount("none", "/proc", "tmpfs", 0, NULL), 0);
     live();
 

@@ -121,12 +121,10 @@ CASE_ON(shm, threads_stay_on_the_cores_of_a_process_that_binds_itself)
     check_new_threads(1, SCHED_OTHER, 0);
 }
 
-static bool become_real_time(void)
+static void become_real_time(void)
 {
-    if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){10}) == 0)
-        return true;
-    printf("this user may not use SCHED_FIFO, so there is nothing to check\n");
-    return false;
+    if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){10}) != 0)
+        SKIP("this user may not use SCHED_FIFO");
 }
 
 CASE_ON(shm, threads_leave_the_core_of_a_real_time_loop)
@@ -134,8 +132,8 @@ CASE_ON(shm, threads_leave_the_core_of_a_real_time_loop)
     CHECK_EQ(sched_getaffinity(0, sizeof all_cores, &all_cores), 0);
     bind_to_one_core();
     /* With no other core, progress must outrank the loop. */
-    if (become_real_time())
-        check_new_threads(CPU_COUNT(&all_cores), SCHED_OTHER, CPU_COUNT(&all_cores) == 1 ? 11 : 0);
+    become_real_time();
+    check_new_threads(CPU_COUNT(&all_cores), SCHED_OTHER, CPU_COUNT(&all_cores) == 1 ? 11 : 0);
 }
 
 /* The case runs again in a process that has had only one core from its start, as under taskset. */
@@ -146,6 +144,6 @@ CASE_ON(shm, progress_outranks_a_real_time_loop_on_the_only_core)
         bind_to_one_core();
         CHECK_EQ(execl("/proc/self/exe", "threads", __func__, NULL), 0);
     }
-    if (become_real_time())
-        check_new_threads(1, SCHED_OTHER, 11);
+    become_real_time();
+    check_new_threads(1, SCHED_OTHER, 11);
 }

@@ -35,9 +35,6 @@ fn main() -> ExitCode {
         case("cycles", cycles::skip_one_join).only_on("shm"),
         case("fuzzed", fuzzed::hold).only_on("shm"),
     ];
-    // These are built against the installed library, which `make test` names.
-    if std::env::var_os("TEST_VIPL_PREFIX").is_some() {
-        cases.extend(vipl_tests::c::cases("stress/c"));
-    }
+    cases.extend(vipl_tests::installed("everything", || vipl_tests::c::cases("stress/c")));
     vipl_tests::run(cases)
 }

@@ -25,7 +25,7 @@ pub use case::Case;
 pub use event_loop::{EventLoop, is_readable};
 pub use peer::{Peer, two};
 pub use process::{Holdings, allow_many_files, command, open_fds, spawn, succeed, threads};
-pub use runner::{run, run_installed};
+pub use runner::{installed, run, run_installed, skip};
 pub use settings::{home, port, prefix, programs, reserve_port, set, setting, transport, unset};
 pub use wait::{PATIENCE, eventually, until};
 

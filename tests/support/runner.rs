@@ -12,8 +12,11 @@ use nix::unistd::{Pid, alarm};
 use crate::case::Case;
 use crate::{process, settings};
 
+/// The exit status of a skipped case, as in Automake. `SKIP` in `c/check.h` uses it too.
+pub(crate) const SKIPPED: i32 = 77;
+
 fn start(case: &Case, transport: &str, home: &std::path::Path) -> Pid {
-    std::fs::create_dir(home).expect("a home folder");
+    std::fs::create_dir(home).expect("a home directory");
     let log = File::create(home.join("log")).expect("a log");
     process::spawn(|| {
         for output in [libc::STDOUT_FILENO, libc::STDERR_FILENO] {
@@ -28,16 +31,28 @@ fn start(case: &Case, transport: &str, home: &std::path::Path) -> Pid {
     })
 }
 
-/// Like [`run`], for a suite that tests what is installed under `TEST_VIPL_PREFIX`.
-pub fn run_installed(cases: impl FnOnce() -> Vec<Case>) -> ExitCode {
-    if std::env::var_os("TEST_VIPL_PREFIX").is_none() {
-        println!("These tests are not run: they need TEST_VIPL_PREFIX, which `make test` sets.");
-        return ExitCode::SUCCESS;
-    }
-    run(cases())
+/// Ends a case that cannot check anything on this machine. The runner reports it as skipped.
+pub fn skip(reason: &str) -> ! {
+    println!("{reason}");
+    std::process::exit(SKIPPED)
 }
 
-/// Runs the cases whose full names contain one of the arguments, or all of them.
+/// Cases that test what is installed under `TEST_VIPL_PREFIX`. Without that variable, one skipped
+/// case of the given name stands for them.
+pub fn installed(name: &str, cases: impl FnOnce() -> Vec<Case>) -> Vec<Case> {
+    if std::env::var_os("TEST_VIPL_PREFIX").is_some() {
+        return cases();
+    }
+    vec![Case::new(name, || skip("these cases need TEST_VIPL_PREFIX, which `make test` sets"))]
+}
+
+/// Like [`run`], for a suite whose cases are all [`installed`] ones.
+pub fn run_installed(cases: impl FnOnce() -> Vec<Case>) -> ExitCode {
+    run(installed("all", cases))
+}
+
+/// Runs the cases whose full names contain one of the arguments, or all of them. It fails if
+/// any case fails, or if none passes.
 ///
 /// `TEST_VIPL_TRANSPORTS` lists the transports, and `TEST_VIPL_JOBS` is how many cases run at once.
 /// `--list` only names them, `--build` only builds their C programs, and `--nocapture` shows the
@@ -56,22 +71,26 @@ pub fn run(cases: Vec<Case>) -> ExitCode {
         .filter(|(name, ..)| filters.is_empty() || filters.iter().any(|part| name.contains(part)))
         .collect();
     if flag("--list") {
-        chosen.iter().for_each(|(name, ..)| println!("{name}: test"));
+        for (name, ..) in &chosen {
+            println!("{name}: test");
+        }
         return ExitCode::SUCCESS;
     }
 
-    let homes = tempfile::tempdir().expect("a temporary folder");
+    let homes = tempfile::tempdir().expect("a temporary directory");
     if std::env::var_os("TEST_VIPL_PROGRAMS").is_none() {
         settings::set("TEST_VIPL_PROGRAMS", homes.path());
     }
-    chosen.iter().for_each(|(.., case)| (case.build)());
+    for (.., case) in &chosen {
+        (case.build)();
+    }
     if flag("--build") {
         return ExitCode::SUCCESS;
     }
 
     let mut chosen = chosen.into_iter().enumerate();
     let mut running = HashMap::new();
-    let (mut passed, mut failed) = (0, 0);
+    let (mut passed, mut failed, mut skipped) = (0, 0, 0);
     loop {
         for (number, (name, transport, case)) in chosen.by_ref().take(jobs - running.len()) {
             let home = homes.path().join(number.to_string());
@@ -84,19 +103,26 @@ pub fn run(cases: Vec<Case>) -> ExitCode {
         let Some((name, home)) = status.pid().and_then(|pid| running.remove(&pid)) else {
             continue;
         };
-        let success = matches!(status, WaitStatus::Exited(_, 0));
-        match status {
-            _ if success => println!("test {name} ... ok"),
-            WaitStatus::Signaled(_, Signal::SIGALRM, _) => println!("test {name} ... FAILED: hung"),
-            _ => println!("test {name} ... FAILED: {status:?}"),
-        }
-        *(if success { &mut passed } else { &mut failed }) += 1;
-        if !success || flag("--nocapture") {
+        let (count, verdict) = match status {
+            WaitStatus::Exited(_, 0) => (&mut passed, "ok".into()),
+            WaitStatus::Exited(_, SKIPPED) => (&mut skipped, "skipped".into()),
+            WaitStatus::Signaled(_, Signal::SIGALRM, _) => (&mut failed, "FAILED: hung".into()),
+            _ => (&mut failed, format!("FAILED: {status:?}")),
+        };
+        *count += 1;
+        println!("test {name} ... {verdict}");
+        if verdict != "ok" || flag("--nocapture") {
             let log = std::fs::read(home.join("log")).expect("the log");
-            String::from_utf8_lossy(&log).lines().for_each(|line| println!("    {line}"));
+            for line in String::from_utf8_lossy(&log).lines() {
+                println!("    {line}");
+            }
         }
     }
-    let verdict = if failed == 0 { "ok" } else { "FAILED" };
-    println!("\ntest result: {verdict}. {passed} passed; {failed} failed\n");
-    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if passed + failed == 0 {
+        println!("No case ran. `--list` names the cases of this suite.");
+    }
+    let is_success = passed > 0 && failed == 0;
+    let verdict = if is_success { "ok" } else { "FAILED" };
+    println!("\ntest result: {verdict}. {passed} passed; {failed} failed; {skipped} skipped\n");
+    if is_success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -24,7 +24,7 @@ pub fn setting(name: &str) -> Option<u64> {
 
 /// Where the library under test is installed.
 pub fn prefix() -> PathBuf {
-    std::env::var_os("TEST_VIPL_PREFIX").expect("checked by `run_installed`").into()
+    std::env::var_os("TEST_VIPL_PREFIX").expect("checked by `installed`").into()
 }
 
 /// The folder of the C programs that have been built.

@@ -41,6 +41,9 @@ enum { PATIENCE_MS = 15000, DEADLINE_S = 30 };
         _exit(1);                                                          \
     } while (0)
 
+/* Ends a case that cannot check anything on this machine. The runner reports it as skipped. */
+#define SKIP(reason) (puts(reason), exit(77))
+
 #define CHECK(condition)                                                   \
     do {                                                                   \
         if (!(condition))                                                  \
