@@ -175,7 +175,7 @@ pub(crate) struct VerbsAddress {
 
 impl VerbsAddress {
     /// Whether it is on the network that the first `prefix` bits of `gid` name.
-    #[cfg(any(feature = "verbs", test))]
+    #[cfg(feature = "verbs")]
     pub(crate) fn is_beside(&self, gid: [u8; 16], prefix: u32) -> bool {
         (u128::from_be_bytes(self.gid) ^ u128::from_be_bytes(gid)).leading_zeros() >= prefix
     }
@@ -193,7 +193,7 @@ pub(crate) struct VerbsAttempt {
     pub(crate) allows_tcp: bool,
 }
 
-#[cfg_attr(not(any(feature = "verbs", test)), expect(dead_code))]
+#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
 pub(crate) enum Probed {
     /// Ask again when the attempt's token is reported, or at that time.
     Pending(Deadline),

@@ -3,9 +3,6 @@
 
 mod direct;
 mod pipe;
-#[cfg(any(feature = "verbs", test))]
-#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
-mod rails;
 mod record;
 pub(crate) mod shm;
 pub(crate) mod tcp;

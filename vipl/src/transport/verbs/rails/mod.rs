@@ -1,8 +1,30 @@
-//! Puts the state machine of `transport::rails` on real queue pairs, and stripes direct transfers.
+//! Several rails under one connection. See docs/transports.md.
+//!
+//! The rails carry one stream of numbered bytes, so whatever a rail may have lost is simply sent
+//! again. They also carry each end's status, by which the two add and give up rails.
+//!
+//! `connection` is that state machine. It reaches devices and the clock only through `seam`, so
+//! its tests simulate both. `driver` puts it on real QPs, `pipe` gives it to the link, and `stripe`
+//! spreads direct transfers over the rails.
 
+mod active;
+mod connection;
 mod driver;
 mod notice;
 mod pipe;
+mod rate;
+mod seam;
+#[cfg(test)]
+mod simulator;
+mod slot;
+mod stream;
 mod stripe;
+#[cfg(test)]
+mod tests;
+mod wire;
 
+use self::connection::{RailId, Rails, Role};
 pub(super) use self::pipe::RailsPipe;
+use self::seam::{Candidate, Driver, Port, Rail};
+use self::stream::LONGEST;
+use self::wire::MAX_RAILS;

@@ -4,7 +4,7 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
 use crate::transport::direct::RemoteKey;
-use crate::transport::rails::{MAX_RAILS, RailId};
+use crate::transport::verbs::rails::{MAX_RAILS, RailId};
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]

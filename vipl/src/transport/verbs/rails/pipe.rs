@@ -17,9 +17,9 @@ use crate::transport::direct::{
     VerbsAttempt,
 };
 use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RailReport, RecordFlags};
-use crate::transport::rails::{LONGEST, RailId, Rails, Role};
 use crate::transport::verbs::candidate::Candidate;
 use crate::transport::verbs::devices::Devices;
+use crate::transport::verbs::rails::{LONGEST, RailId, Rails, Role};
 use crate::via::region::MemHandle;
 
 const PREFIX: usize = 4;

@@ -11,9 +11,9 @@ use super::driver::Driver;
 use super::notice::{Answer, Notice, Question};
 use crate::os::span::Span;
 use crate::transport::direct::{Direct, Grant, Opcode, Protection, RemoteKey, Transfer};
-use crate::transport::rails::{RailId, Rails};
 use crate::transport::verbs::address::PairName;
 use crate::transport::verbs::rail::Rail;
+use crate::transport::verbs::rails::{RailId, Rails};
 
 /// For less, the round trips cost more than the stream's copies.
 const SHORTEST: usize = 64 << 10;

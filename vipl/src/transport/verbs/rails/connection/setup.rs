@@ -5,11 +5,11 @@ use std::time::Instant;
 use super::{Rails, Role};
 use crate::os::park::{Deadline, earliest};
 use crate::transport::direct::Probed;
-use crate::transport::rails::active::{Active, Health};
-use crate::transport::rails::rate::Rate;
-use crate::transport::rails::seam::{Candidate, Driver};
-use crate::transport::rails::slot::{Slot, State, best_match};
-use crate::transport::rails::wire::MAX_RAILS;
+use crate::transport::verbs::rails::active::{Active, Health};
+use crate::transport::verbs::rails::rate::Rate;
+use crate::transport::verbs::rails::seam::{Candidate, Driver};
+use crate::transport::verbs::rails::slot::{Slot, State, best_match};
+use crate::transport::verbs::rails::wire::MAX_RAILS;
 
 impl<D: Driver> Rails<D> {
     /// Offers, answers and probes rails. Says when that is next needed.

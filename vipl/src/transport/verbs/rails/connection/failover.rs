@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use super::Rails;
 use crate::os::park::Deadline;
 use crate::transport::pipe::Failure;
-use crate::transport::rails::active::{Active, Health};
-use crate::transport::rails::seam::{Driver, Rail};
-use crate::transport::rails::slot::{Slot, State};
+use crate::transport::verbs::rails::active::{Active, Health};
+use crate::transport::verbs::rails::seam::{Driver, Rail};
+use crate::transport::verbs::rails::slot::{Slot, State};
 
 /// How often the rails are checked while there is work, and while there is none.
 const CHECK_BUSY: Duration = Duration::from_millis(100);
