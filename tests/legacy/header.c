@@ -18,6 +18,20 @@ CASE(both_spellings_name_the_same_bytes)
     CHECK(&d.DS[0].Remote.Handle == &d.Data[0].Handle);
 }
 
+/* In the headers of the period, a descriptor is a control segment and an array of segments. */
+CASE(a_descriptor_is_initialised_by_position)
+{
+    static const VIP_DESCRIPTOR pattern = {
+        {{5}, 6, 1, VIP_CONTROL_IMMEDIATE, 0, 7, 100, 0},
+        {{{{0x1000}, 8, 100}}},
+    };
+    VIP_DESCRIPTOR d = pattern;
+    CHECK(d.CS.Next.AddressBits == 5 && d.CS.NextHandle == 6 && d.CS.SegCount == 1);
+    CHECK(d.CS.Control == VIP_CONTROL_IMMEDIATE && d.CS.ImmediateData == 7 && d.CS.Length == 100);
+    CHECK(d.DS[0].Local.Data.AddressBits == 0x1000 && d.DS[0].Local.Handle == 8);
+    CHECK(d.Data[0].Length == 100 && d.Data[1].Length == 0);
+}
+
 static void send_seven(void)
 {
     Endpoint e = open_endpoint();

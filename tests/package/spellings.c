@@ -11,6 +11,8 @@ struct peer {
     char more[34];
 } peer;
 
+VIP_DESCRIPTOR by_position = {{{0}, 0, 1, 0, 0, 7, 100, 0}, {{{{0}, 9, 100}}}};
+
 volatile int six = 6;
 
 /* g++ gets this loop right, but warns of it. */
@@ -41,6 +43,8 @@ int main(void)
         return 1;
     if (sizeof(VIP_DESCRIPTOR) != 64 || sizeof(VIP_NET_ADDRESS) != 6)
         return 2;
+    if (by_position.CS.ImmediateData != 7 || by_position.DS[0].Local.Length != 100)
+        return 5;
     fill(&peer.address, six);
     /* The call shows C linkage, and makes the compiler store the bytes. */
     if (VipCloseNic(&peer) != VIP_INVALID_PARAMETER)

@@ -44,7 +44,7 @@ typedef VIP_USHORT VIP_RELIABILITY_LEVEL;
 #define VIP_TRUE 1
 #define VIP_FALSE 0
 
-/* Time-outs are in milliseconds. This value, and any above it, never expires. */
+/* Timeouts are in milliseconds. This value, and any above it, never expires. */
 #define VIP_INFINITE 0xFFFFFFFFU
 
 /* Handles are numbers, and never point to anything. */
@@ -163,13 +163,20 @@ typedef union _VIP_DESCRIPTOR_SEGMENT {
 #define VIP_BYTES_(name) VIP_SEGMENTS_(VIP_UINT8, name)
 #endif
 
-/* Both historical spellings work at once. With more than two segments, it simply runs on. */
+/*
+ * Both historical spellings work at once: CS with DS, and Control with Data. CS is a macro, since
+ * in an initialiser a union of the two would need one more pair of braces than old programs write.
+ */
+#define CS Control
+
+/*
+ * With more than two segments, it simply runs on. The union's braces stand where those of an array
+ * would, so an initialiser by position can give the first segment.
+ */
 VIP_EXTENSION_ typedef struct _VIP_DESCRIPTOR {
+    VIP_CONTROL_SEGMENT CS;
     union {
-        VIP_CONTROL_SEGMENT CS;
-        VIP_CONTROL_SEGMENT Control;
-    };
-    union {
+        VIP_DESCRIPTOR_SEGMENT VipFirst_;
         VIP_DESCRIPTOR_SEGMENT VipRoom_[2];
         VIP_SEGMENTS_(VIP_DESCRIPTOR_SEGMENT, DS);
         VIP_SEGMENTS_(VIP_DATA_SEGMENT, Data);
