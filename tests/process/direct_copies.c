@@ -193,6 +193,62 @@ CASE_ON(shm, closing_waits_for_a_write)
     check_waits_for_the_write(REGISTERED, close_the_nic);
 }
 
+static void write_numbers(void)
+{
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE vi = create_vi_on(&e, VIP_SERVICE_RELIABLE_RECEPTION, NULL, NULL);
+    uint64_t *number = take(&e, sizeof *number);
+    connect_to(&e, vi, "target");
+    VIP_DESCRIPTOR *d = rdma_write(&e, number, sizeof *number, hear_target(parent));
+    while ((*number = hear(parent)))
+        transmit(&e, vi, d), tell(parent, 0);
+}
+
+static _Atomic uint64_t *offer_a_flag(void)
+{
+    target.writer = start_peer(write_numbers);
+    target.e = open_endpoint();
+    target.vi = create_vi_on(&target.e, VIP_SERVICE_RELIABLE_RECEPTION, NULL, NULL);
+    target.memory = register_range(&target.e, target.bytes = map_pages(BYTES), BYTES, VIP_TRUE);
+    accept_on(&target.e, target.vi, "target");
+    tell_target(target.writer, target.bytes, target.memory);
+    return (_Atomic uint64_t *)target.bytes;
+}
+
+/* Programs with rings of RDMA buffers clear each flag that they take. */
+CASE_ON(shm, a_flag_that_is_cleared_stays_cleared)
+{
+    _Atomic uint64_t *flag = offer_a_flag();
+    for (uint64_t number = 1; number < 2000; number++) {
+        uint64_t found = 0;
+        tell(target.writer, number);
+        for (long end = now_ms() + PATIENCE_MS; !found && now_ms() < end;)
+            for (int i = 0; i < 1000 && !found; i++)
+                found = atomic_exchange(flag, 0);
+        hear(target.writer);
+        CHECK(found == number && *flag == 0);
+    }
+}
+
+static void exit_unless_written(int signal)
+{
+    (void)signal;
+    _exit(*(uint64_t *)target.bytes == OLD ? 0 : 1);
+}
+
+/* The write is left to the target, whose own copy faults. */
+CASE_ON(shm, a_write_does_not_pass_through_a_read_only_page)
+{
+    offer_a_flag();
+    for (int i = 0; i < WARM_UPS; i++)
+        tell(target.writer, OLD), hear(target.writer);
+    signal(SIGSEGV, exit_unless_written);
+    CHECK_EQ(mprotect(target.bytes, BYTES, PROT_READ), 0);
+    tell(target.writer, LATE);
+    hear(target.writer);
+    FAIL("the write succeeded");
+}
+
 /* The new program has memory where the old one's region was, and only then does the write go on. */
 CASE_ON(shm, a_write_never_reaches_the_program_that_its_target_execs)
 {

@@ -111,7 +111,7 @@ static void carry_on_past_the_refusal(Initiator *own)
 
 CASE(rdma_works_where_refused_from_the_start)
 {
-    trap_copies(SYS_pwritev, SYS_preadv);
+    trap_copies(SYS_process_vm_writev, SYS_process_vm_readv);
     Initiator own = reach_a_target();
     carry_on_past_the_refusal(&own);
 }
@@ -121,14 +121,14 @@ CASE(rdma_works_where_refused_later_on)
     Initiator own = reach_a_target();
     for (int i = 0; i < LAPS; i++)
         write_only(&own);
-    trap_copies(SYS_pwritev, SYS_preadv);
+    trap_copies(SYS_process_vm_writev, SYS_process_vm_readv);
     carry_on_past_the_refusal(&own);
 }
 
 CASE(rdma_works_where_a_sandbox_only_pretends_to_read)
 {
     is_lying = true;
-    trap_copies(SYS_preadv, SYS_preadv);
+    trap_copies(SYS_process_vm_readv, SYS_process_vm_readv);
     Initiator own = reach_a_target();
     carry_on_past_the_refusal(&own);
 }
@@ -136,7 +136,7 @@ CASE(rdma_works_where_a_sandbox_only_pretends_to_read)
 CASE(rdma_works_where_a_sandbox_only_pretends_to_write)
 {
     is_lying = true;
-    trap_copies(SYS_pwritev, SYS_pwritev);
+    trap_copies(SYS_process_vm_writev, SYS_process_vm_writev);
     Initiator own = reach_a_target();
     carry_on_past_the_refusal(&own);
 }

@@ -26,7 +26,7 @@ static inline void filter_calls(int one, int other, unsigned action)
 /* Makes the kernel refuse the calls by which the library copies between processes. */
 static inline void refuse_cross_memory_calls(int error)
 {
-    filter_calls(SYS_pwritev, SYS_preadv, SECCOMP_RET_ERRNO | error);
+    filter_calls(SYS_process_vm_writev, SYS_process_vm_readv, SECCOMP_RET_ERRNO | error);
 }
 
 #endif

@@ -1,74 +1,75 @@
 //! Copies between this process and another, made by the kernel.
 //!
-//! They go through `/proc/PID/mem`, and not `process_vm_writev`. That call names a process, which may
-//! run another program by the time the call is made. The file is bound to the address space that it
-//! was opened on. The kernel allows both under the same rules.
+//! `process_vm_writev` names its target by a pid. By the time of the call, that may belong to another
+//! process, or to a program that the target has since become by `exec`. So each copy starts with a
+//! word of the target's *landmark*, a page that only the right address space has. The kernel holds
+//! on to one address space throughout a call, and stops at the first range that is missing there.
 
 use std::io;
-use std::os::fd::AsRawFd;
-use std::sync::{Arc, Weak};
+use std::sync::OnceLock;
 
-use nix::fcntl::{OFlag, open};
-use nix::sys::stat::Mode;
-use rustc_hash::FxHashMap;
-
-use super::fork::{Fd, PerProcess};
+use super::fork::PerProcess;
+use super::mapping::Mapping;
 use super::span::Span;
-use super::sync::Lock;
 
 /// Whether a later `iovec` is known to become visible after an earlier one. The kernel does not
 /// promise it, so it is relied on only where a test shows it.
 pub(crate) const KEEPS_ORDER: bool = cfg!(target_arch = "x86_64");
 
-pub(crate) struct AddressSpace(Fd);
+static LANDMARK: PerProcess<OnceLock<Option<Mapping>>> = PerProcess::new();
 
-/// So that many connections to one process take one descriptor.
-static OPEN: PerProcess<Lock<FxHashMap<i32, Weak<AddressSpace>>>> = PerProcess::new();
+/// The address of this process's landmark, or 0 if it can have none. What the page holds means nothing.
+pub(crate) fn landmark() -> usize {
+    let page = LANDMARK.get().get_or_init(Mapping::page_at_random);
+    page.as_ref().map_or(0, |page| page.span().address)
+}
+
+/// The memory of another process.
+pub(crate) struct AddressSpace {
+    pid: i32,
+    landmark: Span,
+    /// The local ranges of the current copy.
+    local: Vec<Span>,
+}
 
 impl AddressSpace {
-    /// The address space of a process, if `is_right` finds it to be the one that is meant. It may
-    /// not be, after an exec, or if `/proc` is that of another PID namespace or of a sandbox.
-    pub(crate) fn open(
-        pid: i32,
-        is_right: impl Fn(&Self) -> io::Result<bool>,
-    ) -> io::Result<Arc<Self>> {
-        let known = OPEN.get().lock().get(&pid).and_then(Weak::upgrade);
-        if let Some(known) = known.filter(|known| is_right(known).unwrap_or(false)) {
-            return Ok(known);
-        }
-        let (path, flags) = (format!("/proc/{pid}/mem"), OFlag::O_RDWR | OFlag::O_CLOEXEC);
-        let space = Arc::new(Self(Fd::open(|| open(path.as_str(), flags, Mode::empty()))?));
-        if !is_right(&space)? {
-            return Err(io::Error::other(format!("{path} does not reach the peer")));
-        }
-        let mut open = OPEN.get().lock();
-        open.retain(|_, space| space.strong_count() != 0);
-        open.insert(pid, Arc::downgrade(&space));
-        Ok(space)
+    pub(crate) fn new(pid: i32, landmark: usize) -> Self {
+        Self { pid, landmark: Span::new(landmark, 8), local: Vec::new() }
     }
 
-    /// Copies `from` there, one span after another. Once the address space has gone, that is 0 bytes.
-    pub(crate) fn write(&self, address: usize, from: &[Span]) -> io::Result<usize> {
-        // SAFETY: the kernel only reads the spans, and checks their addresses.
-        unsafe { self.copy(libc::SYS_pwritev, address, from) }
+    /// Copies the spans of `from` to `to`, one after another, and says whether all was copied.
+    pub(crate) fn write(&mut self, to: Span, from: &[Span]) -> io::Result<bool> {
+        // SAFETY: the kernel only reads the local spans, and checks their addresses.
+        unsafe { self.copy(libc::SYS_process_vm_writev, to, from) }
     }
 
     /// # Safety
     /// `into` may be written.
-    pub(crate) unsafe fn read(&self, address: usize, into: &[Span]) -> io::Result<usize> {
+    pub(crate) unsafe fn read(&mut self, from: Span, into: &[Span]) -> io::Result<bool> {
         // SAFETY: as the caller promises.
-        unsafe { self.copy(libc::SYS_preadv, address, into) }
+        unsafe { self.copy(libc::SYS_process_vm_readv, from, into) }
     }
 
-    /// The C library's own wrappers are cancellation points.
-    ///
     /// # Safety
     /// `call` may do to `local` what it does.
-    unsafe fn copy(&self, call: libc::c_long, address: usize, local: &[Span]) -> io::Result<usize> {
+    unsafe fn copy(
+        &mut self,
+        call: libc::c_long,
+        remote: Span,
+        local: &[Span],
+    ) -> io::Result<bool> {
+        let mut scratch = [0; 8];
+        self.local.clear();
+        self.local.push(Span::of_mut(&mut scratch));
+        self.local.extend(local);
+        let (ours, theirs) = (&self.local, [self.landmark, remote]);
         // SAFETY: a `Span` is laid out as an `iovec`, and the caller vouches for the rest.
         let count = unsafe {
-            libc::syscall(call, self.0.as_raw_fd(), local.as_ptr(), local.len(), address, 0)
+            libc::syscall(call, self.pid, ours.as_ptr(), ours.len(), &theirs, theirs.len(), 0_usize)
         };
-        usize::try_from(count).map_err(|_| io::Error::last_os_error())
+        match usize::try_from(count) {
+            Ok(count) => Ok(count == scratch.len() + remote.len),
+            Err(_) => Err(io::Error::last_os_error()),
+        }
     }
 }

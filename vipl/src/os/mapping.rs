@@ -84,6 +84,26 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// One page at a random address, where no program has anything by itself. `None` if it cannot be
+    /// put there. A forked child has no share in it.
+    pub(super) fn page_at_random() -> Option<Self> {
+        // Just below where x86-64 loads programs, which is a range that the sanitizers allow too.
+        const FIRST: u64 = 0x5500_0000_0000;
+        const PAGES: u64 = 0x55 << 20;
+        let page = u64::from_ne_bytes(super::random().ok()?) % PAGES;
+        let wanted = NonZeroUsize::new(usize::try_from(FIRST + (page << 12)).ok()?)?;
+        let (len, access) =
+            (NonZeroUsize::new(4096)?, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
+        without_fork(|| {
+            // SAFETY: the address is only a hint, so the new mapping disturbs nothing.
+            let start =
+                unsafe { mman::mmap_anonymous(Some(wanted), len, access, MapFlags::MAP_PRIVATE) };
+            let mapping = Self(Span::new(start.ok()?.as_ptr().expose_provenance(), len.get()));
+            mapping.advise(mapping.0, MmapAdvise::MADV_DONTFORK).ok()?;
+            (mapping.0.address == wanted.get()).then_some(mapping)
+        })
+    }
+
     fn unlock(&self) {
         // SAFETY: the range is the mapping, and its contents stay.
         let _ = unsafe { mman::munlock(start_of(self.0), self.0.len) };

@@ -1,10 +1,12 @@
 //! The target's half of direct access: it publishes which regions the peer may touch.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::active_copy::ActiveCopy;
 use super::channel::Channel;
 use super::grant_table::{GRANT_SLOTS, GrantTable, slot_of};
+use crate::os::cross_memory::{KEEPS_ORDER, landmark};
 use crate::transport::direct::Grant;
 use crate::via::region::{self, Backing, MemHandle};
 
@@ -53,6 +55,10 @@ impl Grants {
             }
             _ => false,
         };
+        if KEEPS_ORDER {
+            // The release that publishes the grant orders this too.
+            channel.memory.word(channel.side.landmark()).store(landmark() as u64, Relaxed);
+        }
         self.table.publish(grant.region, grant.access.bits(), grant.span);
         self.published[slot] = (grant.region, passed);
     }

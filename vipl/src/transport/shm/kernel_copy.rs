@@ -1,7 +1,6 @@
 //! Direct copies to and from memory that is not in a file which we could map.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -22,7 +21,7 @@ const STREAM_LENGTH: u32 = 8;
 enum Access {
     #[default]
     Untried,
-    Open(Arc<AddressSpace>),
+    Open(AddressSpace),
     Refused,
 }
 
@@ -44,26 +43,31 @@ impl KernelCopy {
         if !KEEPS_ORDER || transfer.announced || transfer.remote.len > LIMIT {
             return false;
         }
+        // The kernel may store a shorter last word byte by byte, and the target could see half of it.
+        let last_word = transfer.remote.split_last_word().1;
+        if transfer.opcode != Opcode::Read && !matches!(last_word.len, 1 | 8) {
+            return false;
+        }
         let in_stream = self.last.is_some_and(|last| last.elapsed() < STREAM_GAP);
         self.streak = if in_stream { self.streak + 1 } else { 0 };
         if let Access::Untried = self.access {
             self.access = open(channel).map_or_else(|error| refused(&error), Access::Open);
         }
-        let (Access::Open(space), ..STREAM_LENGTH) = (&self.access, self.streak) else {
+        let (Access::Open(space), ..STREAM_LENGTH) = (&mut self.access, self.streak) else {
             return false;
         };
         // SAFETY: as the caller promises.
         let copied = unsafe {
             match transfer.opcode {
-                Opcode::Read => space.read(transfer.remote.address, transfer.local),
+                Opcode::Read => space.read(transfer.remote, transfer.local),
                 _ => write(space, transfer, &mut self.local),
             }
         };
         self.last = Some(Instant::now());
         match copied {
-            Ok(count) => return count == transfer.remote.len,
-            // Those are about this transfer's addresses.
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EFAULT | libc::EIO)) => {}
+            // A write that stopped short has not stored its last word, so the ring may repeat it.
+            Ok(is_whole) => return is_whole,
+            Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {}
             Err(error) => self.access = refused(&error),
         }
         false
@@ -80,10 +84,10 @@ fn refused(error: &io::Error) -> Access {
 /// # Safety
 /// The local spans are readable.
 unsafe fn write(
-    space: &AddressSpace,
+    space: &mut AddressSpace,
     transfer: &Transfer<'_>,
     list: &mut Cursor,
-) -> io::Result<usize> {
+) -> io::Result<bool> {
     let (body, last) = transfer.remote.split_last_word();
     let (mut word, mut left, mut gathered) = ([0; 8], body.len, 0);
     let word = Span::of_mut(&mut word).take(last.len);
@@ -96,26 +100,30 @@ unsafe fn write(
         gathered += unsafe { word.skip(gathered).copy_from(span.skip(part.len)) };
     }
     list.push(word);
-    space.write(body.address, list.rest())
+    space.write(transfer.remote, list.rest())
 }
 
-/// Opens the peer's address space, and proves both directions on the file that we share.
-fn open(channel: &Channel) -> io::Result<Arc<AddressSpace>> {
-    let mapping = channel.peer_mapping();
+/// Finds the peer's address space, and tests a copy each way on the file that we share. Some
+/// sandboxes report a copy that they have not made.
+fn open(channel: &Channel) -> io::Result<AddressSpace> {
     let pid = channel.socket.credentials()?.pid;
     if pid <= 0 {
         return Err(io::Error::other("the peer is in another PID namespace"));
     }
-    let (ours, theirs) =
-        (channel.memory.word(channel.side.probe()), mapping.wrapping_add(channel.side.probe()));
-    AddressSpace::open(pid, |space| {
-        let (nonce, mut found) = (u64::from_ne_bytes(random()?), [0; 8]);
-        ours.store(nonce, Relaxed);
-        // SAFETY: the buffer is ours.
-        unsafe { space.read(theirs, &[Span::of_mut(&mut found)]) }?;
-        // Nothing is written to an address space that may be somebody else's.
-        Ok(u64::from_ne_bytes(found) == nonce
-            && space.write(theirs, &[Span::of(&(!nonce).to_ne_bytes())])? == 8
-            && ours.load(Relaxed) == !nonce)
-    })
+    let landmark = channel.memory.word(channel.side.peer().landmark()).load(Relaxed);
+    if landmark == 0 {
+        return Err(io::Error::other("the peer could not map the page that identifies it"));
+    }
+    let mut space = AddressSpace::new(pid, landmark as usize);
+    let ours = channel.memory.word(channel.side.copy_test());
+    let theirs = Span::new(channel.peer_mapping().wrapping_add(channel.side.copy_test()), 8);
+    let (nonce, mut found) = (u64::from_ne_bytes(random()?), [0; 8]);
+    ours.store(nonce, Relaxed);
+    // SAFETY: the buffer is ours.
+    unsafe { space.read(theirs, &[Span::of_mut(&mut found)]) }?;
+    // The read comes first, so that nothing is written to an address that the peer got wrong.
+    let works = u64::from_ne_bytes(found) == nonce
+        && space.write(theirs, &[Span::of(&(!nonce).to_ne_bytes())])?
+        && ours.load(Relaxed) == !nonce;
+    if works { Ok(space) } else { Err(io::Error::other("a test copy had no effect")) }
 }

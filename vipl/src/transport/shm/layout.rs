@@ -77,8 +77,13 @@ impl Side {
         self.word(6)
     }
 
+    /// The address of this side's landmark: see `os::cross_memory`.
+    pub(super) fn landmark(self) -> usize {
+        self.mapped_at() + 8
+    }
+
     /// Where this side tests that a kernel copy reaches the peer.
-    pub(super) fn probe(self) -> usize {
+    pub(super) fn copy_test(self) -> usize {
         self.word(7)
     }
 
