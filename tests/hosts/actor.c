@@ -274,6 +274,12 @@ static void do_vanish(char **args)
     _exit(0);
 }
 
+static void do_exit(char **args)
+{
+    (void)args;
+    exit(0);
+}
+
 static const struct step {
     const char *name;
     int arguments;
@@ -307,6 +313,7 @@ static const struct step {
     {"chdir", 1, do_chdir},                   /* FOLDER */
     {"checkpoint", 0, do_checkpoint},         /* suspend and resume */
     {"say", 1, do_say},                       /* WORD */
+    {"exit", 0, do_exit},                     /* with the NIC still open */
     {"vanish", 0, do_vanish},                 /* exit, with no clean-up at all */
     {NULL, 0, NULL},
 };

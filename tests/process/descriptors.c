@@ -105,6 +105,88 @@ CASE_ON(shm, a_close_that_is_the_first_to_notice_spares_the_programs_files)
     check_files_are_untouched();
 }
 
+/* The peer is stopped, so that nothing tells the library of the closing before the posts. */
+static void be_stopped(Side *client)
+{
+    link_up(client);
+    tell_target(client->peer, take(&client->e, 64), client->e.memory);
+}
+
+CASE(posts_spare_the_programs_sockets_that_have_taken_the_librarys_numbers)
+{
+    enum { ALL = 1000 };
+    int own[2];
+    char byte;
+    Side server = start_pair(be_stopped);
+    link_up(&server);
+    VIP_DESCRIPTOR *d = rdma_write(&server.e, take(&server.e, 64), 64, hear_target(server.peer));
+    for (int i = 0; i < 3; i++)
+        transmit(&server.e, server.vi, d);
+    CHECK(kill(server.peer.pid, SIGSTOP) == 0 && waitpid(server.peer.pid, NULL, WUNTRACED) > 0);
+
+    CHECK_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, own), 0);
+    for (int fd = 3; fd < ALL; fd++)
+        CHECK(fd == own[1] || dup2(own[0], fd) == fd);
+    CHECK_OK(VipPostSend(server.vi, d, server.e.memory));
+    post_number(&server.e, server.vi, 1);
+    close_endpoint(&server.e);
+    CHECK(read(own[1], &byte, 1) < 0 && errno == EAGAIN);
+    for (int fd = 3; fd < ALL; fd++)
+        CHECK(fcntl(fd, F_GETFD) >= 0);
+}
+
+CASE(a_file_that_takes_the_number_of_an_event_fd_is_left_alone)
+{
+    int event;
+    struct stat status;
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE from = create_vi(&e), to = create_vi(&e);
+    connect_here(e.nic, from, to);
+    CHECK_OK(VipxRecvEventFd(to, &event));
+    CHECK(event < FILES && dup2(open("own", O_RDWR | O_CREAT, 0600), event) == event);
+    check_carries(&e, from, to, 1);
+    check_carries(&e, from, to, 2);
+    close_endpoint(&e);
+    CHECK(fstat(event, &status) == 0 && status.st_size == 0);
+}
+
+/* Faults of this side's */
+
+static void check_the_log_blames_a_buffer(bool is_sending)
+{
+    enum { BYTES = 1 << 16 };
+    char text[4096] = "";
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE from = create_vi(&e), to = create_vi(&e);
+    connect_here(e.nic, from, to);
+    char *buffers = map_pages(4 * BYTES), *bad = buffers + (is_sending ? 0 : 2 * BYTES);
+    VIP_DESCRIPTOR *send = message(&e, buffers, 2 * BYTES);
+    VIP_DESCRIPTOR *receive = message(&e, buffers + 2 * BYTES, 2 * BYTES);
+    send->DS[0].Local.Handle = receive->DS[0].Local.Handle = register_range(&e, buffers, 4 * BYTES, 0);
+    /* The start of a message may pass through a buffer of the library's, and so must be sound. */
+    CHECK_EQ(mprotect(bad + BYTES, BYTES, PROT_NONE), 0);
+
+    int original = dup(STDERR_FILENO), log = open("log", O_RDWR | O_CREAT, 0600);
+    dup2(log, STDERR_FILENO);
+    CHECK_OK(VipPostRecv(to, receive, e.memory));
+    CHECK_OK(VipPostSend(from, send, e.memory));
+    VIP_RETURN result = VipRecvWait(to, PATIENCE_MS, &receive);
+    close_endpoint(&e);
+    dup2(original, STDERR_FILENO);
+    CHECK(result == VIP_DESCRIPTOR_ERROR && pread(log, text, sizeof text - 1, 0) > 0);
+    CHECK_CONTAINS(text, "a buffer on this side is unmapped or protected");
+}
+
+CASE_ON(tcp, a_send_from_a_protected_page_is_not_blamed_on_the_peer)
+{
+    check_the_log_blames_a_buffer(true);
+}
+
+CASE_ON(tcp, a_receive_into_a_protected_page_is_not_blamed_on_the_peer)
+{
+    check_the_log_blames_a_buffer(false);
+}
+
 /* Standard error */
 
 /* Logs on the progress thread and on the caller's until nothing more fits, and far beyond. */

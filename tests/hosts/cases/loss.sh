@@ -147,6 +147,31 @@ exchange_last_words() {
 case_sender_exits_at_once() { last_words vanish; }
 case_sender_disconnects_at_once() { last_words 'disconnect 4500 vanish'; }
 
+# The last message is dropped at first, and the receiver sends something before it is sent again.
+case_sender_exits_and_its_last_packet_is_lost() {
+    hosts 2
+    pair 'expect 1 1000 await sent post 1 8 say answered check' 'await go post 1 1000 reap say sent exit'
+    filter h2 'meta length > 1000 drop'
+    touch go
+    hear client sent
+    touch sent
+    hear server answered
+    as_root h2 nft flush ruleset
+    finish client server
+}
+
+case_slow_exit_over_cut_link() {
+    local began
+    hosts 2
+    pair 'await never' 'await go post 1 1000 reap say sent exit'
+    cut_link
+    touch go
+    hear client sent
+    began=$(now_ms)
+    finish client
+    at_most 2500 $(($(now_ms) - began)) "ms until the process had ended"
+}
+
 case_slow_disconnect_from_stopped_peer() {
     hosts 2
     pair 'await never' 'await go post 64 1048576 backlog disconnect 4500'

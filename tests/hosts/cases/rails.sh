@@ -148,6 +148,22 @@ case_slow_multipath_cut_idle() {
     lost_within 14000 client server
 }
 
+next_try_is_far() { [[ $(as_root h1 ss -Htno src 10.0.0.1) =~ timer:\(on,(1[2-9]|2[0-9])sec ]]; }
+
+# The kernel has backed off on the first rail, and tries it again only after the usual 9 s of silence.
+case_slow_multipath_rail_that_is_mended_outlasts_the_other() {
+    rail_hosts 30 30
+    traffic mixed 2
+    within 30 has_rails client2 '0 up 1 up'
+    is_used client2 0
+    cut_rail 0 silent
+    within 40 next_try_is_far
+    mend_rail 0 silent
+    cut_rail 1 silent
+    goes_on 40 2
+    stop_traffic 2
+}
+
 case_multipath_sender_exits_at_once_towards_plain_tcp() {
     rail_hosts 20 20
     set_on h2 VIPL_RAILS=

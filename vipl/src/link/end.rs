@@ -33,6 +33,10 @@ impl fmt::Display for End {
             }
             Self::Lost(Failure::Malformed) => "the peer broke the protocol",
             Self::Lost(Failure::Device) => "the RDMA device failed",
+            Self::Lost(Failure::BadBuffer) => {
+                "a buffer on this side is unmapped or protected; keep registered memory mapped while it is in use"
+            }
+            Self::Lost(Failure::FdClosed) => "this program has closed the library's file descriptors",
             Self::Lost(Failure::OutOfMemory) => {
                 return write!(f, "this side has no memory for its messages; {}", memory_cure());
             }

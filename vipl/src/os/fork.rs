@@ -3,11 +3,13 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
+
+use nix::fcntl::{FcntlArg, fcntl};
 
 use super::caller::{self, uncancelled};
 
@@ -67,13 +69,17 @@ extern "C" fn child() {
     FD_EPOCH.fetch_add(1, Relaxed);
     GATE.store(0, Relaxed);
     caller::forget_other_threads();
-    for (index, word) in OWNED[..OWNED_WORDS.swap(0, Relaxed)].iter().enumerate() {
-        let bits = word.swap(0, Relaxed);
-        for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-            // SAFETY: the descriptor is ours, and an `Fd` of an older epoch never closes it.
-            uncancelled(|| unsafe { libc::close((index * 64 + bit) as RawFd) });
-        }
+    for fd in our_fds() {
+        mark(fd, false);
+        // SAFETY: the fd is ours, and an `Fd` of an older epoch never closes it.
+        uncancelled(|| unsafe { libc::close(fd) });
     }
+}
+
+/// It takes no lock and allocates nothing, so it works in a forked child and in a signal handler.
+pub(super) fn our_fds() -> impl Iterator<Item = RawFd> {
+    let is_ours = |&fd: &usize| OWNED[fd / 64].load(Relaxed) >> (fd % 64) & 1 == 1;
+    (0..OWNED_WORDS.load(Relaxed) * 64).filter(is_ours).map(|fd| fd as RawFd)
 }
 
 /// Runs `work` while no fork can happen, so that a child sees none of the descriptors that it has
@@ -121,12 +127,22 @@ pub(crate) fn above_standard_descriptors<T>(open: impl FnOnce() -> T) -> T {
 /// A program that has closed 0 to 2 may still print to them, or open its own there.
 const FIRST_FD: RawFd = 3;
 
-fn above_standard(fd: OwnedFd) -> io::Result<OwnedFd> {
-    if fd.as_raw_fd() >= FIRST_FD {
-        return Ok(fd);
+/// The program's new files take the lowest free numbers. So if it closes our fds, it is unlikely to
+/// reuse numbers from here on before we have noticed. Higher ones would make the kernel's table larger.
+const FIRST_PRIVATE_FD: RawFd = 768;
+
+/// Gives the file the lowest number from `first` on, if the limit leaves one, and else from 3 on.
+fn moved_up(fd: OwnedFd, first: RawFd) -> io::Result<OwnedFd> {
+    for first in [first, FIRST_FD] {
+        if fd.as_raw_fd() >= first {
+            return Ok(fd);
+        }
+        if let Ok(copy) = fcntl(&fd, FcntlArg::F_DUPFD_CLOEXEC(first)) {
+            // SAFETY: the copy is new, and nobody else owns it.
+            return Ok(unsafe { OwnedFd::from_raw_fd(copy) });
+        }
     }
-    // The copy gets the lowest number from 3 on, if the limit leaves one.
-    fd.try_clone().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))
+    Err(io::Error::from_raw_os_error(libc::EMFILE))
 }
 
 /// The signal for asynchronous I/O, which we never turn on, serves to mark a file as ours.
@@ -134,12 +150,14 @@ const F_SETSIG: i32 = 10;
 const F_GETSIG: i32 = 11;
 const MARK: i32 = 61;
 
-/// A file descriptor above 2, which closes on exec, and which a forked child does not keep.
+/// An fd above 2, which closes on exec, and which a forked child does not keep.
 #[derive(Debug)]
 pub(crate) struct Fd {
     fd: RawFd,
     epoch: u32,
     is_marked: bool,
+    /// The program has been given its number.
+    is_lent: bool,
 }
 
 impl Fd {
@@ -147,7 +165,14 @@ impl Fd {
         open: impl FnOnce() -> Result<OwnedFd, E>,
     ) -> io::Result<Self> {
         super::heap::check()?;
-        without_fork(|| Self::track(open().map_err(Into::into)?))
+        without_fork(|| Self::track(open().map_err(Into::into)?, false))
+    }
+
+    /// For an fd that the program is given. It has a low number, for `select`, and a forked child
+    /// keeps it, as that child's poll sets may name it.
+    pub(crate) fn open_to_lend(open: impl FnOnce() -> io::Result<OwnedFd>) -> io::Result<Self> {
+        super::heap::check()?;
+        without_fork(|| Self::track(open()?, true))
     }
 
     /// Runs a call that yields a value and may bring a descriptor with it.
@@ -155,38 +180,38 @@ impl Fd {
         receive: impl FnOnce() -> io::Result<(T, Option<OwnedFd>)>,
     ) -> io::Result<(T, Option<Self>)> {
         without_fork(|| {
-            receive().map(|(value, fd)| (value, fd.and_then(|fd| Self::track(fd).ok())))
+            receive().map(|(value, fd)| (value, fd.and_then(|fd| Self::track(fd, false).ok())))
         })
     }
 
-    fn track(fd: OwnedFd) -> io::Result<Self> {
-        let fd = above_standard(fd)?.into_raw_fd();
-        mark(fd, true);
+    fn track(fd: OwnedFd, is_lent: bool) -> io::Result<Self> {
+        let fd = moved_up(fd, if is_lent { FIRST_FD } else { FIRST_PRIVATE_FD })?.into_raw_fd();
+        mark(fd, !is_lent);
         // SAFETY: it touches no memory.
         let is_marked = unsafe { libc::fcntl(fd, F_SETSIG, MARK) } == 0;
-        Ok(Self { fd, epoch: FD_EPOCH.load(Relaxed), is_marked })
-    }
-
-    /// For a descriptor that the program is given, and that its child's poll sets may name. Whatever
-    /// the program does to this one says nothing about the others.
-    pub(crate) fn lent(mut self) -> Self {
-        mark(self.fd, false);
-        self.is_marked = false;
-        self
+        Ok(Self { fd, epoch: FD_EPOCH.load(Relaxed), is_marked, is_lent })
     }
 
     pub(crate) fn is_ours(&self) -> bool {
         self.epoch == FD_EPOCH.load(Relaxed)
     }
 
-    /// Looks whether the program has closed it.
-    pub(crate) fn check(&self) {
-        // SAFETY: it touches no memory.
-        match self.is_marked.then(|| unsafe { libc::fcntl(self.as_raw_fd(), F_GETSIG) }) {
-            None | Some(MARK) => {}
-            Some(-1) if io::Error::last_os_error().raw_os_error() != Some(libc::EBADF) => {}
-            Some(_) => self.disown_all(),
+    /// Whether its number still names our file. Every write and close asks this first.
+    pub(crate) fn check(&self) -> bool {
+        if !self.is_marked {
+            return self.is_ours();
         }
+        // SAFETY: it touches no memory.
+        let is_closed = match unsafe { libc::fcntl(self.as_raw_fd(), F_GETSIG) } {
+            MARK => false,
+            -1 => io::Error::last_os_error().raw_os_error() == Some(libc::EBADF),
+            _ => true,
+        };
+        // Closing an fd that it was given says nothing about the others.
+        if is_closed && !self.is_lent {
+            self.disown_all();
+        }
+        !is_closed
     }
 
     /// The program has closed this descriptor, and so probably all. Their numbers may now be its
@@ -216,8 +241,7 @@ impl AsRawFd for Fd {
 
 impl Drop for Fd {
     fn drop(&mut self) {
-        self.check();
-        if self.is_ours() {
+        if self.check() {
             without_fork(|| {
                 mark(self.fd, false);
                 // SAFETY: the descriptor is ours, and this is its last use.

@@ -4,6 +4,7 @@ pub(crate) mod biased;
 pub(crate) mod caller;
 pub(crate) mod cross_memory;
 pub(crate) mod driver;
+mod exit;
 pub(crate) mod fence;
 pub(crate) mod fork;
 pub(crate) mod futex;

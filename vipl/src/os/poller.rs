@@ -24,9 +24,13 @@ const INTERRUPT: Token = 0;
 pub(crate) const QUIET: Interest = Interest::EPOLLONESHOT;
 pub(crate) const READABLE: Interest = Interest::EPOLLIN;
 
-fn event_fd(count: u32) -> io::Result<Fd> {
+fn open_event_fd(count: u32) -> io::Result<OwnedFd> {
     let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-    Fd::open(|| EventFd::from_value_and_flags(count, flags).map(OwnedFd::from))
+    Ok(EventFd::from_value_and_flags(count, flags)?.into())
+}
+
+fn event_fd(count: u32) -> io::Result<Fd> {
+    Fd::open(|| open_event_fd(count))
 }
 
 /// A descriptor for the program, which is readable from `raise` to `lower`.
@@ -35,7 +39,7 @@ pub(crate) struct Flag(Fd);
 
 impl Flag {
     pub(crate) fn new() -> io::Result<Self> {
-        event_fd(0).map(Fd::lent).map(Self)
+        Fd::open_to_lend(|| open_event_fd(0)).map(Self)
     }
 
     /// One that stays within the library.
@@ -45,11 +49,15 @@ impl Flag {
     }
 
     pub(crate) fn raise(&self) {
-        let _ = uncancelled(|| nix::unistd::write(&self.0, &1u64.to_ne_bytes()));
+        if self.0.check() {
+            let _ = uncancelled(|| nix::unistd::write(&self.0, &1u64.to_ne_bytes()));
+        }
     }
 
     pub(crate) fn lower(&self) {
-        let _ = uncancelled(|| nix::unistd::read(&self.0, &mut [0; 8]));
+        if self.0.check() {
+            let _ = uncancelled(|| nix::unistd::read(&self.0, &mut [0; 8]));
+        }
     }
 }
 
@@ -128,6 +136,7 @@ impl Poller {
         if count < 0 && io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
             self.epoll.disown_all();
         }
+        super::exit::stop_if_exiting();
         let ready = &events[..count.max(0) as usize];
         tokens.extend(ready.iter().map(EpollEvent::data).filter(|&token| token != INTERRUPT));
     }

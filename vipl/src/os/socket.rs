@@ -45,13 +45,15 @@ const PROBE_HOPS: libc::c_int = 30;
 #[derive(Clone, Copy, Default, FromBytes)]
 #[repr(C)]
 pub(crate) struct TcpInfo {
-    _state: [u8; 2],
+    state: u8,
+    _congestion_state: u8,
     /// How often in a row the oldest segment has timed out.
     pub(crate) retransmits: u8,
     /// How many keepalive probes are unanswered.
     probes: u8,
     _options: [u8; 4],
-    _timeouts_and_sizes: [u32; 4],
+    retransmit_timeout_us: u32,
+    _ack_timeout_and_sizes: [u32; 3],
     /// Of a listener: the connections that wait to be accepted. Otherwise, unacknowledged segments.
     pub(crate) backlog: u32,
     _counts_and_times: [u32; 10],
@@ -69,6 +71,29 @@ pub(crate) struct TcpInfo {
 const _: () = assert!(size_of::<TcpInfo>() == 152);
 
 impl TcpInfo {
+    pub(super) fn of(socket: BorrowedFd<'_>) -> Option<Self> {
+        let mut info = Self::default();
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        let (fd, start) = (socket.as_raw_fd(), (&raw mut info).cast());
+        // SAFETY: the kernel writes at most `len` bytes.
+        let status =
+            unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, start, &mut len) };
+        (status == 0 && len as usize == size_of_val(&info)).then_some(info)
+    }
+
+    /// Whether it has a connection that can still carry output.
+    pub(super) fn can_send(&self) -> bool {
+        const SYN_SENT: u8 = 2;
+        const CLOSE: u8 = 7;
+        const LISTEN: u8 = 10;
+        !matches!(self.state, SYN_SENT | CLOSE | LISTEN)
+    }
+
+    /// It doubles with each retransmission in a row.
+    pub(crate) fn retransmit_timeout(&self) -> Duration {
+        Duration::from_micros(self.retransmit_timeout_us.into())
+    }
+
     /// Whether two tries in a row have gone unanswered.
     pub(crate) fn is_stalled(&self) -> bool {
         self.retransmits >= 2 || self.probes > 2
@@ -284,6 +309,7 @@ impl Socket {
     }
 
     pub(crate) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.check();
         // SAFETY: the kernel only reads the bytes.
         unsafe { self.transfer(libc::SYS_sendto, Span::of(bytes), libc::MSG_NOSIGNAL) }
     }
@@ -307,6 +333,7 @@ impl Socket {
 
     /// Sends a message with a copy of a descriptor.
     pub(crate) fn send_with(&self, bytes: &[u8], fd: &impl AsFd) -> io::Result<usize> {
+        self.0.check();
         let fds = [fd.as_fd().as_raw_fd()];
         let rights = [ControlMessage::ScmRights(&fds)];
         let (bytes, flags) = ([IoSlice::new(bytes)], MsgFlags::MSG_NOSIGNAL);
@@ -339,6 +366,7 @@ impl Socket {
 
     /// The kernel checks the addresses, so this cannot fault.
     pub(crate) fn send_spans(&self, spans: &[Span]) -> io::Result<usize> {
+        self.0.check();
         // SAFETY: the kernel only reads the message and what it points to.
         counted(|| unsafe { libc::sendmsg(self.raw(), &message_of(spans), libc::MSG_NOSIGNAL) })
     }
@@ -370,24 +398,18 @@ impl Socket {
 
     /// Tells the peer that nothing more will come, whoever else still holds the socket.
     pub(crate) fn end_output(&self) {
+        self.0.check();
         let _ = sys::shutdown(self.raw(), sys::Shutdown::Write);
     }
 
     /// TCP: how many bytes the kernel has accepted and not yet sent.
     pub(crate) fn unsent(&self) -> usize {
-        self.queued(libc::SIOCOUTQNSD as _)
+        queued(self.as_fd(), libc::SIOCOUTQNSD as _)
     }
 
     /// TCP: how many bytes the kernel has accepted and the peer has not acknowledged.
     pub(crate) fn unacknowledged(&self) -> usize {
-        self.queued(libc::TIOCOUTQ)
-    }
-
-    fn queued(&self, request: libc::Ioctl) -> usize {
-        let mut count: libc::c_int = 0;
-        // SAFETY: both requests write one int.
-        unsafe { libc::ioctl(self.raw(), request, &raw mut count) };
-        count.max(0) as usize
+        queued(self.as_fd(), libc::TIOCOUTQ)
     }
 
     /// TCP: counts as writable only once nothing is unsent, or again as usual.
@@ -401,19 +423,7 @@ impl Socket {
     }
 
     pub(crate) fn tcp_info(&self) -> Option<TcpInfo> {
-        let mut info = TcpInfo::default();
-        let mut len = size_of_val(&info) as libc::socklen_t;
-        // SAFETY: the kernel writes at most `len` bytes.
-        let status = unsafe {
-            libc::getsockopt(
-                self.raw(),
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                (&raw mut info).cast(),
-                &mut len,
-            )
-        };
-        (status == 0 && len as usize == size_of_val(&info)).then_some(info)
+        TcpInfo::of(self.as_fd())
     }
 
     fn raw(&self) -> RawFd {
@@ -476,6 +486,13 @@ pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
 pub(super) fn address_of(address: &SockaddrStorage) -> Option<SocketAddr> {
     let v4 = address.as_sockaddr_in().map(|&address| address.into());
     v4.or_else(|| address.as_sockaddr_in6().map(|&address| canonical(address.into())))
+}
+
+pub(super) fn queued(socket: BorrowedFd<'_>, request: libc::Ioctl) -> usize {
+    let mut count: libc::c_int = 0;
+    // SAFETY: the requests for a socket's queues write one int.
+    unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut count) };
+    count.max(0) as usize
 }
 
 fn message_of(spans: &[Span]) -> libc::msghdr {

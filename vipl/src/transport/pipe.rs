@@ -1,6 +1,7 @@
 //! The seam between a link and a transport. Every transport is a [`Pipe`], and each further trait is
 //! a capability that only some have. No method blocks, and none has a default.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
@@ -23,8 +24,24 @@ pub(crate) enum Failure {
     Undelivered,
     Malformed,
     Device,
-    /// On this side.
+    /// This side has no memory.
     OutOfMemory,
+    /// The kernel could not read or write a buffer of this side's.
+    BadBuffer,
+    /// The program has closed the pipe's fd.
+    FdClosed,
+}
+
+impl Failure {
+    /// The failure that a socket's error stands for, if its cause is on this side.
+    pub(crate) fn of_this_side(error: &io::Error) -> Option<Self> {
+        match error.raw_os_error()? {
+            libc::ENOMEM | libc::ENOBUFS => Some(Self::OutOfMemory),
+            libc::EFAULT => Some(Self::BadBuffer),
+            libc::EBADF | libc::ENOTSOCK => Some(Self::FdClosed),
+            _ => None,
+        }
+    }
 }
 
 /// One of the paths under a connection, as `vipl stat` shows it.

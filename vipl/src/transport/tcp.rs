@@ -6,7 +6,7 @@ mod watch;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use self::multipath::Multipath;
 use self::watch::{CHECK_EVERY, DeliveryWatch, Sample};
@@ -96,7 +96,13 @@ impl TcpPipe {
         };
         let TcpInfo { segments_in, bytes_acknowledged, retransmits, .. } =
             self.socket.tcp_info()?;
-        Some(Sample { segments_in, bytes_acknowledged, retransmits, pending })
+        Some(Sample {
+            segments_in,
+            bytes_acknowledged,
+            retransmits,
+            pending,
+            next_try: Duration::ZERO,
+        })
     }
 
     /// Sends what is staged and then `bulk`, and says how much of `bulk` the kernel took.
@@ -114,11 +120,9 @@ impl TcpPipe {
             self.socket.send_spans(&self.spans)
         };
         let count = sent.unwrap_or_else(|error| {
-            // What the peer sent before it went is still to be read, so this is no failure yet.
             self.write_failed = !would_block(&error);
-            if error.raw_os_error() == Some(libc::EFAULT) {
-                self.failure = Some(Failure::Malformed);
-            }
+            // If the peer has gone, its last messages are still to be read, so that is no failure yet.
+            self.failure = self.failure.or(Failure::of_this_side(&error));
             0
         });
         self.accepted += count as u64;
@@ -157,7 +161,12 @@ impl TcpPipe {
         self.spans.push(ahead);
         // SAFETY: `ahead` is the vector's spare room, and the caller vouches for `bulk`.
         let received = unsafe { self.socket.receive_spans(&self.spans) };
-        let count = self.checked(received);
+        match &received {
+            Ok(0) => self.failure = Some(Failure::HungUp),
+            Err(error) if !would_block(error) => self.failure = Some(self.cause_of(error)),
+            _ => {}
+        }
+        let count = received.unwrap_or(0);
         let into_bulk = count.min(bulk.iter().map(|span| span.len).sum());
         // SAFETY: the kernel has filled that much of the spare room.
         unsafe { self.input.set_len(kept + count - into_bulk) };
@@ -165,18 +174,14 @@ impl TcpPipe {
         into_bulk
     }
 
-    fn checked(&mut self, received: io::Result<usize>) -> usize {
-        self.failure = match &received {
-            Ok(1..) => None,
-            Err(error) if would_block(error) => None,
-            Err(error) if error.kind() != io::ErrorKind::ConnectionReset => Some(Failure::Silent),
-            Ok(0) => Some(Failure::HungUp),
-            Err(_) => {
-                let watch = self.watch.as_ref().map(|(watch, _)| watch);
-                Some(watch.map_or(Failure::HungUp, |watch| watch.on_reset(Instant::now())))
-            }
-        };
-        received.unwrap_or(0)
+    fn cause_of(&self, error: &io::Error) -> Failure {
+        if error.kind() != io::ErrorKind::ConnectionReset {
+            return Failure::of_this_side(error).unwrap_or(Failure::Silent);
+        }
+        match &self.watch {
+            Some((watch, _)) => watch.on_reset(Instant::now()),
+            None => Failure::HungUp,
+        }
     }
 
     fn buffered_record(&mut self) -> Option<Span> {
@@ -323,7 +328,8 @@ impl Batched for TcpPipe {
         self.accepted + self.staged.len() as u64
     }
 
-    /// What the kernel still holds unsent is lost if the process exits and any input comes.
+    /// What the kernel holds unsent is lost if the process is killed and any input then comes. What
+    /// it has sent and the network drops is covered by the wait in `os::exit`.
     fn departed(&mut self) -> u64 {
         if self.departed != self.accepted {
             let unsent = match &self.multipath {

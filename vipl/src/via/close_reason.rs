@@ -27,6 +27,8 @@ pub enum CloseReason {
     DeviceFailed,
     /// This side had no memory for the connection, or for a message that came before its receive.
     OutOfMemory,
+    /// This program has closed the library's file descriptors.
+    FdClosed,
 }
 
 impl CloseReason {
@@ -49,6 +51,7 @@ impl fmt::Display for CloseReason {
             }
             Self::ProtocolError => f.write_str("the peer broke the protocol"),
             Self::OutOfMemory => f.write_str("this side has run out of memory"),
+            Self::FdClosed => f.write_str("this program has closed the library's file descriptors"),
             Self::DeviceFailed => f.write_str("the RDMA device failed"),
         }
     }

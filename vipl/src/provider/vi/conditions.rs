@@ -110,6 +110,8 @@ impl Vi {
             }
             End::Lost(Failure::Malformed) => CloseReason::ProtocolError,
             End::Lost(Failure::Device) => CloseReason::DeviceFailed,
+            End::Lost(Failure::BadBuffer) => CloseReason::Fault(Fault::Protection),
+            End::Lost(Failure::FdClosed) => CloseReason::FdClosed,
             End::Lost(Failure::OutOfMemory) => CloseReason::OutOfMemory,
         })
     }

@@ -322,7 +322,12 @@ impl Pipe for ShmPipe {
             Ok((FILE_NOTICE, file)) => self.remote.on_notice(message, file),
             Ok((1.., _)) => {}
             Err(error) if would_block(&error) => {}
-            Ok((0, _)) | Err(_) => {
+            end => {
+                if let Err(error) = end
+                    && let Some(Failure::FdClosed) = Failure::of_this_side(&error)
+                {
+                    self.failure.get_or_insert(Failure::FdClosed);
+                }
                 self.hung_up = true;
                 self.watched.watch(QUIET);
             }

@@ -1,4 +1,4 @@
-//! Rails on TCP, which the kernel's Multipath TCP stripes and fails over. See docs/rails.md.
+//! Rails on TCP, which the kernel's Multipath TCP stripes and fails over. See docs/transports.md.
 
 use std::net::Ipv4Addr;
 
@@ -111,7 +111,8 @@ impl Multipath {
         Sample {
             segments_in: all.clone().fold(0, |sum, it| it.segments_in.wrapping_add(sum)),
             bytes_acknowledged: all.clone().map(|it| it.bytes_acknowledged).sum(),
-            retransmits: all.map(|it| it.retransmits).min().unwrap_or_default(),
+            retransmits: all.clone().map(|it| it.retransmits).min().unwrap_or_default(),
+            next_try: all.map(TcpInfo::retransmit_timeout).max().unwrap_or_default(),
             pending: paths.unacknowledged(socket),
         }
     }

@@ -12,11 +12,15 @@ pub(super) const CHECK_EVERY: Duration = Duration::from_millis(500);
 /// Even a stopped peer's keepalive probes arrive every 3 s.
 const SILENCE: Duration = Duration::from_secs(9);
 
-/// After a longer gap between them, the link was down, and the kernel may not have tried again yet.
+/// After a longer gap between those probes, the link was down, and the kernel may not have tried again yet.
 const GAP: Duration = Duration::from_secs(5);
 
-/// It covers the kernel's next try after a shorter gap, and its own search for an MTU if that is on.
+/// How long a peer that is heard may acknowledge nothing. It covers the kernel's next try after a
+/// shorter gap, and the kernel's own search for an MTU.
 const UNDELIVERED: Duration = Duration::from_secs(12);
+
+/// How long the answer to a retransmission may take, the kernel's coarse timers included.
+const ANSWER: Duration = Duration::from_secs(2);
 
 /// Every IP path carries this much in one packet.
 const SMALL: usize = 1200;
@@ -30,9 +34,18 @@ pub(super) struct Sample {
     /// How often in a row the oldest segment has timed out. Probes of a shut window do not count.
     pub(super) retransmits: u8,
     pub(super) pending: usize,
+    /// With several subflows: the longest that the kernel may wait before it tries one of them again.
+    /// A rail that has been mended shows that only at that try.
+    pub(super) next_try: Duration,
 }
 
 impl Sample {
+    /// `least` after `now`, or later if some subflow will not have been tried by then.
+    fn deadline(&self, now: Instant, least: Duration) -> Instant {
+        // The kernel rounds a long timer up by as much as an eighth.
+        now + least.max(self.next_try * 9 / 8 + ANSWER)
+    }
+
     fn may_be_too_large(&self) -> bool {
         self.retransmits != 0 && self.pending > SMALL
     }
@@ -41,15 +54,25 @@ impl Sample {
 pub(super) struct DeliveryWatch {
     last: Option<Sample>,
     last_heard: Instant,
+    /// When the peer counts as gone, unless it is heard again.
+    silent_at: Instant,
     last_moved: Instant,
-    /// Since when the peer has been heard without a gap and has acknowledged nothing, and how many
-    /// retransmissions there had been by then.
-    stuck_since: (Instant, u8),
+    /// When our data counts as stuck, if the peer goes on being heard and acknowledges nothing.
+    stuck_at: Instant,
+    /// How many retransmissions there had been when `stuck_at` was set.
+    earlier_retransmits: u8,
 }
 
 impl DeliveryWatch {
     pub(super) fn new(now: Instant) -> Self {
-        Self { last: None, last_heard: now, last_moved: now, stuck_since: (now, 0) }
+        Self {
+            last: None,
+            last_heard: now,
+            silent_at: now + SILENCE,
+            last_moved: now,
+            stuck_at: now + UNDELIVERED,
+            earlier_retransmits: 0,
+        }
     }
 
     pub(super) fn check(&mut self, now: Instant, sample: Sample) -> Option<Failure> {
@@ -60,17 +83,18 @@ impl DeliveryWatch {
             self.last_moved = now;
         }
         if has_moved || sample.retransmits == 0 || silence > GAP {
-            self.stuck_since = (now, sample.retransmits);
+            self.stuck_at = sample.deadline(now, UNDELIVERED);
+            self.earlier_retransmits = sample.retransmits;
         }
         if last.is_none_or(|last| last.segments_in != sample.segments_in) {
             self.last_heard = now;
-        } else if silence >= SILENCE {
+            self.silent_at = sample.deadline(now, SILENCE);
+        } else if now >= self.silent_at {
             // If the peer's large packets are stuck too, it sends no probes.
             let may_be_size = sample.may_be_too_large();
             return Some(if may_be_size { Failure::Unacknowledged } else { Failure::Silent });
         }
-        let (since, retransmits) = self.stuck_since;
-        let is_stuck = now - since >= UNDELIVERED && sample.retransmits > retransmits;
+        let is_stuck = now >= self.stuck_at && sample.retransmits > self.earlier_retransmits;
         (is_stuck && self.last_heard == now).then_some(Failure::Undelivered)
     }
 
@@ -136,6 +160,26 @@ mod tests {
         for hang_up in [after(2, 3, 1 << 16), after(8, 0, 1 << 16), after(8, 5, 100)] {
             assert_eq!(hang_up, Failure::HungUp);
         }
+    }
+
+    #[test]
+    fn a_subflow_that_has_backed_off_gets_its_next_try() {
+        let lost_after = |is_heard: bool| {
+            let start = Instant::now();
+            let mut watch = DeliveryWatch::new(start);
+            (0..60).find(|&second: &u8| {
+                let sample = Sample {
+                    segments_in: if is_heard { second.into() } else { 0 },
+                    retransmits: second,
+                    // It doubles at that try.
+                    next_try: Duration::from_secs(if second < 20 { 24 } else { 48 }),
+                    ..Sample::default()
+                };
+                watch.check(start + Duration::from_secs(second.into()), sample).is_some()
+            })
+        };
+        assert_eq!(lost_after(false), Some(29));
+        assert_eq!(lost_after(true), Some(29));
     }
 
     #[test]
