@@ -5,6 +5,7 @@
 #include "node.h"
 
 #include <fcntl.h>
+#include <sys/syscall.h>
 
 /* Message n is the pattern from word n % SHIFTS on, so thousands of sends need one buffer. */
 #define SHIFTS 4096
@@ -19,6 +20,14 @@ static int channel_count, hogged[1024], hog_count;
 static uint64_t *pattern;
 static VIPX_LISTENER_HANDLE listener;
 static VIP_VI_ATTRIBUTES theirs;
+
+/* With SLOW_DISK=FILE, the library's fsync hangs until that file exists. */
+int fsync(int fd)
+{
+    if (getenv("SLOW_DISK"))
+        await_file(getenv("SLOW_DISK"));
+    return syscall(SYS_fsync, fd);
+}
 
 static VIP_VI_HANDLE new_channel(void)
 {
@@ -57,6 +66,27 @@ static void do_listen(char **args)
     Address own = named(node.nic, args[0]);
     CHECK_OK(VipxListen(node.nic, &own.net, &listener));
     puts("listening");
+}
+
+static void do_reachable(char **args)
+{
+    require_code(VipxListenerReachable(listener), args[0]);
+}
+
+static void do_resolves(char **args)
+{
+    Address address = named_at(args[0], "");
+    const VIP_UINT8 *bytes = host_of(&address);
+    char text[32];
+    snprintf(text, sizeof text, "%d.%d.%d.%d:%d", bytes[0], bytes[1], bytes[2], bytes[3],
+             bytes[4] << 8 | bytes[5]);
+    REQUIRE(!strcmp(text, args[1]), "%s resolves to %s", args[0], text);
+}
+
+static void do_unknown(char **args)
+{
+    Address address;
+    CHECK_EQ(VipNSGetHostByName(node.nic, args[0], &address.net, 0), VIP_ERROR_NAMESERVICE);
 }
 
 static void do_serve(char **args)
@@ -226,11 +256,22 @@ static void do_chdir(char **args)
     CHECK_EQ(chdir(args[0]), 0);
 }
 
-static void do_checkpoint(char **args)
+static void do_suspend(char **args)
 {
     (void)args;
     CHECK_OK(VipxSuspend(LONG_WAIT_MS, 0));
+}
+
+static void do_resume(char **args)
+{
+    (void)args;
     CHECK_OK(VipxResume());
+}
+
+static void do_checkpoint(char **args)
+{
+    do_suspend(args);
+    do_resume(args);
 }
 
 static void do_hog(char **args)
@@ -286,6 +327,9 @@ static const struct step {
     void (*run)(char **args);
 } steps[] = {
     {"listen", 1, do_listen},                 /* NAME: later waits use this listener */
+    {"reachable", 1, do_reachable},           /* CODE: what VipxListenerReachable gives */
+    {"resolves", 2, do_resolves},             /* HOST IPV4:PORT */
+    {"unknown", 1, do_unknown},               /* HOST: it does not resolve */
     {"serve", 1, do_serve},                   /* NAME */
     {"serve-all", 1, do_serve_all},           /* NAME: serve and trade, for ever */
     {"wait-gives", 3, do_wait_gives},         /* NAME MS CODE */
@@ -310,7 +354,9 @@ static const struct step {
     {"hog", 0, do_hog},                       /* use up all file descriptors */
     {"release", 1, do_release},               /* COUNT: give some back */
     {"await", 1, do_await},                   /* FILE */
-    {"chdir", 1, do_chdir},                   /* FOLDER */
+    {"chdir", 1, do_chdir},                   /* DIRECTORY */
+    {"suspend", 0, do_suspend},               /* the whole process */
+    {"resume", 0, do_resume},                 /* after that */
     {"checkpoint", 0, do_checkpoint},         /* suspend and resume */
     {"say", 1, do_say},                       /* WORD */
     {"exit", 0, do_exit},                     /* with the NIC still open */

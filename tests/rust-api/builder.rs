@@ -10,6 +10,8 @@ suite! {
     "shm" => [
         two_nics_of_one_process_differ,
         a_bad_setting_is_named_and_a_replaced_one_is_not_read,
+        a_key_in_code_is_the_only_key,
+        a_listener_tells_that_it_lacks_its_port_until_it_gets_it,
     ];
     "tcp" => [
         a_key_in_code_is_the_key_of_a_file,
@@ -80,9 +82,32 @@ fn a_key_in_code_is_the_key_of_a_file() {
     fails(
         join(&server, &Nic::builder().key_file(&file).key(KEY.repeat(2))),
         ErrorKind::Rejected,
-        "key",
+        "give both ends the same key (ours was set in code, with the fingerprint ",
     );
     assert!(!home().join("vipl").exists());
+}
+
+fn a_key_in_code_is_the_only_key() {
+    let with_file = Nic::builder().transports([Transport::Tcp]);
+    drop(with_file.open().unwrap().listen("makes the key file").unwrap());
+    let nic = Nic::builder().transports([Transport::Shm, Transport::Tcp]).key(KEY).open().unwrap();
+    // A request that finds no waiter on this host also asks the port, for which it needs a key.
+    let absent = Address::new(nic.host(), "absent").unwrap();
+    fails(nic.vi().create().unwrap().connect(&absent, PATIENCE), ErrorKind::NoMatch, "");
+    fails(join(&nic, &with_file), ErrorKind::Rejected, "another key");
+    join(&nic, &with_file.key(KEY)).unwrap();
+}
+
+fn a_listener_tells_that_it_lacks_its_port_until_it_gets_it() {
+    let local = nic().listen("local").unwrap();
+    fails(local.check_reachable(), ErrorKind::NotReachable, "only shared memory");
+    let holder = std::net::TcpListener::bind(nic().host()).unwrap();
+    let server = Nic::builder().transports([Transport::Shm, Transport::Tcp]).open().unwrap();
+    let listener = vipl::StreamListener::bind(&server, "service").unwrap();
+    fails(listener.check_reachable(), ErrorKind::NotReachable, "held by another user or program");
+    drop(holder);
+    eventually("the port to be opened", || listener.check_reachable().is_ok());
+    std::net::TcpStream::connect(server.host()).unwrap();
 }
 
 fn settings_outlast_a_resume() {

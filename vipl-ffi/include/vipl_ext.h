@@ -59,6 +59,7 @@ VIP_RETURN VipxListen(VIP_NIC_HANDLE Nic, VIP_NET_ADDRESS *LocalAddr,
 VIP_RETURN VipxListenerWait(VIPX_LISTENER_HANDLE Listener, VIP_ULONG Timeout,
                             VIP_NET_ADDRESS *RemoteAddr, VIP_VI_ATTRIBUTES *RemoteAttributes,
                             VIP_CONN_HANDLE *Conn);
+VIP_RETURN VipxListenerReachable(VIPX_LISTENER_HANDLE Listener);
 VIP_RETURN VipxCloseListener(VIPX_LISTENER_HANDLE Listener);
 
 /*

@@ -114,6 +114,11 @@ export! {
         provider::listener_event(listener).map(|event| fd.set(event))
     }
 
+    /// Says whether other hosts can connect to a listener.
+    fn VipxListenerReachable(listener: VIPX_LISTENER_HANDLE => Handle) {
+        provider::listener_reachable(listener)
+    }
+
     /// Gives up a listener's claim.
     fn VipxCloseListener(listener: VIPX_LISTENER_HANDLE => Handle) {
         provider::close_listener(listener)

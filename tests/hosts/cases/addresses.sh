@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2154 # cluster.sh sets user.
 # Hosts find each other, however their interfaces and names are laid out.
 
 # ping_between CLIENT SERVER
@@ -39,6 +40,9 @@ case_ipv6_only() {
     done
     ping_between h1 h2
     peers_between h1 h2 address-length 18
+    start server h2 actor listen s serve-all s
+    hear server listening
+    run client h1 actor connect '[fd00::2]' s trade connect "[fd00::2]:$(default_port)" s trade
 }
 
 # Each host's name is on eth1, and its default route on eth0.
@@ -91,6 +95,32 @@ case_host_name_is_loopback() {
     start one h1 actor peer h2 p trade
     start two h2 actor peer 10.0.0.1 p trade
     finish one two
+}
+
+case_name_reads_the_same_with_port_or_brackets() {
+    local name steps=()
+    hosts 2
+    install -d -o "$user" "$(home)/.config/vipl"
+    user_file "$(home)/.config/vipl/hosts" 644 '10.0.0.2 fast2.example\n[10.0.0.2]:25000 other\n'
+    for name in h2 10.0.0.2 fast2 FAST2.example.; do
+        steps+=(resolves "$name" "10.0.0.2:$(default_port)" resolves "[$name]" "10.0.0.2:$(default_port)"
+            resolves "$name:24000" 10.0.0.2:24000 resolves "[$name]:24000" 10.0.0.2:24000
+            unknown "$name:0" unknown "$name:70000" unknown "$name:" unknown "[$name")
+    done
+    run client h1 actor "${steps[@]}" resolves other 10.0.0.2:25000 resolves other:24000 10.0.0.2:24000
+}
+
+case_name_never_means_another_host() {
+    local own
+    hosts 1
+    own=10.0.0.1:$(default_port)
+    nsenter --uts=ns/h1.uts hostname worker.1.example
+    install -d -o "$user" "$(home)/.config/vipl"
+    user_file "$(home)/.config/vipl/hosts" 644 '10.0.0.7 db.east db.east.example\n10.0.0.8 db.west\n'
+    run client h1 actor resolves worker.1.example "$own" resolves worker "$own" \
+        resolves worker:24000 10.0.0.1:24000 unknown worker.2.example unknown worker.2.example:24000 \
+        unknown db resolves db.west "10.0.0.8:$(default_port)" unknown 10.0.0.010 unknown 10.0.2
+    said client '"db" may mean db\.east or db\.west' 'without leading zeros'
 }
 
 case_unroutable_host() {

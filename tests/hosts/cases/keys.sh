@@ -159,6 +159,40 @@ case_key_path_survives_chdir() {
     [[ ! -e $(home)/plain.key ]] || fail "another key was made"
 }
 
+# shellcheck disable=SC2088 # As from a unit file, the library gets the tilde itself.
+case_key_path_with_tilde() {
+    keyed_server
+    user_file "$(home)/cluster.key" 600 "$secret"
+    run client h1 VIPL_KEY_FILE='~/cluster.key' actor connect h2 s trade
+    [[ ! -e ./~ ]] || fail "a directory named ~ was made"
+}
+
+case_named_key_gets_no_directory() {
+    keyed_server
+    run client h1 VIPL_KEY_FILE=keys/plain.key actor connect-gives h2 s 20000 VIP_ERROR_RESOURCE
+    said client 'keys/plain\.key cannot be made: its directory does not exist.*VIPL_KEY_FILE'
+    run info h1 VIPL_KEY_FILE=keys/plain.key vipl info
+    said info 'tcp +unavailable .*its directory does not exist'
+    [[ ! -e keys ]] || fail "the directory was made"
+    run client h1 VIPL_KEY_FILE=plane.key actor connect-gives h2 s 20000 VIP_REJECT
+    said client 'plane\.key, which this process has made'
+}
+
+# While the key file hangs, timeouts still run, this host is still served, and `vipl stat` is answered.
+case_key_on_hanging_disk() {
+    hosts 2
+    start server h1 VIPL_TRANSPORTS=shm actor listen s serve s trade
+    hear server listening
+    start client h1 SLOW_DISK=mended actor connect-gives h2 s 300 VIP_TIMEOUT \
+        connect h1 s transport shm trade say traded peer h2 p transport tcp trade
+    hear client asked
+    said client 'key file is still being read' traded
+    within 5 stat_shows h1 client 'ConnectPending .* the key file is being read'
+    touch mended
+    run other h2 actor peer h1 p trade
+    finish client server
+}
+
 case_key_in_utf16() {
     keyed_server
     printf '%s\r\n' "$secret" | iconv -t UTF-16 | install -m 600 -o "$user" /dev/stdin wide.key

@@ -53,20 +53,17 @@ two_jobs() {
     wait "$red"
     has_ranks red meshed "$2"
     has_ranks blue meshed "$2"
-    ! grep -E 'several processes|another job' red.log blue.log || fail "the jobs saw each other"
+    ! grep 'several processes' red.log blue.log || fail "the jobs saw each other"
 }
 
-# warns_of_crossing NAME ONE-RANK-COMMAND...: two jobs with no VIPL_JOB, and a client outside both.
-warns_of_crossing() {
-    on_node1 . "${@:2}" sh -c 'actor listen s serve s trade serve s trade >server.log 2>&1' &
+# stay_apart ONE-RANK-COMMAND...: two jobs with no VIPL_JOB, and a client outside both.
+stay_apart() {
+    on_node1 . "$@" sh -c 'actor listen s serve s trade >server.log 2>&1' &
     local server=$!
     within 60 grep -qs listening server.log
+    on_node1 . "$@" sh -c 'actor connect-gives node1 s 20000 VIP_NO_MATCH >client.log 2>&1'
     on_node1 . sh -c 'actor connect node1 s trade >outside.log 2>&1'
-    ! grep 'another job' server.log outside.log || fail "a client outside any job caused a warning"
-    on_node1 . "${@:2}" sh -c 'actor connect node1 s trade >client.log 2>&1'
     wait "$server"
-    said_once server "$1 job .* another job.*VIPL_JOB=@launcher"
-    said_once client "$1 job .* another job.*VIPL_JOB=@launcher"
 }
 
 case_launcher_ssh() {
@@ -78,7 +75,7 @@ case_launcher_open_mpi() {
     three_nodes
     ln -s "$(command -v mpirun.openmpi)" bin/mpirun
     two_jobs 'With Open MPI' 2 sh
-    warns_of_crossing 'Open MPI' mpirun -n 1
+    stay_apart mpirun -n 1
 }
 
 case_launcher_mpich() {
@@ -86,7 +83,7 @@ case_launcher_mpich() {
     install /dev/stdin bin/mpiexec <<<"#!/bin/sh
 exec mpiexec.mpich -launcher-exec '$PWD/bin/ssh' \"\$@\""
     two_jobs 'With MPICH' 2 sh
-    warns_of_crossing MPICH mpiexec -n 1
+    stay_apart mpiexec -n 1
 }
 
 are_idle() { [[ $(nsenter --net=ns/node1.net sinfo -h -t idle -o %D 2>/dev/null) == 3 ]]; }
@@ -119,24 +116,69 @@ END
     for n in 1 2 3; do nsenter --net="ns/node$n.net" --uts="ns/node$n.uts" slurmd -D &>"slurmd$n.log" & done
     within 60 are_idle
     two_jobs 'With Slurm' 3 sbatch --wait
-    warns_of_crossing Slurm srun -w node1 -n 1
+    stay_apart srun -w node1 -n 1
 }
 
-# Debian has no PBS, which only sets this variable.
-case_launcher_pbs() {
+# Debian has no PBS, which only sets this variable. So it stands for every launcher from here on.
+one=PBS_JOBID=1.head two=PBS_JOBID=2.head
+
+case_jobs_meet_only_by_vipl_job() {
+    local host
     hosts 2
-    start server h2 PBS_JOBID=1.head actor listen s serve-all s
-    start apart h2 PBS_JOBID=1.head VIPL_JOB=@launcher actor listen s serve-all s
-    hear server listening
-    hear apart listening
-    run client h1 PBS_JOBID=1.head actor connect h2 s trade
-    ! has_said client 'another job' || fail "ranks of one job caused a warning"
-    run client h1 PBS_JOBID=2.head actor connect h2 s trade connect h2 s trade
-    said_once client 'PBS job 2\.head .* another job'
-    run client h1 PBS_JOBID=2.head VIPL_JOB=@launcher actor connect-gives h2 s 300 VIP_NO_MATCH
-    run client h1 PBS_JOBID=1.head VIPL_JOB=' @Launcher' actor connect h2 s trade
+    start server h2 "$one" actor listen s serve-all s
+    start closed h2 "$one" VIPL_JOB=@launcher actor listen t serve-all t
+    start shared h2 "$one" VIPL_JOB=both actor listen u serve-all u
+    start open h2 actor listen v serve-all v
+    for host in server closed shared open; do hear "$host" listening; done
+    for host in h1 h2; do
+        run client "$host" "$one" actor connect h2 s trade connect h2 v trade
+        run client "$host" "$two" actor connect-gives h2 s 500 VIP_NO_MATCH connect h2 v trade
+        run client "$host" actor connect h2 s trade connect-gives h2 t 500 VIP_NO_MATCH
+        run client "$host" "$one" VIPL_JOB=' @Launcher' actor connect h2 t trade
+        run client "$host" "$two" VIPL_JOB=both actor connect h2 u trade
+    done
+    run client h1 "$two" VIPL_JOB=@launcher actor connect-gives h2 t 500 VIP_NO_MATCH
+    start client h1 "$two" vipl ping h2
+    hear client 'PBS job 2\.head meets another job only if both set one VIPL_JOB'
     start client h1 VIPL_JOB=@launcher actor
     hear client 'VIPL_JOB=@launcher is not valid here'
+}
+
+# The stopped job holds its names, and the other's clients come before their own waiter.
+case_job_does_not_wait_behind_another() {
+    local host
+    hosts 2
+    start first h2 "$one" actor listen s peer h1 p
+    hear first asked
+    freeze first
+    for host in h1 h2; do start "from-$host" "$host" "$two" actor say ready connect-soon h2 s trade; done
+    for host in h1 h2; do hear "from-$host" ready; done
+    start second h2 "$two" actor serve s trade serve s trade peer h1 p trade
+    run peer h1 "$two" actor peer h2 p trade
+    finish from-h1 from-h2 second
+    ! grep -E 'several processes|seems to be stopped waits' ./*.log || fail "the jobs saw each other"
+}
+
+# peers_meet FIRST-JOB SECOND-JOB HOST [VARIABLE=VALUE...]: the first asks from h1, and then the second.
+peers_meet() {
+    start first h1 "$1" "${@:4}" actor peer-gives "$3" p 4000 VIP_SUCCESS trade
+    hear first asked
+    run second "$3" "$2" "${@:4}" actor peer-gives h1 p 4000 VIP_SUCCESS trade
+    finish first
+}
+
+case_peers_of_jobs() {
+    local where place none=PBS_JOBID=
+    hosts 2
+    for where in h2 h1 'h1 VIPL_TRANSPORTS=tcp'; do
+        read -ra place <<<"$where"
+        peers_meet "$one" "$one" "${place[@]}"
+        peers_meet "$one" "$none" "${place[@]}"
+        peers_meet "$none" "$one" "${place[@]}"
+        start first h1 "$one" "${place[@]:1}" actor peer-gives "${place[0]}" p 700 VIP_TIMEOUT
+        run second "${place[0]}" "$two" "${place[@]:1}" actor peer-gives h1 p 700 VIP_TIMEOUT
+        finish first
+    done
 }
 
 case_equal_peer_requests_of_two_jobs() {

@@ -114,6 +114,37 @@ case_port_held_by_program() {
     said client 'another program holds that port.*VIPL_PORT'
 }
 
+case_port_is_taken_once_free() {
+    hosts 2
+    start mock h2 wire mock 10.0.0.2 "$(default_port)" banner
+    hear mock listening
+    start server h2 actor listen s reachable VIP_NOT_REACHABLE say lacking \
+        serve s transport tcp reachable VIP_SUCCESS trade await go
+    hear server lacking
+    stat_shows h2 server 'other hosts cannot connect: port .* is held by another user or program'
+    end mock
+    run client h1 actor connect-soon h2 s trade
+    ! stat_shows h2 server 'cannot connect' || fail "vipl stat has not noticed"
+    touch go
+    finish server
+}
+
+# Without shared memory, a listener that lacks the port fails. One that has been suspended lives on.
+case_port_is_taken_again_after_resume() {
+    hosts 2
+    start server h2 VIPL_TRANSPORTS=tcp actor listen s suspend say suspended await go resume \
+        wait-gives s 20000 VIP_ERROR_RESOURCE say lacking serve s trade
+    hear server suspended
+    start mock h2 wire mock 10.0.0.2 "$(default_port)" banner
+    hear mock listening
+    run second h2 VIPL_TRANSPORTS=tcp actor wait-gives t 20000 VIP_ERROR_RESOURCE
+    touch go
+    hear server lacking
+    end mock
+    run client h1 actor connect-soon h2 s trade
+    finish server
+}
+
 # Like a web server, which waits for its client to speak first.
 case_slow_port_held_by_mute_program() {
     hosts 2

@@ -58,6 +58,15 @@ case_stopped_on_one_address_later() {
     connect_often
 }
 
+# The waiter is there, and the time runs out before its silence proves anything.
+case_short_timeout_at_stopped_waiter() {
+    hosts 2
+    live_server
+    freeze server
+    run local h2 actor connect-gives h2 server 300 VIP_TIMEOUT
+    run local h2 VIPL_TRANSPORTS=tcp actor connect-gives h2 server 20 VIP_TIMEOUT
+}
+
 case_slow_stopped_waiter_is_named() {
     hosts 2
     start bystander h2 actor listen other await never

@@ -133,6 +133,9 @@ case_storm_that_just_fits() {
     peer_storm peers 1008 h1 h2
     peer_storm peers 1008 h1 h1
     peer_storm peers 1008 h1 h1 VIPL_TRANSPORTS=tcp
+    # In a launcher's job, a peer request takes a second fd if there is one to spare.
+    peer_storm peers 1008 h1 h2 PBS_JOBID=1.head
+    peer_storm peers 1008 h1 h1 PBS_JOBID=1.head
     client_storm listener clients 1008 h1
     client_storm listener clients 1008 h2
 }

@@ -59,6 +59,13 @@ impl Listener {
         provider::listener_poll(self.handle, Some(waker)).map_ok(|info| self.request(info))
     }
 
+    /// Fails, with the reason, if only this host can connect. That is so while another program holds
+    /// the NIC's port, which the listener then gets within a second after it becomes free.
+    #[doc(alias = "VipxListenerReachable")]
+    pub fn check_reachable(&self) -> Result<()> {
+        provider::listener_reachable(self.handle)
+    }
+
     /// Takes a request, if there is one.
     pub fn poll(&self) -> Result<Option<Request>> {
         match provider::listener_poll(self.handle, None) {

@@ -67,6 +67,7 @@ impl NicBuilder {
     }
 
     /// The file with the key that admits peers over a network. It replaces a [`key`](Self::key).
+    /// A leading `~/` means the home directory. A missing file is made, but its directory is not.
     #[doc(alias = "VIPL_KEY_FILE")]
     pub fn key_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.overrides.key = None;

@@ -30,6 +30,8 @@ pub(crate) struct Contents {
     pub(crate) failure: Option<Error>,
     /// Nobody was waiting when it came, so its cause may have passed. One that lasts comes again.
     pub(crate) failure_may_be_over: bool,
+    /// Why other hosts cannot reach it.
+    pub(crate) port_failure: Option<Error>,
     pub(crate) readiness: Readiness,
 }
 
@@ -78,8 +80,10 @@ impl Backlog {
         });
     }
 
-    pub(super) fn on_attached(&self, failure: Option<Error>) {
+    /// `failure` is for the next wait.
+    pub(super) fn on_attached(&self, port_failure: Option<Error>, failure: Option<Error>) {
         self.update(|contents| {
+            contents.port_failure = port_failure;
             contents.is_attached = true;
             contents.failure_may_be_over = false;
             contents.failure = contents.failure.take().or(failure);

@@ -12,9 +12,8 @@ use super::descriptors::{Descriptors, NotOpened, Permit, Purpose};
 use super::device::DeviceConfig;
 use super::id::Id;
 use super::key::Key;
-use super::launcher::LauncherJob;
+use super::key_loader::KeyLoader;
 use super::message::Extension;
-use super::request::Mode;
 use super::timers::Timers;
 use super::tuning::{CACHE_LIFE, PROVOKED_WARNINGS};
 use crate::os::interfaces::{self, Interface};
@@ -40,7 +39,9 @@ pub(super) struct Context {
     pub(super) extension: Extension,
     /// Of the sockets to other hosts.
     pub(super) protocol: Protocol,
-    key: Option<Key>,
+    pub(super) key: KeyLoader,
+    /// Whether other hosts can reach the names in `bound`.
+    pub(super) port_is_open: bool,
     addresses: Cached<Vec<Interface>>,
     verbs_check: Cached<Result<(), String>>,
     rails_check: Cached<()>,
@@ -73,7 +74,6 @@ impl Context {
     pub(super) fn new(config: DeviceConfig, poller: Arc<Poller>, verbs_tokens: [Token; 3]) -> Self {
         let now = Instant::now();
         let verbs = Verbs::new(&poller, verbs_tokens, config.rdma_port.clone(), &config.settings);
-        let job = config.launcher.as_ref().map(LauncherJob::digest);
         let settings = &config.settings;
         let is_multipath = settings.rails.is_some()
             && settings.transports.has(Transport::Tcp)
@@ -81,15 +81,16 @@ impl Context {
         Self {
             protocol: if is_multipath { Protocol::Multipath } else { Protocol::Tcp },
             rails_check: Cached(None),
-            extension: Extension::ours(verbs.has_rails(), job),
+            extension: Extension::ours(verbs.has_rails()),
             verbs,
             descriptors: Descriptors::new(poller.clone(), now),
+            key: KeyLoader::new(config.settings.clone(), poller.clone()),
             config,
             poller,
             now,
             timers: Timers::default(),
             bound: FxHashMap::default(),
-            key: None,
+            port_is_open: false,
             addresses: Cached(None),
             verbs_check: Cached(None),
             shm_error: Cached(None),
@@ -116,33 +117,12 @@ impl Context {
     pub(super) fn forget(&mut self, id: Id) {
         self.timers.cancel(id);
         self.descriptors.forget(id);
-    }
-
-    /// The key, whose file is made if there is none.
-    pub(super) fn key(&mut self) -> Result<Key> {
-        let key = self.key.take().map_or_else(|| Key::load(&self.config.settings), Ok)?;
-        Ok(self.key.insert(key).clone())
-    }
-
-    /// The key, if its file exists and is sound.
-    pub(super) fn existing_key(&mut self) -> Option<Key> {
-        self.key = self.key.take().or_else(|| Key::read_existing(&self.config.settings));
-        self.key.clone()
-    }
-
-    pub(super) fn loaded_key(&self) -> Option<&Key> {
-        self.key.as_ref()
-    }
-
-    #[cfg(test)]
-    pub(super) fn set_key(&mut self, key: Key) {
-        self.key = Some(key);
+        self.key.forget(id);
     }
 
     /// How to mend keys that differ.
     pub(super) fn key_cure(&self) -> String {
-        let ours = self.key.as_ref().map(|key| format!(" (ours is {key})")).unwrap_or_default();
-        format!("give every host the same key file{ours}")
+        self.key.loaded().map(Key::cure).unwrap_or_default()
     }
 
     /// This host's addresses. Without a descriptor to ask with, the last answer stands.
@@ -217,19 +197,6 @@ impl Context {
                     warn_once!(target: "vipl::rails", "TCP may use only one path, as {why}");
                 }
             });
-        }
-    }
-
-    /// Warns if a new connection joins two jobs, and nothing shows that this is meant.
-    pub(super) fn check_jobs(&self, mode: Mode, theirs: &Extension) {
-        if let Some(ours) = &self.config.launcher
-            && theirs.launcher_job().is_some_and(|theirs| theirs != ours.digest())
-            && self.config.settings.job.is_empty()
-            && !matches!(mode, Mode::Resume { .. })
-        {
-            warn_once!(
-                "this process of {ours} has connected to one of another job; set VIPL_JOB=@launcher to keep jobs apart, or give both one VIPL_JOB if that is meant"
-            );
         }
     }
 

@@ -40,7 +40,7 @@ impl DeviceConfig {
             let none = "VIPL_JOB=@launcher is not valid here: this process was not started by Slurm, PBS, Open MPI or MPICH";
             settings.job = launcher.as_ref().ok_or_else(|| Error::parameter(none).logged())?.name();
         }
-        key::note_folder(&settings);
+        key::anchor_path(&settings);
         let all = unless_forbidden(interfaces::list(), "list the network interfaces")?;
         settings.rails.iter().try_for_each(RailChoice::check)?;
         let plain = squeezed(name.rsplit(['/', '\\']).next().unwrap_or(name));
@@ -221,7 +221,11 @@ impl<Resolve: FnOnce() -> Vec<IpAddr>> Host<'_, Resolve> {
 
     /// `name` is an interface, an address, or an RDMA device with an optional `:port`.
     fn named_choice(&self, name: &str) -> Option<(Choice, Option<(String, u8)>)> {
-        let (ip, zone) = name.split_once('%').map_or((name, None), |(ip, zone)| (ip, Some(zone)));
+        let address = name.trim_start_matches('[').trim_end_matches(']');
+        let (ip, zone) = match address.split_once('%') {
+            Some((ip, zone)) => (ip, Some(zone)),
+            None => (address, None),
+        };
         let has_address = |entry: &&Interface| {
             ip.parse() == Ok(entry.ip)
                 && zone.is_none_or(|zone| entry.name.eq_ignore_ascii_case(zone))
@@ -315,6 +319,7 @@ mod tests {
             ("10.9.0.2", "10.9.0.2"),
             ("eth1", "fe80::3"),
             ("fe80::2%eth0", "fe80::2"),
+            ("[fe80::2%eth0]", "fe80::2"),
         ] {
             assert_eq!(chosen(ALL, "10.0.0.2", "", Some(device)), address);
         }

@@ -1,6 +1,7 @@
 //! The hosts file: on each line an address, with an optional port, and then its names.
 
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU16;
 use std::path::Path;
 
 use super::address::with_zone;
@@ -60,15 +61,17 @@ fn parse(line: &str, default_port: u16) -> Result<Option<Host>, String> {
         .split(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{1a}')
         .filter(|word| !word.is_empty());
     let Some(first) = words.next() else { return Ok(None) };
-    let address = parse_address(first, default_port);
-    // A file that many hosts share may name a zone that only some of them have.
-    if address.is_none()
-        && first.split_once('%').is_some_and(|(ip, _)| ip.parse::<IpAddr>().is_ok())
-    {
-        return Ok(None);
-    }
-    let address = address
-        .ok_or_else(|| format!("{first:?} is not an address; write an IP address, with :port if needed, and then the names"))?;
+    let not_an_address = || {
+        format!(
+            "{first:?} is not an address; write an IP address, with :port if needed, and then the names"
+        )
+    };
+    let (host, port) = split_port(first).ok_or_else(not_an_address)?;
+    let Some(address) = parse_ip(host, port.unwrap_or(default_port)) else {
+        // A file that many hosts share may name a zone that only some of them have.
+        let has_zone = host.split_once('%').is_some_and(|(ip, _)| ip.parse::<IpAddr>().is_ok());
+        return if has_zone { Ok(None) } else { Err(not_an_address()) };
+    };
     let names: Vec<_> = words.map(str::to_owned).collect();
     if names.is_empty() {
         return Err(format!("the address {first} has no name after it"));
@@ -82,14 +85,29 @@ fn parse(line: &str, default_port: u16) -> Result<Option<Host>, String> {
     }
 }
 
-/// An IP address, with an optional zone and port, as in `[fe80::2%eth0]:24000`.
-pub(crate) fn parse_address(text: &str, default_port: u16) -> Option<SocketAddr> {
-    if let Some((ip, rest)) = text.split_once('%') {
-        let (zone, port) = rest.split_at(rest.find(']').unwrap_or(rest.len()));
-        let zone = zone.parse().ok().or_else(|| index_of(zone))?;
-        let address = parse_address(&format!("{ip}{port}"), default_port)?;
-        return address.is_ipv6().then(|| with_zone(address, zone));
-    }
-    let with_port = text.parse().ok().filter(|address: &SocketAddr| address.port() != 0);
-    with_port.or_else(|| Some(SocketAddr::new(text.parse().ok()?, default_port))).map(canonical)
+/// Splits `HOST`, `HOST:PORT`, `[HOST]` or `[HOST]:PORT`. An IPv6 address needs the brackets only
+/// before a port. `None` if the port is not a number from 1 to 65535, or a bracket is not closed.
+pub(crate) fn split_port(text: &str) -> Option<(&str, Option<u16>)> {
+    let (host, port) = if let Some(rest) = text.strip_prefix('[') {
+        match rest.split_once(']')? {
+            (host, "") => return Some((host, None)),
+            (host, rest) => (host, rest.strip_prefix(':')?),
+        }
+    } else {
+        match text.split_once(':') {
+            Some((host, port)) if !port.contains(':') => (host, port),
+            _ => return Some((text, None)),
+        }
+    };
+    Some((host, Some(port.parse::<NonZeroU16>().ok()?.get())))
+}
+
+/// An IP address. One of IPv6 may have a zone, as in `fe80::2%eth0`.
+pub(crate) fn parse_ip(host: &str, port: u16) -> Option<SocketAddr> {
+    let Some((ip, zone)) = host.split_once('%') else {
+        return Some(canonical(SocketAddr::new(host.parse().ok()?, port)));
+    };
+    let zone = zone.parse().ok().or_else(|| index_of(zone))?;
+    let address = parse_ip(ip, port).filter(SocketAddr::is_ipv6)?;
+    Some(with_zone(address, zone))
 }

@@ -193,13 +193,16 @@ impl Incoming {
 
     /// The socket is a TCP connection whose preamble has been read.
     pub(super) fn challenge(&mut self, cx: &mut Context, preamble: &Packet) -> Step {
-        if !cx.config.settings.transports.has_network() {
+        if !cx.config.settings.transports.has_network() || cx.network_transports().is_err() {
             return Step::Refuse(Refusal::NoTransport, None);
         }
-        let (Ok(key), Ok(nonce)) = (cx.key().map_err(Error::logged), os::random()) else {
+        if cx.key.is_loading() {
+            return Step::Refuse(Refusal::Retry, None);
+        }
+        let (Some(key), Ok(nonce)) = (cx.key.loaded(), os::random()) else {
             return Step::Refuse(Refusal::WrongKey, None);
         };
-        let (handshake, challenge) = ServerHandshake::remote(&key, preamble, nonce);
+        let (handshake, challenge) = ServerHandshake::remote(key, preamble, nonce);
         let until = cx.now + AUTHENTICATION;
         (self.handshake, self.stage) = (handshake, Stage::Challenged { until });
         cx.timers.set(self.id, until);
@@ -290,7 +293,6 @@ impl Incoming {
     pub(super) fn into_connection(self, cx: &mut Context) -> Option<(Taker, Connection)> {
         let Stage::Answering { request, answer } = self.stage else { return None };
         let (taker, pipe) = answer.into_parts()?;
-        cx.check_jobs(taker.mode, &request.extension);
         let mut route = self.socket.raw().peer_address().unwrap_or(request.from.host);
         route.set_port(request.from.host.port());
         let peer = Peer {

@@ -1,6 +1,5 @@
 //! The key that admits peers from other hosts.
 
-use std::fmt;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -22,13 +21,28 @@ const LONGEST_FILE: u64 = 64 << 10;
 #[derive(Clone)]
 pub(crate) struct Key {
     mac: Hmac<Sha256>,
-    path: PathBuf,
+    origin: KeyOrigin,
+}
+
+#[derive(Clone)]
+enum KeyOrigin {
+    Code,
+    File(PathBuf),
+    /// This process has made the file, so no other host has it unless they share the directory.
+    NewFile(PathBuf),
+}
+
+/// What to do if there is no key file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfMissing {
+    Fail,
+    Make,
 }
 
 impl Key {
     pub(crate) fn from_secret(secret: &[u8]) -> Self {
         let mac = Hmac::new_from_slice(secret).expect("HMAC takes a key of any length");
-        Self { mac, path: PathBuf::new() }
+        Self { mac, origin: KeyOrigin::Code }
     }
 
     pub(crate) fn mac(&self) -> Hmac<Sha256> {
@@ -40,27 +54,39 @@ impl Key {
         hex(&self.mac().chain_update("fingerprint").finalize().into_bytes()[..4])
     }
 
-    pub(crate) fn read_existing(settings: &Settings) -> Option<Self> {
-        Self::read(&path_of(settings).ok()?, settings.key_file.is_some()).ok()
+    /// How to mend it, if a peer has another key.
+    pub(crate) fn cure(&self) -> String {
+        let (whose, ours) = match &self.origin {
+            KeyOrigin::Code => ("both ends the same key", "was set in code".to_owned()),
+            KeyOrigin::File(path) => {
+                ("every host the same key file", format!("is {}", path.display()))
+            }
+            KeyOrigin::NewFile(path) => (
+                "every host the same key file",
+                format!("is {}, which this process has made", path.display()),
+            ),
+        };
+        format!("give {whose} (ours {ours}, with the fingerprint {})", self.fingerprint())
     }
 
-    /// Reads the key file, after making it if there is none.
-    pub(crate) fn load(settings: &Settings) -> Result<Self> {
-        if let Some(Secret(secret)) = &settings.overrides.key {
-            return Ok(Self::from_secret(secret));
+    /// Reads the key file. This may block for as long as its file system does.
+    pub(crate) fn load(settings: &Settings, if_missing: IfMissing) -> Result<Self> {
+        let (path, is_named) = (path_of(settings)?, settings.key_file.is_some());
+        let is_missing =
+            fs::symlink_metadata(&path).is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+        if !is_missing || if_missing == IfMissing::Fail {
+            return Self::read(&path, is_named);
         }
-        let path = path_of(settings)?;
-        if matches!(fs::symlink_metadata(&path), Err(error) if error.kind() == io::ErrorKind::NotFound)
-        {
-            create(&path).map_err(|error| {
-                Error::resource(format!("cannot make the key file {}: {error}; set VIPL_KEY_FILE to a file that every host can read", path.display()))
-            })?;
+        let is_ours = create(&path, is_named).map_err(|error| cannot_make(&path, &error))?;
+        let mut key = Self::read(&path, is_named)?;
+        if is_ours {
+            key.origin = KeyOrigin::NewFile(path);
         }
-        Self::read(&path, settings.key_file.is_some())
+        Ok(key)
     }
 
     /// A file that the user named may be a link and readable by its group, as container secrets are.
-    pub(crate) fn read(path: &Path, is_named: bool) -> Result<Self> {
+    fn read(path: &Path, is_named: bool) -> Result<Self> {
         let fail =
             |problem: &str| Error::resource(format!("the key file {} {problem}", path.display()));
         let unreadable = |error: io::Error| match error.raw_os_error() {
@@ -90,13 +116,7 @@ impl Key {
                 "holds fewer than {SHORTEST} bytes; delete it to have a new key made"
             )));
         }
-        Ok(Self { path: path.into(), ..Self::from_secret(&secret) })
-    }
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, with the fingerprint {}", self.path.display(), self.fingerprint())
+        Ok(Self { origin: KeyOrigin::File(path.into()), ..Self::from_secret(&secret) })
     }
 }
 
@@ -116,8 +136,9 @@ fn hex(bytes: &[u8]) -> String {
 /// What each relative key path meant when a NIC was opened with it.
 static ANCHORS: PerProcess<Lock<FxHashMap<PathBuf, PathBuf>>> = PerProcess::new();
 
-/// The key is read only when it is needed, and again on resuming, maybe after a `chdir`.
-pub(super) fn note_folder(settings: &Settings) {
+/// Remembers what a relative key path means now. The key is read only when it is needed, and again
+/// on resuming, maybe after a `chdir`.
+pub(super) fn anchor_path(settings: &Settings) {
     if let Some(path) = settings.key_file.as_ref().filter(|path| path.is_relative())
         && let Ok(here) = std::path::absolute(path)
     {
@@ -136,13 +157,40 @@ fn anchored(path: &Path) -> PathBuf {
 pub(crate) fn path_of(settings: &Settings) -> Result<PathBuf> {
     let path = settings.key_file.as_deref().map(anchored).or_else(|| configuration_file("key"));
     path.ok_or_else(|| {
-        Error::resource("there is no home folder for the key file; set HOME or VIPL_KEY_FILE")
+        Error::resource("there is no home directory for the key file; set HOME or VIPL_KEY_FILE")
     })
 }
 
-/// The file appears whole or not at all, and the first of many makers wins, also on NFS.
-fn create(path: &Path) -> io::Result<()> {
-    path.parent().map(make_folder).transpose()?;
+fn cannot_make(path: &Path, error: &io::Error) -> Error {
+    let why = match error.kind() {
+        io::ErrorKind::NotFound => "its directory does not exist".into(),
+        _ => error.to_string(),
+    };
+    Error::resource(format!(
+        "the key file {} cannot be made: {why}; set VIPL_KEY_FILE to a file that every host can read",
+        path.display()
+    ))
+}
+
+/// Whether `Key::load` would succeed, and whether the file exists. It makes nothing.
+pub(crate) fn check_file(settings: &Settings) -> Result<bool> {
+    let (path, is_named) = (path_of(settings)?, settings.key_file.is_some());
+    if path.symlink_metadata().is_ok() {
+        return Key::read(&path, is_named).map(|_| true);
+    }
+    let absolute = std::path::absolute(&path).map_err(|error| cannot_make(&path, &error))?;
+    let directory = absolute.ancestors().skip(1).find(|directory| is_named || directory.exists());
+    nix::unistd::access(directory.unwrap_or(&absolute), nix::unistd::AccessFlags::W_OK)
+        .map_err(|error| cannot_make(&path, &error.into()))?;
+    Ok(false)
+}
+
+/// The file appears whole or not at all, and the first of many makers wins, also on NFS. Says whether
+/// that was this call. A named file whose directory is missing is a mistake, so none is made for it.
+fn create(path: &Path, is_named: bool) -> io::Result<bool> {
+    if !is_named && let Some(directory) = path.parent() {
+        make_directory(directory)?;
+    }
     let draft = path.with_file_name(format!(".key-{}", hex(&os::random::<8>()?)));
     let write = |mut file: File| {
         // Whatever the umask has taken away. Some file systems have no modes.
@@ -154,24 +202,29 @@ fn create(path: &Path) -> io::Result<()> {
     let linked = written.and_then(|()| fs::hard_link(&draft, path));
     let _ = fs::remove_file(&draft);
     match linked {
-        Ok(()) => tracing::warn!(
-            "made the key file {}; hosts that do not share this folder need a copy of it",
-            path.display()
-        ),
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-        Err(error) => return Err(error),
+        Ok(()) => {
+            tracing::warn!(
+                "made the key file {}; hosts that do not share this directory need a copy of it",
+                path.display()
+            );
+            Ok(true)
+        }
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        Err(error) => Err(error),
     }
-    Ok(())
 }
 
-fn make_folder(folder: &Path) -> io::Result<()> {
-    if folder.as_os_str().is_empty() || folder.is_dir() {
+/// Like `mkdir -p`, with mode 0700 whatever the umask is.
+fn make_directory(directory: &Path) -> io::Result<()> {
+    if directory.is_dir() {
         return Ok(());
     }
-    folder.parent().map(make_folder).transpose()?;
-    match DirBuilder::new().mode(0o700).create(folder) {
-        Ok(()) => _ = fs::set_permissions(folder, Permissions::from_mode(0o700)),
-        Err(_) if folder.is_dir() => {}
+    if let Some(parent) = directory.parent() {
+        make_directory(parent)?;
+    }
+    match DirBuilder::new().mode(0o700).create(directory) {
+        Ok(()) => _ = fs::set_permissions(directory, Permissions::from_mode(0o700)),
+        Err(_) if directory.is_dir() => {}
         Err(error) => return Err(error),
     }
     Ok(())

@@ -2,8 +2,6 @@
 
 use std::{env, fmt, fs};
 
-use sha2::{Digest, Sha256};
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct LauncherJob {
     launcher: &'static str,
@@ -48,11 +46,6 @@ impl LauncherJob {
     /// What `VIPL_JOB=@launcher` stands for.
     pub(crate) fn name(&self) -> String {
         crate::via::settings::squeezed(&format!("{}:{}", self.launcher, self.id))
-    }
-
-    /// What a handshake carries.
-    pub(crate) fn digest(&self) -> [u8; 8] {
-        *Sha256::digest(self.name()).first_chunk().expect("a hash is longer")
     }
 }
 

@@ -6,6 +6,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
@@ -25,13 +26,13 @@ use super::outgoing::attempt::Outgoing;
 use super::outgoing::connector::{Connectors, PortEvent};
 use super::rendezvous::binding::Binding;
 use super::rendezvous::gateway::{Gateway, GatewayEvent};
-use super::rendezvous::name::{binding_name, waiter_subject};
+use super::rendezvous::name::{binding_name, waiter_subjects};
 use super::request::{Command, ConnectParams, Connection, Mode, Outcome};
 use super::tuning::{CONFIRMATION, DESCRIPTOR_RETRY};
 use crate::os::park::{Deadline, earliest};
 use crate::os::poller::{Poller, Token};
 use crate::os::socket::Socket;
-use crate::via::attributes::ViAttributes;
+use crate::via::attributes::{Transport, ViAttributes};
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 
@@ -45,9 +46,16 @@ pub(crate) struct ConnectionManager {
     bindings: FxHashMap<Id, Binding>,
     binding_ids: FxHashMap<String, Id>,
     gateway: Gateway,
+    awaiting_port: Vec<PortWaiter>,
     pub(crate) outcomes: Vec<Outcome>,
     /// VIs for which an RDMA device has something.
     pub(crate) troubled: Vec<Token>,
+}
+
+/// It has asked for the port to be opened, and waits to hear how that went.
+enum PortWaiter {
+    Listener(Arc<Backlog>),
+    Attempt(Id),
 }
 
 impl ConnectionManager {
@@ -60,15 +68,11 @@ impl ConnectionManager {
             incoming: FxHashMap::default(),
             bindings: FxHashMap::default(),
             binding_ids: FxHashMap::default(),
-            gateway: Gateway::default(),
+            gateway: Gateway::new(),
+            awaiting_port: Vec::new(),
             outcomes: Vec::new(),
             troubled: Vec::new(),
         }
-    }
-
-    #[cfg(test)]
-    pub(super) fn context(&mut self) -> &mut Context {
-        &mut self.cx
     }
 
     fn begin_step(&mut self) {
@@ -112,6 +116,13 @@ impl ConnectionManager {
             for (attempt, event) in connector.advance(&mut self.cx) {
                 self.advance_outgoing(attempt, Some(event));
             }
+        } else if id == self.gateway.id() && !self.cx.port_is_open {
+            let is_wanted = !self.awaiting_port.is_empty()
+                || !self.bindings.is_empty()
+                || !self.cx.bound.is_empty();
+            if is_wanted {
+                self.open_port();
+            }
         } else if let Some(events) = self.gateway.advance(&mut self.cx, id) {
             self.on_gateway_events(events);
         } else {
@@ -123,6 +134,9 @@ impl ConnectionManager {
 
     /// Advances what is due, and says when to be called next.
     pub(crate) fn run_timers(&mut self, now: Instant) -> Deadline {
+        for id in self.cx.key.finish() {
+            self.advance(id);
+        }
         // What the last step has woken is due too.
         let now = now.max(self.cx.now);
         while let Some(id) = self.cx.timers.pop_due(now) {
@@ -149,20 +163,40 @@ impl ConnectionManager {
 
     /// Of the key in use, once one has been needed.
     pub(crate) fn key_fingerprint(&self) -> Option<String> {
-        self.cx.loaded_key().map(Key::fingerprint)
+        self.cx.key.loaded().map(Key::fingerprint)
+    }
+
+    /// Why other hosts cannot connect, though this process has waited for them.
+    pub(crate) fn port_failure(&self) -> Option<&Error> {
+        self.gateway.failure()
+    }
+
+    /// Tries to open the port, and tells those who wait for it how that went.
+    fn open_port(&mut self) {
+        let was_open = self.cx.port_is_open;
+        let Poll::Ready(opened) = self.gateway.open(&mut self.cx) else { return };
+        if self.cx.port_is_open && !was_open {
+            self.bindings.values().for_each(Binding::on_port_opened);
+        }
+        let port_failure = opened.err();
+        let serves_this_host = self.cx.config.settings.transports.has(Transport::Shm);
+        let failure = if serves_this_host { None } else { port_failure.clone() };
+        for waiter in std::mem::take(&mut self.awaiting_port) {
+            match (waiter, failure.clone()) {
+                (PortWaiter::Listener(backlog), failure) => {
+                    backlog.on_attached(port_failure.clone(), failure)
+                }
+                (PortWaiter::Attempt(id), Some(error)) => self.end_outgoing(id, Err(error)),
+                (PortWaiter::Attempt(id), None) => self.advance_outgoing(id, None),
+            }
+        }
     }
 
     // Outgoing attempts
 
     fn connect(&mut self, id: Id, params: ConnectParams) {
         let (vi, mode) = (params.vi, params.mode);
-        let port_is_open = match mode {
-            Mode::Client => Ok(false),
-            _ => self.gateway.open(&mut self.cx),
-        };
-        let started = port_is_open
-            .and_then(|is_open| Outgoing::new(&mut self.cx, &self.connectors, id, params, is_open));
-        let mut attempt = match started {
+        let mut attempt = match Outgoing::new(&mut self.cx, &self.connectors, id, params) {
             Ok(attempt) => attempt,
             Err(error) => {
                 return self.outcomes.push(Outcome { vi, attempt: id, result: Err(error) });
@@ -179,7 +213,15 @@ impl ConnectionManager {
         self.outgoing.insert(id, attempt);
         self.begin_step();
         self.cx.timers.cancel(id);
-        self.advance_outgoing(id, None);
+        if let Mode::Client = mode {
+            return self.advance_outgoing(id, None);
+        }
+        self.awaiting_port.push(PortWaiter::Attempt(id));
+        self.open_port();
+        // Its timeout runs while the key is read, and a peer on this host needs no key.
+        if !self.awaiting_port.is_empty() {
+            self.advance_outgoing(id, None);
+        }
     }
 
     fn advance_outgoing(&mut self, id: Id, event: Option<PortEvent>) {
@@ -233,31 +275,32 @@ impl ConnectionManager {
 
     // Waiters
 
-    fn name_for(&self, backlog: &Backlog) -> String {
-        let subject =
-            waiter_subject(&self.cx.config.settings.job, backlog.discriminator.as_bytes());
-        binding_name(self.cx.config.host.port(), &subject, None)
+    /// The second, if there is one, is for visitors.
+    fn names_for(&self, backlog: &Backlog) -> Vec<String> {
+        let subjects = waiter_subjects(&self.cx.config, backlog.discriminator.as_bytes());
+        let port = self.cx.config.host.port();
+        subjects.iter().map(|subject| binding_name(port, subject, None)).collect()
     }
 
     fn listen(&mut self, backlog: Arc<Backlog>) {
-        let failure = self.gateway.open(&mut self.cx).err();
-        if failure.is_none() {
-            let name = self.name_for(&backlog);
+        for (place, name) in self.names_for(&backlog).into_iter().enumerate() {
             let id = *self.binding_ids.entry(name.clone()).or_insert_with(new_id);
-            let binding =
-                self.bindings.entry(id).or_insert_with(|| Binding::new(id, name, self.cx.now));
-            binding.attach(backlog.clone());
+            let new = || Binding::new(id, name, place != 0, self.cx.now);
+            self.bindings.entry(id).or_insert_with(new).attach(backlog.clone());
             self.advance_binding(id);
         }
-        backlog.on_attached(failure);
+        self.awaiting_port.push(PortWaiter::Listener(backlog));
+        self.open_port();
     }
 
     fn unlisten(&mut self, backlog: &Backlog) {
         for request in backlog.with(|contents| std::mem::take(&mut contents.requests)) {
             self.on_step(request.id, Step::Refuse(Refusal::Retry, None));
         }
-        if let Some(&id) = self.binding_ids.get(&self.name_for(backlog)) {
-            self.advance_binding(id);
+        for name in self.names_for(backlog) {
+            if let Some(&id) = self.binding_ids.get(&name) {
+                self.advance_binding(id);
+            }
         }
     }
 

@@ -129,7 +129,8 @@ pub(crate) type Subject = [u8; 16];
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Preamble {
-    pub(crate) subject: Subject,
+    /// A binding with either will do, and the first is preferred. One that is not used is zeros.
+    pub(crate) subjects: [Subject; 2],
     pub(crate) nonce: Nonce,
     pub(crate) hold_ms: U32,
     /// 1 for a peer request, whose binding also names the client's host.
@@ -161,26 +162,21 @@ pub(crate) struct Accept {
     pub(crate) extension: Extension,
 }
 
-/// What an end says of its rails and its job.
+/// What an end says of its rails.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Extension {
     /// 1 if the user has allowed several RDMA ports.
     has_rails: u8,
-    launcher_job: [u8; 8],
 }
 
 impl Extension {
-    pub(crate) fn ours(has_rails: bool, launcher_job: Option<[u8; 8]>) -> Self {
-        Self { has_rails: has_rails.into(), launcher_job: launcher_job.unwrap_or_default() }
+    pub(crate) fn ours(has_rails: bool) -> Self {
+        Self { has_rails: has_rails.into() }
     }
 
     pub(crate) fn both_have_rails(&self, theirs: &Self) -> bool {
         self.has_rails != 0 && theirs.has_rails != 0
-    }
-
-    pub(crate) fn launcher_job(&self) -> Option<[u8; 8]> {
-        Some(self.launcher_job).filter(|digest| *digest != [0; 8])
     }
 }
 

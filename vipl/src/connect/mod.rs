@@ -16,6 +16,7 @@ pub(crate) mod hosts;
 pub(crate) mod id;
 mod incoming;
 pub(crate) mod key;
+mod key_loader;
 mod launcher;
 pub(crate) mod manager;
 pub(crate) mod message;

@@ -8,7 +8,7 @@ use super::hosts::{self, BadLine, Host};
 use crate::os::interfaces::host_name;
 use crate::os::socket::canonical;
 use crate::via::error::{Error, ErrorKind, Result, warn_once};
-use crate::via::settings::configuration_file;
+use crate::via::settings::{configuration_file, expand_home};
 
 #[derive(Debug)]
 pub(crate) struct Names {
@@ -20,52 +20,71 @@ pub(crate) struct Names {
 impl Names {
     /// Without a path, the user's own hosts file is read if there is one.
     pub(crate) fn load(config: &DeviceConfig, path: Option<&Path>) -> Result<Self> {
-        // Programs from Windows pass a fixed path, which means nothing here.
-        let foreign = path.filter(|path| path.to_string_lossy().contains('\\') && !path.exists());
-        if let Some(path) = foreign {
+        let (own, port) = (config.host, config.host.port());
+        if let Some(path) = path.filter(|path| !path.as_os_str().is_empty()) {
+            // Programs from Windows pass a fixed path, which means nothing here.
+            if path.exists() || !path.to_string_lossy().contains('\\') {
+                let path = expand_home(path).unwrap_or_else(|| path.into());
+                return Ok(Self { own, hosts: hosts::read(&path, port, BadLine::Fails)? });
+            }
             warn_once!("the hosts file {} does not exist, and is ignored", path.display());
         }
-        let named = path
-            .filter(|path| foreign.is_none() && !path.as_os_str().is_empty())
-            .map(Path::to_owned);
-        let bad_line = if named.is_some() { BadLine::Fails } else { BadLine::Warns };
-        let path = named.or_else(|| configuration_file("hosts").filter(|path| path.exists()));
-        let hosts =
-            path.map_or(Ok(Vec::new()), |path| hosts::read(&path, config.host.port(), bad_line))?;
-        Ok(Self { own: config.host, hosts })
+        let hosts = match configuration_file("hosts") {
+            Some(path) if path.exists() => hosts::read(&path, port, BadLine::Warns)?,
+            _ => Vec::new(),
+        };
+        Ok(Self { own, hosts })
     }
 
-    /// A host's addresses, those of the NIC's own family first. There is at least one.
-    pub(crate) fn resolve(&self, name: &str) -> Result<Vec<SocketAddr>> {
-        let name = name.trim();
-        let listed = |matches: &dyn Fn(&str) -> bool| -> Vec<_> {
-            self.hosts
-                .iter()
-                .filter(|host| host.names.iter().any(|known| matches(known)))
-                .map(|host| host.address)
-                .collect()
+    /// A host's addresses, those of the NIC's own family first. There is at least one. A port in
+    /// `text` wins over one in the hosts file.
+    pub(crate) fn resolve(&self, text: &str) -> Result<Vec<SocketAddr>> {
+        let Some((name, port)) = hosts::split_port(text.trim()) else {
+            return Err(failure(format!(
+                "{text:?} is not a host; write a name or an IP address, with :port from 1 to 65535 if needed"
+            )));
         };
-        let mut found = listed(&|known| same_name(known, name));
-        if found.is_empty() {
-            found = listed(&|known| same_name(short(known), name));
-        }
-        if found.is_empty() {
-            found.extend(hosts::parse_address(name, self.own.port()));
-        }
-        if found.is_empty() {
-            found = self.ask_system(name)?;
-        }
+        let mut found = self.find(name)?;
         // Many systems give their own name a loopback address, which means nothing to other hosts.
-        if same_name(short(name), short(&host_name())) && !same_name(name, "localhost") {
-            found
-                .iter_mut()
-                .filter(|address| address.ip().is_loopback())
-                .for_each(|address| *address = self.own_at(address.port()));
+        let is_own_name = same_name(first_label(name), first_label(&host_name()))
+            && !same_name(name, "localhost");
+        for address in &mut found {
+            if is_own_name && address.ip().is_loopback() {
+                *address = self.own_at(address.port());
+            }
+            if let Some(port) = port {
+                address.set_port(port);
+            }
         }
         found.sort_by_key(|address| address.is_ipv4() != self.own.is_ipv4());
         let mut seen = rustc_hash::FxHashSet::default();
         found.retain(|address| seen.insert(*address));
         Ok(found)
+    }
+
+    fn find(&self, name: &str) -> Result<Vec<SocketAddr>> {
+        let listed = self.listed_as(name);
+        if !listed.is_empty() {
+            return Ok(listed);
+        }
+        if let Some(address) = hosts::parse_ip(name, self.own.port()) {
+            return Ok(vec![address]);
+        }
+        let all_names = self.hosts.iter().flat_map(|host| &host.names);
+        let mut namesakes = all_names.filter(|known| same_name(first_label(known), name));
+        let Some(first) = namesakes.next() else { return self.ask_system(name) };
+        let listed = self.listed_as(first);
+        match namesakes.find(|other| self.listed_as(other).iter().any(|it| !listed.contains(it))) {
+            Some(other) => Err(failure(format!(
+                "the host name {name:?} may mean {first} or {other} in the hosts file; give the whole name"
+            ))),
+            None => Ok(listed),
+        }
+    }
+
+    fn listed_as(&self, name: &str) -> Vec<SocketAddr> {
+        let has_name = |host: &&Host| host.names.iter().any(|known| same_name(known, name));
+        self.hosts.iter().filter(has_name).map(|host| host.address).collect()
     }
 
     fn own_at(&self, port: u16) -> SocketAddr {
@@ -75,15 +94,25 @@ impl Names {
     }
 
     fn ask_system(&self, name: &str) -> Result<Vec<SocketAddr>> {
-        let with_port =
-            name.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
-        let (host, port) = with_port.unwrap_or((name, self.own.port()));
-        let found =
-            (host, port).to_socket_addrs().map(|found| found.map(canonical).collect::<Vec<_>>());
-        match found {
-            Ok(found) if !found.is_empty() => Ok(found),
-            _ if same_name(short(host), short(&host_name())) => Ok(vec![self.own_at(port)]),
-            _ => Err(Error::new(ErrorKind::NameService, format!("the host name {name:?} is not in the hosts file, and the system cannot resolve it")).logged()),
+        // The C library would read 10.0.0.010 as 10.0.0.8, and 10.1.2 as 10.1.0.2.
+        if name.contains('.') && name.chars().all(|c| c.is_ascii_digit() || c == '.') {
+            return Err(failure(format!(
+                "{name:?} is not an IP address; write four numbers up to 255, without leading zeros"
+            )));
+        }
+        let mut found = Vec::new();
+        if let Ok(addresses) = (name, self.own.port()).to_socket_addrs() {
+            found.extend(addresses.map(canonical));
+        }
+        let own_name = host_name();
+        if !found.is_empty() {
+            Ok(found)
+        } else if same_name(name, &own_name) || same_name(name, first_label(&own_name)) {
+            Ok(vec![self.own])
+        } else {
+            Err(failure(format!(
+                "the host name {name:?} is not in the hosts file, and the system cannot resolve it"
+            )))
         }
     }
 
@@ -103,10 +132,14 @@ impl Names {
     }
 }
 
+fn failure(text: String) -> Error {
+    Error::new(ErrorKind::NameService, text).logged()
+}
+
 fn same_name(a: &str, b: &str) -> bool {
     a.trim_end_matches('.').to_lowercase() == b.trim_end_matches('.').to_lowercase()
 }
 
-fn short(name: &str) -> &str {
+fn first_label(name: &str) -> &str {
     name.split('.').next().unwrap_or(name)
 }

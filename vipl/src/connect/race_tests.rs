@@ -9,7 +9,6 @@ use super::address::{Address, Discriminator};
 use super::backlog::Backlog;
 use super::device::DeviceConfig;
 use super::id::{Id, new_id};
-use super::key::Key;
 use super::manager::ConnectionManager;
 use super::request::{Command, ConnectParams, Connection, Mode};
 use crate::os::poller::Poller;
@@ -17,7 +16,7 @@ use crate::transport::RecordFlags;
 use crate::via::attributes::{Transport, Transports, ViAttributes};
 use crate::via::error::Result;
 use crate::via::handle::Handle;
-use crate::via::settings::Settings;
+use crate::via::settings::{Overrides, Secret, Settings};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const SEEDS: u64 = 40;
@@ -42,7 +41,7 @@ impl End {
     fn new(transports: Transports, host: SocketAddr, job: &str) -> Self {
         let settings = Settings {
             rails: None,
-            overrides: Default::default(),
+            overrides: Overrides { key: Some(Secret([7; 16].into())), ..Overrides::default() },
             transports,
             device: None,
             port: host.port(),
@@ -63,8 +62,7 @@ impl End {
             launcher: None,
         };
         let poller = Poller::new().unwrap();
-        let mut manager = ConnectionManager::new(config, poller.clone());
-        manager.context().set_key(Key::from_secret(b"key"));
+        let manager = ConnectionManager::new(config, poller.clone());
         Self { manager, poller, backlog: None, attempt: None, outcome: None }
     }
 

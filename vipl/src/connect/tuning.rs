@@ -37,6 +37,9 @@ pub(super) const MOST_STRETCH: u32 = 8;
 /// The same for `OVERLOAD_SLACK`, which a user sits through.
 pub(super) const MOST_SLACK_STRETCH: u32 = 4;
 
+/// For what gives no event and may last long, such as a port that another program holds.
+pub(super) const SLOW_RETRY: Duration = ms(500);
+
 // Rendezvous on one host
 
 /// A binding outlasts its last waiter by this long, so that a program which waits in a loop loses

@@ -27,7 +27,7 @@ pub use self::api::disconnect::{begin_disconnect, disconnect, poll_disconnected}
 pub use self::api::host_info::{HostInfo, host_info};
 pub use self::api::listen::{
     RequestInfo, close_listener, connect_wait, forget_listener_waker, listen, listener_event,
-    listener_poll, listener_wait, reject,
+    listener_poll, listener_reachable, listener_wait, reject,
 };
 pub use self::api::memory::{
     Memory, allocate, deregister, free, query_memory, register, set_memory_attributes,

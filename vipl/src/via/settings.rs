@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fmt};
 
@@ -54,14 +54,15 @@ pub const SETTINGS: &[Setting] = &[
         default: "~/.config/vipl/key",
         help: "the key that admits peers from other hosts",
         parse: |settings, value| {
-            settings.key_file = Some(value.into());
+            let path = expand_home(Path::new(value));
+            settings.key_file = Some(path.ok_or("a path without ~, as HOME is not set")?);
             Ok(())
         },
     },
     Setting {
         name: "VIPL_JOB",
         default: "none",
-        help: "only processes with the same value can connect; @launcher takes the launcher's job",
+        help: "only processes with the same value can connect; unset, a launcher's jobs stay apart",
         parse: |settings, value| {
             settings.job = squeezed(value);
             Ok(())
@@ -243,12 +244,26 @@ impl Settings {
     }
 }
 
-/// The path of a file in the user's configuration folder, if there is one.
+fn home_directory() -> Option<PathBuf> {
+    env::home_dir().filter(|home| home.is_absolute())
+}
+
+/// Replaces a leading `~/`, which no shell has done if the path comes from a unit file or from code.
+/// `None` if there is no home directory to put there.
+pub(crate) fn expand_home(path: &Path) -> Option<PathBuf> {
+    match path.strip_prefix("~") {
+        Ok(rest) => Some(home_directory()?.join(rest)),
+        Err(_) => Some(path.into()),
+    }
+}
+
+/// The path of a file in the user's configuration directory, if there is one.
 pub(crate) fn configuration_file(name: &str) -> Option<PathBuf> {
-    let named = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let folder = named
-        .or_else(|| Some(env::home_dir().filter(|home| home.is_absolute())?.join(".config")))?;
-    Some(folder.join("vipl").join(name))
+    let directory = match env::var_os("XDG_CONFIG_HOME").map(PathBuf::from) {
+        Some(named) if named.is_absolute() => named,
+        _ => home_directory()?.join(".config"),
+    };
+    Some(directory.join("vipl").join(name))
 }
 
 /// A value without its letter case and spaces.

@@ -33,6 +33,11 @@ impl StreamListener {
         Ok(Self { nic: nic.clone(), listener, accepting: Vec::new(), waiter: Waiter::default() })
     }
 
+    /// Fails if only this host can connect. See [`Listener::check_reachable`].
+    pub fn check_reachable(&self) -> Result<()> {
+        self.listener.check_reachable()
+    }
+
     /// Waits for a client.
     pub fn accept(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Stream> {
         block_until(deadline_after(timeout.into()), |waker| self.poll(&Context::from_waker(waker)))

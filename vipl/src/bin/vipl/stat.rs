@@ -60,6 +60,7 @@ fn to_json(process: &ProcessReport) -> Value {
         "job": or_null(&process.job),
         "waiting": process.waiting.iter().map(|text| unquoted(text)).collect::<Value>(),
         "vis": process.vis.iter().map(vi_to_json).collect::<Value>(),
+        "port_failure": or_null(&process.port_failure),
         "key_fingerprint": or_null(&process.key),
     })
 }
@@ -108,6 +109,9 @@ fn print(process: &ProcessReport) -> std::io::Result<()> {
     };
     let key = if process.key.is_empty() { String::new() } else { format!(", key {}", process.key) };
     table::line(format!("{name} on {}, {}, {job}{key}", process.nic, process.host))?;
+    if !process.port_failure.is_empty() {
+        table::line(format!("  other hosts cannot connect: {}", process.port_failure))?;
+    }
     process
         .waiting
         .iter()

@@ -16,7 +16,7 @@ use crate::connect::descriptors::Permit;
 use crate::connect::id::Id;
 use crate::connect::message::{Packet, Refusal};
 use crate::connect::overload;
-use crate::connect::rendezvous::name::{Whose, attempt_subject, binding_name};
+use crate::connect::rendezvous::name::{Whose, attempt_subjects, binding_name};
 use crate::connect::request::{ConnectParams, Connection, Mode};
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::{
@@ -32,9 +32,8 @@ pub(crate) struct Outgoing {
     identity: Identity,
     stage: Stage,
     search: Search,
-    /// A client has none.
-    binding: Option<OwnBinding>,
-    port_is_open: bool,
+    /// A client has none. A second one is for visitors, and is bound only after the first.
+    bindings: Vec<OwnBinding>,
     /// When a client stops waiting for a host that is up, and whether it has had a socket yet.
     gives_up_at: Instant,
     has_had_socket: bool,
@@ -62,18 +61,21 @@ impl Outgoing {
         connectors: &Connectors,
         id: Id,
         params: ConnectParams,
-        port_is_open: bool,
     ) -> Result<Self> {
         let (vi, mode) = (params.vi, params.mode.name());
         let span = debug_span!("outgoing", id, %vi, mode, to = %params.remote);
         debug!(parent: &span, from = %params.local, "started");
         let search = Search::new(cx, connectors, id, &params);
-        let binding = (!matches!(params.mode, Mode::Client)).then(|| {
-            let names_host = matches!(params.mode, Mode::Peer) && search.local_name().is_none();
-            let subject = attempt_subject(&params, &cx.config.settings.job, Whose::Ours);
-            let from = names_host.then(|| params.remote.host.ip());
-            OwnBinding::new(binding_name(cx.config.host.port(), &subject, from))
-        });
+        let mut bindings = Vec::new();
+        if !matches!(params.mode, Mode::Client) {
+            let from = match params.mode {
+                Mode::Peer if search.local_name().is_none() => Some(params.remote.host.ip()),
+                _ => None,
+            };
+            for subject in attempt_subjects(&cx.config, &params, Whose::Ours) {
+                bindings.push(OwnBinding::new(binding_name(cx.config.host.port(), &subject, from)));
+            }
+        }
         Ok(Self {
             id,
             params,
@@ -81,8 +83,7 @@ impl Outgoing {
             stage: Stage::Behind,
             gives_up_at: search.hold_until() + OVERLOAD_SLACK,
             search,
-            binding,
-            port_is_open,
+            bindings,
             has_had_socket: false,
             overdue_since: None,
             is_withdrawn: false,
@@ -100,7 +101,11 @@ impl Outgoing {
 
     /// Whether both ends have the same address, so that the one who binds would reach itself.
     pub(crate) fn is_symmetric(&self) -> bool {
-        self.binding.as_ref().is_some_and(|it| Some(it.name()) == self.search.local_name())
+        self.bindings.first().is_some_and(|it| Some(it.name()) == self.search.local_name())
+    }
+
+    fn is_client(&self) -> bool {
+        matches!(self.params.mode, Mode::Client)
     }
 
     /// It is this attempt's turn.
@@ -158,13 +163,17 @@ impl Outgoing {
 
     /// The connections that have come to its binding.
     pub(crate) fn accept(&mut self, cx: &mut Context) -> Result<Vec<(Socket, Permit)>> {
-        self.binding.as_mut().map_or(Ok(Vec::new()), |binding| binding.accept(cx))
+        let mut sockets = Vec::new();
+        for binding in &mut self.bindings {
+            binding.accept(cx, &mut sockets)?;
+        }
+        Ok(sockets)
     }
 
     /// Gives back what it holds of the device.
     pub(crate) fn finish(self, cx: &mut Context, connectors: &mut Connectors) {
         self.search.leave_connector(cx, connectors);
-        if let Some(binding) = self.binding {
+        for binding in self.bindings {
             binding.release(cx);
         }
         cx.forget(self.id);
@@ -184,11 +193,13 @@ impl Outgoing {
         }
     }
 
-    fn visibility(&self) -> Visibility {
-        match self.binding.as_ref().is_some_and(OwnBinding::is_bound) {
-            false => Visibility::Hidden,
-            true if self.port_is_open => Visibility::ToAll,
-            true => Visibility::ToThisHost,
+    fn visibility(&self, cx: &Context) -> Visibility {
+        if !self.bindings.first().is_some_and(OwnBinding::is_bound) {
+            Visibility::Hidden
+        } else if cx.port_is_open {
+            Visibility::ToAll
+        } else {
+            Visibility::ToThisHost
         }
     }
 
@@ -203,7 +214,7 @@ impl Outgoing {
         if self.is_withdrawn {
             return Err(Error::state("the attempt was withdrawn"));
         }
-        let visibility = self.visibility();
+        let visibility = self.visibility(cx);
         let step = match (event, &mut self.stage) {
             (Some(PortEvent::Greeted(greeted)), Stage::Searching) => {
                 self.on_greeting(cx, *greeted)?
@@ -226,10 +237,17 @@ impl Outgoing {
     }
 
     fn check_time(&mut self, cx: &mut Context, connectors: &Connectors) -> Result<()> {
-        let is_client = self.binding.is_none();
+        let is_client = self.is_client();
         let is_over = self.params.deadline.is_some_and(|deadline| cx.now >= deadline);
         if is_over || (is_client && cx.now >= self.gives_up_at) {
-            let obstacle = self.obstacle(cx, connectors);
+            let mut obstacle = self.obstacle(cx, connectors);
+            // A handshake that is under way is silent whether or not there is a waiter.
+            if matches!(self.stage, Stage::Handshaking(_))
+                && obstacle == Obstacle::NoWaiter
+                && !self.search.has_found_no_waiter()
+            {
+                obstacle = Obstacle::Unfinished;
+            }
             let is_worth_waiting = match obstacle {
                 Obstacle::NoGreeting { since } => cx.now < since + OVERLOAD_SLACK,
                 Obstacle::HungUp | Obstacle::NoReply | Obstacle::NoWaiter | Obstacle::OtherUser => {
@@ -253,33 +271,47 @@ impl Outgoing {
         now < *self.overdue_since.get_or_insert(now) + more
     }
 
-    fn search(&mut self, cx: &mut Context, connectors: &mut Connectors) -> Result<()> {
-        let change = self.binding.as_mut().map_or(Ok(Change::None), |it| it.bind(cx, self.id))?;
-        match change {
-            Change::Bound => self.search.on_bound(cx.now),
-            Change::Conflict if matches!(self.params.mode, Mode::Peer) && !self.is_symmetric() => {
-                warn_once!(
-                    "several processes make the same peer request as {}, and the peer connects to one of them; set VIPL_JOB to keep jobs apart",
-                    self.params.local
-                )
-            }
-            _ => {}
-        }
-        let visibility = self.visibility();
-        if visibility != Visibility::Hidden {
-            if matches!(self.params.mode, Mode::Resume { initiates: false, .. }) {
-                return Ok(());
-            } else if self.is_symmetric() {
-                // The only other place for the peer is behind a port that another user holds.
-                if visibility == Visibility::ToThisHost && self.search.prefers_local() {
-                    return self.search.try_port(cx, connectors, &self.params, visibility);
+    fn bind(&mut self, cx: &mut Context) -> Result<()> {
+        let is_symmetric = self.is_symmetric();
+        for (place, binding) in self.bindings.iter_mut().enumerate() {
+            match binding.bind(cx, self.id)? {
+                Change::Bound => {
+                    if is_symmetric {
+                        self.search.skip_own_name();
+                    }
+                    self.search.on_bound(cx.now);
                 }
-                self.search.leave_connector(cx, connectors);
-                return Ok(());
+                Change::Conflict
+                    if place == 0 && matches!(self.params.mode, Mode::Peer) && !is_symmetric =>
+                {
+                    warn_once!(
+                        "several processes make the same peer request as {}, and the peer connects to one of them; set VIPL_JOB to keep jobs apart",
+                        self.params.local
+                    )
+                }
+                Change::Conflict | Change::None => {}
             }
+            if !binding.is_bound() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn search(&mut self, cx: &mut Context, connectors: &mut Connectors) -> Result<()> {
+        self.bind(cx)?;
+        let visibility = self.visibility(cx);
+        if visibility != Visibility::Hidden
+            && matches!(self.params.mode, Mode::Resume { initiates: false, .. })
+        {
+            return Ok(());
         }
         if let Some(socket) = self.search.try_name(cx, visibility)? {
             self.begin_local(cx, connectors, socket);
+            return Ok(());
+        }
+        if !self.search.has_use_for_port(visibility) {
+            self.search.leave_connector(cx, connectors);
             return Ok(());
         }
         if !self.search.is_exhausted(cx.now) {
@@ -308,7 +340,9 @@ impl Outgoing {
     fn on_greeting(&mut self, cx: &mut Context, greeted: Greeted) -> Result<Step> {
         let (Greeted { socket, packet, overtaken }, holds) = (greeted, self.search.holds(cx.now));
         debug!(overtaken, "greeted at the port");
-        let handshake = self.identity.remote_handshake(cx, &self.params, holds, overtaken)?;
+        let subjects = self.search.subjects_at_port(cx);
+        let handshake =
+            self.identity.remote_handshake(cx, &self.params, holds, subjects, overtaken)?;
         let mut exchange = Exchange::new(self.id, socket, handshake, cx.now);
         let step = exchange.on_packet(cx, &self.params, &packet);
         self.note_socket(cx.now);
@@ -358,18 +392,14 @@ impl Outgoing {
         family: Family,
     ) -> Result<()> {
         let is_fallback = family == Family::Tcp && self.search.prefers_local();
-        let is_own_name = self.is_symmetric() && self.visibility() != Visibility::Hidden;
-        if is_fallback
-            && !is_own_name
-            && let Some(socket) = self.search.try_name_now(cx)?
-        {
+        if is_fallback && let Some(socket) = self.search.try_name_now(cx)? {
             self.begin_local(cx, connectors, socket);
         } else if let Stage::Handshaking(exchange) = &mut self.stage {
             debug!("request sent");
             // A failure shows at the next read.
             exchange.send(packet);
             self.search.leave_connector(cx, connectors);
-            if self.binding.is_none() {
+            if let Mode::Client = self.params.mode {
                 exchange.release_permit();
             }
         }
@@ -403,9 +433,7 @@ impl Outgoing {
             }
             End::HungUp => (Obstacle::HungUp, Duration::ZERO),
             End::Refused(Refusal::NoWaiter, _) => (Obstacle::NoWaiter, Duration::ZERO),
-            End::Refused(Refusal::Retry, _) if self.binding.is_none() => {
-                (Obstacle::Busy, Duration::ZERO)
-            }
+            End::Refused(Refusal::Retry, _) if self.is_client() => (Obstacle::Busy, Duration::ZERO),
             End::Refused(Refusal::Retry, _) => (Obstacle::NoWaiter, CROSSED_RETRY),
             End::Refused(Refusal::WrongKey, _) if is_fallback => {
                 (Obstacle::OtherUser, Duration::ZERO)
@@ -417,7 +445,7 @@ impl Outgoing {
             End::Foreign(foreign) => return Err(obstacle::foreign(&self.params, foreign)),
             End::Failed(error) => return Err(error),
         };
-        let visibility = self.visibility();
+        let visibility = self.visibility(cx);
         self.search.on_miss(cx, connectors, (family, obstacle, pause), visibility);
         Ok(())
     }

@@ -203,7 +203,6 @@ impl Exchange {
         {
             return None;
         }
-        cx.check_jobs(params.mode, &extension);
         let peer = Peer {
             address: params.remote.clone(),
             route: params.remote.host,

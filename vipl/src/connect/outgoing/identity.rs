@@ -5,8 +5,7 @@ use std::time::Duration;
 use crate::connect::address::to_ipv6;
 use crate::connect::context::Context;
 use crate::connect::handshake::ClientHandshake;
-use crate::connect::message::{Attributes, Origin, Preamble, Request};
-use crate::connect::rendezvous::name::{Whose, attempt_subject};
+use crate::connect::message::{Attributes, Origin, Preamble, Request, Subject};
 use crate::connect::request::{ConnectParams, Mode};
 use crate::os;
 use crate::via::attributes::Transports;
@@ -71,17 +70,19 @@ impl Identity {
         cx: &mut Context,
         params: &ConnectParams,
         holds: Holds,
+        subjects: &[Subject],
         overtaken: usize,
     ) -> Result<ClientHandshake> {
         let names_host = matches!(params.mode, Mode::Peer);
         let mut preamble = Preamble {
-            subject: attempt_subject(params, &cx.config.settings.job, Whose::Theirs),
+            subjects: Default::default(),
             nonce: random()?,
             hold_ms: milliseconds(holds.at_port).into(),
             names_host: names_host.into(),
             hosts: Default::default(),
             overtaken: overtaken.try_into().unwrap_or(u8::MAX),
         };
+        preamble.subjects[..subjects.len()].copy_from_slice(subjects);
         if names_host {
             let own = cx.config.host.ip();
             let mut others: Vec<_> = cx.addresses().iter().filter(|it| it.ip != own).collect();
@@ -93,6 +94,7 @@ impl Identity {
         }
         let transports = cx.network_transports()?;
         let request = self.request(cx, params, transports, holds);
-        Ok(ClientHandshake::remote(request, cx.key()?, &preamble))
+        let key = cx.key.loaded().expect("the port is dialled only once the key is loaded");
+        Ok(ClientHandshake::remote(request, key.clone(), &preamble))
     }
 }

@@ -15,6 +15,9 @@ pub(super) enum Obstacle {
     /// Earlier requests of this process go first.
     Queued,
     NoDescriptors,
+    ReadingKey,
+    /// The time ran out before the other end said whether there is a waiter.
+    Unfinished,
     /// Nothing comes back from the host.
     NoAnswer,
     /// The system will not send to it, for this reason.
@@ -46,6 +49,8 @@ impl Obstacle {
         match self {
             Self::Queued => "earlier requests go first",
             Self::NoDescriptors => "this process is out of file descriptors",
+            Self::ReadingKey => "the key file is being read",
+            Self::Unfinished => "the handshake is under way",
             Self::NoAnswer => "the host does not answer",
             Self::Unreachable(_) => "the host is unreachable",
             Self::Refused => "nobody waits there yet, or a firewall rejects the port",
@@ -75,6 +80,16 @@ impl Obstacle {
             Self::NoDescriptors => {
                 Error::system("connect", &io::Error::from_raw_os_error(libc::EMFILE))
             }
+            Self::ReadingKey => host_failure(
+                params,
+                ErrorKind::Timeout,
+                "the key file is still being read; its file system may hang",
+            ),
+            Self::Unfinished => failure(
+                params,
+                ErrorKind::Timeout,
+                "the time ran out during the handshake; the other end may be stopped or overloaded",
+            ),
             Self::NoAnswer => host_failure(
                 params,
                 ErrorKind::Timeout,
@@ -99,13 +114,18 @@ impl Obstacle {
                 absent,
                 "it keeps hanging up; it may be out of file descriptors (ulimit -n), so see its log",
             ),
-            Self::NoWaiter if absent == ErrorKind::Timeout => {
-                failure(params, absent, "the peer did not ask in time")
-            }
+            Self::NoWaiter if absent == ErrorKind::Timeout => failure(
+                params,
+                absent,
+                format_args!("the peer did not ask in time{}", job_note(cx)),
+            ),
             Self::NoWaiter => failure(
                 params,
                 absent,
-                "nobody waits there; check that both ends have the same user, VIPL_PORT and VIPL_JOB",
+                format_args!(
+                    "nobody waits there; check that both ends have the same user, VIPL_PORT and VIPL_JOB{}",
+                    job_note(cx)
+                ),
             ),
             Self::OtherUser => host_failure(
                 params,
@@ -121,6 +141,16 @@ impl Obstacle {
                 failure(params, ErrorKind::Timeout, "it neither accepted nor rejected in time")
             }
         }
+    }
+}
+
+/// For a request that may have missed its peer only because a launcher started the two apart.
+fn job_note(cx: &Context) -> String {
+    match &cx.config.launcher {
+        Some(job) if cx.config.settings.job.is_empty() => {
+            format!("; this process of {job} meets another job only if both set one VIPL_JOB")
+        }
+        _ => String::new(),
     }
 }
 

@@ -75,12 +75,15 @@ impl OwnBinding {
         }
     }
 
-    pub(super) fn accept(&mut self, cx: &mut Context) -> Result<Vec<(Socket, Permit)>> {
-        let mut sockets = Vec::new();
+    pub(super) fn accept(
+        &mut self,
+        cx: &mut Context,
+        into: &mut Vec<(Socket, Permit)>,
+    ) -> Result<()> {
         if let State::Bound { acceptor, .. } = &mut self.state {
-            acceptor.accept_local(cx, &mut sockets)?;
+            acceptor.accept_local(cx, into)?;
         }
-        Ok(sockets)
+        Ok(())
     }
 
     pub(super) fn release(self, cx: &mut Context) {

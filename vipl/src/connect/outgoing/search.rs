@@ -3,6 +3,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::connector::{Connectors, PortFailure};
@@ -13,11 +14,14 @@ use crate::connect::address::with_zone;
 use crate::connect::context::Context;
 use crate::connect::descriptors::{NotOpened, Purpose};
 use crate::connect::id::Id;
-use crate::connect::rendezvous::name::{Whose, attempt_subject, binding_name};
+use crate::connect::key::IfMissing;
+use crate::connect::message::Subject;
+use crate::connect::rendezvous::name::{Whose, attempt_subjects, binding_name};
 use crate::connect::rendezvous::watch::BindingWatch;
 use crate::connect::request::{ConnectParams, Mode};
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::*;
+use crate::os::park::Deadline;
 use crate::os::socket::{Socket, is_exhaustion};
 use crate::transport::shm::Side;
 use crate::via::attributes::Transport;
@@ -26,12 +30,18 @@ use crate::via::error::{Error, ErrorKind, Result};
 pub(super) struct Search {
     id: Id,
     mode: Mode,
-    /// The waiter's port, and its name if it is on this host.
+    /// The waiter's port.
     port: SocketAddr,
-    local_name: Option<String>,
+    /// A binding with any of these will do.
+    subjects: Vec<Subject>,
+    /// The names of those bindings, if the waiter is on this host.
+    local_names: Vec<String>,
+    /// Both ends have one address, and we have bound the first of the names ourselves.
+    skips_own_name: bool,
     route: Route,
     port_try: PortTry,
     started: Instant,
+    deadline: Deadline,
     hold_until: Instant,
     /// When the last try ended, and how.
     last_miss: (Instant, Obstacle),
@@ -90,24 +100,56 @@ impl Search {
                 port_try = PortTry::At(hold_until.min(now + PORT_FALLBACK.min(time / 4)));
             }
         }
-        let subject = attempt_subject(params, &cx.config.settings.job, Whose::Theirs);
+        let subjects = attempt_subjects(&cx.config, params, Whose::Theirs);
+        let mut local_names = Vec::new();
+        if is_local {
+            local_names.extend(subjects.iter().map(|it| binding_name(remote.port(), it, None)));
+        }
         Self {
             id,
             mode: params.mode,
             port,
-            local_name: is_local.then(|| binding_name(remote.port(), &subject, None)),
+            subjects,
+            local_names,
+            skips_own_name: false,
             route,
             port_try,
             started: now,
+            deadline: params.deadline,
             hold_until,
-            last_miss: (now, if is_local { Obstacle::NoWaiter } else { Obstacle::NoAnswer }),
+            last_miss: (now, if is_local { Obstacle::Unfinished } else { Obstacle::NoAnswer }),
             misses: 0,
             was_parked: false,
         }
     }
 
     pub(super) fn local_name(&self) -> Option<&str> {
-        self.local_name.as_deref()
+        self.local_names.first().map(String::as_str)
+    }
+
+    pub(super) fn skip_own_name(&mut self) {
+        self.skips_own_name = true;
+    }
+
+    /// If our own port is not open, the first subject may find a waiter of the user who holds it.
+    pub(super) fn subjects_at_port(&self, cx: &Context) -> &[Subject] {
+        &self.subjects[usize::from(self.skips_own_name && cx.port_is_open)..]
+    }
+
+    /// False if a connection to the port could only lead back to us, or to a name that we try anyway.
+    pub(super) fn has_use_for_port(&self, visibility: Visibility) -> bool {
+        if !self.skips_own_name {
+            true
+        } else if self.prefers_local() {
+            visibility != Visibility::ToAll
+        } else {
+            self.subjects.len() > 1
+        }
+    }
+
+    /// Whether the last try has shown that nobody waits.
+    pub(super) fn has_found_no_waiter(&self) -> bool {
+        self.last_miss.1 == Obstacle::NoWaiter
     }
 
     /// Whether a connection through the port is only a fallback.
@@ -129,6 +171,12 @@ impl Search {
             // The hold may have gone by in our own queue.
             hold = hold.max(BINDING_LINGER);
         }
+        // Only a refusal proves that nobody waits, so the first must come before the timeout.
+        if let Some(deadline) = self.deadline
+            && !self.has_found_no_waiter()
+        {
+            hold = hold.min(deadline.saturating_duration_since(now) / 2);
+        }
         // Shared memory must win if a waiter of our own user comes meanwhile.
         Holds {
             at_port: if self.prefers_local() { Duration::ZERO } else { hold },
@@ -141,6 +189,7 @@ impl Search {
         match self.route {
             Route::Local { .. } if cx.descriptors.is_waiting(self.id) => Obstacle::NoDescriptors,
             Route::Local { .. } => obstacle,
+            Route::Port if cx.key.is_awaited_by(self.id) => Obstacle::ReadingKey,
             Route::Port => {
                 let connector = connectors.find(self.port);
                 connector.and_then(|it| it.obstacle(cx, self.id, since)).unwrap_or(obstacle)
@@ -155,18 +204,16 @@ impl Search {
         visibility: Visibility,
     ) -> Result<Option<HandshakeSocket>> {
         let (is_client, backoff) = (self.is_client(), self.backoff());
-        let (Route::Local { next_try, watch }, Some(name)) = (&mut self.route, &self.local_name)
-        else {
-            return Ok(None);
-        };
+        let Route::Local { next_try, watch } = &mut self.route else { return Ok(None) };
+        let names = &self.local_names[usize::from(self.skips_own_name)..];
         if cx.now < *next_try && !watch.is_active() {
             cx.timers.set(self.id, *next_try);
             return Ok(None);
         }
-        let (mut tried, mut pause) = (connect_to_name(cx, self.id, name)?, WATCHED_RETRY);
+        let (mut tried, mut pause) = (connect_to_any(cx, self.id, names)?, WATCHED_RETRY);
         if matches!(tried, Tried::Absent) && cx.now < self.hold_until {
-            pause = watch.renew(cx, name, self.id).min(self.hold_until - cx.now);
-            tried = connect_to_name(cx, self.id, name)?;
+            pause = watch.renew(cx, &names[0], self.id).min(self.hold_until - cx.now);
+            tried = connect_to_any(cx, self.id, names)?;
         }
         let (pause, obstacle) = match tried {
             Tried::Connected(socket) => {
@@ -192,12 +239,11 @@ impl Search {
     /// The port has shown that there is a waiter. It may be one of our own user's, which has just
     /// come.
     pub(super) fn try_name_now(&mut self, cx: &mut Context) -> Result<Option<HandshakeSocket>> {
-        let tried = self.local_name.as_ref().map(|name| connect_to_name(cx, self.id, name));
-        Ok(if let Some(Tried::Connected(socket)) = tried.transpose()? {
-            Some(socket)
-        } else {
-            None
-        })
+        let names = &self.local_names[usize::from(self.skips_own_name)..];
+        match connect_to_any(cx, self.id, names)? {
+            Tried::Connected(socket) => Ok(Some(socket)),
+            _ => Ok(None),
+        }
     }
 
     /// Queues for a connection to the port, if that is due.
@@ -208,22 +254,26 @@ impl Search {
         params: &ConnectParams,
         visibility: Visibility,
     ) -> Result<()> {
-        match self.port_try {
-            PortTry::Never | PortTry::UnderWay => {}
-            PortTry::At(at) if cx.now < at => cx.timers.set(self.id, at),
-            // Work on one host never makes a key.
-            PortTry::At(_) if self.prefers_local() && cx.existing_key().is_none() => {
-                self.plan_fallback(cx, connectors, visibility)
-            }
-            PortTry::At(_) if self.prefers_local() && !self.is_client() => {
+        let PortTry::At(due) = self.port_try else { return Ok(()) };
+        if cx.now < due {
+            cx.timers.set(self.id, due);
+            return Ok(());
+        }
+        let is_fallback = self.prefers_local();
+        if !is_fallback {
+            self.check_port(cx, params)?;
+        }
+        // Work on one host never makes a key.
+        match cx.key.poll(self.id, if is_fallback { IfMissing::Fail } else { IfMissing::Make }) {
+            Poll::Pending => {}
+            Poll::Ready(Err(_)) if is_fallback => self.plan_fallback(cx, connectors, visibility),
+            Poll::Ready(Err(error)) => return Err(error.logged()),
+            Poll::Ready(Ok(())) if is_fallback && !self.is_client() => {
                 self.park(cx, connectors, visibility)
             }
-            PortTry::At(_) => {
-                if !self.prefers_local() {
-                    self.check_port(cx, params)?;
-                }
+            Poll::Ready(Ok(())) => {
                 self.port_try = PortTry::UnderWay;
-                connectors.to(self.port).enqueue(cx, self.id, self.prefers_local());
+                connectors.to(self.port).enqueue(cx, self.id, is_fallback);
             }
         }
         Ok(())
@@ -231,7 +281,6 @@ impl Search {
 
     fn check_port(&self, cx: &mut Context, params: &ConnectParams) -> Result<()> {
         cx.network_transports()?;
-        cx.key().map_err(Error::logged)?;
         let why = match self.port {
             port if port.ip().is_unspecified() || port.port() == 0 => {
                 "that is not a host's address"
@@ -315,7 +364,7 @@ impl Search {
         visibility: Visibility,
     ) {
         let again = cx.now + (cx.now - self.started).max(PORT_FALLBACK);
-        if !self.is_client() && cx.loaded_key().is_some() {
+        if !self.is_client() && cx.key.loaded().is_some() {
             self.park(cx, connectors, visibility);
         } else if cx.now < self.hold_until {
             self.port_try = PortTry::At(again.min(self.hold_until));
@@ -350,7 +399,7 @@ impl Search {
             Some(code) if is_exhaustion(&io::Error::from_raw_os_error(code)) => {
                 return Err(Error::system("connect", &io::Error::from_raw_os_error(code)));
             }
-            Some(libc::ECONNREFUSED) if self.local_name.is_some() => Obstacle::NoWaiter,
+            Some(libc::ECONNREFUSED) if !self.local_names.is_empty() => Obstacle::NoWaiter,
             Some(libc::ECONNREFUSED) => Obstacle::Refused,
             Some(libc::ETIMEDOUT) => Obstacle::NoAnswer,
             None | Some(libc::ECONNRESET | libc::EPIPE | libc::ECONNABORTED) => Obstacle::HungUp,
@@ -418,6 +467,17 @@ enum Tried {
     /// The waiter's queue is full.
     Full,
     Later,
+}
+
+/// Tries the names in order, up to the first that is bound.
+fn connect_to_any(cx: &mut Context, id: Id, names: &[String]) -> Result<Tried> {
+    for name in names {
+        match connect_to_name(cx, id, name)? {
+            Tried::Absent => {}
+            tried => return Ok(tried),
+        }
+    }
+    Ok(Tried::Absent)
 }
 
 fn connect_to_name(cx: &mut Context, id: Id, name: &str) -> Result<Tried> {

@@ -24,6 +24,8 @@ use crate::via::error::{Error, Result, warn_once};
 pub(crate) struct Binding {
     id: Id,
     name: String,
+    /// A launcher's job binds this name for clients of no job. Other jobs may do the same.
+    is_for_visitors: bool,
     state: State,
     backlogs: VecDeque<Arc<Backlog>>,
     /// Authenticated requests for which there is no waiter yet, oldest first.
@@ -56,10 +58,17 @@ pub(crate) struct Served {
 }
 
 impl Binding {
-    pub(crate) fn new(id: Id, name: String, now: Instant) -> Self {
-        let (backlogs, held, last_served, idle_since) = Default::default();
-        let state = State::Unbound { not_before: now };
-        Self { id, name, state, backlogs, held, last_served, idle_since }
+    pub(crate) fn new(id: Id, name: String, is_for_visitors: bool, now: Instant) -> Self {
+        Self {
+            id,
+            name,
+            is_for_visitors,
+            state: State::Unbound { not_before: now },
+            backlogs: VecDeque::new(),
+            held: BTreeSet::new(),
+            last_served: None,
+            idle_since: None,
+        }
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -70,9 +79,18 @@ impl Binding {
         self.backlogs.push_back(backlog);
     }
 
-    /// The discriminator, escaped, if anyone waits on it.
+    /// The discriminator, escaped, if anyone waits on it. Only a waiter's first binding gives it.
     pub(crate) fn waited_on(&self) -> Option<String> {
+        if self.is_for_visitors {
+            return None;
+        }
         self.backlogs.front().map(|backlog| backlog.discriminator.to_string())
+    }
+
+    pub(crate) fn on_port_opened(&self) {
+        for backlog in &self.backlogs {
+            backlog.with(|contents| contents.port_failure = None);
+        }
     }
 
     /// Fails the current or next wait.

@@ -1,6 +1,8 @@
 //! This process's part of the shared port: it accepts connections while there is room for them,
 //! and runs the handoff of each.
 
+use std::task::{Poll, ready};
+
 use rustc_hash::FxHashMap;
 
 use super::acceptor::Accepted;
@@ -9,17 +11,20 @@ use super::handoff::{Handoff, HandoffStep};
 use super::port::Port;
 use crate::connect::context::Context;
 use crate::connect::id::{Id, new_id};
+use crate::connect::key::IfMissing;
 use crate::connect::message::Packet;
 use crate::connect::overload;
 use crate::connect::socket::HandshakeSocket;
-use crate::connect::tuning::{ACCEPT_REST, ACCEPTS_PER_TURN, EVICTION_GRACE};
+use crate::connect::tuning::{ACCEPT_REST, ACCEPTS_PER_TURN, EVICTION_GRACE, SLOW_RETRY};
 use crate::os::socket::Socket;
 use crate::via::attributes::Transport;
 use crate::via::error::{Error, Result, warn_once};
 
-#[derive(Default)]
 pub(crate) struct Gateway {
+    id: Id,
     port: Option<Port>,
+    /// Why the last try did not open the port.
+    failure: Option<Error>,
     /// The port is paused until a client leaves `admission`.
     awaits_room: bool,
     handoffs: FxHashMap<Id, Box<Handoff>>,
@@ -38,21 +43,67 @@ pub(crate) enum GatewayEvent {
 }
 
 impl Gateway {
-    /// Opens the port if it should be, and says whether it is open. That fails only if shared
-    /// memory cannot stand in.
-    pub(crate) fn open(&mut self, cx: &mut Context) -> Result<bool> {
+    pub(crate) fn new() -> Self {
+        Self {
+            id: new_id(),
+            port: None,
+            failure: None,
+            awaits_room: false,
+            handoffs: FxHashMap::default(),
+            admission: Admission::default(),
+        }
+    }
+
+    /// While the port is closed, this id is advanced when `open` is worth another call.
+    pub(crate) fn id(&self) -> Id {
+        self.id
+    }
+
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// Opens the port, unless it is open. That is pending while the key file is read.
+    pub(crate) fn open(&mut self, cx: &mut Context) -> Poll<Result<()>> {
+        if self.port.is_some() {
+            return Poll::Ready(Ok(()));
+        }
         let transports = cx.config.settings.transports;
-        if self.port.is_none() && transports.has_network() {
-            let ready = cx.network_transports().and_then(|_| cx.key());
-            match ready.and_then(|_| Port::open(cx, new_id())) {
-                Ok(port) => self.port = Some(port),
-                Err(error) if transports.has(Transport::Shm) => {
-                    warn_once!("only this host can connect: {error}")
+        if !transports.has_network() {
+            let why = "VIPL_TRANSPORTS allows only shared memory, so no port is open";
+            return Poll::Ready(Err(Error::resource(why)));
+        }
+        let opened = ready!(self.open_port(cx));
+        match opened {
+            Ok(port) => {
+                if self.failure.take().is_some() {
+                    tracing::info!("other hosts can now connect");
                 }
-                Err(error) => return Err(Error::resource(error.logged().to_string())),
+                self.port = Some(port);
+                cx.port_is_open = true;
+                Poll::Ready(Ok(()))
+            }
+            Err(error) => {
+                if transports.has(Transport::Shm) {
+                    warn_once!("only this host can connect: {error}");
+                } else {
+                    warn_once!("{error}");
+                }
+                // The kernel gives no event when a port becomes free.
+                if cx.key.loaded().is_some() {
+                    cx.timers.set(self.id, cx.now + SLOW_RETRY);
+                }
+                let error = Error::resource(error.to_string());
+                self.failure = Some(error.clone());
+                Poll::Ready(Err(error))
             }
         }
-        Ok(self.port.is_some())
+    }
+
+    fn open_port(&self, cx: &mut Context) -> Poll<Result<Port>> {
+        cx.network_transports()?;
+        ready!(cx.key.poll(self.id, IfMissing::Make))?;
+        Poll::Ready(Port::open(cx, self.id))
     }
 
     pub(crate) fn handoffs(&self) -> usize {

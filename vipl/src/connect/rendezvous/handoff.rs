@@ -12,7 +12,7 @@ use super::watch::BindingWatch;
 use crate::connect::context::{Context, Provoked};
 use crate::connect::descriptors::{NotOpened, Permit, Purpose};
 use crate::connect::id::Id;
-use crate::connect::message::{Foreign, Packet, Preamble, Refusal, VERSION, kind};
+use crate::connect::message::{Foreign, Packet, Preamble, Refusal, Subject, VERSION, kind};
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::{AUTHENTICATION, HOLD, REBIND, STEERING_EVIDENCE};
 use crate::os::socket::{Socket, is_congestion, is_exhaustion};
@@ -103,16 +103,21 @@ impl Handoff {
             );
             cx.warn_provoked(Provoked::Version, text);
         }
-        (packet.check().is_ok() && packet.kind == kind::PREAMBLE).then_some(())?;
+        if packet.check().is_err() || packet.kind != kind::PREAMBLE {
+            return None;
+        }
         let (preamble, port) = (packet.body::<Preamble>(), cx.config.host.port());
-        let name = |from| binding_name(port, &preamble.subject, from);
-        let names = if preamble.names_host == 0 || cx.is_this_host(from) {
-            vec![name(None)]
-        } else {
+        let mut hosts = vec![None];
+        if preamble.names_host != 0 && !cx.is_this_host(from) {
             let others = preamble.hosts.iter().map(|&ip| IpAddr::from(ip).to_canonical());
             let others = others.filter(|&ip| !ip.is_unspecified() && ip != from.ip());
-            [from.ip()].into_iter().chain(others).map(Some).map(name).collect()
-        };
+            hosts = [from.ip()].into_iter().chain(others).map(Some).collect();
+        }
+        let [first, second] = &preamble.subjects;
+        let mut names: Vec<_> = hosts.iter().map(|&host| binding_name(port, first, host)).collect();
+        if *second != Subject::default() {
+            names.extend(hosts.iter().map(|&host| binding_name(port, second, host)));
+        }
         let hold = HOLD.min(Duration::from_millis(preamble.hold_ms.get().into()));
         Some(Wanted { preamble: packet, names, hold_until: cx.now + hold })
     }

@@ -5,31 +5,60 @@ use std::net::IpAddr;
 
 use sha2::{Digest, Sha256};
 
+use crate::connect::device::DeviceConfig;
+use crate::connect::launcher::LauncherJob;
 use crate::connect::message::Subject;
 use crate::connect::request::{ConnectParams, Mode};
 
+/// Whether the subjects are those that this process binds, or those at which it looks for a peer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Whose {
     Ours,
     Theirs,
 }
 
-/// The subject of the binding that one end of an attempt makes.
-pub(crate) fn attempt_subject(params: &ConnectParams, job: &str, whose: Whose) -> Subject {
+/// The subjects of one end of an attempt: one or two, the preferred one first.
+pub(crate) fn attempt_subjects(
+    config: &DeviceConfig,
+    params: &ConnectParams,
+    whose: Whose,
+) -> Vec<Subject> {
     let (local, remote) = (params.local.as_bytes(), params.remote.discriminator());
-    match (params.mode, whose) {
-        (Mode::Client, _) => waiter_subject(job, remote),
-        (Mode::Peer, Whose::Ours) => subject(&[job.as_bytes(), b"peer", local, remote]),
-        (Mode::Peer, Whose::Theirs) => subject(&[job.as_bytes(), b"peer", remote, local]),
+    let job = config.settings.job.as_bytes();
+    let plain = match (params.mode, whose) {
+        (Mode::Client, _) => subject(&[job, b"client", remote]),
+        (Mode::Peer, Whose::Ours) => subject(&[job, b"peer", local, remote]),
+        (Mode::Peer, Whose::Theirs) => subject(&[job, b"peer", remote, local]),
+        // The token names one connection, whatever job the process is restarted in.
         (Mode::Resume { session, .. }, _) => {
             let was_client = session.was_client == (whose == Whose::Ours);
-            subject(&[b"", b"resume", &session.token, &[was_client.into()]])
+            return vec![subject(&[b"", b"resume", &session.token, &[was_client.into()]])];
         }
-    }
+    };
+    by_launcher_job(config, plain, whose)
 }
 
-pub(crate) fn waiter_subject(job: &str, discriminator: &[u8]) -> Subject {
-    subject(&[job.as_bytes(), b"client", discriminator])
+/// The subjects that a waiter binds.
+pub(crate) fn waiter_subjects(config: &DeviceConfig, discriminator: &[u8]) -> Vec<Subject> {
+    let plain = subject(&[config.settings.job.as_bytes(), b"client", discriminator]);
+    by_launcher_job(config, plain, Whose::Ours)
+}
+
+/// Without `VIPL_JOB`, keeps a launcher's jobs apart, and lets an end of no job meet any of them.
+/// An end of no job binds the plain subject. An end of a job binds its job's, and one more for
+/// visitors, who are of no job. No job looks at a name that another binds, so none holds another up.
+fn by_launcher_job(config: &DeviceConfig, plain: Subject, whose: Whose) -> Vec<Subject> {
+    if !config.settings.job.is_empty() {
+        return vec![plain];
+    }
+    let for_visitors = || subject(&[&plain, b"visitors"]);
+    let of_job = |job: &LauncherJob| subject(&[&plain, b"job", job.name().as_bytes()]);
+    match (&config.launcher, whose) {
+        (Some(job), Whose::Ours) => vec![of_job(job), for_visitors()],
+        (Some(job), Whose::Theirs) => vec![of_job(job), plain],
+        (None, Whose::Ours) => vec![plain],
+        (None, Whose::Theirs) => vec![plain, for_visitors()],
+    }
 }
 
 fn subject(parts: &[&[u8]]) -> Subject {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use crate::connect::device::{DeviceConfig, device_names};
-use crate::connect::key::{Key, path_of};
+use crate::connect::key::{self, IfMissing, Key, path_of};
 use crate::connect::message::VERSION;
 use crate::os::mapping::memory_file;
 use crate::os::socket::{Protocol, Socket};
@@ -68,26 +68,15 @@ pub fn host_info() -> Result<HostInfo> {
             .map(|transport| (transport, check(transport)))
             .collect(),
         key_file: path_of(&config.settings).ok(),
-        key_fingerprint: Key::read_existing(&config.settings).map(|key| key.fingerprint()),
+        key_fingerprint: Key::load(&config.settings, IfMissing::Fail)
+            .ok()
+            .map(|key| key.fingerprint()),
         doubt: config.doubt,
     })
 }
 
 fn check_network(config: &DeviceConfig) -> Result<String, String> {
-    let path = path_of(&config.settings).map_err(|error| error.to_string())?;
-    let has_key = path.symlink_metadata().is_ok();
-    if has_key {
-        Key::read(&path, config.settings.key_file.is_some()).map_err(|error| error.to_string())?;
-    } else if path
-        .ancestors()
-        .find(|folder| folder.exists())
-        .is_some_and(|folder| nix::unistd::access(folder, nix::unistd::AccessFlags::W_OK).is_err())
-    {
-        return Err(format!(
-            "the key file {} cannot be made; set VIPL_KEY_FILE to a file that every host can read",
-            path.display()
-        ));
-    }
+    let has_key = key::check_file(&config.settings).map_err(|error| error.to_string())?;
     let port = config.host.port();
     match Socket::bind_tcp(SocketAddr::new(config.host.ip(), port), Protocol::Tcp) {
         Ok(_) => Ok(format!(

@@ -17,7 +17,7 @@ use crate::provider::object::{Object, stale};
 use crate::provider::process::{Blocked, check_awake};
 use crate::provider::wait::timed_out;
 use crate::via::attributes::ViAttributes;
-use crate::via::error::{Error, Result};
+use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 
 /// A connection request.
@@ -150,6 +150,16 @@ pub fn connect_wait(
         }
     });
     close_listener(listener).and(info)
+}
+
+/// `VipxListenerReachable`.
+pub fn listener_reachable(listener: Handle) -> Result<()> {
+    match backlog_of(listener)?.1.with(|contents| contents.port_failure.clone()) {
+        Some(why) => {
+            Err(Error::new(ErrorKind::NotReachable, format!("other hosts cannot connect: {why}")))
+        }
+        None => Ok(()),
+    }
 }
 
 /// `VipxListenerEventFd`.

@@ -75,6 +75,9 @@ fn describe(device: &Arc<Device>, manager: &ConnectionManager) -> String {
     let (info, job) = (NicInfo::of(&config), config.settings.job.as_bytes().escape_ascii());
     let key = manager.key_fingerprint().unwrap_or_default();
     let mut text = format!("nic\t{}\t{}\t{job}\t{key}\n", info.name, info.host);
+    if let Some(why) = manager.port_failure() {
+        let _ = writeln!(text, "port\t{}", why.to_string().escape_debug());
+    }
     for discriminator in manager.waited_on() {
         let _ = writeln!(text, "waiting\t{discriminator}");
     }
@@ -140,6 +143,8 @@ pub struct ProcessReport {
     pub job: String,
     /// The fingerprint of its key, if it has needed one.
     pub key: String,
+    /// Why other hosts cannot connect, though it has waited for them.
+    pub port_failure: String,
     /// The discriminators being waited on, escaped and quoted.
     pub waiting: Vec<String>,
     /// Its VIs.
@@ -210,6 +215,7 @@ fn parse(text: &str) -> ProcessReport {
                 (report.nic, report.host, report.job) = (nic.into(), host.into(), job.into());
                 report.key = key.into();
             }
+            ["port", why] => report.port_failure = why.into(),
             ["waiting", discriminator] => report.waiting.push(discriminator.into()),
             ["vi", ref fields @ ..] if fields.len() == 15 => report.vis.push(ViReport {
                 text: std::array::from_fn(|index| fields[index].into()),
