@@ -1,14 +1,14 @@
 /*
  * The Nth resource that a call acquires is refused, for each N in turn. The call must undo its
- * work, and succeed the next time. The library reaches the system through libc, so the definitions
- * here stand in for libc's.
+ * work, and succeed the next time. The definitions here stand in for libc's, and a seccomp filter
+ * catches the system calls that the library makes itself.
  */
 #include "../support/c/cases.h"
+#include "../support/c/sandbox.h"
 
 #include <dlfcn.h>
 #include <ifaddrs.h>
 #include <sys/epoll.h>
-#include <sys/eventfd.h>
 #include <sys/resource.h>
 
 static atomic_int countdown;
@@ -75,26 +75,81 @@ int posix_memalign(void **block, size_t alignment, size_t size)
         return failure;                                                    \
     }
 
-STAND_IN(int, socket, (int a, int b, int c), (a, b, c), true, EMFILE, -1)
-STAND_IN(int, bind, (int a, __CONST_SOCKADDR_ARG b, socklen_t c), (a, b, c), true, ENOMEM, -1)
-STAND_IN(int, listen, (int a, int b), (a, b), true, ENOMEM, -1)
-STAND_IN(int, connect, (int a, __CONST_SOCKADDR_ARG b, socklen_t c), (a, b, c), true, ENOBUFS, -1)
-STAND_IN(int, accept4, (int a, __SOCKADDR_ARG b, socklen_t *c, int d), (a, b, c, d), true, EMFILE,
-         -1)
-STAND_IN(ssize_t, sendmsg, (int a, const struct msghdr *b, int c), (a, b, c), b->msg_controllen,
-         ETOOMANYREFS, -1)
 STAND_IN(int, getifaddrs, (struct ifaddrs **a), (a), true, EMFILE, -1)
-STAND_IN(int, epoll_create1, (int a), (a), true, EMFILE, -1)
-STAND_IN(int, epoll_ctl, (int a, int b, int c, struct epoll_event *d), (a, b, c, d),
-         b == EPOLL_CTL_ADD, ENOSPC, -1)
-STAND_IN(int, eventfd, (unsigned a, int b), (a, b), true, EMFILE, -1)
-STAND_IN(int, memfd_create, (const char *a, unsigned b), (a, b), true, EMFILE, -1)
-STAND_IN(int, ftruncate, (int a, off_t b), (a, b), true, ENOSPC, -1)
 STAND_IN(void *, mmap, (void *a, size_t b, int c, int d, int e, off_t f), (a, b, c, d, e, f),
          d & MAP_SHARED, ENOMEM, MAP_FAILED)
 STAND_IN(int, madvise, (void *a, size_t b, int c), (a, b, c), c == MADV_DONTFORK, EAGAIN, -1)
 STAND_IN(int, pthread_create, (pthread_t *a, const pthread_attr_t *b, void *(*c)(void *), void *d),
          (a, b, c, d), true, EAGAIN, EAGAIN)
+
+static const struct trapped {
+    long number;
+    const char *name;
+    int error;
+} trapped[] = {
+    {SYS_socket, "socket", EMFILE},
+    {SYS_bind, "bind", ENOMEM},
+    {SYS_listen, "listen", ENOMEM},
+    {SYS_connect, "connect", ENOBUFS},
+    {SYS_accept4, "accept4", EMFILE},
+    {SYS_sendmsg, "sendmsg", ETOOMANYREFS},
+    {SYS_epoll_create1, "epoll_create1", EMFILE},
+    {SYS_epoll_ctl, "epoll_ctl", ENOSPC},
+    {SYS_eventfd2, "eventfd", EMFILE},
+    {SYS_memfd_create, "memfd_create", EMFILE},
+    {SYS_ftruncate, "ftruncate", ENOSPC},
+};
+
+/* None of those calls has a sixth argument. With this one, the filter lets it through. */
+enum { LET_THROUGH = 0x7e57ab1e };
+
+static bool acquires(long number, const long *arguments)
+{
+    if (number == SYS_sendmsg)
+        return ((struct msghdr *)arguments[1])->msg_controllen != 0;
+    return number != SYS_epoll_ctl || arguments[1] == EPOLL_CTL_ADD;
+}
+
+static void on_trapped_call(int signal, siginfo_t *info, void *context)
+{
+    (void)signal;
+    mcontext_t *state = &((ucontext_t *)context)->uc_mcontext;
+#ifdef __x86_64__
+    greg_t *r = state->gregs, *result = &r[REG_RAX];
+    long a[] = {r[REG_RDI], r[REG_RSI], r[REG_RDX], r[REG_R10]};
+#else
+    long *a = (long *)state->regs, *result = a;
+#endif
+    int saved = errno;
+    const struct trapped *call = trapped;
+    while (call->number != info->si_syscall)
+        call++;
+    if (acquires(call->number, a) && refuses(call->name)) {
+        *result = -call->error;
+    } else {
+        long made = syscall(call->number, a[0], a[1], a[2], a[3], 0L, (long)LET_THROUGH);
+        *result = made < 0 ? -errno : made;
+    }
+    errno = saved;
+}
+
+__attribute__((constructor)) static void trap_calls(void)
+{
+    enum { CALLS = COUNT(trapped) };
+    struct sock_filter rules[CALLS + 5] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[5])),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, LET_THROUGH, CALLS + 1, 0),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        [CALLS + 3] = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
+    };
+    for (int i = 0; i < CALLS; i++)
+        rules[3 + i] =
+            (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, trapped[i].number, CALLS - i, 0);
+    struct sigaction action = {.sa_sigaction = on_trapped_call, .sa_flags = SA_SIGINFO};
+    CHECK_EQ(sigaction(SIGSYS, &action, NULL), 0);
+    install_filter(rules, COUNT(rules));
+}
 
 /* What each call is tried on. */
 static Endpoint e;

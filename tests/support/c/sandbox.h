@@ -8,6 +8,13 @@
 #include <linux/seccomp.h>
 #include <sys/syscall.h>
 
+static inline void install_filter(struct sock_filter *rules, int count)
+{
+    struct sock_fprog filter = {count, rules};
+    CHECK_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    CHECK_EQ(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter), 0);
+}
+
 /* Gives two system calls that seccomp action, on every thread. */
 static inline void filter_calls(int one, int other, unsigned action)
 {
@@ -18,9 +25,7 @@ static inline void filter_calls(int one, int other, unsigned action)
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
         BPF_STMT(BPF_RET | BPF_K, action),
     };
-    struct sock_fprog filter = {COUNT(rules), rules};
-    CHECK_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-    CHECK_EQ(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter), 0);
+    install_filter(rules, COUNT(rules));
 }
 
 /* Makes the kernel refuse the calls by which the library copies between processes. */

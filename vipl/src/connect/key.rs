@@ -180,7 +180,7 @@ pub(crate) fn check_file(settings: &Settings) -> Result<bool> {
     }
     let absolute = std::path::absolute(&path).map_err(|error| cannot_make(&path, &error))?;
     let directory = absolute.ancestors().skip(1).find(|directory| is_named || directory.exists());
-    nix::unistd::access(directory.unwrap_or(&absolute), nix::unistd::AccessFlags::W_OK)
+    rustix::fs::access(directory.unwrap_or(&absolute), rustix::fs::Access::WRITE_OK)
         .map_err(|error| cannot_make(&path, &error.into()))?;
     Ok(false)
 }

@@ -11,15 +11,20 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{
     AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, compiler_fence,
 };
+use std::time::Duration;
 
-/// None is ever freed. It passes to the next thread that gets the same id.
+use rustix::thread::{NanosleepRelativeResult, nanosleep};
+
+use super::futex::timespec;
+
+/// One thread's record. It is never freed, but passes to the next thread that gets the same id.
 #[repr(align(128))]
 pub(crate) struct Caller {
     /// 0 until a thread claims it.
     thread: AtomicUsize,
     /// The addresses of the biased locks that the thread is inside, or 0.
     pub(super) entered: [AtomicU64; 2],
-    /// One for each call under way, and one more for each that sleeps. So it is odd while one runs.
+    /// Each call under way adds 1, and 1 more while it sleeps. So this is odd while a call is at work.
     depth: AtomicU32,
     defers_cancel: AtomicBool,
     /// The program's own cancel state, while `defers_cancel`.
@@ -68,7 +73,8 @@ impl Caller {
 
     #[inline(always)]
     pub(crate) fn current() -> &'static Self {
-        // Ids lie at the ends of stacks, which guard pages set an odd number of pages apart.
+        // An id is an address at the end of the thread's stack. With their guard pages, stacks lie an
+        // odd number of pages apart, so page numbers spread well over the table.
         let (id, len) = (thread_id(), CALLERS.len());
         let first = &CALLERS[(id >> 12) % len];
         if first.thread.load(Relaxed) == id { first } else { first.find(id) }
@@ -151,10 +157,11 @@ impl Call {
     pub fn begin() -> Option<Self> {
         let caller = Caller::current();
         let (outer_depth, [first, second]) = (caller.depth.load(Relaxed), &caller.entered);
-        (u64::from(outer_depth % 2) | first.load(Relaxed) | second.load(Relaxed) == 0).then(|| {
-            caller.set_depth(outer_depth + 1);
-            Self { caller, outer_depth }
-        })
+        if u64::from(outer_depth % 2) | first.load(Relaxed) | second.load(Relaxed) != 0 {
+            return None;
+        }
+        caller.set_depth(outer_depth + 1);
+        Some(Self { caller, outer_depth })
     }
 
     /// Holds `pthread_cancel` off until the call ends.
@@ -163,7 +170,8 @@ impl Call {
         self.caller.defer_cancel();
     }
 
-    /// An asynchronous cancel acts in here, so nothing may be left to drop, nor a panic to catch.
+    /// A pending asynchronous cancel ends the thread in here. So the caller must have nothing left to
+    /// drop, and must not be catching panics.
     #[inline(always)]
     pub fn end(self) {
         self.caller.set_depth(self.outer_depth);
@@ -189,7 +197,7 @@ fn set_cancel_state(state: c_int) -> c_int {
 /// Runs a function of the C library that is a cancellation point, so that it is none.
 ///
 /// Posts, polls and waits do not hold cancels off from their start, which would cost two atomic
-/// operations. So whatever they can reach that reads, writes, closes or sleeps goes through this.
+/// operations. So they make their system calls with rustix, and any others through this.
 pub(crate) fn uncancelled<T>(work: impl FnOnce() -> T) -> T {
     let caller = Caller::current();
     if caller.depth.load(Relaxed) != 0 {
@@ -202,16 +210,21 @@ pub(crate) fn uncancelled<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Like `std::thread::sleep`, which is a cancellation point.
-pub(crate) fn sleep(time: std::time::Duration) {
-    uncancelled(|| std::thread::sleep(time));
+/// Like `std::thread::sleep`, but no cancellation point.
+pub(crate) fn sleep(time: Duration) {
+    let mut left = timespec(time);
+    while let NanosleepRelativeResult::Interrupted(rest) = nanosleep(&left) {
+        left = rest;
+    }
 }
 
 /// In a forked child, whose new threads get the ids of those that did not survive.
 pub(super) fn forget_other_threads() {
     let all = CALLERS.iter().flat_map(|first| successors(Some(first), |caller| caller.next()));
     for caller in all.filter(|caller| caller.thread.load(Relaxed) != 0 && !caller.is_current()) {
-        caller.entered.iter().for_each(|lock| lock.store(0, Relaxed));
+        for lock in &caller.entered {
+            lock.store(0, Relaxed);
+        }
         caller.depth.store(0, Relaxed);
         caller.defers_cancel.store(false, Relaxed);
     }

@@ -5,20 +5,17 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
 use std::time::Duration;
 
+use rustix::thread::{MembarrierCommand, membarrier};
+
 /// A heavy fence costs about as much as this many atomic operations on a large machine.
 pub(crate) const STREAK: u32 = 4096;
 
 static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
 static IS_FORBIDDEN: AtomicBool = AtomicBool::new(false);
 
-fn membarrier(command: libc::c_int) -> bool {
-    // SAFETY: the call touches no memory.
-    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
-}
-
 /// The first call takes some milliseconds if the process already has several threads.
 pub(crate) fn register() -> bool {
-    let is_registered = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
+    let is_registered = membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
     IS_REGISTERED.store(is_registered, Relaxed);
     is_registered
 }
@@ -39,9 +36,10 @@ pub(crate) fn light() {
 
 #[cold]
 pub(crate) fn heavy() {
-    let run = || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+    let run = || membarrier(MembarrierCommand::PrivateExpedited).is_ok();
     if !(run() || (register() && run())) {
-        // A sandbox has shut the call off since. No processor holds a store back for this long.
+        // A sandbox has forbidden the call meanwhile. A sleep does as well, since no processor holds a
+        // store back for this long.
         IS_REGISTERED.store(false, Relaxed);
         super::caller::sleep(Duration::from_millis(20));
     }

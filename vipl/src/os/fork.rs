@@ -3,13 +3,13 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use nix::fcntl::{FcntlArg, fcntl};
+use rustix::io::{Errno, close, fcntl_dupfd_cloexec};
 
 use super::caller::{self, uncancelled};
 
@@ -72,7 +72,7 @@ extern "C" fn child() {
     for fd in our_fds() {
         mark(fd, false);
         // SAFETY: the fd is ours, and an `Fd` of an older epoch never closes it.
-        uncancelled(|| unsafe { libc::close(fd) });
+        unsafe { close(fd) };
     }
 }
 
@@ -116,10 +116,10 @@ pub(crate) fn close_in_child(fd: RawFd, close: bool) {
 /// Runs a call with which another library opens descriptors, while 0 to 2 are not free.
 #[cfg(feature = "verbs")]
 pub(crate) fn above_standard_descriptors<T>(open: impl FnOnce() -> T) -> T {
-    use nix::fcntl::OFlag;
+    use rustix::fs::{Mode, OFlags};
     // To reads and writes, such a descriptor is as good as closed.
-    let flags = OFlag::O_PATH | OFlag::O_CLOEXEC;
-    let placeholder = || nix::fcntl::open("/", flags, nix::sys::stat::Mode::empty()).ok();
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let placeholder = || rustix::fs::open("/", flags, Mode::empty()).ok();
     let _taken = [(); 3].map(|()| placeholder().filter(|fd| fd.as_raw_fd() < FIRST_FD));
     open()
 }
@@ -137,12 +137,11 @@ fn moved_up(fd: OwnedFd, first: RawFd) -> io::Result<OwnedFd> {
         if fd.as_raw_fd() >= first {
             return Ok(fd);
         }
-        if let Ok(copy) = fcntl(&fd, FcntlArg::F_DUPFD_CLOEXEC(first)) {
-            // SAFETY: the copy is new, and nobody else owns it.
-            return Ok(unsafe { OwnedFd::from_raw_fd(copy) });
+        if let Ok(copy) = fcntl_dupfd_cloexec(&fd, first) {
+            return Ok(copy);
         }
     }
-    Err(io::Error::from_raw_os_error(libc::EMFILE))
+    Err(Errno::MFILE.into())
 }
 
 /// The signal for asynchronous I/O, which we never turn on, serves to mark a file as ours.
@@ -196,6 +195,11 @@ impl Fd {
         self.epoch == FD_EPOCH.load(Relaxed)
     }
 
+    /// The fd, for a write, unless the program has closed it.
+    pub(crate) fn checked(&self) -> io::Result<BorrowedFd<'_>> {
+        if self.check() { Ok(self.as_fd()) } else { Err(Errno::BADF.into()) }
+    }
+
     /// Whether its number still names our file. Every write and close asks this first.
     pub(crate) fn check(&self) -> bool {
         if !self.is_marked {
@@ -245,7 +249,7 @@ impl Drop for Fd {
             without_fork(|| {
                 mark(self.fd, false);
                 // SAFETY: the descriptor is ours, and this is its last use.
-                unsafe { libc::close(self.fd) };
+                unsafe { close(self.fd) };
             });
         }
     }

@@ -1,20 +1,26 @@
 //! A sleep that a `Waker` can end, and so can another process or a socket.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::task::Wake;
 use std::time::Duration;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::time::{ClockId, clock_gettime};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::thread::futex::{self, Flags, Wait, WaitFlags, WaitPtr, WaitvFlags};
+use rustix::time::{ClockId, Timespec, clock_gettime};
 
-use super::caller::{Caller, uncancelled};
-use super::fork::Fd;
+use super::caller::Caller;
+use super::event_fd::Flag;
 
 /// Waiting on two words needs Linux 5.16, and a sandbox may forbid it.
 static IS_REFUSED: AtomicBool = AtomicBool::new(false);
+
+/// A call in a signal handler sleeps no longer at a time. The call that it interrupted may be the one
+/// that the peer wakes, and then nobody would wake this one.
+const SLEEP_IN_HANDLER: Duration = Duration::from_millis(1);
 
 pub(crate) fn can_sleep_on_shared_word() -> bool {
     cfg!(target_endian = "little") && !IS_REFUSED.load(Relaxed)
@@ -22,16 +28,17 @@ pub(crate) fn can_sleep_on_shared_word() -> bool {
 
 /// Wakes whoever sleeps on a word in shared memory.
 pub(crate) fn wake_shared(word: &AtomicU64) {
-    // SAFETY: the kernel only uses the address.
-    unsafe { libc::syscall(libc::SYS_futex, word, libc::FUTEX_WAKE, i32::MAX) };
+    // SAFETY: the half is aligned, and the kernel only uses its address.
+    let half = unsafe { AtomicU32::from_ptr(word.as_ptr().cast()) };
+    let _ = futex::wake(half, Flags::empty(), i32::MAX as u32);
 }
 
 /// Where one thread sleeps.
 #[derive(Debug, Default)]
 pub(crate) struct Parker {
     state: AtomicU32,
-    /// It ends a sleep on sockets.
-    event: OnceLock<Option<Fd>>,
+    /// Raised to end a sleep on sockets.
+    event: OnceLock<Option<Flag>>,
 }
 
 const EMPTY: u32 = 0;
@@ -48,111 +55,73 @@ impl Wake for Parker {
 impl Parker {
     pub(crate) fn unpark(&self) {
         match (self.state.swap(NOTIFIED, AcqRel), self.event.get()) {
-            (EMPTY, _) => {
-                let wake = libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG;
-                // SAFETY: the kernel only uses the address.
-                unsafe { libc::syscall(libc::SYS_futex, &self.state, wake, 1) };
-            }
-            (POLLING, Some(Some(event))) => {
-                event.check();
-                let _ = uncancelled(|| nix::unistd::write(event, &1u64.to_ne_bytes()));
-            }
+            (EMPTY, _) => _ = futex::wake(&self.state, Flags::PRIVATE, 1),
+            (POLLING, Some(Some(event))) => event.raise(),
             _ => {}
         }
     }
 
     /// Sleeps until woken, or for `limit`, or while `shared` has its value. It may end early.
     pub(crate) fn sleep(&self, shared: Option<(&AtomicU64, u32)>, limit: Option<Duration>) {
-        self.asleep(limit, |limit| self.wait(shared, limit));
+        self.asleep(limit, |limit| match shared {
+            Some((word, value)) => self.wait_on_both(word, value, limit),
+            None => _ = futex::wait(&self.state, Flags::PRIVATE, EMPTY, limit.as_ref()),
+        });
     }
 
-    /// Whether `poll` may be used. That takes a file descriptor, for as long as the parker lives.
+    /// Whether `poll` may be used. That takes an fd, for as long as the parker lives.
     pub(crate) fn can_poll(&self) -> bool {
-        let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-        self.event
-            .get_or_init(|| Fd::open(|| EventFd::from_flags(flags).map(OwnedFd::from)).ok())
-            .is_some()
+        self.event.get_or_init(|| Flag::private().ok()).is_some()
     }
 
-    /// Like `sleep`, but it also ends when one of those descriptors has one of its `poll` events.
-    pub(crate) fn poll(&self, fds: impl Iterator<Item = (i32, i16)>, limit: Option<Duration>) {
+    /// Like `sleep`, but it also ends when one of those fds has one of its `poll` events.
+    pub(crate) fn poll(&self, fds: impl Iterator<Item = (RawFd, i16)>, limit: Option<Duration>) {
         let event = self.event.get().and_then(Option::as_ref).expect("it can poll");
-        let own = std::iter::once((event.as_raw_fd(), libc::POLLIN));
-        let mut fds: Vec<_> =
-            own.chain(fds).map(|(fd, events)| libc::pollfd { fd, events, revents: 0 }).collect();
+        let mut all = vec![PollFd::new(event, PollFlags::IN)];
+        for (fd, events) in fds {
+            // SAFETY: the fd is only polled, which does no harm even if it has been closed.
+            let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+            all.push(PollFd::from_borrowed_fd(fd, PollFlags::from_bits_retain(events as u16)));
+        }
         self.asleep(limit, |limit| {
             if self.state.compare_exchange(EMPTY, POLLING, AcqRel, Acquire).is_ok() {
-                let mut limit = limit.map(|limit| timespec(Duration::ZERO, limit));
-                // SAFETY: the kernel writes only the events and the time, which is null or valid.
-                unsafe {
-                    libc::syscall(
-                        libc::SYS_ppoll,
-                        fds.as_mut_ptr(),
-                        fds.len(),
-                        limit.as_mut(),
-                        0,
-                        0,
-                    )
-                };
+                let _ = poll(&mut all, limit.as_ref());
             }
         });
-        if fds[0].revents != 0 {
-            event.check();
-            let _ = uncancelled(|| nix::unistd::read(event, &mut [0; 8]));
+        if !all[0].revents().is_empty() {
+            event.lower();
         }
     }
 
-    fn asleep(&self, limit: Option<Duration>, sleep: impl FnOnce(Option<Duration>)) {
+    fn asleep(&self, mut limit: Option<Duration>, sleep: impl FnOnce(Option<Timespec>)) {
         Caller::current().while_asleep(|is_in_signal_handler| {
-            // The peer may be waking the interrupted call, in place of the progress thread.
-            let most = is_in_signal_handler.then_some(Duration::from_millis(1));
-            sleep(limit.into_iter().chain(most).min());
+            if is_in_signal_handler {
+                limit = Some(limit.map_or(SLEEP_IN_HANDLER, |limit| limit.min(SLEEP_IN_HANDLER)));
+            }
+            sleep(limit.map(timespec));
         });
         self.state.swap(EMPTY, AcqRel);
     }
 
-    fn wait(&self, shared: Option<(&AtomicU64, u32)>, limit: Option<Duration>) {
-        let from = |start: Duration| limit.map(|limit| timespec(start, limit));
-        if let Some((word, value)) = shared {
-            const SIZE_32: u64 = 2;
-            // Each is a `futex_waitv`: the value, the address and the flags.
-            let words = [
-                [0, self.state.as_ptr() as u64, SIZE_32 | libc::FUTEX_PRIVATE_FLAG as u64],
-                [value.into(), word.as_ptr() as u64, SIZE_32],
-            ];
-            let until =
-                limit.and_then(|_| from(clock_gettime(ClockId::CLOCK_MONOTONIC).ok()?.into()));
-            // SAFETY: the kernel only reads, and the time is null or valid.
-            let woken = unsafe {
-                libc::syscall(
-                    libc::SYS_futex_waitv,
-                    &words,
-                    2,
-                    0,
-                    until.as_ref(),
-                    libc::CLOCK_MONOTONIC,
-                )
-            };
-            let is_usual = || {
-                matches!(
-                    nix::errno::Errno::last_raw(),
-                    libc::EAGAIN | libc::ETIMEDOUT | libc::EINTR
-                )
-            };
-            if woken < 0 && !is_usual() {
-                IS_REFUSED.store(true, Relaxed);
-            }
-        } else {
-            let wait = libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG;
-            // SAFETY: likewise.
-            unsafe {
-                libc::syscall(libc::SYS_futex, &self.state, wait, 0, from(Duration::ZERO).as_ref())
-            };
+    fn wait_on_both(&self, shared: &AtomicU64, value: u32, limit: Option<Timespec>) {
+        let (mut ours, mut theirs) = (Wait::new(), Wait::new());
+        ours.val = EMPTY.into();
+        ours.uaddr = WaitPtr::new(self.state.as_ptr().cast());
+        ours.flags = WaitFlags::SIZE_U32 | WaitFlags::PRIVATE;
+        theirs.val = value.into();
+        theirs.uaddr = WaitPtr::new(shared.as_ptr().cast());
+        theirs.flags = WaitFlags::SIZE_U32;
+        let until = limit.map(|limit| clock_gettime(ClockId::Monotonic) + limit);
+        match futex::waitv(&[ours, theirs], WaitvFlags::empty(), until.as_ref(), ClockId::Monotonic)
+        {
+            Ok(_) | Err(Errno::AGAIN | Errno::TIMEDOUT | Errno::INTR) => {}
+            Err(_) => IS_REFUSED.store(true, Relaxed),
         }
     }
 }
 
-fn timespec(start: Duration, limit: Duration) -> libc::timespec {
-    let time = start + limit.min(Duration::from_secs(u32::MAX.into()));
-    libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos().into() }
+/// It is cut to over a century, so that adding it to the clock cannot overflow.
+pub(super) fn timespec(time: Duration) -> Timespec {
+    let seconds = time.as_secs().min(u32::MAX.into());
+    Timespec { tv_sec: seconds as i64, tv_nsec: time.subsec_nanos().into() }
 }

@@ -2,7 +2,7 @@
 //!
 //! Rust aborts when an allocation fails, and most of the library's are too small and too many to be
 //! checked one by one. So libvipl's allocator keeps a reserve for those, and two rules keep it from
-//! running dry. Whatever makes an object, a thread or a descriptor first asks `check`. Whatever
+//! running dry. Whatever makes an object, a thread or an fd first asks `check`. Whatever
 //! grows with the traffic allocates through `fallibly`. Neither gets anything from the reserve.
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -64,7 +64,7 @@ pub(crate) fn check() -> io::Result<()> {
     check_for(0)
 }
 
-/// Likewise. A slab has no `try_reserve`, so the size is tried first.
+/// Makes room for another entry. A slab has no `try_reserve`, so its new size is checked first.
 pub(crate) fn reserve_entry<T>(slab: &mut Slab<T>) -> io::Result<()> {
     if slab.len() == slab.capacity() {
         check_for(2 * slab.len() * size_of::<(T, usize)>())?;
@@ -114,8 +114,12 @@ impl Reserve {
 
     #[cold]
     fn allocate(&self, layout: Layout) -> *mut u8 {
-        let take = || self.with(|heap| heap.allocate_first_fit(layout).ok()).flatten();
-        (!MAY_FAIL.get()).then(take).flatten().map_or(ptr::null_mut(), NonNull::as_ptr)
+        if !MAY_FAIL.get()
+            && let Some(Ok(block)) = self.with(|heap| heap.allocate_first_fit(layout))
+        {
+            return block.as_ptr();
+        }
+        ptr::null_mut()
     }
 }
 

@@ -4,9 +4,10 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
 
 use super::fork::without_fork;
-use super::socket::address_of;
+use super::socket::canonical;
 
 /// One address of an interface that is up.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,7 +90,14 @@ fn device_of(name: &str) -> &str {
     name.split_once(':').map_or(name, |(device, _)| device)
 }
 
-/// From the top down.
+fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
+    match address.as_sockaddr_in() {
+        Some(v4) => Some(v4.ip().into()),
+        None => Some(canonical((*address.as_sockaddr_in6()?).into()).ip()),
+    }
+}
+
+/// An IPv4 address fills the highest bits, so that prefixes count alike in both families.
 fn bits(ip: IpAddr) -> u128 {
     match ip {
         IpAddr::V4(ip) => u128::from(ip.to_bits()) << 96,
@@ -104,12 +112,12 @@ pub(crate) fn list() -> io::Result<Vec<Interface>> {
         let mut same = entries.iter().filter(|entry| entry.interface_name == device_of(name));
         same.find_map(|entry| Some(entry.address?.as_link_addr()?.ifindex() as u32))
     };
-    let mut found: Vec<_> = entries
+    let (mut found, v6): (Vec<_>, Vec<_>) = entries
         .iter()
         .filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP))
         .filter_map(|entry| {
-            let (ip, name) = (address_of(&entry.address?)?.ip(), &entry.interface_name);
-            let mask = entry.netmask.as_ref().and_then(address_of);
+            let (ip, name) = (ip_of(&entry.address?)?, &entry.interface_name);
+            let mask = entry.netmask.as_ref().and_then(ip_of);
             Some(Interface {
                 // A tunnel has no link address.
                 index: index_of(name)
@@ -117,12 +125,12 @@ pub(crate) fn list() -> io::Result<Vec<Interface>> {
                     .unwrap_or_default(),
                 name: name.clone(),
                 ip,
-                prefix: mask.map_or(128, |mask| bits(mask.ip()).leading_ones()),
+                prefix: mask.map_or(128, |mask| bits(mask).leading_ones()),
                 is_running: entry.flags.contains(InterfaceFlags::IFF_RUNNING),
             })
         })
-        .collect();
-    found.sort_by_key(|entry| entry.ip.is_ipv6());
+        .partition(|entry| entry.ip.is_ipv4());
+    found.extend(v6);
     Ok(found)
 }
 
@@ -136,7 +144,7 @@ pub(crate) fn names() -> io::Result<Vec<String>> {
 }
 
 pub(crate) fn host_name() -> String {
-    nix::unistd::gethostname().map(|name| name.to_string_lossy().into_owned()).unwrap_or_default()
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 /// The RDMA devices that the kernel has, whether or not this build can use them.
@@ -153,11 +161,11 @@ pub(crate) fn rdma_ports() -> Vec<(String, u8)> {
     rdma_devices().into_iter().flat_map(ports_of).collect()
 }
 
-fn sorted_names(folder: &str) -> Vec<String> {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+fn sorted_names(directory: &str) -> Vec<String> {
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
     let mut names: Vec<_> =
         entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-    names.sort();
+    names.sort_unstable();
     names
 }
 

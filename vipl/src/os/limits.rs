@@ -2,18 +2,17 @@
 
 use std::io;
 
+use rustix::process::{Resource, getrlimit};
+
 /// The soft limit, if there is one.
-fn soft(resource: u32) -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: the kernel writes one `rlimit`.
-    unsafe { libc::getrlimit(resource as _, &mut limit) };
-    Some(limit.rlim_cur).filter(|&limit| limit != libc::RLIM_INFINITY)
+fn soft(resource: Resource) -> Option<u64> {
+    getrlimit(resource).current
 }
 
 /// How many bytes the process may pin.
 #[cfg(feature = "verbs")]
 pub(crate) fn locked_memory() -> usize {
-    soft(libc::RLIMIT_MEMLOCK as _).map_or(usize::MAX, |limit| limit as usize)
+    soft(Resource::Memlock).map_or(usize::MAX, |limit| limit as usize)
 }
 
 #[cfg(feature = "verbs")]
@@ -30,7 +29,7 @@ pub(crate) fn physical_memory() -> usize {
 
 /// Making a file longer than the limit raises SIGXFSZ, even if the file is only in memory.
 pub(super) fn check_file_size(len: usize) -> io::Result<()> {
-    match soft(libc::RLIMIT_FSIZE as _) {
+    match soft(Resource::Fsize) {
         Some(limit) if len as u64 > limit => Err(io::Error::from_raw_os_error(libc::EFBIG)),
         _ => Ok(()),
     }
@@ -60,7 +59,7 @@ pub(super) fn thread_error(error: io::Error) -> io::Error {
 
 /// What the user can do about a lack of memory.
 pub(crate) fn memory_cure() -> &'static str {
-    match (soft(libc::RLIMIT_AS as _), soft(libc::RLIMIT_DATA as _)) {
+    match (soft(Resource::As), soft(Resource::Data)) {
         (Some(_), Some(_)) => "raise the limits on address space and data (ulimit -v and -d)",
         (Some(_), None) => "raise the limit on address space (ulimit -v)",
         (None, Some(_)) => "raise the limit on data (ulimit -d)",

@@ -6,9 +6,8 @@ use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{self, MRemapFlags, MapFlags, MmapAdvise, ProtFlags};
+use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use super::fork::{Fd, without_fork};
 use super::limits;
@@ -19,19 +18,19 @@ use super::sync::AtomicU64;
 pub(crate) fn memory_file(name: &CStr, len: usize) -> io::Result<Fd> {
     limits::check_file_size(len)?;
     let file =
-        Fd::open(|| memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING))?;
-    nix::unistd::ftruncate(&file, len.try_into().map_err(io::Error::other)?)?;
-    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+        Fd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
 }
 
 fn checked_len(file: &Fd, len: usize) -> io::Result<NonZeroUsize> {
-    let seals = SealFlag::from_bits_truncate(fcntl(file, FcntlArg::F_GET_SEALS)?);
-    let fits = nix::sys::stat::fstat(file)?.st_size as usize == len;
-    NonZeroUsize::new(len)
-        .filter(|_| fits && seals.contains(SealFlag::F_SEAL_SHRINK))
-        .ok_or_else(|| io::Error::other("the memory file is not sealed, or has the wrong size"))
+    let is_sealed = fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+    let fits = fs::fstat(file)?.st_size as usize == len;
+    match NonZeroUsize::new(len) {
+        Some(len) if is_sealed && fits => Ok(len),
+        _ => Err(io::Error::other("the memory file is not sealed, or has the wrong size")),
+    }
 }
 
 /// A shared, writable mapping of a whole memory file.

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 
 use super::caller::uncancelled;
 use super::fork::PerProcess;
@@ -155,11 +155,11 @@ impl Shared {
 
     fn run(&self, stop: &Flag) {
         loop {
-            let mut files =
-                [self.file.as_fd(), stop.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let _ = poll(&mut files, PollTimeout::NONE);
-            let [news, stopping] = files.map(|file| file.revents().unwrap_or(PollFlags::POLLERR));
-            if !stopping.is_empty() || news.intersects(!PollFlags::POLLIN) {
+            let mut files = [self.file.as_fd(), stop.as_fd()]
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let _ = poll(&mut files, None);
+            let [news, stopping] = files.map(|file| file.revents());
+            if !stopping.is_empty() || news.intersects(!PollFlags::IN) {
                 // Nothing more will be heard, so nothing can be trusted any more.
                 return self.read_events(Some(Event::Unmapped(0..usize::MAX)).into_iter());
             }

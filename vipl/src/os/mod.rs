@@ -4,6 +4,7 @@ pub(crate) mod biased;
 pub(crate) mod caller;
 pub(crate) mod cross_memory;
 pub(crate) mod driver;
+mod event_fd;
 mod exit;
 pub(crate) mod fence;
 pub(crate) mod fork;
@@ -39,12 +40,12 @@ use std::io;
 
 /// The user that the kernel will name to our peers.
 pub(crate) fn user_id() -> u32 {
-    nix::unistd::geteuid().as_raw()
+    rustix::process::geteuid().as_raw()
 }
 
 /// Bytes that nobody else can predict.
 pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    getrandom::fill(&mut bytes)?;
+    caller::uncancelled(|| getrandom::fill(&mut bytes))?;
     Ok(bytes)
 }

@@ -2,13 +2,13 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 
-use nix::sys::socket::SockProtocol;
-use zerocopy::{FromBytes, IntoBytes};
+use rustix::net::{Protocol, netlink};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::netlink::{attribute, dump, exchange};
-use super::socket::{Socket, TcpInfo, canonical};
+use super::socket::{Socket, TcpInfo, canonical, get_option};
 
 /// The kernel allows 8 besides the first.
 const MAX_SUBFLOWS: usize = 16;
@@ -16,17 +16,21 @@ const MAX_SUBFLOWS: usize = 16;
 /// Asks for an item of each subflow. `None` unless the socket uses MPTCP with its peer.
 fn of_each_subflow<T: FromBytes + Copy>(socket: &Socket, option: libc::c_int) -> Option<Vec<T>> {
     const SOL_MPTCP: libc::c_int = 284;
-    /// `struct mptcp_subflow_data`: its own size, the count, and the item's two sizes.
+    /// `struct mptcp_subflow_data`, and the items that follow it.
     #[derive(FromBytes)]
     #[repr(C)]
-    struct Reply<T>([u32; 4], [T; MAX_SUBFLOWS]);
-    let mut reply: Reply<T> = zerocopy::FromZeros::new_zeroed();
-    reply.0 = [16, 0, 0, size_of::<T>() as u32];
-    let (fd, mut len) = (socket.as_fd().as_raw_fd(), size_of_val(&reply) as libc::socklen_t);
-    // SAFETY: the kernel writes at most `len` bytes, and any bytes are a reply.
-    let status =
-        unsafe { libc::getsockopt(fd, SOL_MPTCP, option, (&raw mut reply).cast(), &mut len) };
-    (status == 0).then(|| reply.1.into_iter().take(reply.0[1] as usize).collect())
+    struct Reply<T> {
+        header_size: u32,
+        count: u32,
+        _kernels_item_size: u32,
+        item_size: u32,
+        items: [T; MAX_SUBFLOWS],
+    }
+    // It is on the heap, as the caller's stack may be small.
+    let mut reply = Reply::<T>::new_box_zeroed().ok()?;
+    (reply.header_size, reply.item_size) = (16, size_of::<T>() as u32);
+    get_option(socket.as_fd(), SOL_MPTCP, option, &mut *reply).ok()?;
+    Some(reply.items.iter().take(reply.count as usize).copied().collect())
 }
 
 pub(crate) fn subflows(socket: &Socket) -> Option<Vec<TcpInfo>> {
@@ -60,13 +64,15 @@ pub(crate) struct PathManager {
 
 /// The numbers are those of `linux/genetlink.h` and `linux/mptcp.h`.
 pub(crate) fn path_manager() -> io::Result<PathManager> {
-    const GENERIC: SockProtocol = SockProtocol::NetlinkGeneric;
+    const GENERIC: Option<Protocol> = Some(netlink::GENERIC);
     let number =
         |list: &[u8], kind| Some(u32::from_ne_bytes(*attribute(list, kind)?.first_chunk()?));
     let command = |number: u8| [number, 1, 0, 0];
     let find_family = |body: &[u8]| {
         let list = body.get(4..)?;
-        (attribute(list, libc::CTRL_ATTR_FAMILY_NAME as u16)? == b"mptcp_pm\0").then_some(())?;
+        if attribute(list, libc::CTRL_ATTR_FAMILY_NAME as u16)? != b"mptcp_pm\0" {
+            return None;
+        }
         Some(u16::read_from_prefix(attribute(list, libc::CTRL_ATTR_FAMILY_ID as u16)?).ok()?.0)
     };
     let request = command(libc::CTRL_CMD_GETFAMILY as u8);

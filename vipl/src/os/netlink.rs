@@ -4,7 +4,7 @@
 use std::io;
 use std::net::IpAddr;
 
-use nix::sys::socket::SockProtocol;
+use rustix::net::{Protocol, netlink};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::socket::Socket;
@@ -43,7 +43,7 @@ struct Route {
 /// The one with the lowest metric, of IPv4 if there is one.
 pub(crate) fn default_route() -> io::Result<Option<DefaultRoute>> {
     let request = Route::new_zeroed();
-    let found = dump(SockProtocol::NetlinkRoute, libc::RTM_GETROUTE, request.as_bytes(), parse)?;
+    let found = dump(None, libc::RTM_GETROUTE, request.as_bytes(), parse)?;
     Ok(found.into_iter().min_by_key(|&(rank, _)| rank).map(|(_, route)| route))
 }
 
@@ -60,14 +60,13 @@ pub(crate) fn tcp_listeners(port: u16) -> Vec<IpAddr> {
             libc::AF_INET => Some(IpAddr::from(*body.get(8..)?.first_chunk::<4>()?)),
             _ => Some(IpAddr::from(*body.get(8..)?.first_chunk::<16>()?)),
         };
-        dump(SockProtocol::NetlinkSockDiag, SOCK_DIAG_BY_FAMILY, &request, address)
-            .unwrap_or_default()
+        dump(Some(netlink::SOCK_DIAG), SOCK_DIAG_BY_FAMILY, &request, address).unwrap_or_default()
     };
     [libc::AF_INET, libc::AF_INET6].into_iter().flat_map(of_family).collect()
 }
 
 pub(super) fn dump<T>(
-    protocol: SockProtocol,
+    protocol: Option<Protocol>,
     kind: u16,
     request: &[u8],
     parse: impl Fn(&[u8]) -> Option<T>,
@@ -77,7 +76,7 @@ pub(super) fn dump<T>(
 
 /// The flags must ask for a dump or an acknowledgement, either of which ends the replies.
 pub(super) fn exchange<T>(
-    protocol: SockProtocol,
+    protocol: Option<Protocol>,
     (kind, flags): (u16, libc::c_int),
     request: &[u8],
     parse: impl Fn(&[u8]) -> Option<T>,
@@ -108,20 +107,22 @@ pub(super) fn exchange<T>(
     }
 }
 
-/// With what ranks it: its family and its metric.
+/// Gives a default route, after its family and its metric, by which routes are ranked.
 fn parse(body: &[u8]) -> Option<((u8, u32), DefaultRoute)> {
     let (route, attributes) = Route::read_from_prefix(body).ok()?;
     let is_ip = matches!(route.family.into(), libc::AF_INET | libc::AF_INET6);
-    (is_ip
-        && (route.prefix, route.table, route.kind) == (0, libc::RT_TABLE_MAIN, libc::RTN_UNICAST))
-        .then_some(())?;
+    let is_default =
+        route.prefix == 0 && route.table == libc::RT_TABLE_MAIN && route.kind == libc::RTN_UNICAST;
+    if !is_ip || !is_default {
+        return None;
+    }
     let number = |bytes: &[u8]| Some(u32::from_ne_bytes(*bytes.first_chunk()?));
     let ip = |kind| {
         let bytes = attribute(attributes, kind)?;
         let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
         v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
     };
-    // Of several paths, the first: its `struct rtnexthop` has the interface in its second word.
+    // A route with several paths counts as its first. That `struct rtnexthop` has the interface in its second word.
     let first_path = || attribute(attributes, libc::RTA_MULTIPATH)?.get(4..);
     let interface = number(attribute(attributes, libc::RTA_OIF).or_else(first_path)?)?;
     let metric = attribute(attributes, libc::RTA_PRIORITY).and_then(number).unwrap_or_default();

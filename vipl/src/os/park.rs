@@ -15,7 +15,10 @@ pub(crate) fn deadline_after(timeout: Option<Duration>) -> Deadline {
 }
 
 pub(crate) fn earliest(a: Deadline, b: Deadline) -> Deadline {
-    a.into_iter().chain(b).min()
+    match (a, b) {
+        (Some(a), Some(b)) => Some(a.min(b)),
+        _ => a.or(b),
+    }
 }
 
 /// Calls `poll` until it is ready, asleep in between. `None` means that the deadline passed.
@@ -94,10 +97,15 @@ impl Sleepers {
         }
     }
 
-    /// Likewise for those whom that many new items concern, the longest asleep first.
+    /// Like `release`, but of the exclusive sleepers it moves one for each item, the oldest first.
     pub(crate) fn release_for(&mut self, mut items: usize, woken: &mut Wakeups) {
-        let concerned = self.0.extract_if(.., |(_, wait)| {
-            *wait == Wait::Shared || items.checked_sub(1).map(|left| items = left).is_some()
+        let concerned = self.0.extract_if(.., |(_, wait)| match wait {
+            Wait::Shared => true,
+            Wait::Exclusive if items == 0 => false,
+            Wait::Exclusive => {
+                items -= 1;
+                true
+            }
         });
         woken.0.extend(concerned.map(|(waker, _)| waker));
     }

@@ -1,18 +1,19 @@
-//! epoll, and the descriptors that it watches.
+//! epoll, and the fds that it watches.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::ops::Deref;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-pub(crate) use nix::sys::epoll::EpollFlags as Interest;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollTimeout};
-use nix::sys::eventfd::{EfdFlags, EventFd};
+pub(crate) use rustix::event::epoll::EventFlags as Interest;
+use rustix::event::epoll::{self, CreateFlags, EventData};
+use rustix::io::Errno;
 
-use super::caller::uncancelled;
+pub(crate) use super::event_fd::Flag;
 use super::fork::Fd;
-use super::futex::Parker;
+use super::futex::{Parker, timespec};
 use super::park::Deadline;
 
 /// Names what an event is about.
@@ -20,82 +21,40 @@ pub(crate) type Token = u64;
 
 const INTERRUPT: Token = 0;
 
-/// Reports nothing, bar one hang-up, which epoll cannot be told to ignore.
-pub(crate) const QUIET: Interest = Interest::EPOLLONESHOT;
-pub(crate) const READABLE: Interest = Interest::EPOLLIN;
+/// Reports nothing, apart from one hang-up, which epoll cannot be told to ignore.
+pub(crate) const QUIET: Interest = Interest::ONESHOT;
+pub(crate) const READABLE: Interest = Interest::IN;
+const EDGE: Interest = READABLE.union(Interest::ET);
 
-fn open_event_fd(count: u32) -> io::Result<OwnedFd> {
-    let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-    Ok(EventFd::from_value_and_flags(count, flags)?.into())
-}
+/// A longer timeout would need `epoll_pwait2`, which old kernels lack.
+const LONGEST_SLEEP: Duration = Duration::from_millis(i32::MAX as u64);
 
-fn event_fd(count: u32) -> io::Result<Fd> {
-    Fd::open(|| open_event_fd(count))
-}
-
-/// A descriptor for the program, which is readable from `raise` to `lower`.
-#[derive(Debug)]
-pub(crate) struct Flag(Fd);
-
-impl Flag {
-    pub(crate) fn new() -> io::Result<Self> {
-        Fd::open_to_lend(|| open_event_fd(0)).map(Self)
-    }
-
-    /// One that stays within the library.
-    #[cfg(feature = "verbs")]
-    pub(crate) fn private() -> io::Result<Self> {
-        event_fd(0).map(Self)
-    }
-
-    pub(crate) fn raise(&self) {
-        if self.0.check() {
-            let _ = uncancelled(|| nix::unistd::write(&self.0, &1u64.to_ne_bytes()));
-        }
-    }
-
-    pub(crate) fn lower(&self) {
-        if self.0.check() {
-            let _ = uncancelled(|| nix::unistd::read(&self.0, &mut [0; 8]));
-        }
-    }
-}
-
-/// Whether the process could open the few descriptors that taking a connection needs.
+/// Whether the process could open the few fds that taking a connection needs.
 pub(crate) fn has_spare_descriptors() -> bool {
-    [0; 3].map(event_fd).iter().all(Result::is_ok)
+    [Flag::private(), Flag::private(), Flag::private()].iter().all(Result::is_ok)
 }
 
-impl AsFd for Flag {
-    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-/// If the program closes its descriptors, it reports no more events, but still keeps time.
+/// If the program closes its fds, it reports no more events, but still keeps time.
 #[derive(Debug)]
 pub(crate) struct Poller {
     epoll: Fd,
-    /// It is always readable, so it makes one edge each time that it is registered anew. Unlike a
-    /// write, that cannot reach a file of the program's that has taken its number.
-    interrupt: Fd,
-    /// Where `wait` sleeps once the descriptors are gone.
+    /// It is always readable, so it makes one event each time that it is registered anew. Unlike a
+    /// write, that does no harm to a file of the program's that has taken its number.
+    interrupt: Flag,
+    /// Where `wait` sleeps once the fds are gone.
     parker: Parker,
 }
 
 impl Poller {
     pub(crate) fn new() -> io::Result<Arc<Self>> {
-        let epoll = Fd::open(|| Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(|epoll| epoll.0))?;
-        let poller = Self { epoll, interrupt: event_fd(1)?, parker: Parker::default() };
-        poller.register_interrupt(libc::EPOLL_CTL_ADD)?;
-        Ok(Arc::new(poller))
+        let (epoll, interrupt) =
+            (Fd::open(|| epoll::create(CreateFlags::CLOEXEC))?, Flag::private()?);
+        interrupt.raise();
+        epoll::add(&epoll, &interrupt, EventData::new_u64(INTERRUPT), EDGE)?;
+        Ok(Arc::new(Self { epoll, interrupt, parker: Parker::default() }))
     }
 
-    fn register_interrupt(&self, action: i32) -> io::Result<()> {
-        self.control(action, &self.interrupt, INTERRUPT, READABLE | Interest::EPOLLET)
-    }
-
-    /// Whether the process could open `count` more descriptors.
+    /// Whether the process could open `count` more fds.
     pub(crate) fn can_open(&self, count: usize) -> bool {
         let copy = |_| self.epoll.as_fd().try_clone_to_owned();
         super::fork::without_fork(|| (0..count).map(copy).collect::<io::Result<Vec<_>>>().is_ok())
@@ -103,13 +62,14 @@ impl Poller {
 
     /// Ends the current or next `wait`. If it then `is_closed`, a current one may never end.
     pub(crate) fn interrupt(&self) {
-        if self.register_interrupt(libc::EPOLL_CTL_MOD).is_err() {
+        if epoll::modify(&self.epoll, &self.interrupt, EventData::new_u64(INTERRUPT), EDGE).is_err()
+        {
             self.epoll.disown_all();
             self.parker.unpark();
         }
     }
 
-    /// Whether the program is known to have closed the descriptors.
+    /// Whether the program is known to have closed the fds.
     pub(crate) fn is_closed(&self) -> bool {
         !self.epoll.is_ours()
     }
@@ -125,43 +85,21 @@ impl Poller {
         if self.is_closed() {
             return self.parker.sleep(None, left);
         }
-        let timeout = left.map_or(EpollTimeout::NONE, |left| {
-            EpollTimeout::try_from(left.as_nanos().div_ceil(1_000_000)).unwrap_or(EpollTimeout::MAX)
-        });
-        let mut events = [EpollEvent::empty(); 64];
-        // SAFETY: an `EpollEvent` is an `epoll_event`, and the array holds as many as we say.
-        let count = unsafe {
-            libc::epoll_wait(raw(&self.epoll), events.as_mut_ptr().cast(), 64, timeout.into())
-        };
-        if count < 0 && io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
-            self.epoll.disown_all();
+        let timeout = left.map(|left| timespec(left.min(LONGEST_SLEEP)));
+        let mut room = [MaybeUninit::uninit(); 64];
+        match epoll::wait(&self.epoll, &mut room, timeout.as_ref()) {
+            Ok((events, _)) => {
+                let ready = events.iter().map(|event| event.data.u64());
+                tokens.extend(ready.filter(|&token| token != INTERRUPT));
+            }
+            Err(Errno::INTR) => {}
+            Err(_) => self.epoll.disown_all(),
         }
         super::exit::stop_if_exiting();
-        let ready = &events[..count.max(0) as usize];
-        tokens.extend(ready.iter().map(EpollEvent::data).filter(|&token| token != INTERRUPT));
-    }
-
-    fn control(
-        &self,
-        action: i32,
-        fd: &impl AsFd,
-        token: Token,
-        interest: Interest,
-    ) -> io::Result<()> {
-        let mut event = libc::epoll_event { events: interest.bits() as u32, u64: token };
-        // SAFETY: the kernel only reads the event.
-        match unsafe { libc::epoll_ctl(raw(&self.epoll), action, raw(fd), &mut event) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
     }
 }
 
-fn raw(fd: &impl AsFd) -> i32 {
-    std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd())
-}
-
-/// A descriptor that a poller watches for as long as this lives.
+/// An fd that a poller watches for as long as this lives.
 #[derive(Debug)]
 pub(crate) struct Watched<T: AsFd> {
     fd: T,
@@ -171,13 +109,14 @@ pub(crate) struct Watched<T: AsFd> {
 
 impl<T: AsFd> Watched<T> {
     pub(crate) fn new(fd: T, poller: &Arc<Poller>, token: Token) -> io::Result<Self> {
-        poller.control(libc::EPOLL_CTL_ADD, &fd, token, READABLE)?;
+        epoll::add(&poller.epoll, &fd, EventData::new_u64(token), READABLE)?;
         Ok(Self { fd, poller: poller.clone(), token })
     }
 
     /// Changing a registration allocates nothing, and so cannot fail.
     pub(crate) fn watch(&self, interest: Interest) {
-        let _ = self.poller.control(libc::EPOLL_CTL_MOD, &self.fd, self.token, interest);
+        let _ =
+            epoll::modify(&self.poller.epoll, &self.fd, EventData::new_u64(self.token), interest);
     }
 
     pub(crate) fn rename(&mut self, token: Token, interest: Interest) {
@@ -196,7 +135,7 @@ impl<T: AsFd> Deref for Watched<T> {
 
 impl<T: AsFd> Drop for Watched<T> {
     fn drop(&mut self) {
-        // Closing alone would leave the registration behind while a copy of the descriptor exists.
-        let _ = self.poller.control(libc::EPOLL_CTL_DEL, &self.fd, 0, Interest::empty());
+        // Closing alone would leave the registration behind while a copy of the fd exists.
+        let _ = epoll::delete(&self.poller.epoll, &self.fd);
     }
 }

@@ -33,6 +33,6 @@ struct Table(Fd);
 
 impl Read for Table {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        Ok(nix::unistd::read(&self.0, bytes)?)
+        Ok(rustix::io::read(&self.0, bytes)?)
     }
 }

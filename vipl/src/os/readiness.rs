@@ -3,14 +3,14 @@
 use std::io;
 use std::sync::Arc;
 
+use super::event_fd::Flag;
 use super::park::{Sleepers, Wakeups};
-use super::poller::Flag;
 
 /// It lives under the lock of its queue, so a look at the queue and a change here are one step.
 #[derive(Debug, Default)]
 pub(crate) struct Readiness {
     pub(crate) sleepers: Sleepers,
-    /// The event descriptor, once one has been asked for, and whether it is readable.
+    /// The event fd, once one has been asked for, and whether it is readable.
     event: Option<(Arc<Flag>, bool)>,
 }
 
@@ -63,7 +63,7 @@ impl Readiness {
         self.has_event() || !self.sleepers.is_empty()
     }
 
-    /// The event descriptor. A new one starts readable, so that its user looks at the queue first.
+    /// The event fd. A new one starts readable, so that its user looks at the queue first.
     pub(crate) fn event(&mut self) -> io::Result<Arc<Flag>> {
         if let Some((flag, _)) = &self.event {
             return Ok(flag.clone());

@@ -1,32 +1,44 @@
 //! Non-blocking, close-on-exec sockets that never raise SIGPIPE: TCP, abstract Unix sockets, and
 //! netlink.
 
-use std::io::{self, IoSlice};
-use std::mem::zeroed;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::{MaybeUninit, zeroed};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{
-    self as sys, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockProtocol,
-    SockType, SockaddrStorage, UnixAddr, getsockopt, setsockopt, sockopt,
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, ipproto, sockopt,
 };
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, FromZeros};
 
 use super::caller::uncancelled;
 use super::fork::Fd;
+use super::futex::timespec;
 use super::span::Span;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+const ROOM_FOR_ONE_FD: [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(1))] =
+    [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+
+/// The kernel lowers this to `net.core.somaxconn`.
+const LONGEST_BACKLOG: i32 = i32::MAX;
 
 #[derive(Debug)]
 pub(crate) struct Socket(Fd);
 
 /// Who the kernel says is at the other end of a Unix socket.
+#[derive(FromBytes)]
+#[repr(C)]
 pub(crate) struct Credentials {
-    pub(crate) user: u32,
-    /// 0 if the process is in another PID namespace.
+    /// 0 if the process is in another PID namespace. rustix's own type does not allow that.
     pub(crate) pid: i32,
+    pub(crate) user: u32,
+    _group: u32,
 }
 
 /// A probe has a low hop limit, by which a listener can tell it. An ordinary user may not attach a
@@ -49,8 +61,8 @@ pub(crate) struct TcpInfo {
     _congestion_state: u8,
     /// How often in a row the oldest segment has timed out.
     pub(crate) retransmits: u8,
-    /// How many keepalive probes are unanswered.
-    probes: u8,
+    /// How many keepalives in a row are unanswered.
+    keepalives: u8,
     _options: [u8; 4],
     retransmit_timeout_us: u32,
     _ack_timeout_and_sizes: [u32; 3],
@@ -62,7 +74,7 @@ pub(crate) struct TcpInfo {
     pub(crate) bytes_acknowledged: u64,
     pub(crate) bytes_received: u64,
     _segments_out: u32,
-    /// Probes and bare acknowledgements included.
+    /// Keepalives and bare acknowledgements included.
     pub(crate) segments_in: u32,
     pub(crate) bytes_unsent: u32,
     _least_round_trip: u32,
@@ -73,12 +85,8 @@ const _: () = assert!(size_of::<TcpInfo>() == 152);
 impl TcpInfo {
     pub(super) fn of(socket: BorrowedFd<'_>) -> Option<Self> {
         let mut info = Self::default();
-        let mut len = size_of_val(&info) as libc::socklen_t;
-        let (fd, start) = (socket.as_raw_fd(), (&raw mut info).cast());
-        // SAFETY: the kernel writes at most `len` bytes.
-        let status =
-            unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, start, &mut len) };
-        (status == 0 && len as usize == size_of_val(&info)).then_some(info)
+        let len = get_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info).ok()?;
+        (len == size_of::<Self>()).then_some(info)
     }
 
     /// Whether it has a connection that can still carry output.
@@ -96,7 +104,7 @@ impl TcpInfo {
 
     /// Whether two tries in a row have gone unanswered.
     pub(crate) fn is_stalled(&self) -> bool {
-        self.retransmits >= 2 || self.probes > 2
+        self.retransmits >= 2 || self.keepalives > 2
     }
 }
 
@@ -108,72 +116,64 @@ pub(crate) enum Protocol {
 }
 
 impl Socket {
-    fn new(family: AddressFamily, kind: SockType) -> io::Result<Self> {
-        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        Fd::open(|| sys::socket(family, kind, flags, None)).map(Self)
+    fn new(
+        family: AddressFamily,
+        kind: SocketType,
+        protocol: Option<net::Protocol>,
+    ) -> io::Result<Self> {
+        Fd::open(|| net::socket_with(family, kind, FLAGS, protocol)).map(Self)
     }
 
-    /// For questions to the kernel.
-    pub(super) fn netlink(protocol: SockProtocol) -> io::Result<Self> {
-        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        Fd::open(|| sys::socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)).map(Self)
+    /// For questions to the kernel. `None` is the protocol for routes.
+    pub(super) fn netlink(protocol: Option<net::Protocol>) -> io::Result<Self> {
+        Self::new(AddressFamily::NETLINK, SocketType::RAW, protocol)
     }
 
     /// Listens on an abstract name, which the kernel frees when the process dies.
     pub(crate) fn listen_local(name: &str) -> io::Result<Self> {
-        let socket = Self::new(AddressFamily::Unix, SockType::SeqPacket)?;
-        sys::bind(socket.raw(), &UnixAddr::new_abstract(name.as_bytes())?)?;
-        sys::listen(&socket, Backlog::MAXALLOWABLE)?;
+        let socket = Self::new(AddressFamily::UNIX, SocketType::SEQPACKET, None)?;
+        net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        net::listen(&socket, LONGEST_BACKLOG)?;
         Ok(socket)
     }
 
     pub(crate) fn connect_local(name: &str) -> io::Result<Self> {
-        let socket = Self::new(AddressFamily::Unix, SockType::SeqPacket)?;
-        sys::connect(socket.raw(), &UnixAddr::new_abstract(name.as_bytes())?)?;
+        let socket = Self::new(AddressFamily::UNIX, SocketType::SEQPACKET, None)?;
+        net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
         Ok(socket)
     }
 
     pub(crate) fn tcp(ip: IpAddr, protocol: Protocol) -> io::Result<Self> {
-        let family = if ip.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-        let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-        let protocol = if protocol == Protocol::Multipath { libc::IPPROTO_MPTCP } else { 0 };
-        // SAFETY: the descriptor is new, and nobody else owns it.
-        let open = || unsafe {
-            Errno::result(libc::socket(family, kind, protocol)).map(|fd| OwnedFd::from_raw_fd(fd))
+        let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let protocol = match protocol {
+            Protocol::Tcp => ipproto::TCP,
+            Protocol::Multipath => ipproto::MPTCP,
         };
-        Fd::open(open).map(Self)
+        Self::new(family, SocketType::STREAM, Some(protocol))
     }
 
     pub(crate) fn protocol(&self) -> Protocol {
-        let (mut number, mut len) = (0, 4);
-        // SAFETY: the kernel writes one int.
-        unsafe {
-            libc::getsockopt(
-                self.raw(),
-                libc::SOL_SOCKET,
-                libc::SO_PROTOCOL,
-                (&raw mut number).cast(),
-                &mut len,
-            )
-        };
-        if number == libc::IPPROTO_MPTCP { Protocol::Multipath } else { Protocol::Tcp }
+        match sockopt::socket_protocol(self) {
+            Ok(Some(ipproto::MPTCP)) => Protocol::Multipath,
+            _ => Protocol::Tcp,
+        }
     }
 
     /// Listens on a port that the user's other processes may share.
     pub(crate) fn listen_tcp(address: SocketAddr, protocol: Protocol) -> io::Result<Self> {
         let socket = Self::bind_tcp(address, protocol)?;
-        sys::listen(&socket, Backlog::MAXALLOWABLE)?;
+        net::listen(&socket, LONGEST_BACKLOG)?;
         Ok(socket)
     }
 
     pub(crate) fn bind_tcp(address: SocketAddr, protocol: Protocol) -> io::Result<Self> {
         let socket = Self::tcp(address.ip(), protocol)?;
-        setsockopt(&socket, sockopt::ReuseAddr, &true)?;
-        setsockopt(&socket, sockopt::ReusePort, &true)?;
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        sockopt::set_socket_reuseport(&socket, true)?;
         if address.is_ipv6() {
-            setsockopt(&socket, sockopt::Ipv6V6Only, &false)?;
+            sockopt::set_ipv6_v6only(&socket, false)?;
         }
-        sys::bind(socket.raw(), &SockaddrStorage::from(address))?;
+        net::bind(&socket, &address)?;
         Ok(socket)
     }
 
@@ -200,7 +200,8 @@ impl Socket {
             step(BPF_RET, 0, 0, u32::MAX),
         ];
         let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-        Ok(setsockopt(self, sockopt::AttachReusePortCbpf, &program)?)
+        use nix::sys::socket::{setsockopt, sockopt::AttachReusePortCbpf};
+        Ok(setsockopt(self, AttachReusePortCbpf, &program)?)
     }
 
     /// Undoes `steer_port`, whoever called it.
@@ -227,9 +228,10 @@ impl Socket {
     }
 
     pub(crate) fn reset_on_close(&self) {
-        let _ = setsockopt(self, sockopt::Linger, &libc::linger { l_onoff: 1, l_linger: 0 });
+        let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
     }
 
+    /// For the options that rustix lacks.
     fn set_option(&self, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
         // SAFETY: the kernel reads one int.
         unsafe { libc::setsockopt(self.raw(), level, name, (&raw const value).cast(), 4) };
@@ -249,50 +251,45 @@ impl Socket {
         socket.tune_tcp()?;
         if let Some(mut from) = from {
             from.set_port(0);
-            setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
-            sys::bind(socket.raw(), &SockaddrStorage::from(from))?;
+            socket.set_option(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+            net::bind(&socket, &from)?;
         }
-        match sys::connect(socket.raw(), &SockaddrStorage::from(to)) {
-            Ok(()) => Ok(socket),
+        match net::connect(&socket, &to) {
             // An ICMP error that comes back within the call is only noted, and causes no event.
-            Err(Errno::EINPROGRESS) => match sys::getsockopt(&socket, sockopt::SocketError)? {
-                0 => Ok(socket),
-                code => Err(io::Error::from_raw_os_error(code)),
-            },
-            Err(error) => Err(error.into()),
+            Err(Errno::INPROGRESS) => sockopt::socket_error(&socket)??,
+            result => result?,
         }
+        Ok(socket)
     }
 
     /// Turns Nagle's delay off, and has keepalive notice a dead host in 9 s.
     pub(crate) fn tune_tcp(&self) -> io::Result<()> {
-        setsockopt(self, sockopt::TcpNoDelay, &true)?;
-        setsockopt(self, sockopt::KeepAlive, &true)?;
-        setsockopt(self, sockopt::TcpKeepIdle, &3)?;
-        setsockopt(self, sockopt::TcpKeepInterval, &1)?;
-        Ok(setsockopt(self, sockopt::TcpKeepCount, &6)?)
+        sockopt::set_tcp_nodelay(self, true)?;
+        sockopt::set_socket_keepalive(self, true)?;
+        sockopt::set_tcp_keepidle(self, Duration::from_secs(3))?;
+        sockopt::set_tcp_keepintvl(self, Duration::from_secs(1))?;
+        Ok(sockopt::set_tcp_keepcnt(self, 6)?)
     }
 
-    /// Keepalive then still probes every 3 s, but ends a subflow only after 6 minutes.
+    /// Keepalive then still asks every 3 s, but ends a subflow only after 6 minutes.
     pub(crate) fn prolong_keepalive(&self) {
-        let _ = setsockopt(self, sockopt::TcpKeepInterval, &3);
-        let _ = setsockopt(self, sockopt::TcpKeepCount, &127);
+        let _ = sockopt::set_tcp_keepintvl(self, Duration::from_secs(3));
+        let _ = sockopt::set_tcp_keepcnt(self, 127);
     }
 
     #[cfg(feature = "verbs")]
     pub(crate) fn stop_keepalive(&self) {
-        let _ = setsockopt(self, sockopt::KeepAlive, &false);
+        let _ = sockopt::set_socket_keepalive(self, false);
     }
 
     pub(crate) fn accept(&self) -> io::Result<Self> {
-        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-        // SAFETY: the descriptor is new, and nobody else owns it.
-        Fd::open(|| sys::accept4(self.raw(), flags).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }))
-            .map(Self)
+        Fd::open(|| net::accept_with(self, FLAGS)).map(Self)
     }
 
     pub(crate) fn credentials(&self) -> io::Result<Credentials> {
-        let peer = getsockopt(self, sockopt::PeerCredentials)?;
-        Ok(Credentials { user: peer.uid(), pid: peer.pid() })
+        let mut peer = Credentials::new_zeroed();
+        get_option(self.as_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, &mut peer)?;
+        Ok(peer)
     }
 
     /// Whether the other end of a Unix socket belongs to our user.
@@ -301,105 +298,90 @@ impl Socket {
     }
 
     pub(crate) fn local_ip(&self) -> Option<IpAddr> {
-        address_of(&sys::getsockname(self.raw()).ok()?).map(|address| address.ip())
+        Some(self.local_address()?.ip())
+    }
+
+    pub(crate) fn local_address(&self) -> Option<SocketAddr> {
+        net::getsockname(self).ok()?.try_into().ok().map(canonical)
     }
 
     pub(crate) fn peer_address(&self) -> Option<SocketAddr> {
-        address_of(&sys::getpeername(self.raw()).ok()?)
+        net::getpeername(self).ok()??.try_into().ok().map(canonical)
     }
 
     pub(crate) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.check();
-        // SAFETY: the kernel only reads the bytes.
-        unsafe { self.transfer(libc::SYS_sendto, Span::of(bytes), libc::MSG_NOSIGNAL) }
-    }
-
-    /// `send` or `recv`. The C library's are cancellation points, and making them none costs a short
-    /// message on TCP a twentieth of its time.
-    ///
-    /// # Safety
-    /// The call may use the bytes.
-    unsafe fn transfer(&self, call: libc::c_long, bytes: Span, flags: i32) -> io::Result<usize> {
-        let [fd, flags] = [self.raw(), flags].map(libc::c_long::from);
-        // SAFETY: as the caller promises. There is no address.
-        let count =
-            unsafe { libc::syscall(call, fd, bytes.pointer(), bytes.len, flags, 0_usize, 0_usize) };
-        usize::try_from(count).map_err(|_| io::Error::last_os_error())
+        Ok(net::send(self.0.checked()?, bytes, SendFlags::NOSIGNAL)?)
     }
 
     pub(crate) fn receive(&self, bytes: &mut [u8]) -> io::Result<usize> {
-        Ok(uncancelled(|| sys::recv(self.raw(), bytes, MsgFlags::empty()))?)
+        Ok(net::recv(self, bytes, RecvFlags::empty())?.0)
     }
 
-    /// Sends a message with a copy of a descriptor.
+    /// Sends a message with a copy of an fd.
     pub(crate) fn send_with(&self, bytes: &[u8], fd: &impl AsFd) -> io::Result<usize> {
-        self.0.check();
-        let fds = [fd.as_fd().as_raw_fd()];
-        let rights = [ControlMessage::ScmRights(&fds)];
-        let (bytes, flags) = ([IoSlice::new(bytes)], MsgFlags::MSG_NOSIGNAL);
-        Ok(uncancelled(|| sys::sendmsg::<()>(self.raw(), &bytes, &rights, flags, None))?)
+        let (fds, mut room) = ([fd.as_fd()], ROOM_FOR_ONE_FD);
+        let mut rights = SendAncillaryBuffer::new(&mut room);
+        rights.push(SendAncillaryMessage::ScmRights(&fds));
+        let bytes = [IoSlice::new(bytes)];
+        Ok(net::sendmsg(self.0.checked()?, &bytes, &mut rights, SendFlags::NOSIGNAL)?)
     }
 
-    /// Receives a message, and its descriptor if it has one and this process has room for it.
+    /// Receives a message, and its fd if it has one and this process has room for it. Any further
+    /// fds are closed.
     pub(crate) fn receive_with(&self, bytes: &mut [u8]) -> io::Result<(usize, Option<Fd>)> {
-        #[repr(C)]
-        struct Rights(libc::cmsghdr, RawFd);
         Fd::receive(|| {
-            // SAFETY: all-zero is valid for this C structure.
-            let mut rights: Rights = unsafe { zeroed() };
-            let spans = [Span::of_mut(bytes)];
-            let mut message = message_of(&spans);
-            message.msg_control = (&raw mut rights).cast();
-            // Room for exactly one: the kernel drops any others.
-            message.msg_controllen = (size_of::<libc::cmsghdr>() + size_of::<RawFd>()) as _;
-            // SAFETY: the message points to `bytes` and `rights`, with their true sizes.
-            let count = counted(|| unsafe {
-                libc::recvmsg(self.raw(), &mut message, libc::MSG_CMSG_CLOEXEC)
-            })?;
-            let brought = message.msg_controllen > size_of::<libc::cmsghdr>() as _
-                && (rights.0.cmsg_level, rights.0.cmsg_type)
-                    == (libc::SOL_SOCKET, libc::SCM_RIGHTS);
-            // SAFETY: the kernel has just installed this descriptor for us.
-            Ok((count, brought.then(|| unsafe { OwnedFd::from_raw_fd(rights.1) })))
+            let (mut bytes, mut room) = ([IoSliceMut::new(bytes)], ROOM_FOR_ONE_FD);
+            let mut rights = RecvAncillaryBuffer::new(&mut room);
+            let message = net::recvmsg(self, &mut bytes, &mut rights, RecvFlags::CMSG_CLOEXEC)?;
+            let fd = match rights.drain().next() {
+                Some(RecvAncillaryMessage::ScmRights(mut fds)) => fds.next(),
+                _ => None,
+            };
+            Ok((message.bytes, fd))
         })
     }
 
-    /// The kernel checks the addresses, so this cannot fault.
+    /// The kernel checks the addresses, so this cannot fault. The program's buffers go through the C
+    /// library, where AddressSanitizer checks them, and are never made into slices.
     pub(crate) fn send_spans(&self, spans: &[Span]) -> io::Result<usize> {
-        self.0.check();
+        let fd = self.0.checked()?.as_raw_fd();
         // SAFETY: the kernel only reads the message and what it points to.
-        counted(|| unsafe { libc::sendmsg(self.raw(), &message_of(spans), libc::MSG_NOSIGNAL) })
+        counted(|| unsafe { libc::sendmsg(fd, &message_of(spans), libc::MSG_NOSIGNAL) })
     }
 
     /// # Safety
-    /// The spans may be written.
+    /// The spans may be written. If there is only one, nobody else uses it meanwhile.
     pub(crate) unsafe fn receive_spans(&self, spans: &[Span]) -> io::Result<usize> {
-        // SAFETY: as the caller promises.
-        unsafe {
-            match spans {
-                // The kernel then has no list to copy in, which a poll would pay for each time.
-                &[span] => self.transfer(libc::SYS_recvfrom, span, 0),
-                _ => counted(|| libc::recvmsg(self.raw(), &mut message_of(spans), 0)),
-            }
+        // This is what a poll does, and `recv` is quicker than `recvmsg`.
+        if let &[span] = spans {
+            let start = span.pointer().cast::<MaybeUninit<u8>>();
+            // SAFETY: as the caller promises.
+            let room = unsafe { std::slice::from_raw_parts_mut(start, span.len) };
+            return Ok(net::recv(self, room, RecvFlags::empty())?.1);
         }
+        // SAFETY: as the caller promises.
+        counted(|| unsafe { libc::recvmsg(self.raw(), &mut message_of(spans), 0) })
     }
 
     /// Whether the peer has closed its end, or died.
     pub(crate) fn has_hung_up(&self) -> bool {
-        let mut fds = [PollFd::new(self.as_fd(), PollFlags::from_bits_retain(libc::POLLRDHUP))];
-        uncancelled(|| poll(&mut fds, PollTimeout::ZERO)).is_ok_and(|ready| ready > 0)
+        self.has_event(PollFlags::RDHUP, Duration::ZERO)
     }
 
     /// Sleeps until there is input, for at most `milliseconds`.
     pub(crate) fn await_input(&self, milliseconds: u16) -> bool {
-        uncancelled(|| poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], milliseconds))
-            .is_ok_and(|ready| ready > 0)
+        self.has_event(PollFlags::IN, Duration::from_millis(milliseconds.into()))
+    }
+
+    fn has_event(&self, events: PollFlags, timeout: Duration) -> bool {
+        poll(&mut [PollFd::new(self, events)], Some(&timespec(timeout))) == Ok(1)
     }
 
     /// Tells the peer that nothing more will come, whoever else still holds the socket.
     pub(crate) fn end_output(&self) {
-        self.0.check();
-        let _ = sys::shutdown(self.raw(), sys::Shutdown::Write);
+        if let Ok(fd) = self.0.checked() {
+            let _ = net::shutdown(fd, net::Shutdown::Write);
+        }
     }
 
     /// TCP: how many bytes the kernel has accepted and not yet sent.
@@ -426,7 +408,7 @@ impl Socket {
         TcpInfo::of(self.as_fd())
     }
 
-    fn raw(&self) -> RawFd {
+    fn raw(&self) -> libc::c_int {
         self.0.as_raw_fd()
     }
 }
@@ -455,21 +437,21 @@ pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
     )
 }
 
-/// Whether closing a descriptor would help.
+/// Whether closing an fd would help.
 pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
-/// Whether the user has too many descriptors in flight between processes, which passes by itself.
+/// Whether the user has too many fds in flight between processes, which passes by itself.
 pub(crate) fn is_congestion(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::ETOOMANYREFS)
 }
 
 /// For each socket, whether a read would give something: input, its end, or an error.
 pub(crate) fn with_input<'a>(sockets: impl Iterator<Item = &'a Socket>) -> Vec<bool> {
-    let mut fds: Vec<_> = sockets.map(|it| PollFd::new(it.as_fd(), PollFlags::POLLIN)).collect();
-    let is_known = fds.is_empty() || uncancelled(|| poll(&mut fds, PollTimeout::ZERO)).is_ok();
-    fds.iter().map(|fd| !is_known || fd.any() != Some(false)).collect()
+    let mut fds: Vec<_> = sockets.map(|it| PollFd::new(it, PollFlags::IN)).collect();
+    let is_known = fds.is_empty() || poll(&mut fds, Some(&timespec(Duration::ZERO))).is_ok();
+    fds.iter().map(|fd| !is_known || !fd.revents().is_empty()).collect()
 }
 
 /// One form for each address: IPv4 is not mapped to IPv6, and only a link-local one has a zone.
@@ -483,9 +465,19 @@ pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
     }
 }
 
-pub(super) fn address_of(address: &SockaddrStorage) -> Option<SocketAddr> {
-    let v4 = address.as_sockaddr_in().map(|&address| address.into());
-    v4.or_else(|| address.as_sockaddr_in6().map(|&address| canonical(address.into())))
+/// Reads an option that rustix lacks, and says how many bytes the kernel has written.
+pub(super) fn get_option<T: FromBytes>(
+    socket: BorrowedFd<'_>,
+    level: libc::c_int,
+    name: libc::c_int,
+    value: &mut T,
+) -> io::Result<usize> {
+    let (start, mut len) = (std::ptr::from_mut(value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, and any bytes are a `T`.
+    match unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, start, &mut len) } {
+        0 => Ok(len as usize),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 pub(super) fn queued(socket: BorrowedFd<'_>, request: libc::Ioctl) -> usize {

@@ -1,14 +1,12 @@
 //! Writing to the program's standard error, without ever waiting for its reader or raising a signal.
 
-use std::io::stderr;
-
-use nix::errno::Errno;
-use nix::fcntl::{OFlag, open};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
-use nix::sys::socket::{MsgFlags, send};
-use nix::sys::stat::{Mode, fstat};
-use nix::unistd::{isatty, write};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{FileType, Mode, OFlags, fstat, open};
+use rustix::io::{Errno, Result, write};
+use rustix::net::{SendFlags, send};
+use rustix::stdio::stderr;
+use rustix::termios::isatty;
 
 use super::fork::without_fork;
 
@@ -17,15 +15,16 @@ pub(crate) fn write_line(line: &[u8]) -> bool {
     // With SIGTTOU blocked, a background job writes to its terminal and is not stopped.
     let signals = Signal::SIGPIPE | Signal::SIGXFSZ | Signal::SIGTTOU;
     without_fork(|| {
-        let original = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let Ok(original) = signals.thread_swap_mask(SigmaskHow::SIG_BLOCK) else { return false };
         let written = write_now(line);
         match written {
-            Err(Errno::EPIPE) => take_pending(Signal::SIGPIPE),
-            Err(Errno::EFBIG) => take_pending(Signal::SIGXFSZ),
+            Err(Errno::PIPE) => take_pending(Signal::SIGPIPE),
+            Err(Errno::FBIG) => take_pending(Signal::SIGXFSZ),
             _ => {}
         }
-        original.thread_set_mask().and(written)
-    }) == Ok(line.len())
+        let _ = original.thread_set_mask();
+        written == Ok(line.len())
+    })
 }
 
 fn take_pending(signal: Signal) {
@@ -34,13 +33,13 @@ fn take_pending(signal: Signal) {
     unsafe { libc::sigtimedwait(SigSet::from(signal).as_ref(), std::ptr::null_mut(), &now) };
 }
 
-fn write_now(line: &[u8]) -> nix::Result<usize> {
-    match fstat(stderr())?.st_mode & libc::S_IFMT {
-        libc::S_IFSOCK => send(libc::STDERR_FILENO, line, MsgFlags::MSG_DONTWAIT),
-        kind if kind == libc::S_IFIFO || isatty(stderr()) == Ok(true) => {
-            // O_NONBLOCK on the descriptor itself would show in the program, and in its parent.
-            let flags = OFlag::O_WRONLY | OFlag::O_NONBLOCK | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-            match open("/proc/self/fd/2", flags, Mode::empty()) {
+fn write_now(line: &[u8]) -> Result<usize> {
+    match FileType::from_raw_mode(fstat(stderr())?.st_mode) {
+        FileType::Socket => send(stderr(), line, SendFlags::DONTWAIT),
+        kind if kind == FileType::Fifo || isatty(stderr()) => {
+            // O_NONBLOCK on the fd itself would show in the program, and in its parent.
+            let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+            match open(c"/proc/self/fd/2", flags, Mode::empty()) {
                 Ok(own) => write(own, line),
                 Err(_) => write_if_ready(line),
             }
@@ -50,11 +49,9 @@ fn write_now(line: &[u8]) -> nix::Result<usize> {
 }
 
 /// This waits only if another writer takes the last room between the two steps.
-fn write_if_ready(line: &[u8]) -> nix::Result<usize> {
-    let stderr = stderr();
-    let fd = std::os::fd::AsFd::as_fd(&stderr);
-    match poll(&mut [PollFd::new(fd, PollFlags::POLLOUT)], PollTimeout::ZERO)? {
-        0 => Err(Errno::EAGAIN),
-        _ => write(fd, &line[..line.len().min(libc::PIPE_BUF)]),
+fn write_if_ready(line: &[u8]) -> Result<usize> {
+    match poll(&mut [PollFd::new(&stderr(), PollFlags::OUT)], Some(&Timespec::default()))? {
+        0 => Err(Errno::AGAIN),
+        _ => write(stderr(), &line[..line.len().min(libc::PIPE_BUF)]),
     }
 }

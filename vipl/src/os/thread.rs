@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::futex::Parker;
 use super::unwind::contain;
@@ -81,9 +82,9 @@ pub(crate) fn spawn(
     // These come from the thread's own acts. The kernel kills a thread that has them blocked, past
     // any handler of a crash reporter, a sandbox or a debugger.
     use Signal::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
-    [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS, SIGTRAP]
-        .into_iter()
-        .for_each(|own| blocked.remove(own));
+    for own in [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS, SIGTRAP] {
+        blocked.remove(own);
+    }
     let original = blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let thread = create(role, body);
     let _ = original.thread_set_mask();
@@ -97,11 +98,11 @@ pub(crate) fn spawn(
 
 fn create(role: Role, body: Body) -> io::Result<Thread> {
     extern "C" fn run(body: *mut c_void) -> *mut c_void {
-        let hook = HOOK.get();
-        hook.inspect(|hook| hook(true));
+        let hook = HOOK.get().copied().unwrap_or(|_| ());
+        hook(true);
         // SAFETY: it is the box that `create` gave up.
         contain(unsafe { *Box::from_raw(body.cast::<Body>()) });
-        hook.inspect(|hook| hook(false));
+        hook(false);
         ptr::null_mut()
     }
 
@@ -156,8 +157,8 @@ fn thread_local_bytes() -> usize {
         0
     }
 
-    // Only what is loaded with the program counts, so once will do. Nor may a forked child ask, as
-    // it could inherit the loader's lock.
+    // Only the libraries that are loaded with the program count, so one answer serves for good. That
+    // also spares a forked child the call, which could wait for a lock of the parent's loader.
     static BYTES: AtomicUsize = AtomicUsize::new(0);
     let mut sum = BYTES.load(Relaxed);
     if sum == 0 {
@@ -170,7 +171,7 @@ fn thread_local_bytes() -> usize {
 
 /// How much processor time the calling thread has used.
 pub(crate) fn cpu_time() -> std::time::Duration {
-    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Into::into).unwrap_or_default()
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 /// Asks for short time slices, with which the calling thread preempts a spinning one as soon as it

@@ -262,8 +262,8 @@ impl Pipe for TcpPipe {
         }
         let needs_room = wants.contains(Interest::ROOM) || !self.staged.is_empty();
         self.set_writable_when_sent(departure && !needs_room);
-        let mut interest = EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT;
-        interest.set(EpollFlags::EPOLLOUT, (needs_room || departure) && !self.write_failed);
+        let mut interest = EpollFlags::IN | EpollFlags::ONESHOT;
+        interest.set(EpollFlags::OUT, (needs_room || departure) && !self.write_failed);
         self.set_interest(interest - self.lent);
         self.emptied = false;
         self.taken != self.input.len()
@@ -344,7 +344,7 @@ impl Batched for TcpPipe {
 
 impl CallerWakeup for TcpPipe {
     fn lend(&mut self) -> Option<WaitSource> {
-        if !self.lent.is_empty() || !self.interest.contains(EpollFlags::EPOLLIN) {
+        if !self.lent.is_empty() || !self.interest.contains(EpollFlags::IN) {
             return None;
         }
         self.lent = self.interest - QUIET;

@@ -8,6 +8,8 @@ use std::ffi::c_int;
 use std::mem::zeroed;
 use std::sync::OnceLock;
 
+use rustix::process::{getpid, getpriority_process, setpriority_process};
+
 #[derive(Clone, Copy)]
 struct Scheduling {
     cores: libc::cpu_set_t,
@@ -105,11 +107,9 @@ pub(super) fn place(thread: libc::pthread_t, preempts: bool) {
 
 /// Makes the calling thread no nicer than the main thread.
 pub(super) fn limit_niceness() {
-    // SAFETY: these calls touch no memory.
-    unsafe {
-        let of = |thread| libc::getpriority(libc::PRIO_PROCESS, thread as _);
-        if of(THIS_THREAD) > of(main_thread()) {
-            libc::setpriority(libc::PRIO_PROCESS, THIS_THREAD as _, of(main_thread()));
-        }
+    if let (Ok(own), Ok(main)) = (getpriority_process(None), getpriority_process(Some(getpid())))
+        && own > main
+    {
+        let _ = setpriority_process(None, main);
     }
 }

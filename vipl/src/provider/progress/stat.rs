@@ -56,7 +56,7 @@ impl StatPort {
             Ok(asker) if asker.is_own_user() => {
                 let text = describe(device, manager);
                 if let Ok(file) = memory_file(c"vipl-stat", text.len())
-                    && nix::sys::uio::pwrite(&file, text.as_bytes(), 0).is_ok()
+                    && rustix::io::pwrite(&file, text.as_bytes(), 0).is_ok()
                 {
                     let _ = asker.send_with(&[0], &file);
                 }
