@@ -21,6 +21,9 @@ suite! {
         a_handler_destroys_its_own_vi,
         two_handlers_destroy_each_others_vis,
         a_handler_closes_its_nic,
+        a_key_destructor_closes_the_nic_while_its_thread_is_joined,
+        a_key_destructor_and_a_handler_destroy_each_others_vis,
+        no_error_handler_starts_after_a_destroy,
         counts_on_cqs_and_tags_are_dropped,
         closing_wakes_every_waiter,
         closing_releases_all_and_touches_nothing,
@@ -205,6 +208,68 @@ fn a_handler_closes_its_nic() {
     });
     expect_successes(results, 1);
     await_threads(before);
+}
+
+/// Has `destructor` run as the calling thread ends.
+fn at_thread_exit(destructor: impl FnOnce() + 'static) {
+    unsafe extern "C" fn run(value: VIP_PVOID) {
+        call!(Box::from_raw(value.cast::<Box<dyn FnOnce()>>()))();
+    }
+    let (destructor, mut key): (Box<Box<dyn FnOnce()>>, _) = (Box::new(Box::new(destructor)), 0);
+    assert_eq!(call!(libc::pthread_key_create(&mut key, Some(run))), 0);
+    assert_eq!(call!(libc::pthread_setspecific(key, Box::into_raw(destructor).cast())), 0);
+}
+
+fn a_key_destructor_closes_the_nic_while_its_thread_is_joined() {
+    let (before, (sender, results)) = (threads(), mpsc::channel());
+    let (nic, gate) = (Nic::open(), Arc::new(Barrier::new(2)));
+    let (handle, vi, own_gate) = (nic.handle, nic.vi(DELIVERY), gate.clone());
+    on_notify_thread(&nic, vi, move || {
+        own_gate.wait();
+        at_thread_exit(move || {
+            own_gate.wait();
+            sender.send(call!(VipCloseNic(handle))).unwrap();
+        });
+    });
+    gate.wait();
+    let destroyer = blocked(move || call!(VipDestroyVi(vi.0)));
+    gate.wait();
+    expect_successes(results, 1);
+    assert_eq!(destroyer.join().unwrap(), VIP_SUCCESS);
+    await_threads(before);
+}
+
+fn a_key_destructor_and_a_handler_destroy_each_others_vis() {
+    let (nic, (sender, results)) = (Nic::open(), mpsc::channel());
+    let ([first, second], before) = ([(); 2].map(|()| nic.vi(DELIVERY)), threads());
+    let gate = Arc::new(Barrier::new(2));
+    let (own_gate, own_sender) = (gate.clone(), sender.clone());
+    on_notify_thread(&nic, first, move || {
+        at_thread_exit(move || own_sender.send(call!(VipDestroyVi(second.0))).unwrap());
+        own_gate.wait();
+    });
+    on_notify_thread(&nic, second, move || {
+        gate.wait();
+        sender.send(call!(VipDestroyVi(first.0))).unwrap();
+    });
+    expect_successes(results, 2);
+    await_threads(before);
+}
+
+fn no_error_handler_starts_after_a_destroy() {
+    unsafe extern "C" fn report(context: VIP_PVOID, error: *mut VIP_ERROR_DESCRIPTOR) {
+        let named = call!(&*context.cast::<mpsc::SyncSender<usize>>());
+        named.send(call!((*error).ViHandle) as usize).unwrap();
+    }
+    let (nic, (sender, named)) = (Nic::open(), mpsc::sync_channel::<usize>(0));
+    ok!(VipErrorCallback(nic.handle, Box::into_raw(Box::new(sender)).cast(), Some(report)));
+    // The handler is held up in the first report, while the second waits behind it.
+    let vis = [(); 3].map(|()| nic.vi(DELIVERY));
+    for vi in vis {
+        vi.post(Send, Desc::new(Segment::unregistered(64), 0, &[]));
+    }
+    vis[1].destroy();
+    assert!(named.iter().take(2).eq([vis[0].0 as usize, vis[2].0 as usize]));
 }
 
 fn counts_on_cqs_and_tags_are_dropped() {

@@ -28,8 +28,11 @@ fn expect_remote_fault(end: &End, descriptor: Desc, success: u32, fault: u32) {
     let status = end.vi.take(Send, descriptor);
     match end.level {
         RECEPTION => assert_eq!(status, success | fault),
-        // The connection may break before the last of a long message has left.
-        DELIVERY if descriptor.len() > 8 * KIB && status == success | FLUSHED => {}
+        // The connection may break before the last of a long message has left. The initiator of a
+        // write cannot tell how much of it had landed by then.
+        DELIVERY if descriptor.len() > 8 * KIB && status != success => {
+            assert_eq!(status, success | if success == WRITTEN { IN_DOUBT } else { FLUSHED })
+        }
         _ => assert_eq!(status, success),
     }
 }

@@ -13,7 +13,11 @@ suite! {
         a_disconnect_gives_up_on_a_stopped_peer,
     ];
     RELIABLE => [a_read_in_flight_fails_for_its_transport];
-    RECEPTION => [the_first_unacknowledged_send_fails_for_its_transport];
+    RECEPTION => [
+        unacknowledged_sends_fail_for_their_transport,
+        work_that_a_disconnect_leaves_on_its_way_is_not_flushed,
+        work_that_the_peer_never_took_is_flushed,
+    ];
     DELIVERY => [a_message_cut_short_never_completes_well];
 }
 
@@ -122,17 +126,66 @@ fn a_read_in_flight_fails_for_its_transport(level: u16) {
     );
 }
 
-fn the_first_unacknowledged_send_fails_for_its_transport(level: u16) {
+fn unacknowledged_sends_fail_for_their_transport(level: u16) {
     connected(
         level,
         |end| {
             end.peer.stop();
             let sends = [(); 3].map(|()| end.send(&[]));
             end.peer.kill();
-            let faults = [VIP_STATUS_TRANSPORT_ERROR, FLUSHED, FLUSHED];
-            assert_eq!(sends.map(|send| end.vi.take(Send, send)), faults.map(|fault| SENT | fault));
+            assert_eq!(sends.map(|send| end.vi.take(Send, send)), [SENT | IN_DOUBT; 3]);
         },
         |_| {},
+    );
+}
+
+fn work_that_a_disconnect_leaves_on_its_way_is_not_flushed(level: u16) {
+    connected(
+        level,
+        |end| {
+            let (remote, data) = (Segment::hear(end.peer), end.memory(8).fill(1));
+            let room = end.memory(64);
+            end.peer.stop();
+            let (write, send) = (end.write(remote, &[data]), end.send(&[]));
+            let freed = end.vi.post(Send, Desc::new(room, 0, &[]));
+            end.deregister(room);
+            end.vi.disconnect();
+            end.sent(write, WRITTEN | IN_DOUBT);
+            end.sent(send, SENT | IN_DOUBT);
+            assert_eq!(end.vi.done(Send), (VIP_DESCRIPTOR_ERROR, freed.pointer));
+            end.assert_no_error();
+            end.peer.resume();
+            end.meet();
+        },
+        |end| {
+            let receives = [(); 2].map(|()| end.recv(&[]));
+            end.target(8).tell(end.peer);
+            end.meet();
+            end.vi.await_state(VIP_STATE_ERROR);
+            // A device may drop what it had not delivered when the sender's queue pair went.
+            if end.vi.transport() != "verbs" {
+                assert_eq!(receives.map(Desc::status), [RECEIVED; 2]);
+            }
+        },
+    );
+}
+
+fn work_that_the_peer_never_took_is_flushed(level: u16) {
+    let patient = |nic: &Nic| nic.vi(level | VIP_SERVICE_DFC);
+    connected_with(
+        level,
+        patient,
+        |end| {
+            let sends = [(); 3].map(|()| end.send(&[]));
+            end.meet();
+            let statuses = sends.map(|send| end.vi.take(Send, send));
+            assert_eq!(statuses, [SENT, SENT | FLUSHED, SENT | FLUSHED]);
+        },
+        |end| {
+            end.meet();
+            end.received(end.recv(&[]), RECEIVED);
+            end.vi.disconnect();
+        },
     );
 }
 

@@ -14,6 +14,7 @@ mod limits;
 mod loss;
 mod memory;
 mod model;
+mod progress;
 mod rdma;
 mod transfer;
 
@@ -28,6 +29,7 @@ fn main() -> std::process::ExitCode {
         connecting::cases(),
         loss::cases(),
         destroy::cases(),
+        progress::cases(),
         extensions::cases(),
         extension_calls::cases(),
         bad_input::cases(),

@@ -11,7 +11,12 @@ suite! {
         a_handle_follows_its_address_to_new_pages,
         constant_data_can_be_sent,
     ];
-    [attributes_are_queried_and_replaced, overlapping_regions_are_independent]
+    RECEPTION => [a_null_tag_opens_other_tags_only_while_there_is_one];
+    [
+        attributes_are_queried_and_replaced,
+        overlapping_regions_are_independent,
+        a_restarted_process_issues_other_memory_handles,
+    ]
 }
 
 fn access_that_was_in_use_can_be_withdrawn(level: u16) {
@@ -231,4 +236,61 @@ fn overlapping_regions_are_independent() {
             inner.assert_holds(1);
         },
     );
+}
+
+fn a_null_tag_opens_other_tags_only_while_there_is_one(level: u16) {
+    let untagged = |nic: &Nic| {
+        let attributes = VIP_VI_ATTRIBUTES { Ptag: null_mut(), ..nic.vi_attributes(level) };
+        nic.vi_with(attributes, [null_mut(); 2])
+    };
+    connected_with(
+        level,
+        untagged,
+        |end| {
+            let (remote, data) = (Segment::hear(end.peer), end.memory(48 * KIB));
+            // By the third, the writes go directly wherever they can.
+            for _ in 0..3 {
+                end.sent(end.write(remote, &[data.fill(1)]), WRITTEN);
+            }
+            end.meet();
+            end.meet();
+            end.sent(end.write(remote, &[data.fill(2)]), WRITTEN | VIP_STATUS_RDMA_PROT_ERROR);
+            end.recover();
+            end.sent(end.send(&[data.part(0, 8).fill(3)]), SENT);
+            end.meet();
+            end.sent(end.write(remote, &[data.fill(4)]), WRITTEN);
+            end.meet();
+        },
+        |end| {
+            let target = end.allocated(48 * KIB).tell(end.peer);
+            end.meet();
+            let second = get!(VipCreatePtag(end.handle));
+            end.meet();
+            end.expect_error(VIP_ERROR_RDMAW_PROT, end.vi);
+            target.assert_holds(1);
+            end.recover();
+            // The VI itself still posts from the region.
+            end.received(end.recv(&[target.part(0, 8)]), RECEIVED);
+            target.part(0, 8).assert_holds(3);
+            ok!(VipDestroyPtag(end.handle, second));
+            end.meet();
+            end.meet();
+            target.assert_holds(4);
+        },
+    );
+}
+
+/// Each child is forked from the same parent, as the workers of a server are.
+fn a_restarted_process_issues_other_memory_handles() {
+    let parents = Nic::open();
+    let mut handles = vec![u64::from(parents.memory(8).handle)];
+    ok!(VipCloseNic(parents.handle));
+    for _ in 0..3 {
+        two(
+            |peer| handles.push(peer.hear()),
+            |peer| peer.tell(Nic::open().memory(8).handle.into()),
+        );
+    }
+    handles.sort();
+    assert!(handles.windows(2).all(|pair| pair[0] != pair[1]), "{handles:?}");
 }

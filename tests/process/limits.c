@@ -47,6 +47,32 @@ CASE_ON(shm, the_limit_on_file_size_raises_no_signal)
     CHECK_OK(allocate(&e, MIB));
 }
 
+CASE_ON(shm, a_cq_that_cannot_grow_loses_no_entry)
+{
+    enum { RECEIVES = 100000 };
+    VIP_CQ_HANDLE cq;
+    VIP_VI_HANDLE vis[2], from;
+    VIP_BOOLEAN is_receive;
+    int entries[2] = {0, 0};
+    Endpoint e = open_endpoint();
+    VIP_VI_ATTRIBUTES attributes = {VIP_SERVICE_RELIABLE_DELIVERY, 64, 0, e.tag, 0, 0};
+    VIP_DESCRIPTOR *receive = message(&e, take(&e, 8), 8);
+    CHECK_OK(VipCreateCQ(e.nic, 16, &cq));
+    for (int v = 0; v < 2; v++) {
+        CHECK_OK(VipCreateVi(e.nic, &attributes, NULL, cq, &vis[v]));
+        for (int i = 0; i < RECEIVES; i++)
+            CHECK_OK(VipPostRecv(vis[v], receive, e.memory));
+    }
+    limit(RLIMIT_DATA, 4096);
+    for (int v = 0; v < 2; v++)
+        CHECK_OK(VipDisconnect(vis[v]));
+    while (VipCQDone(cq, &from, &is_receive) == VIP_SUCCESS)
+        entries[from == vis[1]]++;
+    limit(RLIMIT_DATA, RLIM_INFINITY);
+    CHECK_EQ(entries[0], RECEIVES);
+    CHECK_EQ(entries[1], RECEIVES);
+}
+
 CASE_ON(shm, the_limit_on_open_files_is_named)
 {
     Endpoint e = open_endpoint();

@@ -23,6 +23,7 @@ suite! {
         a_handler_that_panics_stops_no_other,
         a_waker_that_panics_stops_no_other,
         the_error_handler_hears_what_no_descriptor_can_say,
+        a_loss_is_reported_though_the_vi_and_its_nic_are_dropped_at_once,
     ]
 }
 
@@ -243,6 +244,31 @@ fn the_error_handler_hears_what_no_descriptor_can_say() {
             peer.meet();
             vi.post_send(nic.buffer(1).unwrap()).unwrap();
             await_state(&vi, ViState::Error);
+        },
+    );
+}
+
+fn a_loss_is_reported_though_the_vi_and_its_nic_are_dropped_at_once() {
+    const VIS: usize = 8;
+    two(
+        |peer| {
+            let nic = nic();
+            let (listener, events) = (listen(peer, &nic), errors(&nic));
+            let vis = [(); VIS].map(|()| accept(&listener, &nic.vi()));
+            let ids = vis.each_ref().map(|vi| vi.id());
+            peer.kill();
+            for vi in vis {
+                vi.wait_closed(PATIENCE).unwrap();
+            }
+            drop((listener, nic));
+            let events: Vec<_> = events.iter().map(|event| (event.vi, event.code)).collect();
+            assert_eq!(events.len(), VIS);
+            assert!(ids.iter().all(|&id| events.contains(&(id, ErrorCode::ConnectionLost))));
+        },
+        |peer| {
+            let (nic, address) = (nic(), address(peer));
+            let _vis = [(); VIS].map(|()| connect(&address, &nic.vi()));
+            peer.hear();
         },
     );
 }

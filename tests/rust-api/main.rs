@@ -16,6 +16,7 @@ mod srq;
 mod streams;
 mod suspend;
 mod suspend_edges;
+mod suspend_ends;
 mod suspend_refusals;
 mod traffic;
 mod unknown_size;
@@ -25,6 +26,7 @@ fn main() -> std::process::ExitCode {
         srq::cases(),
         suspend::cases(),
         suspend_edges::cases(),
+        suspend_ends::cases(),
         suspend_refusals::cases(),
         messages::cases(),
         ownership::cases(),

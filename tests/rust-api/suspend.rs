@@ -348,6 +348,7 @@ fn everything_can_be_dropped_while_suspended() {
             let nic = nic();
             let mut vi = connect(&address(peer), &nic.vi());
             peer.meet();
+            expect(&nic, &mut vi, &[0; 8]);
             vi.recv(nic.buffer(8).unwrap()).unwrap_err();
         },
     );

@@ -85,8 +85,7 @@ fn last_words_survive_a_suspension_that_meets_the_disconnect() {
             for round in 0..ROUNDS {
                 let mut vi = accept(&listener, &nic.vi());
                 peer.meet();
-                // If the goodbye comes too late for the old pipe, only the absence ends the wait.
-                suspend(PATIENCE, MOMENT * 5).unwrap();
+                suspend(PATIENCE, None).unwrap();
                 resume().unwrap();
                 expect(&nic, &mut vi, &[round]);
                 let end = vi.recv(nic.buffer(1).unwrap()).unwrap_err();

@@ -41,6 +41,7 @@ pub const WRITTEN: u32 = VIP_STATUS_DONE | VIP_STATUS_OP_RDMA_WRITE;
 pub const READ: u32 = VIP_STATUS_DONE | VIP_STATUS_OP_RDMA_READ;
 pub const ANNOUNCED: u32 = VIP_STATUS_DONE | VIP_STATUS_OP_REMOTE_RDMA_WRITE | VIP_STATUS_IMMEDIATE;
 pub const FLUSHED: u32 = VIP_STATUS_DESC_FLUSHED_ERROR;
+pub const IN_DOUBT: u32 = VIP_STATUS_TRANSPORT_ERROR;
 
 /// Sizes on both sides of each transport's thresholds.
 pub const SIZES: [usize; 19] = [

@@ -182,7 +182,7 @@ impl Drop for LiveVi {
                     drop(unsafe { descriptor::reclaim(address) });
                 }
             }
-            let _ = provider::destroy_vi(handle);
+            let _ = provider::destroy_vi_with(handle, provider::PendingReports::Deliver);
             drop(bindings);
         });
     }
@@ -331,7 +331,8 @@ impl Vi {
     }
 
     /// Pushes out the posted sends, for at most 3 s, and ends the connection. Every descriptor that
-    /// is left finishes as [`Flushed`](crate::Fault::Flushed). The VI is then idle, and can connect again.
+    /// is left finishes as [`Flushed`](crate::Fault::Flushed), or as [`Transport`](crate::Fault::Transport)
+    /// if it may take effect. The VI is then idle, and can connect again.
     #[doc(alias = "VipDisconnect")]
     pub fn disconnect(&self) -> Result<()> {
         provider::disconnect(self.0.handle)
@@ -353,7 +354,8 @@ impl Vi {
     /// of a drop to be sure that no completion goes unseen.
     #[doc(alias = "VipDestroyVi")]
     pub fn destroy(self) -> Result<(), Refused<Self>> {
-        Refused::unless(provider::destroy_vi(self.0.handle), self)
+        let destroyed = provider::destroy_vi_with(self.0.handle, provider::PendingReports::Deliver);
+        Refused::unless(destroyed, self)
     }
 }
 

@@ -51,6 +51,7 @@ impl Arena {
                 span,
                 attributes: MemAttributes { ptag: Handle::NULL, access },
                 backing: Backing::Stable,
+                nic_has_several_tags: Default::default(),
                 retired: false,
                 pinned_by: Default::default(),
             };
@@ -199,7 +200,9 @@ pub fn frames(input: &[u8]) -> usize {
         successes += arena.reap(&mut endpoint);
     }
     link.stop(&mut endpoint, End::Disconnected);
-    link.close(&mut endpoint, DrainTimeout::new()).map(|mut linger| linger.advance());
+    if let Some(mut linger) = link.close(&mut endpoint, DrainTimeout::new()).linger {
+        linger.advance();
+    }
     endpoint.flush(WorkQueue::Recv);
     successes += arena.reap(&mut endpoint);
     endpoint.pins.release_all();

@@ -83,6 +83,11 @@ impl Initiator {
         self.route == Route::Asking
     }
 
+    /// Whether the next descriptor's payload is in the peer's memory already.
+    pub(super) fn has_placed_next(&self) -> bool {
+        matches!(self.route, Route::Placed(_))
+    }
+
     /// The next descriptor has been started, one way or another.
     #[inline]
     pub(super) fn on_started(&mut self) {

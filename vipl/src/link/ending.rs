@@ -4,9 +4,18 @@ use super::direct;
 use super::end::End;
 use super::endpoint::Endpoint;
 use super::frame::{Header, kind};
-use super::linger::{DrainTimeout, Linger};
+use super::linger::{DrainTimeout, LastFrames, Linger};
+use super::pause::Absence;
 use super::state::{Link, Origin, State};
 use crate::via::status::Fault;
+
+/// What a closed link has left to tell its peer.
+#[derive(Default)]
+pub(crate) struct Closed {
+    pub(crate) linger: Option<Linger>,
+    /// If the link had paused: the frames that the peer is to get on the next pipe.
+    pub(crate) farewell: Option<(Absence, LastFrames)>,
+}
 
 impl Link {
     #[inline]
@@ -34,6 +43,7 @@ impl Link {
     /// Ends it from this side. `end` is set as soon as the peer can touch no memory of ours.
     #[cold]
     pub(crate) fn stop(&mut self, endpoint: &mut Endpoint, end: End) {
+        self.ended_during = self.ended_during.or(self.state.announced_absence());
         match &mut self.state {
             State::Open { .. } => return self.revoke(endpoint, end, Origin::Local),
             State::Paused(_) | State::Draining(_) => self.state = State::Ended(end, None),
@@ -91,47 +101,57 @@ impl Link {
     }
 
     fn flush_sends(&mut self, endpoint: &mut Endpoint, end: End) {
-        if let End::Lost(_) = end {
-            self.sender.in_flight.on_loss(endpoint);
-        }
-        self.sender.in_flight.flush(endpoint);
+        let is_next_placed = self.sender.direct.has_placed_next();
+        self.sender.in_flight.fail_all(endpoint, matches!(end, End::Lost(_)), is_next_placed);
     }
 
-    /// Flushes the send queue of a link that has ended, and gives what is left to tell the peer.
-    pub(crate) fn close(
-        mut self,
-        endpoint: &mut Endpoint,
-        timeout: DrainTimeout,
-    ) -> Option<Linger> {
+    /// Fails the send queue of a link that has ended, and gives what is left to tell the peer.
+    pub(crate) fn close(mut self, endpoint: &mut Endpoint, timeout: DrainTimeout) -> Closed {
         let end = self.end().expect("the link has ended");
-        let linger = self.linger(end, endpoint.faults.ours, timeout);
+        let mut output = LastFrames::default();
+        if end == End::Disconnected && self.ended_during.is_some() {
+            output.frames = self.sender.copy_unsent(endpoint, &mut self.flow);
+        }
+        let closed = self.take_last_output(end, endpoint.faults.ours, output, timeout);
         self.flush_sends(endpoint, end);
-        linger
+        closed
     }
 
     /// Ends the link without touching any descriptor, and without waiting for the peer's direct
     /// copy: see `transport::await_active_copies`.
-    pub(crate) fn abandon(mut self) -> Option<Linger> {
-        self.linger(End::Disconnected, None, DrainTimeout::new())
+    pub(crate) fn abandon(mut self) -> Closed {
+        self.ended_during = self.ended_during.or(self.state.announced_absence());
+        self.take_last_output(End::Disconnected, None, LastFrames::default(), DrainTimeout::new())
     }
 
-    fn linger(&mut self, end: End, fault: Option<Fault>, timeout: DrainTimeout) -> Option<Linger> {
-        let mut pipe = self.state.take_pipe()?;
-        direct::end_direct_access(&mut pipe);
+    /// Adds the last frame to `output`, and gives that to this pipe or keeps it for the next.
+    fn take_last_output(
+        &mut self,
+        end: End,
+        fault: Option<Fault>,
+        mut output: LastFrames,
+        timeout: DrainTimeout,
+    ) -> Closed {
+        let mut pipe = self.state.take_pipe();
+        if let Some(pipe) = &mut pipe {
+            direct::end_direct_access(pipe);
+        }
         let last = match end {
             End::BrokenHere => {
                 // Without a fault, something was posted that could not even be queued.
                 let flags = fault.unwrap_or(Fault::Format) as u8;
-                Some(Header { flags, ..self.flow.last_frame(kind::BREAK) })
+                Header { flags, ..self.flow.last_frame(kind::BREAK) }
             }
-            // A frame that a disconnect gave up on is never finished, so nothing can follow it.
-            End::Disconnected => {
-                (!self.sender.is_writing()).then(|| self.flow.last_frame(kind::CLOSE))
-            }
-            End::Closed | End::BrokenThere | End::Lost(_) => return None,
+            End::Disconnected => self.flow.last_frame(kind::CLOSE),
+            End::Closed | End::BrokenThere | End::Lost(_) => return Closed::default(),
         };
-        let last = last.filter(|_| self.sender.copy_payload().is_ok());
-        let rest = last.map(|_| self.sender.take_payload());
-        Some(Linger { pipe, rest: rest.unwrap_or_default(), last, timeout })
+        // A frame that a disconnect gave up on is never finished, so nothing can follow it.
+        let has_given_up = end == End::Disconnected && self.sender.is_writing();
+        if !has_given_up && self.sender.copy_payload().is_ok() {
+            output.rest = self.sender.take_payload();
+            output.frames.push_back((last, Vec::new()));
+        }
+        let farewell = self.ended_during.map(|absence| (absence, std::mem::take(&mut output)));
+        Closed { linger: pipe.map(|pipe| Linger::new(pipe, output, timeout)), farewell }
     }
 }

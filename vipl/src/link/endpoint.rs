@@ -222,7 +222,7 @@ impl Endpoint {
     }
 
     /// The oldest unfinished descriptor. If its own memory may no longer be touched, it has now
-    /// finished without a status: as flushed, or else with a protection fault.
+    /// finished without a status: for the end of its connection, or else with a protection fault.
     #[inline(always)]
     fn reopen_head(
         &mut self,
@@ -233,10 +233,14 @@ impl Endpoint {
         let descriptor = self.pins.descriptor(posted.address, posted.region, 0, Path::General);
         if descriptor.is_none() {
             // A program may well free its descriptors before it disconnects.
-            let fault = fault.filter(|&fault| fault == Fault::Flushed).unwrap_or_else(|| {
-                self.raise(ErrorCode::CompletionProtection, posted.operation, Some(posted.address));
-                Fault::Protection
-            });
+            let fault = match fault {
+                Some(fault @ (Fault::Flushed | Fault::Transport)) => fault,
+                _ => {
+                    let code = ErrorCode::CompletionProtection;
+                    self.raise(code, posted.operation, Some(posted.address));
+                    Fault::Protection
+                }
+            };
             self.record(queue, posted.address, Status::new(posted.operation, Some(fault)));
         }
         Some((posted, descriptor?))

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 
 use super::endpoint::Endpoint;
 use crate::transport::Batched;
-use crate::via::attributes::WorkQueue;
 use crate::via::queue::Posted;
 use crate::via::status::{Fault, Operation};
 
@@ -40,6 +39,8 @@ pub(super) struct InFlightQueue {
     pub(super) departed: u64,
     /// A descriptor of a reliable VI has failed, so no later one may succeed.
     has_failed: bool,
+    /// The first request that the peer has not carried out, once its last frame has said so.
+    first_undone: Option<u64>,
 }
 
 impl InFlightQueue {
@@ -98,9 +99,19 @@ impl InFlightQueue {
         self.started.len() != before
     }
 
+    /// The peer has ended the connection, having carried out this many requests.
+    pub(super) fn on_last_report(&mut self, landed: u64) {
+        self.first_undone = Some(landed + 1);
+    }
+
     /// The peer refused a request. Only a descriptor that waits for the peer's word is told.
     pub(super) fn on_refusal(&mut self, request: u64, fault: Fault) {
-        if let Some(entry) = self.started.iter_mut().find(|entry| entry.request == Some(request))
+        let entry = self.started.iter_mut().find(|entry| entry.request == Some(request));
+        // A read can be refused when its reply is due, after later requests have been carried out.
+        if entry.as_ref().is_none_or(|entry| entry.completes_on != CompletesOn::Reply) {
+            self.first_undone = Some(request);
+        }
+        if let Some(entry) = entry
             && matches!(entry.completes_on, CompletesOn::Ack | CompletesOn::Reply)
         {
             (entry.completes_on, entry.outcome) = (CompletesOn::Nothing, Err(fault));
@@ -123,21 +134,37 @@ impl InFlightQueue {
         }
     }
 
-    /// Nobody chose to end the connection, so a descriptor that waits for the peer's word fails.
-    pub(super) fn on_loss(&mut self, endpoint: &mut Endpoint) {
-        let needs_answer = |head: &Posted| {
-            head.operation == Operation::RdmaRead
-                || head.operation.is_atomic()
-                || endpoint.needs_ack()
-        };
-        if endpoint.send.waiting(0).is_some_and(needs_answer) && !self.has_failed {
-            endpoint.finish_send(Err(Fault::Transport));
+    /// Nothing more will be sent or answered. A descriptor is flushed only if it has changed nothing
+    /// at the peer, so that the program can safely post it again. The others fail for their transport.
+    pub(super) fn fail_all(
+        &mut self,
+        endpoint: &mut Endpoint,
+        is_lost: bool,
+        is_next_placed: bool,
+    ) {
+        // The standard gives a loss to the oldest descriptor, if that waits for the peer's word.
+        let mut takes_loss = is_lost && !self.has_failed;
+        let mut is_placed = is_next_placed;
+        while let Some(&Posted { operation, .. }) = endpoint.send.waiting(0) {
+            let may_be_done = match self.started.pop_front() {
+                Some(entry) => self.may_have_changed_peer(entry, operation),
+                None => std::mem::take(&mut is_placed),
+            };
+            let needs_answer =
+                operation == Operation::RdmaRead || operation.is_atomic() || endpoint.needs_ack();
+            let is_in_doubt = (std::mem::take(&mut takes_loss) && needs_answer) || may_be_done;
+            endpoint.finish_send(Err(if is_in_doubt { Fault::Transport } else { Fault::Flushed }));
         }
     }
 
-    /// Nothing more will be sent or answered.
-    pub(super) fn flush(&mut self, endpoint: &mut Endpoint) {
-        self.started.clear();
-        endpoint.flush(WorkQueue::Send);
+    fn may_have_changed_peer(&self, entry: InFlight, operation: Operation) -> bool {
+        if entry.outcome.is_err() || operation == Operation::RdmaRead {
+            return false;
+        }
+        let (Some(request), Some(first_undone)) = (entry.request, self.first_undone) else {
+            return true;
+        };
+        // A write's bytes land as they arrive, so the peer may have stopped in the middle of one.
+        request < first_undone || (request == first_undone && operation == Operation::RdmaWrite)
     }
 }

@@ -24,9 +24,11 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::atomic::admit_atomic;
 pub(crate) use self::end::End;
+pub(crate) use self::ending::Closed;
 use self::endpoint::Endpoint;
 use self::frame::Malformed;
-use self::pause::{Absence, Pause};
+pub(crate) use self::pause::Absence;
+use self::pause::Pause;
 use self::recv::{Context, PeerEvent};
 pub(crate) use self::recv::{Polled, Read};
 pub(crate) use self::rules::admit;
@@ -47,9 +49,15 @@ use crate::via::region::MemHandle;
 /// Moving data.
 impl Link {
     pub(crate) fn new(pipe: AnyPipe) -> Self {
-        let (flow, sender, receiver) = Default::default();
-        let state = State::Paused(Absence::default());
-        let mut link = Self { state, is_idle: false, timed_output: None, flow, sender, receiver };
+        let mut link = Self {
+            state: State::Paused(Absence::default()),
+            is_idle: false,
+            timed_output: None,
+            ended_during: None,
+            flow: Default::default(),
+            sender: Sender::default(),
+            receiver: Default::default(),
+        };
         link.open(pipe);
         link
     }
@@ -423,14 +431,11 @@ impl Link {
         if is_on_its_way && pipe.failure().is_none() {
             return false;
         }
-        // A peer that gave up waiting for us may have disconnected after its pause.
-        if pipe.peek().is_none() {
-            self.state = State::Paused(pause.absence);
-            self.flow.answer = None;
-            self.sender.direct.on_pipe_gone();
-            self.sender.in_flight.on_all_departed();
-            self.send(endpoint);
-        }
+        self.state = State::Paused(pause.absence);
+        self.flow.answer = None;
+        self.sender.direct.on_pipe_gone();
+        self.sender.in_flight.on_all_departed();
+        self.send(endpoint);
         true
     }
 }

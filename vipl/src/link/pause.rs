@@ -46,6 +46,10 @@ impl Pause {
         self.step == Step::Mutual
     }
 
+    pub(super) fn is_sent(&self) -> bool {
+        matches!(self.step, Step::Sent | Step::Mutual)
+    }
+
     /// Our frame, unless it has been sent.
     pub(super) fn unsent_frame(&self) -> Option<Header> {
         let ours = self.absence.ours.unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX);

@@ -507,13 +507,15 @@ impl Receiver {
         match header.kind {
             kind::ACK => flow.on_report(header)?,
             kind::CLOSE => {
-                return flow.on_report(header).map(|()| Some(PeerEvent::Ended(End::Closed)));
+                flow.on_report(header)?;
+                sender.in_flight.on_last_report(number);
+                return Ok(Some(PeerEvent::Ended(End::Closed)));
             }
             kind::BREAK => {
                 flow.acknowledge(number)?;
                 let refusal = Status(header.region.get()).fault();
                 match refusal {
-                    None => {}
+                    None => sender.in_flight.on_last_report(number),
                     Some(fault @ (Fault::RdmaProtection | Fault::RemoteDescriptor)) => {
                         sender.in_flight.on_refusal(number, fault)
                     }

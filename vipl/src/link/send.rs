@@ -3,6 +3,8 @@
 //! A descriptor that is being posted first tries `post_inline`. Otherwise it is queued, and
 //! `transmit` starts it when its turn comes. Both apply `rules::check_send`.
 
+use std::collections::VecDeque;
+
 use zerocopy::IntoBytes;
 
 use super::atomic;
@@ -545,6 +547,34 @@ impl Sender {
         self.payload.set_private(Span::of(&copy));
         self.copy = copy;
         Ok(())
+    }
+
+    /// For a disconnect during a pause: starts the sends and RDMA writes that wait for the next pipe,
+    /// as frames in memory of our own. It stops where a live link would have to wait for the peer.
+    pub(super) fn copy_unsent(
+        &mut self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+    ) -> VecDeque<(Header, Vec<u8>)> {
+        let mut frames = VecDeque::new();
+        if self.is_halted || self.in_flight.has_failed() || self.direct.has_placed_next() {
+            return frames;
+        }
+        while flow.has_credit()
+            && let Some(posted) = self.in_flight.next(endpoint)
+            && let Ok(work) = rules::list_send(endpoint, posted, &mut self.staging)
+            && !(work.request.needs_reply() || (work.is_fenced && self.reads != 0))
+            && heap::reserve(&mut frames).is_ok()
+            && heap::reserve(&mut self.in_flight.started).is_ok()
+            && let Ok(mut payload) = heap::zeroed(work.request.len())
+        {
+            // SAFETY: the buffers are pinned.
+            unsafe { self.staging.cursor.gather(Span::of_mut(&mut payload)) };
+            frames.push_back((work.request, payload));
+            flow.on_request_sent(&work.request);
+            self.started(CompletesOn::Ack, Some(flow.requests()), Ok(work.request.length.get()));
+        }
+        frames
     }
 
     /// Gives up the frame that is being written: the rest of it, and our copy if there is one.

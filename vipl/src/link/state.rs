@@ -42,6 +42,16 @@ impl State {
         }
     }
 
+    /// The absence, once the peer has been sent our `PAUSE`. It reads nothing after that frame, and
+    /// waits for another pipe.
+    pub(super) fn announced_absence(&self) -> Option<Absence> {
+        match self {
+            Self::Open { pause: Some(pause), .. } if pause.is_sent() => Some(pause.absence),
+            Self::Paused(absence) => Some(*absence),
+            _ => None,
+        }
+    }
+
     /// The caller puts the next state in its place.
     pub(super) fn take_pipe(&mut self) -> Option<AnyPipe> {
         match std::mem::replace(self, Self::Paused(Absence::default())) {
@@ -58,6 +68,8 @@ pub(crate) struct Link {
     pub(super) is_idle: bool,
     /// The pipe's count of output when it last looked at its timers. `None` if it must anyway.
     pub(super) timed_output: Option<u64>,
+    /// Set if this side ended the link during a pause, so that the peer must be told on a new pipe.
+    pub(super) ended_during: Option<Absence>,
     pub(super) flow: Flow,
     pub(super) sender: Sender,
     pub(super) receiver: Receiver,

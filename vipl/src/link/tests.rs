@@ -85,6 +85,7 @@ impl Host {
             span: memory,
             attributes: MemAttributes { ptag: Handle::NULL, access: Access::READ_WRITE },
             backing: Backing::Stable,
+            nic_has_several_tags: Default::default(),
             retired: false,
             pinned_by: Default::default(),
         });

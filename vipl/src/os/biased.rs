@@ -9,6 +9,7 @@
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
+use std::time::{Duration, Instant};
 
 use crate::os::caller::Caller;
 use crate::os::fence::{self, STREAK};
@@ -121,6 +122,20 @@ impl<T> BiasedLock<T> {
             return entry;
         }
         Entry::Mutex { _guard: history }
+    }
+
+    /// Like `lock`, but gives up after about that long, and never earns the bias.
+    pub(crate) fn lock_within(&self, patience: Duration) -> Option<Guard<'_, T>> {
+        let mut history = self.mutex.lock_within(patience)?;
+        let (mut since, mut tries) = (None, 0);
+        while !self.is_vacant(&mut history) {
+            if since.get_or_insert_with(Instant::now).elapsed() >= patience {
+                return None;
+            }
+            back_off(&mut tries);
+        }
+        history.last = None;
+        Some(Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
     }
 
     /// For a brief look now and then, at this lock and others, `crowd` in all. A thread that loses

@@ -2,6 +2,8 @@
 
 pub(crate) use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering, fence};
 
+use std::time::{Duration, Instant};
+
 use super::{caller, fork};
 
 pub(crate) type Guard<'a, T> = parking_lot::MutexGuard<'a, T>;
@@ -23,6 +25,21 @@ impl<T> Lock<T> {
     #[inline]
     pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
         self.0.try_lock()
+    }
+
+    /// Like `lock`, but gives up after about that long.
+    pub(crate) fn lock_within(&self, patience: Duration) -> Option<Guard<'_, T>> {
+        if !fork::is_child() {
+            return self.0.try_lock_for(patience);
+        }
+        let (deadline, mut tries) = (Instant::now() + patience, 0);
+        loop {
+            let guard = self.0.try_lock();
+            if guard.is_some() || Instant::now() >= deadline {
+                return guard;
+            }
+            back_off(&mut tries);
+        }
     }
 
     #[cold]
@@ -48,6 +65,6 @@ pub(crate) fn back_off(tries: &mut u32) {
     match tries {
         ..64 => std::hint::spin_loop(),
         64..128 => std::thread::yield_now(),
-        _ => caller::sleep(std::time::Duration::from_micros(50)),
+        _ => caller::sleep(Duration::from_micros(50)),
     }
 }

@@ -11,7 +11,7 @@ use super::policy::cq_activity::VisitCost;
 use crate::os::heap;
 use crate::os::readiness::Readiness;
 use crate::via::attributes::WorkQueue;
-use crate::via::error::{Error, Result, warn_once};
+use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::limits::MAX_CQ_ENTRIES;
 
@@ -20,11 +20,14 @@ pub type CqHandler = Box<dyn FnOnce(Handle, Handle, WorkQueue) + Send>;
 
 pub(crate) type Entry = (Handle, WorkQueue);
 
-/// A destroy need not search here: its VI is dropped when met, or before a list grows. Hence
-/// `is_live`, which says that of a VI.
+/// Destroying a VI does not search these lists. Its items are dropped when a poll meets them, or
+/// before a list grows, so several methods take `is_live`, which says whether a VI still exists.
 pub(crate) struct Cq {
     pub(crate) owner: Owner,
     entries: VecDeque<Entry>,
+    /// How many entries of each work queue found no memory in `entries`. It has room for every
+    /// work queue that is bound to the CQ, so no entry is ever lost.
+    overflow: Vec<(Entry, usize)>,
     /// How many entries there have ever been.
     total: u64,
     /// The VIs that a poll visits, each with `total` at its last visit. The others are armed.
@@ -59,20 +62,25 @@ pub(crate) fn reserve(entries: &mut VecDeque<Entry>, size: usize) -> Result<()> 
 
 impl Cq {
     pub(crate) fn new(owner: Owner, entries: VecDeque<Entry>) -> Self {
-        let (total, active, next_visit, arming, empty_polls, connected, readiness, notify) =
-            Default::default();
         Self {
             owner,
             entries,
-            total,
-            active,
-            next_visit,
-            arming,
-            empty_polls,
-            connected,
-            readiness,
-            notify,
+            overflow: Vec::new(),
+            total: 0,
+            active: Vec::new(),
+            next_visit: 0,
+            arming: Arming::default(),
+            empty_polls: 0,
+            connected: 0,
+            readiness: Readiness::default(),
+            notify: Notify::default(),
         }
+    }
+
+    /// Makes sure that it can serve that many work queues however short memory becomes.
+    pub(crate) fn reserve_queues(&mut self, queues: usize) -> Result<()> {
+        let more = queues.saturating_sub(self.overflow.len());
+        heap::fallibly(|| self.overflow.try_reserve(more)).map_err(Error::memory)
     }
 
     pub(crate) fn resize(&mut self, size: usize) -> Result<()> {
@@ -81,30 +89,50 @@ impl Cq {
 
     #[inline]
     pub(crate) fn push(&mut self, entry: Entry, count: usize, is_live: impl Fn(Handle) -> bool) {
-        if self.entries.len() + count > self.entries.capacity() && !self.grow(count, is_live) {
-            return;
-        }
-        self.entries.extend(std::iter::repeat_n(entry, count));
         self.total += count as u64;
+        if self.entries.len() + count <= self.entries.capacity() || self.grow(count, &is_live) {
+            self.entries.extend(std::iter::repeat_n(entry, count));
+        } else {
+            self.push_overflow(entry, count, is_live);
+        }
+    }
+
+    /// False if memory is short, or was when the entries that are still in `overflow` came.
+    #[cold]
+    fn grow(&mut self, count: usize, is_live: impl Fn(Handle) -> bool) -> bool {
+        if !self.overflow.is_empty() {
+            return false;
+        }
+        self.entries.retain(|&(vi, _)| is_live(vi));
+        heap::fallibly(|| self.entries.try_reserve(self.entries.len() + count)).is_ok()
     }
 
     #[cold]
-    fn grow(&mut self, count: usize, is_live: impl Fn(Handle) -> bool) -> bool {
-        self.entries.retain(|&(vi, _)| is_live(vi));
-        let has_room = self.entries.try_reserve(self.entries.len() + count).is_ok()
-            || self.entries.try_reserve_exact(count).is_ok();
-        if !has_room {
-            warn_once!(
-                "a full completion queue has lost entries, as there is no memory to grow it; create it larger"
-            );
+    fn push_overflow(&mut self, entry: Entry, count: usize, is_live: impl Fn(Handle) -> bool) {
+        self.overflow.retain(|&((vi, _), _)| is_live(vi));
+        match self.overflow.iter_mut().find(|(known, _)| *known == entry) {
+            Some((_, waiting)) => *waiting += count,
+            None => self.overflow.push((entry, count)),
         }
-        has_room
     }
 
     #[inline]
     pub(crate) fn pop(&mut self, is_live: impl Fn(Handle) -> bool) -> Option<Entry> {
-        let entry = std::iter::from_fn(|| self.entries.pop_front()).find(|&(vi, _)| is_live(vi))?;
-        self.empty_polls = 0;
+        loop {
+            let entry = self.entries.pop_front().or_else(|| self.pop_overflow())?;
+            if is_live(entry.0) {
+                self.empty_polls = 0;
+                return Some(entry);
+            }
+        }
+    }
+
+    #[inline]
+    fn pop_overflow(&mut self) -> Option<Entry> {
+        let (entry, count) = self.overflow.pop()?;
+        if count > 1 {
+            self.overflow.push((entry, count - 1));
+        }
         Some(entry)
     }
 

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::mailbox::Mailbox;
+use super::reconnect::Farewells;
 use crate::connect::device::DeviceConfig;
 use crate::os::sync::Lock;
 
@@ -11,6 +12,7 @@ pub(crate) struct Device {
     pub(crate) name: String,
     pub(crate) config: Lock<DeviceConfig>,
     pub(crate) mailbox: Mailbox,
+    pub(crate) farewells: Farewells,
     /// Held while the progress thread is joined, so that a second stop does not return early.
     pub(crate) stopping: Lock<()>,
 }

@@ -1,7 +1,7 @@
 //! VIA's objects and their states, behind handles. The safe API and libvipl are both thin layers on this.
 //!
 //! A file imports only from those further down this list: `api`, `progress`, `wait`, `nic`, `vi`,
-//! the other objects, `object`, `context`, and then `device`, `mailbox`, `handlers`, `policy` and `process`.
+//! the other objects, `object`, `context`, `device`, `reconnect`, and then `mailbox`, `handlers`, `policy` and `process`.
 //! docs/architecture.md has the order of the locks. No handler or waker runs under any.
 
 mod api;
@@ -17,6 +17,7 @@ mod policy;
 mod process;
 mod progress;
 mod ptag;
+mod reconnect;
 mod srq;
 mod vi;
 mod wait;
@@ -76,6 +77,7 @@ pub(crate) use self::api::poll::{
     take_finished, wait_closed, wait_for_credit,
 };
 pub(crate) use self::api::srq::srq_post_in;
+pub(crate) use self::api::teardown::{PendingReports, destroy_vi_with};
 pub(crate) use self::api::vi::vi_state;
 pub(crate) use self::api::work::{post_atomic_in, post_from, post_in};
 pub(crate) use self::vi::Probed;

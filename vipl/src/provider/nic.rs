@@ -1,6 +1,7 @@
 //! A NIC handle, and the slab tables that own all that was made through it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use slab::Slab;
 
@@ -30,6 +31,8 @@ pub(super) struct Nic {
     pub(super) key: usize,
     /// The NIC mutex.
     pub(super) tables: Lock<Tables>,
+    /// Its regions share this. It changes only under the NIC mutex.
+    pub(super) has_several_tags: Arc<AtomicBool>,
     pub(super) names: Lock<Option<Arc<Names>>>,
 }
 
@@ -209,6 +212,8 @@ impl Nic {
 #[derive(Default)]
 pub(super) struct Registry {
     pub(super) nics: Slab<RegistryEntry>,
+    /// Handles that were closed during a suspension, and whose peers are to be told at the resume.
+    pub(super) closing: Vec<Arc<Nic>>,
 }
 
 /// A close takes the `Owned` first, and the entry last.

@@ -5,6 +5,7 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::context::Context;
 use crate::os::fork::PerProcess;
@@ -53,6 +54,11 @@ pub(crate) trait Object: Sized + Send + 'static {
     #[inline(always)]
     fn enter(handle: Handle) -> Option<Locked<'static, Self>> {
         Self::storage().0.started()?.enter(handle)
+    }
+
+    /// Like `find`, but gives `None` too if the object stays busy for that long.
+    fn lock_within(handle: Handle, patience: Duration) -> Option<Locked<'static, Self>> {
+        Self::storage().0.started()?.lock_within(handle, patience)
     }
 
     /// Like `find`, but gives `None` too if the object is busy. See `BiasedLock::try_lock`.

@@ -36,12 +36,13 @@ impl Process {
     }
 }
 
+pub(super) fn is_awake() -> bool {
+    !PROCESS.get().is_suspended.load(SeqCst)
+}
+
 /// For calls that need a thread, a socket or a mapping.
 pub(super) fn check_awake() -> Result<()> {
-    match PROCESS.get().is_suspended.load(SeqCst) {
-        true => Err(Error::state("the process is suspended; resume it first")),
-        false => Ok(()),
-    }
+    if is_awake() { Ok(()) } else { Err(Error::state("the process is suspended; resume it first")) }
 }
 
 /// Counts a call that is asleep, which stands in the way of a suspend.

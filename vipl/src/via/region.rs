@@ -3,9 +3,13 @@
 //! A handle is a level in its top three bits and a counter below. The counter, modulo the level's
 //! size, is the slot. A level is kept half empty, so a value returns only after 2^28 others, while
 //! a process with few regions uses only the small first level.
+//!
+//! Each process starts counting at a random place. Otherwise a restarted server would issue the
+//! handles of its earlier process again, and a client's stale handle would reach its new memory.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use slab::Slab;
 
@@ -13,9 +17,9 @@ use super::attributes::{Access, MemAttributes};
 use super::error::{Error, Result};
 use super::handle::Handle;
 use crate::os::fork::{Fd, PerProcess};
-use crate::os::heap;
 use crate::os::span::Span;
 use crate::os::sync::Lock;
+use crate::os::{heap, random};
 
 /// The name of a memory region. It is never 0 or all ones.
 pub type MemHandle = u32;
@@ -42,6 +46,8 @@ pub(crate) struct Region {
     pub(crate) span: Span,
     pub(crate) attributes: MemAttributes,
     pub(crate) backing: Backing,
+    /// Whether its NIC handle has more than one protection tag.
+    pub(crate) nic_has_several_tags: Arc<AtomicBool>,
     /// Set when deregistration starts. No new pin is given.
     pub(crate) retired: bool,
     /// The VIs that hold a pin. Only a VI itself removes its entry, under its own lock.
@@ -54,21 +60,41 @@ impl Region {
         let MemAttributes { ptag, access } = self.attributes;
         if self.retired || self.nic != nic {
             None
-        } else if vi_ptag.is_null() || vi_ptag == ptag {
+        } else if vi_ptag == ptag {
             Some(access)
-        } else {
+        } else if vi_ptag.is_null() {
+            // ARMCI has untagged VIs and one tag for its memory. A program with several tags means
+            // to keep peers apart.
+            let is_only_tag = !self.nic_has_several_tags.load(Ordering::SeqCst);
+            Some(if is_only_tag { access } else { Access::NONE })
+        } else if ptag.is_null() {
             // Old programs send from untagged memory on tagged VIs. That gives the peer no rights.
-            ptag.is_null().then_some(Access::NONE)
+            Some(Access::NONE)
+        } else {
+            None
         }
     }
 }
 
 type Slot = Lock<Option<(MemHandle, Box<Region>)>>;
 
-#[derive(Default)]
 struct Table {
     levels: [OnceLock<Box<[Slot]>>; LEVELS],
     used: Lock<[usize; LEVELS]>,
+}
+
+impl Default for Table {
+    /// This runs once in each process, also in a forked child, whose siblings inherit the same
+    /// counters. The jump is below half the range, so a child stays clear of its parent's handles.
+    fn default() -> Self {
+        let clock = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos();
+        let jump =
+            random().map_or_else(|_| clock(), u32::from_ne_bytes) % (1 << (COUNTER_BITS - 1));
+        for counter in &COUNTERS {
+            counter.fetch_add(jump, Ordering::Relaxed);
+        }
+        Self { levels: Default::default(), used: Lock::default() }
+    }
 }
 
 static TABLE: PerProcess<Table> = PerProcess::new();
@@ -85,7 +111,7 @@ fn level_of(handle: MemHandle) -> usize {
 }
 
 fn slot(handle: MemHandle) -> Option<&'static Slot> {
-    let slots = TABLE.get().levels[level_of(handle)].get()?;
+    let slots = TABLE.started()?.levels[level_of(handle)].get()?;
     Some(&slots[handle as usize & (slots.len() - 1)])
 }
 

@@ -5,6 +5,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use crossbeam::utils::CachePadded;
 
@@ -97,6 +98,12 @@ impl<T> Slots<T> {
     pub(crate) fn enter(&self, handle: Handle) -> Option<Locked<'_, T>> {
         let slot = self.slot(handle)?;
         Locked::checked(slot, slot.object.enter()?, handle)
+    }
+
+    /// Like `lock`, but gives `None` too if the object stays busy for that long.
+    pub(crate) fn lock_within(&self, handle: Handle, patience: Duration) -> Option<Locked<'_, T>> {
+        let slot = self.slot(handle)?;
+        Locked::checked(slot, slot.object.lock_within(patience)?, handle)
     }
 
     /// Like `lock`, but gives `None` too if the object is busy. See `BiasedLock::try_lock`.

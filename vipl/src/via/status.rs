@@ -47,10 +47,12 @@ pub enum Fault {
     /// The connection was lost in the middle of the message.
     #[doc(alias = "VIP_STATUS_PARTIAL_ERROR")]
     Partial = 4,
-    /// The VI was not connected, or the connection ended first.
+    /// It was not done, as the VI was not connected or the connection ended first. It has changed
+    /// nothing at the peer, so it is safe to post it again on another connection.
     #[doc(alias = "VIP_STATUS_DESC_FLUSHED_ERROR")]
     Flushed = 5,
-    /// The connection was lost before the peer answered.
+    /// The connection ended while it was on its way. It may have taken effect, wholly or in part,
+    /// or may still do so.
     #[doc(alias = "VIP_STATUS_TRANSPORT_ERROR")]
     Transport = 6,
     /// The peer refused the RDMA operation.
@@ -87,7 +89,7 @@ impl fmt::Display for Fault {
             Self::Length => "the message is too long for the VI or the receive, or its length is wrong",
             Self::Partial => "the connection was lost in the middle of the message",
             Self::Flushed => "the descriptor was flushed, as the VI is not connected",
-            Self::Transport => "the connection was lost before the peer answered",
+            Self::Transport => "the connection ended before the peer answered, so the work may or may not take effect",
             Self::RdmaProtection => "the peer refused the RDMA operation",
             Self::RemoteDescriptor => "the peer had no receive that could take the message",
         })

@@ -14,6 +14,10 @@ impl<T> Lock<T> {
         self.0.lock().unwrap()
     }
 
+    pub(crate) fn lock_within(&self, _: std::time::Duration) -> Option<Guard<'_, T>> {
+        self.try_lock()
+    }
+
     pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
         self.0.try_lock().ok()
     }

@@ -100,6 +100,7 @@ fn add(
         span,
         attributes,
         backing,
+        nic_has_several_tags: nic.has_several_tags.clone(),
         retired: false,
         pinned_by: Default::default(),
     };

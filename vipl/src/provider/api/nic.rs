@@ -8,7 +8,7 @@ use crate::os::heap;
 use crate::os::sync::Lock;
 use crate::provider::context::Context;
 use crate::provider::device::{Device, NicInfo};
-use crate::provider::handlers::ErrorHandler;
+use crate::provider::handlers::{ErrorHandler, HandlerThreads};
 use crate::provider::mailbox::Mailbox;
 use crate::provider::nic::{Nic, REGISTRY};
 use crate::provider::object::Owned;
@@ -42,10 +42,16 @@ pub(crate) fn open_nic_with(name: &str, overrides: &Overrides) -> Result<Handle>
     let device = known.map_or_else(|| start_device(name, config), Ok)?;
     let key = registry.nics.vacant_key();
     let made = Owned::new(|nic| {
-        let (errors, threads, last_unread, tables, names) = Default::default();
-        let device = device.clone();
-        let context = Arc::new(Context { nic, device, leniency, errors, threads, last_unread });
-        Arc::new(Nic { context, key, tables, names })
+        let context = Arc::new(Context {
+            nic,
+            device: device.clone(),
+            leniency,
+            errors: Arc::default(),
+            threads: HandlerThreads::default(),
+            last_unread: Lock::new(None),
+        });
+        let (tables, names) = (Lock::default(), Lock::new(None));
+        Arc::new(Nic { context, key, tables, has_several_tags: Arc::default(), names })
     });
     match made {
         Ok(owned) => {
@@ -67,6 +73,7 @@ fn start_device(name: &str, config: DeviceConfig) -> Result<Arc<Device>> {
         name: name.into(),
         config: Lock::new(config),
         mailbox: Mailbox::new(),
+        farewells: Default::default(),
         stopping: Lock::new(()),
     });
     progress::start(&device).map(|()| device)

@@ -4,15 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use super::teardown::{finish_close, leave_device};
 use crate::connect::device::DeviceConfig;
 use crate::connect::request::Command;
+use crate::link::linger::LONGEST_DRAIN;
 use crate::os::park::{Deadline, deadline_after};
+use crate::os::sync::Guard;
 use crate::provider::device::Device;
 use crate::provider::handlers::is_in_handler;
 use crate::provider::listener::Listener;
 use crate::provider::mailbox::Task;
 use crate::provider::nic::{Nic, REGISTRY, all_nics, vis_of};
-use crate::provider::process::{PROCESS, check_awake};
+use crate::provider::process::{PROCESS, check_awake, is_awake};
 use crate::provider::progress;
 use crate::provider::vi::{Vi, with_vi};
 use crate::transport::await_active_copies;
@@ -73,13 +76,12 @@ pub fn suspend(timeout: Option<Duration>, absence: Duration) -> Result<()> {
     // Checked before the flag is set too, so that a refusal disturbs no other thread.
     check_awake()?;
     check_suspendable(&all_nics())?;
-    let _transition = process.while_awake()?;
+    let transition = process.while_awake()?;
     process.is_suspended.store(true, SeqCst);
     let nics = all_nics();
     if let Err(error) = check_suspendable(&nics).and_then(|()| pause_all(&nics, absence, deadline))
     {
-        process.is_suspended.store(false, SeqCst);
-        nics.iter().for_each(|nic| serve_all(nic));
+        carry_on(&nics, transition);
         return Err(error);
     }
     await_active_copies(|_| true);
@@ -98,9 +100,11 @@ fn pause_all(nics: &[Arc<Nic>], absence: Duration, deadline: Deadline) -> Result
     // A handler may be waiting for traffic, so it must end before the traffic does.
     await_handlers(nics, deadline)?;
     let mut unsettled: Vec<_> = nics.iter().flat_map(|nic| nic.vis()).collect();
+    let devices = devices();
     await_none(deadline, "peers did not settle", || {
         unsettled.retain(|&vi| with_vi(vi, |vi| !vi.pause(absence)).unwrap_or(false));
-        Ok(unsettled.len())
+        let farewells: usize = devices.iter().map(|it| it.farewells.pause(&it.mailbox)).sum();
+        Ok(unsettled.len() + farewells)
     })?;
     await_handlers(nics, deadline)
 }
@@ -131,8 +135,22 @@ fn await_none(
     Ok(())
 }
 
-fn serve_all(nic: &Nic) {
-    nic.vis().into_iter().for_each(|vi| nic.context.device.mailbox.send(Task::Serve(vi)));
+/// Ends a suspension, or an attempt at one. The progress threads are running.
+fn carry_on(nics: &[Arc<Nic>], transition: Guard<'_, ()>) {
+    PROCESS.get().is_suspended.store(false, SeqCst);
+    for nic in nics {
+        let device = &nic.context.device;
+        device.farewells.resume(&device.mailbox);
+        for vi in nic.vis() {
+            device.mailbox.send(Task::Serve(vi));
+        }
+    }
+    drop(transition);
+    let closing = std::mem::take(&mut REGISTRY.get().lock().closing);
+    let deadline = Instant::now() + LONGEST_DRAIN;
+    for nic in closing {
+        finish_close(&nic, deadline);
+    }
 }
 
 /// Each is started again when it is next needed.
@@ -161,41 +179,57 @@ fn for_each_listener(nic: &Nic, work: impl Fn(&Listener)) {
 /// `VipxResume`. It reads the settings again, and returns while the VIs reconnect. If it fails, the
 /// process stays suspended.
 pub fn resume() -> Result<()> {
-    let process = PROCESS.get();
+    let not_suspended = || Error::state("the process is not suspended");
     // No handler runs in a suspended process, and a suspend that holds the lock may be waiting for it.
-    let transition = (!is_in_handler()).then(|| process.transition.lock());
-    if transition.is_none() || check_awake().is_ok() {
-        return Err(Error::state("the process is not suspended"));
+    if is_in_handler() {
+        return Err(not_suspended());
     }
+    let transition = PROCESS.get().transition.lock();
+    if is_awake() {
+        return Err(not_suspended());
+    }
+    abandon_unusable_closed_nics();
     let (nics, devices) = (all_nics(), devices());
     if let Err(error) = restart(&nics, &devices) {
-        devices.iter().for_each(|device| progress::stop(device));
+        for device in &devices {
+            progress::stop(device);
+        }
         for nic in &nics {
             nic.context.threads.cancel_and_join(nic.context.errors.take_thread());
         }
         return Err(error);
     }
-    process.is_suspended.store(false, SeqCst);
     for nic in &nics {
         for_each_listener(nic, |listener| {
             nic.context.device.mailbox.command(Command::Listen(listener.backlog.clone()))
         });
-        serve_all(nic);
     }
+    carry_on(&nics, transition);
     Ok(())
 }
 
+/// A NIC handle that has been closed must not fail the resume, as when its device has gone.
+fn abandon_unusable_closed_nics() {
+    let closing = std::mem::take(&mut REGISTRY.get().lock().closing);
+    for nic in closing {
+        match read_config(&nic.context.device) {
+            Ok(_) => REGISTRY.get().lock().closing.push(nic),
+            Err(_) => leave_device(&nic),
+        }
+    }
+}
+
+fn read_config(device: &Device) -> Result<DeviceConfig> {
+    let overrides = device.config.lock().settings.overrides.clone();
+    DeviceConfig::with_settings(&device.name, Settings::read(&overrides)?)
+}
+
 fn restart(nics: &[Arc<Nic>], devices: &[Arc<Device>]) -> Result<()> {
-    let configs = devices
-        .iter()
-        .map(|device| {
-            let overrides = device.config.lock().settings.overrides.clone();
-            DeviceConfig::with_settings(&device.name, Settings::read(&overrides)?)
-        })
-        .collect::<Result<Vec<_>>>()?;
+    let configs = devices.iter().map(|device| read_config(device)).collect::<Result<Vec<_>>>()?;
     for (device, config) in devices.iter().zip(configs) {
         // The old thread's lists and timers went with it, and mail for it is out of date.
         device.mailbox.receiver.try_iter().for_each(drop);
+        device.farewells.on_new_thread();
         vis_of(device).into_iter().for_each(|vi| _ = with_vi(vi, Vi::on_new_thread));
         for nic in nics.iter().filter(|nic| Arc::ptr_eq(&nic.context.device, device)) {
             nic.tables

@@ -2,16 +2,17 @@
 //! since a handler that is running may be about to take it.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tracing::{debug, debug_span};
 
 use crate::connect::request::Command;
-use crate::link::linger::Linger;
+use crate::link::linger::{LONGEST_DRAIN, Linger};
 use crate::os::park::Wakeups;
 use crate::provider::cq::Cq;
 use crate::provider::nic::{Nic, REGISTRY, RefCount, Tables};
 use crate::provider::object::{Object, Owned, stale};
+use crate::provider::process::is_awake;
 use crate::provider::progress;
 use crate::provider::srq::Srq;
 use crate::provider::vi::Vi;
@@ -56,6 +57,19 @@ fn check_destroyable(refs: &RefCount, vi: &Vi) -> Result<()> {
 
 /// `VipDestroyVi`. The steps are those of docs/architecture.md.
 pub fn destroy_vi(handle: Handle) -> Result<()> {
+    destroy_vi_with(handle, PendingReports::Discard)
+}
+
+/// What a destroy does with the VI's error reports that the handler has not had yet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PendingReports {
+    /// For C, whose handler may use state that the program frees once the destroy returns.
+    Discard,
+    /// For Rust, where a VI is often dropped the moment that its connection is lost.
+    Deliver,
+}
+
+pub(crate) fn destroy_vi_with(handle: Handle, reports: PendingReports) -> Result<()> {
     let _span = debug_span!(target: TARGET, "destroy", vi = %handle).entered();
     let (nic, key) = Nic::of::<Vi>(handle)?;
     let mut vi = {
@@ -70,7 +84,14 @@ pub fn destroy_vi(handle: Handle) -> Result<()> {
     let threads = vi.completions.queues.iter_mut().filter_map(|queue| queue.notify.thread.take());
     debug!(target: TARGET, "the handle is dead; joining its handlers");
     nic.context.threads.cancel_and_join(threads);
-    nic.context.errors.cancel(handle);
+    if reports == PendingReports::Discard {
+        nic.context.errors.discard(handle);
+    }
+    nic.context.errors.await_call(handle);
+    if reports == PendingReports::Deliver {
+        // After the wait, as the caller may hold a lock that the handler needs.
+        vi.report_delayed_loss();
+    }
     // If a handler has closed the NIC meanwhile, the counts have gone with it.
     if let Ok(mut tables) = nic.tables() {
         let entry = tables.vis.remove(key);
@@ -136,6 +157,7 @@ pub fn close_nic(handle: Handle) -> Result<()> {
     let _span = debug_span!(target: TARGET, "close", nic = %handle).entered();
     let nic = retire_nic(handle)?;
     let _ = nic.context.device.mailbox.check_descriptors();
+    nic.context.errors.await_last_reports(Vi::is_live);
     let (context, closed) = (&nic.context, Tables { is_closed: true, ..Default::default() });
     let mut tables = std::mem::replace(&mut *nic.tables.lock(), closed);
     debug!(target: TARGET, vis = tables.vis.len(), regions = tables.regions.len(), "closing");
@@ -163,7 +185,7 @@ pub fn close_nic(handle: Handle) -> Result<()> {
         std::thread::sleep(LINGER_LOOK);
         lingering.retain_mut(|linger| !linger.advance());
     }
-    leave_device(&nic);
+    finish_close(&nic, Instant::now() + LONGEST_DRAIN);
     debug!(target: TARGET, "closed");
     Ok(())
 }
@@ -184,7 +206,22 @@ fn abandon_vi(owned: Owned<Vi>, lingering: &mut Vec<Linger>) -> Box<Vi> {
     vi
 }
 
-fn leave_device(nic: &Nic) {
+/// Waits until the deadline for the handle's farewells to reach their peers, and leaves the device.
+/// While the process is suspended they cannot, so the resume calls this again.
+pub(super) fn finish_close(nic: &Arc<Nic>, deadline: Instant) {
+    let farewells = &nic.context.device.farewells;
+    while farewells.has_any_of(nic.context.nic) && Instant::now() < deadline {
+        let mut registry = REGISTRY.get().lock();
+        if !is_awake() {
+            return registry.closing.push(nic.clone());
+        }
+        drop(registry);
+        std::thread::sleep(LINGER_LOOK);
+    }
+    leave_device(nic);
+}
+
+pub(super) fn leave_device(nic: &Nic) {
     let mut registry = REGISTRY.get().lock();
     registry.nics.remove(nic.key);
     let was_last = !registry.has(&nic.context.device);

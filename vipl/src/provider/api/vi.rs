@@ -52,6 +52,11 @@ pub fn create_vi(
         return Err(other_tag_than_srq());
     }
     check_limit(tables.vis.len() + 1, MAX_VIS, "VIs")?;
+    for key in cqs.into_iter().flatten() {
+        let cq = &tables.cqs[key];
+        // Both of the new VI's work queues may be bound to it.
+        cq.object.lock().reserve_queues(cq.users + 2)?;
+    }
     let make = |vi, owner| {
         let pins = Pins::new(vi, nic.context.nic, ptag);
         let mut endpoint = Endpoint::new(attributes, nic.context.leniency, pins);

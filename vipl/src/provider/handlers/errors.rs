@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use super::join::Activity;
 use super::threads::{HandlerThread, HandlerThreads, Job};
@@ -13,7 +14,7 @@ use crate::via::error::{ErrorCode, Result, warn_once};
 use crate::via::handle::Handle;
 use crate::via::status::Operation;
 
-/// Beyond this many that the handler has not seen, or without memory, only lost connections are still queued.
+/// The most reports that wait for the handler. Lost connections are queued beyond it.
 const MAX_QUEUED: usize = 1 << 16;
 
 /// `VIP_ERROR_DESCRIPTOR`.
@@ -35,52 +36,76 @@ pub struct ErrorReport {
 pub type ErrorHandler = Arc<dyn Fn(ErrorReport) + Send + Sync>;
 
 #[derive(Default)]
-pub(crate) struct ErrorQueue(Lock<State>);
+pub(crate) struct ErrorQueue(Lock<Reports>);
 
 #[derive(Default)]
-struct State {
+struct Reports {
     handler: Option<ErrorHandler>,
     thread: Option<Arc<HandlerThread>>,
-    reports: VecDeque<ErrorReport>,
+    waiting: VecDeque<ErrorReport>,
     /// The last call of the handler, and the VI that it named.
     latest: Option<(Handle, Arc<Activity>)>,
 }
 
 impl ErrorQueue {
-    /// Called under the VI's lock, so that none is queued once the VI's handle is dead.
+    /// Called under the VI's lock, or by the VI's destroy, so that none is queued after that.
     #[cold]
     pub(crate) fn push(&self, report: ErrorReport) {
-        let (mut state, is_loss) = (self.0.lock(), report.code == ErrorCode::ConnectionLost);
-        let has_room = |reports: &mut VecDeque<_>| match is_loss {
-            true => reports.try_reserve(1).is_ok(),
-            false => reports.len() < MAX_QUEUED && heap::reserve(reports).is_ok(),
-        };
-        if state.handler.is_some() && has_room(&mut state.reports) {
-            state.reports.push_back(report);
-            state.thread.iter().for_each(|thread| thread.wake());
-        }
-        drop(state);
+        let is_loss = report.code == ErrorCode::ConnectionLost;
         if !is_loss {
             warn_once!(target: "vipl::error", "{}", report.code);
         }
+        let mut reports = self.0.lock();
+        if reports.handler.is_none() {
+            return;
+        }
+        let waiting = &mut reports.waiting;
+        let has_room = if is_loss {
+            waiting.try_reserve(1).is_ok()
+        } else {
+            waiting.len() < MAX_QUEUED && heap::reserve(waiting).is_ok()
+        };
+        if has_room {
+            waiting.push_back(report);
+        }
+        if let Some(thread) = &reports.thread {
+            thread.wake();
+        }
     }
 
-    /// Once this returns, the handler is not running for the VI, and will not.
-    pub(crate) fn cancel(&self, vi: Handle) {
-        let mut state = self.0.lock();
-        state.reports.retain(|report| report.vi != vi);
-        let running = state.latest.clone().filter(|(named, _)| *named == vi);
-        drop(state);
-        running.map(|(_, call)| call.wait());
+    /// Throws away the reports about a VI that the handler has not had.
+    pub(crate) fn discard(&self, vi: Handle) {
+        self.0.lock().waiting.retain(|report| report.vi != vi);
+    }
+
+    /// Waits for a call of the handler that names the VI, if one is running.
+    pub(crate) fn await_call(&self, vi: Handle) {
+        let latest = self.0.lock().latest.clone();
+        if let Some((named, call)) = latest
+            && named == vi
+        {
+            call.wait_with(|| call.sleep_until_over());
+        }
+    }
+
+    /// Waits until the handler has been given every report about a VI that has gone.
+    pub(crate) fn await_last_reports(&self, is_live: impl Fn(Handle) -> bool) {
+        let Some(thread) = self.0.lock().thread.clone() else { return };
+        let has_some = || self.0.lock().waiting.iter().any(|report| !is_live(report.vi));
+        thread.life.wait_with(|| {
+            while has_some() && !thread.is_cancelled() {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        });
     }
 
     /// Gives the old handler. It may own objects of this NIC, so it must be dropped under no lock.
     pub(crate) fn replace_handler(&self, handler: Option<ErrorHandler>) -> Option<ErrorHandler> {
-        let mut state = self.0.lock();
+        let mut reports = self.0.lock();
         if handler.is_none() {
-            state.reports.clear();
+            reports.waiting.clear();
         }
-        std::mem::replace(&mut state.handler, handler)
+        std::mem::replace(&mut reports.handler, handler)
     }
 
     pub(crate) fn has_handler(&self) -> bool {
@@ -89,10 +114,10 @@ impl ErrorQueue {
 
     /// Starts the thread, unless it runs already.
     pub(crate) fn start(self: &Arc<Self>, threads: &HandlerThreads) -> Result<()> {
-        let (mut state, queue) = (self.0.lock(), Arc::downgrade(self));
-        if state.thread.is_none() {
+        let (mut reports, queue) = (self.0.lock(), Arc::downgrade(self));
+        if reports.thread.is_none() {
             let next = move |_: &_| queue.upgrade().map_or(Poll::Ready(None), |it| it.next_call());
-            state.thread = Some(threads.start("vipl-errors", next)?);
+            reports.thread = Some(threads.start("vipl-errors", next)?);
         }
         Ok(())
     }
@@ -102,12 +127,12 @@ impl ErrorQueue {
     }
 
     fn next_call(&self) -> Poll<Option<Job>> {
-        let mut state = self.0.lock();
-        let (Some(report), Some(handler)) = (state.reports.pop_front(), &state.handler) else {
+        let mut reports = self.0.lock();
+        let (Some(report), Some(handler)) = (reports.waiting.pop_front(), &reports.handler) else {
             return Poll::Pending;
         };
-        let (handler, call) = (handler.clone(), Arc::<Activity>::default());
-        state.latest = Some((report.vi, call.clone()));
+        let (handler, call) = (handler.clone(), Arc::new(Activity::new()));
+        reports.latest = Some((report.vi, call.clone()));
         Poll::Ready(Some(Box::new(move || call.run(move || handler(report)))))
     }
 }

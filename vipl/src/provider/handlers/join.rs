@@ -1,9 +1,10 @@
 //! The graph of which handler waits for which, so that no join ever closes a cycle.
 
-use std::cell::RefCell;
-use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Poll;
+
+use rustc_hash::FxHashMap;
 
 use crate::os::fork::PerProcess;
 use crate::os::park::{Sleepers, Wakeups, block_on};
@@ -11,68 +12,86 @@ use crate::os::sync::Lock;
 use crate::os::unwind::contain;
 
 /// Something that a destroy may have to wait for: a whole thread, or one call of the error handler.
-#[derive(Default)]
-pub(super) struct Activity(Lock<Node>);
+pub(super) struct Activity {
+    id: u64,
+    end: Lock<Ending>,
+}
 
 #[derive(Default)]
-struct Node {
+struct Ending {
     is_over: bool,
-    waits_for: Option<Arc<Activity>>,
     sleepers: Sleepers,
 }
 
-/// Held to add an edge to the graph of who waits for whom, which therefore never has a cycle.
-static GRAPH: PerProcess<Lock<()>> = PerProcess::new();
+/// For each activity that is waiting, the id of the one that it waits for. It never has a cycle.
+static WAITS_FOR: PerProcess<Lock<FxHashMap<u64, u64>>> = PerProcess::new();
 
 thread_local! {
-    /// It is empty by the time that a thread ends. Registering a destructor could abort.
-    static CURRENT: ManuallyDrop<RefCell<Option<Arc<Activity>>>> =
-        const { ManuallyDrop::new(RefCell::new(None)) };
+    /// The activity that this thread is in. It is a plain number, so that it can still be read
+    /// while the thread runs the program's key destructors.
+    static CURRENT: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 pub(crate) fn is_in_handler() -> bool {
-    CURRENT.with(|current| current.borrow().is_some())
+    CURRENT.get().is_some()
 }
 
 impl Activity {
-    /// Does `work` as this activity. An enclosing one waits for it.
-    pub(super) fn run(self: &Arc<Self>, work: impl FnOnce()) {
-        let outer = CURRENT.with(|current| current.replace(Some(self.clone())));
-        outer.iter().for_each(|outer| outer.0.lock().waits_for = Some(self.clone()));
-        contain(work);
-        outer.iter().for_each(|outer| outer.0.lock().waits_for = None);
-        CURRENT.with(|current| current.replace(outer));
-        let (mut woken, mut node) = (Wakeups::default(), self.0.lock());
-        node.is_over = true;
-        node.sleepers.release(&mut woken);
-        drop(node);
+    pub(super) fn new() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), end: Lock::default() }
     }
 
-    pub(super) fn is_over(&self) -> bool {
-        self.0.lock().is_over
+    /// Makes this the calling thread's activity until the thread has gone. That includes the
+    /// program's key destructors, which a join waits for and which may call the library.
+    pub(super) fn adopt_thread(&self) {
+        CURRENT.set(Some(self.id));
     }
 
-    /// Waits until it is over. False, at once, if it is itself waiting for the caller.
-    pub(super) fn wait(self: &Arc<Self>) -> bool {
-        let own = CURRENT.with(|current| current.borrow().clone());
-        if let Some(own) = &own {
-            let _graph = GRAPH.get().lock();
-            if std::iter::successors(Some(self.clone()), |next| next.0.lock().waits_for.clone())
-                .any(|next| Arc::ptr_eq(&next, own))
-            {
-                return false;
-            }
-            own.0.lock().waits_for = Some(self.clone());
+    /// Does `work` as this activity, and ends it. The thread's own activity waits for it meanwhile.
+    pub(super) fn run(&self, work: impl FnOnce()) {
+        self.wait_with(|| {
+            let outer = CURRENT.replace(Some(self.id));
+            contain(work);
+            CURRENT.set(outer);
+        });
+        self.finish();
+    }
+
+    pub(super) fn finish(&self) {
+        let mut woken = Wakeups::default();
+        let mut end = self.end.lock();
+        end.is_over = true;
+        end.sleepers.release(&mut woken);
+    }
+
+    /// Runs `wait`, which blocks until this activity has got somewhere. If the activity is itself
+    /// waiting for the caller, that would be for ever, so this returns false at once.
+    pub(super) fn wait_with(&self, wait: impl FnOnce()) -> bool {
+        let Some(own) = CURRENT.get() else {
+            wait();
+            return true;
+        };
+        let mut graph = WAITS_FOR.get().lock();
+        if std::iter::successors(Some(self.id), |id| graph.get(id).copied()).any(|id| id == own) {
+            return false;
         }
+        graph.insert(own, self.id);
+        drop(graph);
+        wait();
+        WAITS_FOR.get().lock().remove(&own);
+        true
+    }
+
+    /// Sleeps until `finish`. Call it only within `wait_with`.
+    pub(super) fn sleep_until_over(&self) {
         block_on(|waker| {
-            let mut node = self.0.lock();
-            if node.is_over {
+            let mut end = self.end.lock();
+            if end.is_over {
                 return Poll::Ready(());
             }
-            node.sleepers.add(waker);
+            end.sleepers.add(waker);
             Poll::Pending
         });
-        own.iter().for_each(|own| own.0.lock().waits_for = None);
-        true
     }
 }

@@ -17,21 +17,29 @@ use crate::via::error::{Error, Result};
 pub(crate) type Job = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct HandlerThread {
-    life: Arc<Activity>,
-    cancelled: Arc<AtomicBool>,
+    /// It is over once the thread has been joined.
+    pub(super) life: Activity,
+    is_cancelled: AtomicBool,
     /// Whether it has a job. It is locked while the thread looks for one.
-    busy: Arc<Lock<bool>>,
+    is_busy: Lock<bool>,
     parker: Arc<Parker>,
+    /// The first joiner takes this.
     joinable: Lock<Option<Thread>>,
     /// Its join was skipped, so it is reaped later.
     is_orphan: AtomicBool,
+    /// It has left its loop, and only the program's key destructors can still delay a join.
+    has_returned: AtomicBool,
 }
 
 impl HandlerThread {
     /// A job that it has already taken is still done.
     pub(crate) fn cancel(&self) {
-        self.cancelled.store(true, SeqCst);
+        self.is_cancelled.store(true, SeqCst);
         self.wake();
+    }
+
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.is_cancelled.load(SeqCst)
     }
 
     /// Has it look for a job.
@@ -41,17 +49,35 @@ impl HandlerThread {
 
     /// Whether it is running the program's code. No lock may be held.
     pub(crate) fn is_busy(&self) -> bool {
-        *self.busy.lock()
+        *self.is_busy.lock()
     }
 
-    fn join(&self) -> bool {
-        self.cancel();
-        let is_over = self.life.wait();
-        // The lock is held throughout, so that a second joiner does not return early.
-        if is_over && let Some(thread) = self.joinable.lock().take() {
-            thread.join();
+    fn run(&self, mut next: impl FnMut(&Waker) -> Poll<Option<Job>>) {
+        self.life.adopt_thread();
+        let mut look = |waker: &Waker| {
+            let mut is_busy = self.is_busy.lock();
+            let job = if self.is_cancelled() { Poll::Ready(None) } else { next(waker) };
+            *is_busy = matches!(job, Poll::Ready(Some(_)));
+            job
+        };
+        while let Some(Some(job)) = block_in(&self.parker, None, &mut look) {
+            contain(job);
         }
-        is_over
+        self.has_returned.store(true, SeqCst);
+    }
+
+    /// False, at once, if the thread is itself waiting for the caller.
+    fn join(&self) -> bool {
+        self.life.wait_with(|| {
+            let joinable = self.joinable.lock().take();
+            match joinable {
+                Some(thread) => {
+                    thread.join();
+                    self.life.finish();
+                }
+                None => self.life.sleep_until_over(),
+            }
+        })
     }
 }
 
@@ -67,36 +93,21 @@ impl HandlerThreads {
     pub(crate) fn start(
         &self,
         name: &str,
-        mut next: impl FnMut(&Waker) -> Poll<Option<Job>> + Send + 'static,
+        next: impl FnMut(&Waker) -> Poll<Option<Job>> + Send + 'static,
     ) -> Result<Arc<HandlerThread>> {
-        let (life, cancelled, busy): (Arc<Activity>, Arc<AtomicBool>, Arc<Lock<bool>>) =
-            Default::default();
-        let (own_life, is_cancelled, is_busy) = (life.clone(), cancelled.clone(), busy.clone());
-        let parker = Arc::<Parker>::default();
-        let own_parker = parker.clone();
-        let body = move || {
-            own_life.run(|| {
-                while let Some(Some(job)) = block_in(&own_parker, None, |waker| {
-                    let mut is_busy = is_busy.lock();
-                    let job =
-                        if is_cancelled.load(SeqCst) { Poll::Ready(None) } else { next(waker) };
-                    *is_busy = matches!(job, Poll::Ready(Some(_)));
-                    job
-                }) {
-                    contain(job);
-                }
-            });
-        };
-        let joinable = spawn(name, Role::Handler, body)
-            .map_err(|error| Error::system("start a thread for handlers", &error))?;
         let thread = Arc::new(HandlerThread {
-            life,
-            cancelled,
-            busy,
-            parker,
-            joinable: Lock::new(Some(joinable)),
+            life: Activity::new(),
+            is_cancelled: AtomicBool::new(false),
+            is_busy: Lock::new(false),
+            parker: Arc::default(),
+            joinable: Lock::new(None),
             is_orphan: AtomicBool::new(false),
+            has_returned: AtomicBool::new(false),
         });
+        let own = thread.clone();
+        let joinable = spawn(name, Role::Handler, move || own.run(next))
+            .map_err(|error| Error::system("start a thread for handlers", &error))?;
+        *thread.joinable.lock() = Some(joinable);
         self.threads.lock().insert(Arc::as_ptr(&thread).addr(), thread.clone());
         Ok(thread)
     }
@@ -104,8 +115,13 @@ impl HandlerThreads {
     /// Cancels the threads, wakes them and joins them. No lock may be held.
     pub(crate) fn cancel_and_join(&self, threads: impl IntoIterator<Item = Arc<HandlerThread>>) {
         let mut threads: Vec<_> = threads.into_iter().collect();
-        threads.iter().for_each(|thread| thread.cancel());
-        threads.extend(self.orphans.lock().extract_if(.., |orphan| orphan.life.is_over()));
+        for thread in &threads {
+            thread.cancel();
+        }
+        for orphan in self.orphans.lock().extract_if(.., |it| it.has_returned.load(SeqCst)) {
+            orphan.is_orphan.store(false, SeqCst);
+            threads.push(orphan);
+        }
         for thread in threads {
             if thread.join() {
                 self.threads.lock().remove(&Arc::as_ptr(&thread).addr());

@@ -1,14 +1,18 @@
 //! The progress thread of a device. It works for callers that are not polling, keeps time, and runs
 //! the connection manager. It never spins, and with every VI armed it sleeps with no timer.
+//!
+//! A caller may hold its VI's lock for seconds, as over a call to an RDMA device. So the thread waits
+//! only briefly for a VI, and then postpones that one's work and goes on with the others.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::outcome::deliver;
 use super::stat::StatPort;
 use crate::connect::manager::ConnectionManager;
+use crate::connect::request::Outcome;
 use crate::os::park::{Deadline, earliest};
 use crate::os::poller::{Poller, Token};
 use crate::os::sync::Lock;
@@ -20,9 +24,12 @@ use crate::provider::mailbox::{Reader, Task};
 use crate::provider::nic::vis_of;
 use crate::provider::object::Object;
 use crate::provider::policy::tick::{TICK, TickPeriod};
-use crate::provider::vi::{MoreWork, Vi, with_locked, with_vi};
+use crate::provider::vi::{MoreWork, Vi, with_locked};
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
+
+/// How long the thread waits for a lock that a caller holds.
+pub(super) const PATIENCE: Duration = Duration::from_millis(1);
 
 pub(crate) fn start(device: &Arc<Device>) -> Result<()> {
     let poller = Poller::new().map_err(|error| Error::system("make an epoll instance", &error))?;
@@ -36,6 +43,9 @@ pub(crate) fn start(device: &Arc<Device>) -> Result<()> {
         watched_cqs: Vec::new(),
         visits: 0,
         unfinished: Vec::new(),
+        postponed: BTreeSet::new(),
+        postponed_outcomes: Vec::new(),
+        has_farewells: false,
         timers: BTreeSet::new(),
         next_tick: None,
         period: TickPeriod::default(),
@@ -98,6 +108,11 @@ struct Progress {
     /// Since the last tick.
     visits: usize,
     unfinished: Vec<Handle>,
+    /// VIs that were locked when they had work, and outcomes whose VIs were. Each tick tries again.
+    postponed: BTreeSet<Handle>,
+    postponed_outcomes: Vec<Outcome>,
+    /// Whether one of the device's farewells may have a pipe to write to.
+    has_farewells: bool,
     timers: BTreeSet<(Instant, Handle)>,
     next_tick: Deadline,
     period: TickPeriod,
@@ -124,7 +139,7 @@ impl Progress {
             } else {
                 self.manager.advance(token);
                 // The VI must have its pipe before the pipe's first event is read.
-                self.manager.outcomes.drain(..).for_each(deliver);
+                self.deliver_outcomes();
                 self.unfinished.extend(self.manager.troubled.drain(..).map(Handle));
             }
         }
@@ -145,9 +160,11 @@ impl Progress {
             });
         }
         let mut wake = earliest(self.manager.run_timers(now), self.stat.handle_timeout(now));
-        self.manager.outcomes.drain(..).for_each(deliver);
+        self.deliver_outcomes();
 
-        if !self.watched.is_empty() || !self.watched_cqs.is_empty() {
+        self.has_farewells = self.has_farewells && self.device.farewells.advance();
+
+        if self.needs_ticks() {
             self.next_tick.get_or_insert(now + self.period.get());
         }
         wake = earliest(earliest(wake, self.next_tick), self.timers.first().map(|&(at, _)| at));
@@ -155,6 +172,32 @@ impl Progress {
             wake = Some(now);
         }
         Some(wake)
+    }
+
+    fn needs_ticks(&self) -> bool {
+        let is_watching = !self.watched.is_empty() || !self.watched_cqs.is_empty();
+        let is_behind = !self.postponed.is_empty() || !self.postponed_outcomes.is_empty();
+        is_watching || is_behind || self.has_farewells
+    }
+
+    fn deliver_outcomes(&mut self) {
+        for outcome in self.manager.outcomes.drain(..) {
+            self.postponed_outcomes.extend(deliver(outcome, &self.device, PATIENCE));
+            self.has_farewells = true;
+        }
+    }
+
+    /// Does the postponed work of each VI whose lock is free now.
+    fn catch_up(&mut self, now: Instant) {
+        for outcome in std::mem::take(&mut self.postponed_outcomes) {
+            // The new pipe's first event may have come before the VI had the pipe.
+            self.postponed.insert(outcome.vi);
+            self.postponed_outcomes.extend(deliver(outcome, &self.device, Duration::ZERO));
+            self.has_farewells = true;
+        }
+        for handle in std::mem::take(&mut self.postponed) {
+            self.visit_within(handle, Duration::ZERO, now, Vi::catch_up);
+        }
     }
 
     /// False when it is time to stop.
@@ -174,6 +217,7 @@ impl Progress {
     }
 
     fn tick(&mut self, now: Instant) {
+        self.catch_up(now);
         for cq in std::mem::take(&mut self.watched_cqs) {
             if self.tick_cq(cq, now) {
                 self.watched_cqs.push(cq);
@@ -210,7 +254,23 @@ impl Progress {
     }
 
     fn visit(&mut self, handle: Handle, now: Instant, work: impl FnOnce(&mut Vi) -> MoreWork) {
-        let _ = with_vi(handle, |vi| self.visit_locked(vi, now, work));
+        // A postponed VI's socket may stay readable, so without a short wait the thread would spin.
+        let patience = if self.postponed.contains(&handle) { PATIENCE / 10 } else { PATIENCE };
+        self.visit_within(handle, patience, now, work);
+    }
+
+    fn visit_within(
+        &mut self,
+        handle: Handle,
+        patience: Duration,
+        now: Instant,
+        work: impl FnOnce(&mut Vi) -> MoreWork,
+    ) {
+        if let Some(locked) = Vi::lock_within(handle, patience) {
+            with_locked(locked, |vi| self.visit_locked(vi, now, work));
+        } else if Vi::is_live(handle) {
+            self.postponed.insert(handle);
+        }
     }
 
     fn visit_locked(&mut self, vi: &mut Vi, now: Instant, work: impl FnOnce(&mut Vi) -> MoreWork) {

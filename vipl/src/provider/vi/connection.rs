@@ -5,14 +5,14 @@ use std::time::Instant;
 
 use tracing::{Span, debug, debug_span};
 
-use crate::connect::address::Address;
-use crate::connect::id::{Id, new_id};
-use crate::connect::request::{self, Command, ConnectParams, Mode, Peer};
+use crate::connect::id::Id;
+use crate::connect::request::{self, Command, Peer};
 use crate::link::endpoint::Endpoint;
 use crate::link::linger::{DrainTimeout, Linger};
-use crate::link::{End, Link};
-use crate::os::park::deadline_after;
+use crate::link::{Closed, End, Link};
+use crate::provider::device::Device;
 use crate::provider::mailbox::Mailbox;
+use crate::provider::reconnect::{PipeSearch, Rendezvous};
 use crate::transport::Failure;
 use crate::via::attributes::{Transport, ViAttributes, ViState};
 use crate::via::error::{Error, Result, warn_once};
@@ -36,25 +36,10 @@ pub(crate) struct Remote {
     pub(super) span: Span,
 }
 
-/// The search for a new pipe, after a pause.
-#[derive(Clone, Copy)]
-enum Reconnect {
-    Searching(Id),
-    /// We are suspending again. A failure now loses nothing.
-    Withdrawn(Id),
-}
-
-impl Reconnect {
-    fn id(self) -> Id {
-        let (Self::Searching(id) | Self::Withdrawn(id)) = self;
-        id
-    }
-}
-
 pub(crate) struct Established {
     pub(super) link: Link,
     remote: Remote,
-    reconnect: Option<Reconnect>,
+    pub(super) search: PipeSearch,
 }
 
 /// What is left of a connection that is ending.
@@ -89,31 +74,11 @@ pub(crate) enum Connection {
 
 impl Established {
     /// If the link waits for a pipe, starts to look for the peer.
-    pub(super) fn reconnect(&mut self, vi: Handle, attributes: ViAttributes, mailbox: &Mailbox) {
-        let (Some(absence), None) = (self.link.absence(), self.reconnect) else { return };
-        let peer = &self.remote.peer;
-        let params = ConnectParams {
-            vi,
-            attributes,
-            mode: Mode::Resume { session: peer.session, initiates: absence.is_ours() },
-            local: peer.address.discriminator.clone(),
-            remote: Address { host: peer.route, ..peer.address.clone() },
-            deadline: deadline_after(Some(absence.longest())),
-        };
-        debug!(target: TARGET, parent: &self.remote.span, absence = ?absence.longest(), "paused");
-        let id = self.reconnect.insert(Reconnect::Searching(new_id())).id();
-        mailbox.command(Command::Connect(id, params));
-    }
-
-    pub(super) fn withdraw_reconnect(&mut self, mailbox: &Mailbox) {
-        if let Some(Reconnect::Searching(id)) = self.reconnect {
-            self.reconnect = Some(Reconnect::Withdrawn(id));
-            mailbox.command(Command::Withdraw(id));
+    pub(super) fn reconnect(&mut self, endpoint: &Endpoint, mailbox: &Mailbox) {
+        if let (Some(absence), PipeSearch::Off) = (self.link.absence(), self.search) {
+            debug!(target: TARGET, parent: &self.remote.span, absence = ?absence.longest(), "paused");
+            self.search.start(&Rendezvous::new(endpoint, &self.remote.peer, absence), mailbox);
         }
-    }
-
-    pub(super) fn is_reconnecting(&self, id: Id) -> bool {
-        self.reconnect.is_some_and(|reconnect| reconnect.id() == id)
     }
 
     pub(super) fn on_reconnected(
@@ -121,7 +86,7 @@ impl Established {
         endpoint: &mut Endpoint,
         result: Result<request::Connection>,
     ) {
-        match (result, self.reconnect.take()) {
+        match (result, std::mem::take(&mut self.search)) {
             (Ok(new), _) => {
                 debug!(target: TARGET, parent: &self.remote.span, transport = %new.transport, "resumed");
                 self.remote.transport = new.transport;
@@ -129,7 +94,7 @@ impl Established {
                 self.remote.peer.route = new.peer.route;
                 self.link.resume(new.pipe);
             }
-            (Err(error), Some(Reconnect::Searching(_))) => {
+            (Err(error), PipeSearch::Running(_)) => {
                 warn_once!(target: TARGET, "a suspended connection did not come back: {error}");
                 self.link.stop(endpoint, End::Lost(Failure::Silent));
             }
@@ -139,11 +104,26 @@ impl Established {
 
     /// Whether it has a pipe, or is looking for one.
     pub(super) fn can_send(&self) -> bool {
-        self.link.has_pipe() || self.reconnect.is_some()
+        self.link.has_pipe() || self.search != PipeSearch::Off
     }
+}
 
-    fn cancel_reconnect(&mut self, mailbox: &Mailbox) {
-        self.reconnect.take().inspect(|reconnect| mailbox.command(Command::Cancel(reconnect.id())));
+impl Remote {
+    /// Leaves a closed link's farewell with the device, and gives what is left of its pipe.
+    fn on_closed(
+        &self,
+        closed: Closed,
+        search: PipeSearch,
+        endpoint: &Endpoint,
+        device: &Device,
+    ) -> Option<Linger> {
+        if let Some((absence, frames)) = closed.farewell {
+            let rendezvous = Rendezvous::new(endpoint, &self.peer, absence);
+            device.farewells.add(endpoint.pins.nic(), rendezvous, search, frames, &device.mailbox);
+        } else if let Some(id) = search.id() {
+            device.mailbox.command(Command::Cancel(id));
+        }
+        closed.linger
     }
 }
 
@@ -152,18 +132,18 @@ impl Remains {
     pub(super) fn close_link(
         &mut self,
         endpoint: &mut Endpoint,
-        mailbox: &Mailbox,
+        device: &Device,
         timeout: DrainTimeout,
     ) -> bool {
-        let mut open = match std::mem::replace(self, Self::Nothing) {
+        let open = match std::mem::replace(self, Self::Nothing) {
             Self::Link(open) if open.link.end().is_some() => open,
             other => {
                 *self = other;
                 return false;
             }
         };
-        open.cancel_reconnect(mailbox);
-        *self = match open.link.close(endpoint, timeout) {
+        let closed = open.link.close(endpoint, timeout);
+        *self = match open.remote.on_closed(closed, open.search, endpoint, device) {
             Some(linger) => Self::Lingering(open.remote, linger),
             None => Self::Closed(open.remote),
         };
@@ -272,7 +252,11 @@ impl Connection {
             let span = debug_span!(target: TARGET, "connection", %vi, peer = %peer.address);
             debug!(target: TARGET, parent: &span, %transport, "connected");
             let (attributes, remote) = (peer.attributes, Remote { transport, peer, span });
-            *self = Self::Connected(Established { link: Link::new(pipe), remote, reconnect: None });
+            *self = Self::Connected(Established {
+                link: Link::new(pipe),
+                remote,
+                search: PipeSearch::Off,
+            });
             attributes
         });
         let _ = attempt.result.set(result);
@@ -299,13 +283,14 @@ impl Connection {
     }
 
     /// Ends it without touching any descriptor, and gives what is left to tell the peer.
-    pub(super) fn abandon(&mut self, mailbox: &Mailbox) -> Option<Linger> {
-        self.attempt().inspect(|attempt| mailbox.command(Command::Cancel(attempt.id)));
+    pub(super) fn abandon(&mut self, endpoint: &Endpoint, device: &Device) -> Option<Linger> {
+        if let Some(attempt) = self.attempt() {
+            device.mailbox.command(Command::Cancel(attempt.id));
+        }
         match self.take_remains() {
-            Remains::Link(mut open) => {
+            Remains::Link(open) => {
                 debug!(target: TARGET, parent: &open.remote.span, "closed with its NIC");
-                open.cancel_reconnect(mailbox);
-                open.link.abandon()
+                open.remote.on_closed(open.link.abandon(), open.search, endpoint, device)
             }
             Remains::Lingering(_, linger) => Some(linger),
             Remains::Nothing | Remains::Closed(_) => None,

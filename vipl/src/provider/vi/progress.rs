@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::Connection;
 use super::state::Vi;
+use crate::connect::request;
 use crate::link::endpoint::Endpoint;
 use crate::link::{Polled, Read};
 use crate::os::park::{Deadline, earliest};
@@ -12,10 +13,9 @@ use crate::provider::mailbox::Task;
 use crate::provider::object::Object;
 use crate::provider::policy::arming::{Action, ROUNDS};
 use crate::provider::policy::cq_activity::{CqActivity, VisitCost};
-use crate::provider::process::check_awake;
 use crate::transport::{Flush, WaitSource};
 use crate::via::attributes::WorkQueue;
-use crate::via::error::Error;
+use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::path::Path;
 use crate::via::region::MemHandle;
@@ -274,8 +274,11 @@ impl Vi {
 
     /// Takes a step towards having no pipe, and says whether it has none.
     pub(crate) fn pause(&mut self, absence: Duration) -> bool {
-        if let Some(open) = self.connection.established() {
-            open.withdraw_reconnect(&self.owner.context.device.mailbox);
+        // A disconnect is left to push out its sends, and soon lets its pipe go by itself.
+        if !self.connection.is_disconnecting()
+            && let Some(open) = self.connection.established()
+        {
+            open.search.withdraw(&self.owner.context.device.mailbox);
             open.link.pause(absence);
         }
         self.arm();
@@ -318,6 +321,14 @@ impl Vi {
 
     pub(crate) fn is_watched(&self) -> bool {
         self.arming.is_watched()
+    }
+
+    /// Its search for a new pipe has ended.
+    pub(crate) fn on_reconnected(&mut self, result: Result<request::Connection>) {
+        if let Some(open) = self.connection.established() {
+            open.on_reconnected(&mut self.endpoint, result);
+        }
+        self.after_outcome();
     }
 
     /// An attempt has ended, and the VI may have a new pipe.
@@ -367,6 +378,13 @@ impl Vi {
         self.connection.link().into_iter().for_each(|link| link.on_event());
         self.connection.linger().into_iter().for_each(|linger| linger.on_event());
         self.on_work()
+    }
+
+    /// Makes up for any visits that found it locked: for an event, a timer, or a CQ that fell idle.
+    pub(crate) fn catch_up(&mut self) -> MoreWork {
+        self.timer = None;
+        self.arming.on_polling_stopped();
+        self.on_event()
     }
 
     /// The pipe has work.
@@ -436,18 +454,6 @@ impl Vi {
             None => self.report_loss(),
         }
         next
-    }
-
-    fn reconnect(&mut self) {
-        if let Some(open) = self.connection.established().filter(|open| !open.can_send())
-            && check_awake().is_ok()
-        {
-            open.reconnect(
-                self.handle,
-                self.endpoint.attributes,
-                &self.owner.context.device.mailbox,
-            );
-        }
     }
 
     fn prune_pins(&mut self) {

@@ -250,10 +250,7 @@ impl Vi {
     /// The VI is idle.
     pub(crate) fn begin_attempt(&mut self, id: Id, command: Command) -> ConnectResult {
         // Any later, it would seem to be about the new connection.
-        if self.loss_report.take().is_some() {
-            self.report_loss();
-            self.publish_errors();
-        }
+        self.report_delayed_loss();
         let result = ConnectResult::default();
         let attempt = PendingAttempt { id, result: result.clone() };
         self.transition(|connection| *connection = Connection::Connecting(attempt));
@@ -262,20 +259,30 @@ impl Vi {
         result
     }
 
-    /// Takes the outcome of an attempt, or of a search for a new pipe.
-    pub(crate) fn on_outcome(&mut self, id: Id, result: Result<request::Connection>) {
+    /// Does nothing unless the VI is still waiting for that attempt.
+    pub(crate) fn end_attempt(&mut self, id: Id, result: Result<request::Connection>) {
         let vi = self.handle;
-        if let Some(open) = self.connection.established().filter(|open| open.is_reconnecting(id)) {
-            open.on_reconnected(&mut self.endpoint, result);
-        } else if self.connection.attempt().is_some_and(|attempt| attempt.id == id) {
+        if self.connection.attempt().is_some_and(|attempt| attempt.id == id) {
             self.transition(|connection| connection.end_attempt(vi, result));
         }
+    }
+
+    /// If its link has paused, starts to look for a new pipe.
+    pub(super) fn reconnect(&mut self) {
+        if let Some(open) = self.connection.established() {
+            open.reconnect(&self.endpoint, &self.owner.context.device.mailbox);
+        }
+    }
+
+    /// Whether that attempt is its search for a new pipe.
+    pub(crate) fn is_reconnecting(&mut self, id: Id) -> bool {
+        self.connection.established().is_some_and(|open| open.search.id() == Some(id))
     }
 
     pub(crate) fn cancel_attempt(&mut self, why: Error) {
         if let Some(id) = self.connection.attempt().map(|attempt| attempt.id) {
             self.owner.context.device.mailbox.command(Command::Cancel(id));
-            self.on_outcome(id, Err(why));
+            self.end_attempt(id, Err(why));
         }
     }
 }
@@ -315,8 +322,8 @@ impl Vi {
             Connection::Disconnecting { timeout, .. } => timeout,
             _ => DrainTimeout::new(),
         };
-        let (endpoint, mailbox) = (&mut self.endpoint, &self.owner.context.device.mailbox);
-        if self.connection.remains().is_some_and(|it| it.close_link(endpoint, mailbox, timeout)) {
+        let (endpoint, device) = (&mut self.endpoint, &self.owner.context.device);
+        if self.connection.remains().is_some_and(|it| it.close_link(endpoint, device, timeout)) {
             self.end = self.end.or(end);
             self.flush_if_failed();
             self.completions.wake_all();
@@ -364,6 +371,14 @@ impl Vi {
         self.endpoint.raise(ErrorCode::ConnectionLost, Operation::Send, None);
     }
 
+    /// Reports at once a loss whose report was being held back.
+    pub(crate) fn report_delayed_loss(&mut self) {
+        if self.loss_report.take().is_some() {
+            self.report_loss();
+            self.publish_errors();
+        }
+    }
+
     /// Flushes what the Error state does not keep posted.
     pub(super) fn flush_if_failed(&mut self) {
         let keeps_receives = match self.connection {
@@ -385,7 +400,8 @@ impl Vi {
             return;
         };
         if let Remains::Link(open) = remains {
-            // With no pipe and no search for one, as while suspended, waiting gains nothing.
+            open.reconnect(&self.endpoint, &self.owner.context.device.mailbox);
+            // While we are suspended there is no pipe to wait for, and the sends go in a farewell.
             if open.can_send()
                 && open.link.has_output(&self.endpoint)
                 && !timeout.has_expired(open.link.output_mark(&self.endpoint))
@@ -406,7 +422,7 @@ impl Vi {
 
     /// Ends everything without touching any descriptor, and gives what is left to tell the peer.
     pub(crate) fn abandon(&mut self) -> Option<Linger> {
-        let mut linger = self.connection.abandon(&self.owner.context.device.mailbox);
+        let mut linger = self.connection.abandon(&self.endpoint, &self.owner.context.device);
         linger.take_if(Linger::advance);
         self.endpoint.pins.release_all();
         linger
