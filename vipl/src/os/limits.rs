@@ -2,11 +2,14 @@
 
 use std::io;
 
-use rustix::process::{Resource, getrlimit};
+use rustix::process::Resource;
 
-/// The soft limit, if there is one.
+/// The soft limit, if there is one. rustix's `getrlimit` gives rubbish if a sandbox refuses the call.
 fn soft(resource: Resource) -> Option<u64> {
-    getrlimit(resource).current
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the kernel writes one `rlimit`.
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
 /// How many bytes the process may pin.
