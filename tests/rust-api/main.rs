@@ -11,6 +11,7 @@ mod messages;
 mod own_memory;
 mod ownership;
 mod rdma;
+mod scheduling;
 mod shared_vi;
 mod srq;
 mod streams;
@@ -37,6 +38,7 @@ fn main() -> std::process::ExitCode {
         futures::cases(),
         own_memory::cases(),
         unknown_size::cases(),
+        scheduling::cases(),
         shared_vi::cases(),
         atomics::cases(),
         closing::cases(),

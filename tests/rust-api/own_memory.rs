@@ -26,6 +26,7 @@ suite! {
         a_part_of_a_buffer_is_sent_and_received,
         own_memory_takes_the_tag_of_each_vi,
         own_memory_is_opened_to_rdma_and_closed_again,
+        an_odd_last_word_leaves_its_neighbours_alone,
         what_is_abandoned_is_freed_only_after_its_transfer,
         pooled_buffers_come_back_by_way_of_bytes,
     ]
@@ -227,6 +228,30 @@ fn a_region_of_own_memory_keeps_to_its_bytes() {
     fails(nic.region_from(Vec::new(), Access::READ), ErrorKind::InvalidParameter, "empty");
     let shared = nic.shared_region(8, Access::READ).unwrap();
     assert_eq!(shared.into_buffer().unwrap_err().into_inner().access(), Access::READ);
+}
+
+fn an_odd_last_word_leaves_its_neighbours_alone() {
+    let ranges = || (8..16).flat_map(|start| (start + 1..=16).map(move |end| start..end));
+    pair_with(
+        |builder| builder.access(Access::WRITE),
+        |peer, nic, mut vi| {
+            for range in ranges() {
+                let buffer = nic.buffer_from(&[0xAA; 24]).unwrap().slice(range.clone());
+                let region = nic.region_from(buffer, Access::WRITE).unwrap();
+                offer(peer, &region);
+                vi.recv_up_to(0).unwrap();
+                let mut expected = [0xAA; 24];
+                expected[range.clone()].copy_from_slice(&pattern(1, range.len()));
+                assert_eq!(region.into_buffer().unwrap().unslice()[..], expected);
+            }
+        },
+        |peer, _, mut vi| {
+            for range in ranges() {
+                let write = Descriptor::rdma_write(pattern(1, range.len()).into(), offered(peer));
+                vi.send(write.immediate(0)).unwrap();
+            }
+        },
+    );
 }
 
 fn own_memory_is_opened_to_rdma_and_closed_again() {

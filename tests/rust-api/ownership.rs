@@ -223,7 +223,12 @@ const _: fn() = || {
     shareable::<(Buffer, Region, RemoteAddress, Descriptor, Completion, CqEntry, ErrorEvent)>();
     shareable::<(Address, ViId, ViAttributes, Error, Refused<Descriptor>, Refused<Vi>)>();
     shareable::<(Pool, SharedVi, SharedSendQueue, Transfer, NicBuilder, CloseReason)>();
-    shareable::<(Stream, StreamReader, StreamWriter, StreamListener)>();
+    shareable::<(Stream, StreamReader, StreamWriter, StreamListener, Connection)>();
+
+    fn connected<T: std::ops::Deref<Target = Connection>>() {}
+    let _ = [connected::<Vi>, connected::<SendQueue>, connected::<RecvQueue>];
+    let _ = [connected::<SharedVi>, connected::<SharedSendQueue>];
+    let _ = [connected::<Stream>, connected::<StreamReader>, connected::<StreamWriter>];
 
     fn unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
     unwind_safe::<(Nic, Ptag, Vi, ViBuilder, SendQueue, RecvQueue, Cq, Srq, Listener, Request)>();

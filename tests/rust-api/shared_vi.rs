@@ -17,6 +17,9 @@ suite! {
         many_threads_answer_what_one_receives,
         an_unpolled_transfer_holds_up_no_other,
         abandoned_transfers_go_on_and_free_their_buffers,
+        dropped_receives_lose_no_message_and_hold_one_buffer,
+        the_message_of_a_dropped_receive_goes_to_one_that_waits,
+        threads_that_keep_dropping_receives_get_each_message_once,
         the_end_of_the_connection_fails_every_transfer,
         user_data_comes_back_with_its_descriptor,
     ]
@@ -160,6 +163,102 @@ fn abandoned_transfers_go_on_and_free_their_buffers() {
             (0..30).for_each(|seed| expect(nic, &mut vi, &pattern(seed, LEN)));
             peer.meet();
         },
+    );
+}
+
+fn dropped_receives_lose_no_message_and_hold_one_buffer() {
+    pair(
+        |peer, nic, vi| {
+            let (vi, pool) = (vi.into_shared().unwrap(), nic.pool(2, 8).unwrap());
+            let recv = || vi.recv(pool.try_get().unwrap());
+            for count in 0..30 {
+                for _ in 0..5 {
+                    assert!(block_on(poll_once(recv())).is_none());
+                }
+                // The message comes to a receive that is alive, to one that has gone, or in between.
+                let mut late = Some(recv());
+                if count % 3 == 0 {
+                    drop(late.take());
+                }
+                peer.tell(count);
+                if count % 2 == 0 {
+                    peer.meet();
+                    vi.send(Vec::new()).wait().unwrap();
+                }
+                drop(late);
+                assert_eq!(number(&recv().wait().unwrap()), count);
+            }
+            // A receive that has taken over a dropped one also hears of the end.
+            drop(recv());
+            let last = recv();
+            peer.tell(30);
+            assert_eq!(last.wait().unwrap_err().error().fault(), Some(Fault::Flushed));
+            assert_eq!(pool.available(), 2);
+        },
+        |peer, nic, mut vi| {
+            while let count @ ..30 = peer.hear() {
+                send(nic, &mut vi, &count.to_le_bytes());
+                if count % 2 == 0 {
+                    peer.meet();
+                }
+            }
+        },
+    );
+}
+
+fn the_message_of_a_dropped_receive_goes_to_one_that_waits() {
+    pair(
+        |peer, _, vi| {
+            let vi = vi.into_shared().unwrap();
+            let [dropped, second, finished, last] = [(); 4].map(|()| vi.recv(vec![0; 8]));
+            drop(dropped);
+            peer.meet();
+            assert_eq!(number(&second.wait().unwrap()), 0);
+            // Only two messages come, so the last receive depends on this one's.
+            std::thread::sleep(MOMENT);
+            let sleeper = std::thread::spawn(|| last.wait().unwrap());
+            std::thread::sleep(MOMENT);
+            drop(finished);
+            assert_eq!(number(&sleeper.join().unwrap()), 1);
+            peer.meet();
+        },
+        |peer, nic, mut vi| {
+            peer.meet();
+            (0..2_u64).for_each(|count| send(nic, &mut vi, &count.to_le_bytes()));
+            peer.meet();
+        },
+    );
+}
+
+fn threads_that_keep_dropping_receives_get_each_message_once() {
+    const COUNT: u64 = 5000;
+    pair(
+        |_, _, vi| {
+            let vi = vi.into_shared().unwrap();
+            let receive = |seed| {
+                let (mut rng, mut numbers) = (fastrand::Rng::with_seed(seed), Vec::new());
+                loop {
+                    let transfer = vi.recv(vec![0; 8]);
+                    let outcome = match rng.u8(..4) {
+                        0 => Some(transfer.wait()),
+                        1 => block_on(poll_once(transfer)),
+                        _ => None,
+                    };
+                    match outcome {
+                        Some(Ok(message)) => numbers.push(number(&message)),
+                        Some(Err(_)) => return numbers,
+                        None => {}
+                    }
+                }
+            };
+            let mut numbers: Vec<u64> = std::thread::scope(|scope| {
+                let threads = [1, 2, 3].map(|seed| scope.spawn(move || receive(seed)));
+                threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+            });
+            numbers.sort();
+            assert!(numbers.into_iter().eq(0..COUNT));
+        },
+        |_, nic, mut vi| (0..COUNT).for_each(|count| send(nic, &mut vi, &count.to_le_bytes())),
     );
 }
 

@@ -15,6 +15,7 @@ suite! {
         low_water_asks_once_for_a_refill,
         a_dead_vi_flushes_only_what_it_took,
         a_starved_vi_that_goes_holds_up_no_other,
+        a_dropped_vi_gives_back_what_it_drew,
         it_refuses_destruction_while_in_use,
         bad_input_changes_nothing,
     ]
@@ -160,6 +161,32 @@ fn a_starved_vi_that_goes_holds_up_no_other() {
             vis.iter_mut().zip(0..).for_each(|(vi, seed)| send(&nic, vi, &pattern(seed, 100)));
             peer.meet();
             peer.meet();
+        },
+    );
+}
+
+fn a_dropped_vi_gives_back_what_it_drew() {
+    const CLIENTS: u64 = 5;
+    two(
+        |peer| {
+            let nic = nic();
+            let (srq, listener) = (pool(&nic, 2, 8), listen(peer, &nic));
+            for _ in 0..CLIENTS {
+                let vi = accept(&listener, &nic.vi().srq(&srq));
+                eventually("the pool to run dry", || srq.available() == 0);
+                drop(vi);
+                assert_eq!(srq.available(), 2);
+            }
+            let vi = accept(&listener, &nic.vi().srq(&srq));
+            assert_eq!(number(&vi.wait_recv(PATIENCE).unwrap()), u64::MAX);
+        },
+        |peer| {
+            let (nic, address) = (nic(), address(peer));
+            for _ in 0..CLIENTS {
+                let mut vi = connect(&address, &nic.vi());
+                (0..2).for_each(|_| send(&nic, &mut vi, b"."));
+            }
+            send(&nic, &mut connect(&address, &nic.vi()), &u64::MAX.to_le_bytes());
         },
     );
 }

@@ -4,12 +4,16 @@ use std::io::{self, BufRead, ErrorKind::*, IoSlice, Read, Write};
 use std::time::Duration;
 
 use futures_lite::future::{block_on, poll_once, zip};
-use vipl::{CloseReason, ErrorKind, Reliability, Stream, StreamListener};
+use vipl::{Access, CloseReason, ErrorKind, Reliability, Stream, StreamListener};
 use vipl_tests::safe::*;
 use vipl_tests::{PATIENCE, Peer, pattern, two};
 
 suite! {
-    "shm" => [only_a_fitting_vi_carries_a_stream];
+    "shm" => [
+        only_a_fitting_vi_carries_a_stream,
+        accepted_bytes_outlive_the_writer_while_the_reader_is_stopped,
+        idle_streams_stay_small_as_they_come_and_go,
+    ];
     [
         writes_and_reads_of_any_size_keep_the_bytes,
         a_write_that_fills_the_pipe_keeps_no_hold_on_its_bytes,
@@ -19,6 +23,10 @@ suite! {
         a_write_to_a_closed_peer_fails,
         writes_wait_for_a_slow_reader_and_survive_a_drop,
         tiny_writes_wait_too,
+        a_dropped_stream_waits_for_a_stopped_reader,
+        a_dropped_stream_waits_for_a_suspended_reader,
+        a_dropped_stream_goes_when_its_stopped_reader_dies,
+        accepted_bytes_survive_an_exit_straight_after_an_async_write,
         a_read_that_times_out_loses_nothing,
         both_directions_flow_at_once_in_one_task,
         dropped_reads_and_writes_lose_nothing,
@@ -34,7 +42,7 @@ fn bind(peer: &Peer) -> StreamListener {
     listener
 }
 
-fn streams(first: impl FnOnce(&Peer, Stream), second: impl FnOnce(&Peer, Stream)) {
+pub fn streams(first: impl FnOnce(&Peer, Stream), second: impl FnOnce(&Peer, Stream)) {
     two(
         |peer| {
             let stream = bind(peer).accept(PATIENCE).unwrap();
@@ -237,6 +245,160 @@ fn tiny_writes_wait_too() {
     fill_and_leave(1, 10_000);
 }
 
+/// Longer than a disconnect waits for a peer that makes no progress.
+const PAST_A_DISCONNECT: Duration = Duration::from_millis(1500);
+
+/// Writes `pattern(1, ..)` in pieces until a write times out, and says how much was accepted.
+fn fill(stream: &mut Stream, piece: usize) -> usize {
+    let (bytes, mut written) = (pattern(1, 8 << 20), 0);
+    stream.set_write_timeout(MOMENT);
+    loop {
+        match stream.write(&bytes[written..][..piece]) {
+            Ok(count) => written += count,
+            Err(error) if error.kind() == TimedOut => return written,
+            Err(error) => panic!("{error}"),
+        }
+    }
+}
+
+#[track_caller]
+fn assert_filled(stream: Stream, written: u64) {
+    assert!(written > 0 && rest(stream) == pattern(1, 8 << 20)[..written as usize]);
+}
+
+fn a_dropped_stream_waits_for_a_stopped_reader() {
+    let start = Holdings::now();
+    streams(
+        |peer, mut stream| {
+            peer.meet();
+            peer.stop();
+            let written = fill(&mut stream, 60_000);
+            drop(stream);
+            std::thread::sleep(PAST_A_DISCONNECT);
+            peer.resume();
+            peer.tell(written as u64);
+        },
+        |peer, stream| {
+            peer.meet();
+            assert_filled(stream, peer.hear());
+        },
+    );
+    eventually("everything to go", || Holdings::now() == start);
+}
+
+fn a_dropped_stream_waits_for_a_suspended_reader() {
+    streams(
+        |peer, mut stream| {
+            let written = fill(&mut stream, 60_000);
+            peer.meet();
+            peer.meet();
+            assert_eq!(stream.write(b"x").unwrap_err().kind(), TimedOut);
+            drop(stream);
+            std::thread::sleep(PAST_A_DISCONNECT);
+            peer.tell(written as u64);
+        },
+        |peer, stream| {
+            peer.meet();
+            vipl::suspend(PATIENCE, None).unwrap();
+            peer.meet();
+            let written = peer.hear();
+            vipl::resume().unwrap();
+            assert_filled(stream, written);
+        },
+    );
+}
+
+fn a_dropped_stream_goes_when_its_stopped_reader_dies() {
+    let start = Holdings::now();
+    streams(
+        |peer, mut stream| {
+            peer.meet();
+            peer.stop();
+            fill(&mut stream, 60_000);
+            drop(stream);
+            peer.kill();
+        },
+        |peer, _stream| {
+            peer.meet();
+            peer.hear();
+        },
+    );
+    eventually("everything to go", || Holdings::now() == start);
+}
+
+/// The pieces go as short records, as long ones and as bulk bytes, which fill different rings.
+fn accepted_bytes_outlive_the_writer_while_the_reader_is_stopped() {
+    const PIECES: [usize; 5] = [1, 1000, 4000, 20_000, 65_536];
+    let (near, far) = std::os::unix::net::UnixStream::pair().unwrap();
+    let (near, far) = (Peer::over(near.into()), Peer::over(far.into()));
+    let writer = || {
+        let (nic, address) = (nic(), address(&far));
+        let streams = PIECES.map(|_| Stream::connect(&nic, &address, PATIENCE).unwrap());
+        far.meet();
+        for (mut stream, piece) in streams.into_iter().zip(PIECES) {
+            far.tell(fill(&mut stream, piece) as u64);
+        }
+    };
+    let writer = vipl_tests::spawn(writer);
+    two(
+        |reader| {
+            near.tell_host(reader.hear_host());
+            reader.meet();
+            reader.stop();
+            near.meet();
+            let counts = PIECES.map(|_| near.hear());
+            nix::sys::wait::waitpid(writer, None).unwrap();
+            reader.resume();
+            counts.into_iter().for_each(|count| reader.tell(count));
+        },
+        |peer| {
+            let mut listener = bind(peer);
+            let streams = PIECES.map(|_| listener.accept(PATIENCE).unwrap());
+            peer.meet();
+            for stream in streams {
+                assert_filled(stream, peer.hear());
+            }
+        },
+    );
+}
+
+fn accepted_bytes_survive_an_exit_straight_after_an_async_write() {
+    const LEN: usize = 3 << 19;
+    streams(
+        |_, stream| assert!(rest(stream) == pattern(1, LEN)),
+        |_, mut stream| {
+            let bytes = pattern(1, LEN);
+            block_on(futures_lite::AsyncWriteExt::write_all(&mut stream, &bytes)).unwrap();
+        },
+    );
+}
+
+/// From the second round on, the heap would hand out used memory, which it must clear.
+fn idle_streams_stay_small_as_they_come_and_go() {
+    const COUNT: usize = 50;
+    let private_kib = || -> usize {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    };
+    two(
+        |peer| {
+            let (mut listener, start) = (bind(peer), private_kib());
+            for _ in 0..4 {
+                let mut streams = [(); COUNT].map(|()| listener.accept(PATIENCE).unwrap());
+                streams.iter_mut().for_each(|stream| stream.read_exact(&mut [0; 5]).unwrap());
+                let each = private_kib().saturating_sub(start) / COUNT;
+                assert!(each < 128, "each stream holds {each} KiB");
+            }
+        },
+        |peer| {
+            let (nic, address) = (nic(), address(peer));
+            for _ in 0..4 * COUNT {
+                Stream::connect(&nic, &address, PATIENCE).unwrap().write_all(b"hello").unwrap();
+            }
+        },
+    );
+}
+
 fn a_read_that_times_out_loses_nothing() {
     streams(
         |peer, mut stream| {
@@ -346,13 +508,14 @@ fn only_a_fitting_vi_carries_a_stream() {
             let small = || nic.vi().max_transfer_size(10);
             fails(Stream::new(small().create().unwrap()), ErrorKind::InvalidState, "connected");
             fails(stream(small().flow_control(false)), ErrorKind::InvalidParameter, "flow control");
+            fails(stream(small().access(Access::READ)), ErrorKind::InvalidParameter, "no RDMA");
             fails(stream(small().send_cq(&cq)), ErrorKind::Resource, "completion queue");
             fails(stream(small().srq(&srq)), ErrorKind::InvalidState, "shared receive queue");
             assert_eq!(rest(stream(small().ptag(&nic.ptag().unwrap())).unwrap()), pattern(1, 95));
         },
         |peer| {
             let (small, address) = (nic().vi().max_transfer_size(10), address(peer));
-            (0..3).for_each(|_| drop(connect(&address, &small)));
+            (0..4).for_each(|_| drop(connect(&address, &small)));
             Stream::new(connect(&address, &small)).unwrap().write_all(&pattern(1, 95)).unwrap();
         },
     );

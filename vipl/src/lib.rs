@@ -37,14 +37,14 @@
 //! | serve many VIs from one thread | [`Cq`], and [`Srq`] for one pool of buffers |
 //! | let a peer read or write memory | [`Region`], and [`Descriptor::rdma_write`] at the peer |
 //! | change a word of a peer's memory atomically | [`Descriptor::fetch_add`], [`Descriptor::compare_swap`] |
-//! | learn that a connection has ended, and why | [`Vi::wait_closed`] |
+//! | learn that a connection has ended, and why | [`Connection::wait_closed`] |
 //! | choose transports, port, job or key in code | [`Nic::builder`] |
 //! | run on an async executor | the methods that end in `_async` |
 //! | run in an event loop | the methods that end in `event_fd` |
 //! | checkpoint the process | [`suspend`] and [`resume`] |
 //!
 //! Objects may be dropped in any order, as each keeps alive what it needs. Every item can be found
-//! by its VIPL name in the documentation's search. Time-outs are a [`Duration`](std::time::Duration),
+//! by its VIPL name in the documentation's search. Timeouts are a [`Duration`](std::time::Duration),
 //! or `None` for no limit.
 //!
 //! | Feature | Adds |
@@ -75,6 +75,7 @@ pub mod stderr_log;
 mod transport;
 mod via;
 
+pub use crate::api::connection::{Connection, ViId};
 pub use crate::api::cq::{Cq, CqEntry};
 pub use crate::api::descriptor::{Completion, Descriptor};
 pub use crate::api::listener::{Listener, Request};
@@ -85,15 +86,13 @@ pub use crate::api::memory::region::Region;
 pub use crate::api::memory::remote_address::RemoteAddress;
 pub use crate::api::nic::{ErrorEvent, Nic};
 pub use crate::api::nic_builder::NicBuilder;
+pub use crate::api::queues::{RecvQueue, SendQueue};
 pub use crate::api::refused::Refused;
-pub use crate::api::shared_vi::{SharedSendQueue, SharedVi};
-pub use crate::api::split::{RecvQueue, SendQueue};
+pub use crate::api::shared::{SharedSendQueue, SharedVi, Transfer};
 pub use crate::api::srq::Srq;
 pub use crate::api::stream::{Stream, StreamListener, StreamReader, StreamWriter};
 pub use crate::api::suspend::{resume, suspend};
-pub use crate::api::transfer::Transfer;
 pub use crate::api::vi::{Vi, ViBuilder};
-pub use crate::api::vi_id::ViId;
 pub use crate::connect::address::Address;
 pub use crate::via::attributes::{
     Access, Reliability, Transport, ViAttributes, ViState, WorkQueue,

@@ -6,17 +6,32 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use crate::api::open_nic::OpenNic;
+use crate::api::live::nic::OpenNic;
 use crate::api::refused::check_unshared;
-use crate::api::task::future;
-use crate::api::task::future::Waiter;
 use crate::api::task::spin::SpinPolicy;
+use crate::api::task::waiter::{Waiter, watch_spinning};
 use crate::provider::{self, Handle};
 use crate::via::error::Result;
 use crate::{Nic, Refused, ViId, WorkQueue};
 
 /// One place to learn of the completions of many VIs. Its cost follows their traffic, and not their
 /// number. It grows as needed. Clones share it.
+///
+/// ```
+/// use std::collections::HashMap;
+/// use vipl::{Cq, Vi, ViId};
+///
+/// /// Each VI was made with `nic.vi().recv_cq(cq)`, and has a receive posted.
+/// fn serve(cq: &Cq, vis: &HashMap<ViId, Vi>) -> vipl::Result<()> {
+///     loop {
+///         let vi = &vis[&cq.wait(None)?.vi];
+///         if let Some(message) = vi.poll_recv() {
+///             println!("{:?}", message.data());
+///             vi.post_recv(message.check()?.into_buffer())?;
+///         }
+///     }
+/// }
+/// ```
 #[doc(alias = "VIP_CQ_HANDLE", alias = "VipResizeCQ")]
 #[derive(Clone)]
 pub struct Cq(Arc<LiveCq>);
@@ -85,7 +100,7 @@ impl Cq {
     pub async fn wait_async(&self) -> Result<CqEntry> {
         let handle = self.0.handle;
         self.0.nic.use_async();
-        future::watch_spinning(
+        watch_spinning(
             &self.0.spin,
             |waker| provider::cq_poll(handle, waker),
             |waker| provider::forget_cq_waker(handle, waker),
@@ -115,11 +130,11 @@ impl Cq {
         )
     }
 
-    /// A descriptor for `poll` or `epoll`. When it is readable, call [`poll`](Self::poll) until that
+    /// An fd for `poll` or `epoll`. When it is readable, call [`poll`](Self::poll) until that
     /// gives `None`.
     #[doc(alias = "VipxCQEventFd")]
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
-        // SAFETY: the descriptor stays open until the queue is destroyed, which needs its last clone.
+        // SAFETY: the fd stays open until the queue is destroyed, which needs its last clone.
         provider::cq_event(self.0.handle).map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
     }
 

@@ -9,14 +9,23 @@ use std::mem::offset_of;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::api::memory::buffer::{Block, Buffer, Image};
-use crate::provider::{DescriptorAddress, Status};
+use crate::provider::{Dequeued, DescriptorAddress, Status};
 use crate::via::atomic::Operands;
 use crate::via::descriptor::{Segment, control};
-use crate::via::error::{Error, Result};
+use crate::via::error::{Error, ErrorKind, Result};
 use crate::{Fault, Operation, Ptag, Refused, RemoteAddress, WorkQueue};
 
 /// Work for a queue: one or more buffers, and what to do with them. A plain [`Buffer`] converts to
 /// a send or a receive, and so do `Vec<u8>`, `String`, `Box<[u8]>`, `Bytes` and `BytesMut`.
+///
+/// ```
+/// use vipl::{Descriptor, Vi};
+///
+/// /// Sends a header and a body as one message, with a number beside it.
+/// fn answer(vi: &Vi, header: Vec<u8>, body: Vec<u8>, number: u32) -> vipl::Result<()> {
+///     Ok(vi.post_send(Descriptor::from(header).and(body.into()).immediate(number))?)
+/// }
+/// ```
 #[doc(alias = "VIP_DESCRIPTOR")]
 pub struct Descriptor(Buffer);
 
@@ -114,8 +123,8 @@ impl Descriptor {
         self.0.0.is_atomic()
     }
 
-    pub(crate) fn set_transfer(&mut self, key: usize) {
-        self.block().transfer = key;
+    pub(crate) fn set_ticket(&mut self, ticket: u64) {
+        self.block().ticket = ticket;
     }
 
     #[inline]
@@ -194,7 +203,7 @@ impl Descriptor {
         queue: WorkQueue,
         ptag: &Ptag,
         post: impl FnOnce(DescriptorAddress) -> Result<()>,
-    ) -> Result<(), Refused<Self>> {
+    ) -> Result<DescriptorAddress, Refused<Self>> {
         let block = self.block();
         if (block.allocation.takes_any_tag || !block.rest.is_empty())
             && let Err(error) = block.prepare(queue, ptag)
@@ -204,9 +213,11 @@ impl Descriptor {
         let block = Box::into_raw(self.0.0);
         // SAFETY: the box was ours a moment ago, and nobody else has its address yet.
         let address = unsafe { &mut *block }.lay_out(block.expose_provenance(), queue);
-        // SAFETY: it was not queued, so it is still ours.
-        post(address)
-            .map_err(|error| Refused::new(Self(Buffer(unsafe { Box::from_raw(block) })), error))
+        match post(address) {
+            Ok(()) => Ok(address),
+            // SAFETY: it was not queued, so it is still ours.
+            Err(error) => Err(Refused::new(Self(Buffer(unsafe { Box::from_raw(block) })), error)),
+        }
     }
 }
 
@@ -227,14 +238,15 @@ impl Block {
         let is_written = queue == WorkQueue::Recv
             || self.image.head.control & control::OP_MASK == control::OP_RDMA_READ;
         let rest = self.rest.iter_mut().map(|buffer| &mut buffer.0.allocation);
-        std::iter::once(&mut self.allocation).chain(rest).try_for_each(|allocation| {
+        for allocation in std::iter::once(&mut self.allocation).chain(rest) {
             if is_written && allocation.is_read_only {
                 return Err(Error::parameter(
                     "a receive or an RDMA read cannot fill a read-only buffer",
                 ));
             }
-            allocation.prepare_for(ptag)
-        })
+            allocation.prepare_for(ptag)?;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -255,9 +267,10 @@ impl Block {
         let image = &mut self.image;
         (image.owner, image.segments[place]) = (owner as u64, segment);
         (image.head.segment_count, image.head.length) = (place as u16 + 1, segment.length);
-        let start = match self.rest.is_empty() {
-            true => (&raw mut self.image).expose_provenance(),
-            false => self.lay_out_rest(queue),
+        let start = if self.rest.is_empty() {
+            (&raw mut self.image).expose_provenance()
+        } else {
+            self.lay_out_rest(queue)
         };
         DescriptorAddress(start + offset_of!(Image, head))
     }
@@ -299,7 +312,38 @@ pub(crate) unsafe fn reclaim(address: DescriptorAddress) -> Descriptor {
     Descriptor(Buffer(block))
 }
 
+/// The completion that a look at a work queue has found, if any.
+#[inline]
+pub(crate) fn dequeued(found: Dequeued) -> Option<Completion> {
+    match found {
+        // SAFETY: only `Descriptor::post` posts to a VI of the safe API, or to its shared queue.
+        Dequeued::Done(address, status) => Some(unsafe { Completion::new(address, status) }),
+        Dequeued::NotDone | Dequeued::Empty => None,
+    }
+}
+
+/// The completion that a wait has ended with.
+#[inline]
+pub(crate) fn waited(found: Result<Dequeued>) -> Result<Completion> {
+    dequeued(found?).ok_or_else(|| {
+        Error::new(ErrorKind::Descriptor, "nothing is posted on this queue, so nothing can finish")
+    })
+}
+
+/// A failure of a call that has no buffers to give back.
+pub(crate) fn without_buffers(error: Error) -> Refused<Descriptor> {
+    Refused::new(Buffer::empty().into(), error)
+}
+
 /// A descriptor that has finished, well or not, with its buffers.
+///
+/// ```
+/// fn print_next(vi: &vipl::Vi) -> vipl::Result<()> {
+///     let message = vi.wait_recv(None)?.check()?;
+///     println!("{:?}, with the word {:?}", message.data(), message.immediate());
+///     Ok(vi.post_recv(message.into_buffer())?)
+/// }
+/// ```
 #[doc(alias = "VIP_STATUS_DONE")]
 pub struct Completion {
     descriptor: Descriptor,
@@ -310,7 +354,7 @@ impl Completion {
     /// # Safety
     /// As for `reclaim`.
     #[inline]
-    pub(crate) unsafe fn new(address: DescriptorAddress, status: Status) -> Self {
+    unsafe fn new(address: DescriptorAddress, status: Status) -> Self {
         // SAFETY: as the caller promises.
         let mut done = Self { descriptor: unsafe { reclaim(address) }, status };
         let (len, head) = (done.transferred(), done.descriptor.block());
@@ -322,7 +366,9 @@ impl Completion {
                 filled
             };
             head.len = fill(head.part.len);
-            head.rest.iter_mut().for_each(|buffer| buffer.0.len = fill(buffer.capacity()));
+            for buffer in &mut head.rest {
+                buffer.0.len = fill(buffer.capacity());
+            }
         }
         done
     }
@@ -359,18 +405,22 @@ impl Completion {
     #[doc(alias = "ImmediateData")]
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.status.has_immediate().then_some(self.descriptor.0.0.image.head.immediate)
+        if self.status.has_immediate() {
+            Some(self.descriptor.0.0.image.head.immediate)
+        } else {
+            None
+        }
     }
 
     /// What the peer's word held before, if this is an atomic that has succeeded.
     #[inline]
     pub fn fetched(&self) -> Option<u64> {
         let operands: Operands = zerocopy::transmute!(self.descriptor.0.0.image.segments[1]);
-        (self.status.is_ok() && self.descriptor.is_atomic()).then_some(operands.value)
+        if self.status.is_ok() && self.descriptor.is_atomic() { Some(operands.value) } else { None }
     }
 
-    pub(crate) fn transfer(&self) -> usize {
-        self.descriptor.0.0.transfer
+    pub(crate) fn ticket(&self) -> u64 {
+        self.descriptor.0.0.ticket
     }
 
     /// The value that [`Descriptor::user_data`] added, or 0.

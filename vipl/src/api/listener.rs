@@ -6,14 +6,24 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use crate::api::open_nic::OpenNic;
-use crate::api::task::future;
-use crate::api::task::future::Waiter;
+use crate::api::live::nic::OpenNic;
+use crate::api::task::waiter::{Waiter, watch};
 use crate::provider::{self, Attempt, Discriminator, Handle, RequestInfo};
 use crate::via::error::Result;
 use crate::{Address, Nic, Refused, Vi, ViAttributes};
 
 /// A claim on a discriminator. Requests queue up at it for as long as it exists.
+///
+/// ```
+/// fn serve(nic: &vipl::Nic) -> vipl::Result<()> {
+///     let listener = nic.listen("greeter")?;
+///     loop {
+///         let mut vi = nic.vi().create()?;
+///         listener.wait(None)?.accept(&vi)?;
+///         vi.send(b"hello".to_vec())?;
+///     }
+/// }
+/// ```
 #[doc(alias = "VIPX_LISTENER_HANDLE", alias = "VipxCloseListener")]
 pub struct Listener {
     handle: Handle,
@@ -45,7 +55,7 @@ impl Listener {
     pub async fn wait_async(&self) -> Result<Request> {
         self.nic.use_async();
         let forget = |waker: &_| provider::forget_listener_waker(self.handle, waker);
-        future::watch(|waker| self.poll_with(waker), forget).await
+        watch(|waker| self.poll_with(waker), forget).await
     }
 
     /// Like [`wait_async`](Self::wait_async), for a future that you write yourself. Only the task
@@ -74,11 +84,11 @@ impl Listener {
         }
     }
 
-    /// A descriptor for `poll` or `epoll`. When it is readable, call [`poll`](Self::poll) until that
+    /// An fd for `poll` or `epoll`. When it is readable, call [`poll`](Self::poll) until that
     /// gives `None`.
     #[doc(alias = "VipxListenerEventFd")]
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
-        // SAFETY: the descriptor stays open until the listener is closed, which the borrow prevents.
+        // SAFETY: the fd stays open until the listener is closed, which the borrow prevents.
         provider::listener_event(self.handle).map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
     }
 }
@@ -117,18 +127,20 @@ impl Request {
     /// the request that comes back can still be accepted with another.
     #[doc(alias = "VipConnectAccept")]
     pub fn accept(self, vi: &Vi) -> Result<(), Refused<Self>> {
-        Refused::unless(provider::accept(self.info.request, vi.0.handle), self)
+        Refused::unless(provider::accept(self.info.request, vi.live.handle), self)
     }
 
     /// Like [`accept`](Self::accept). Dropping the future ends the attempt, unless it has succeeded.
     pub async fn accept_async(self, vi: &Vi) -> Result<(), Refused<Self>> {
-        let accepted = async { vi.finish(Attempt::accept(self.info.request, vi.0.handle)?).await };
+        let accepted = async {
+            vi.live.await_attempt(Attempt::accept(self.info.request, vi.live.handle)?).await
+        };
         Refused::unless(accepted.await.map(drop), self)
     }
 
     /// Like `accept`, but the caller waits for the result. A failure here rejects the request.
     pub(crate) fn start_accept(self, vi: &Vi) -> Result<Attempt> {
-        Attempt::accept(self.info.request, vi.0.handle)
+        Attempt::accept(self.info.request, vi.live.handle)
     }
 
     /// Tells the requester no.

@@ -1,22 +1,19 @@
-//! The safe Rust API, on top of the provider.
+//! The safe Rust API, on top of the provider. It has a file for each public noun. `live` and `task`
+//! are its private machinery.
 
-mod close;
+pub(crate) mod connection;
 pub(crate) mod cq;
 pub(crate) mod descriptor;
 pub(crate) mod listener;
+mod live;
 pub(crate) mod memory;
 pub(crate) mod nic;
 pub(crate) mod nic_builder;
-pub(crate) mod open_nic;
-mod probe;
+pub(crate) mod queues;
 pub(crate) mod refused;
-pub(crate) mod shared_vi;
-pub(crate) mod split;
+pub(crate) mod shared;
 pub(crate) mod srq;
 pub(crate) mod stream;
 pub(crate) mod suspend;
-pub(crate) mod task;
-pub(crate) mod transfer;
+mod task;
 pub(crate) mod vi;
-pub(crate) mod vi_id;
-mod work_queue;

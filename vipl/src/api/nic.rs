@@ -4,8 +4,8 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::api::open_nic::OpenNic;
-use crate::api::task::future;
+use crate::api::live::nic::OpenNic;
+use crate::api::task::background;
 use crate::provider::{self, Handle};
 use crate::via::error::{ErrorCode, Result};
 use crate::{Ptag, ViId};
@@ -16,7 +16,15 @@ use crate::{Ptag, ViId};
 ///
 /// Once any `_async` method has been polled on a NIC or its objects, dropping them never blocks:
 /// what might have to wait goes on in the background. That ends with the process, so await
-/// [`Vi::disconnect_async`](crate::Vi::disconnect_async) if sends may still be queued at exit.
+/// [`disconnect_async`](crate::Connection::disconnect_async) if sends may still be queued at exit.
+///
+/// ```
+/// fn find_service(host: &str) -> vipl::Result<(vipl::Nic, vipl::Address)> {
+///     let nic = vipl::Nic::new()?;
+///     let service = vipl::Address::new(nic.resolve(host)?, "greeter")?;
+///     Ok((nic, service))
+/// }
+/// ```
 #[doc(alias = "VIP_NIC_HANDLE", alias = "VipCloseNic")]
 #[derive(Clone)]
 pub struct Nic {
@@ -86,7 +94,7 @@ impl Nic {
     pub async fn resolve_async(&self, name: &str) -> Result<SocketAddr> {
         self.open_nic().use_async();
         let (nic, name) = (self.clone(), name.to_owned());
-        future::offload(move || nic.resolve(&name)).await
+        background::offload("vipl-lookup", move || nic.resolve(&name)).await
     }
 
     /// Has `handler` called, on a thread of its own, for each error that no descriptor can report,

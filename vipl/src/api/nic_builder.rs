@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use crate::api::open_nic::OpenNic;
+use crate::api::live::nic::OpenNic;
 use crate::via::error::Result;
 use crate::via::settings::{Overrides, Secret};
 use crate::{Nic, Transport, provider};
@@ -11,6 +11,14 @@ use crate::{Nic, Transport, provider};
 /// The settings of one NIC. What is set here wins over the `VIPL_*` variables, which give the rest.
 /// Two NICs of one process may differ, and each keeps what was set here through a
 /// [`resume`](crate::resume). See [`Nic::builder`].
+///
+/// ```
+/// use vipl::{Nic, Transport};
+///
+/// let nic = Nic::builder().device("lo").transports([Transport::Shm]).job("nightly").open()?;
+/// assert_eq!(nic.name(), "lo");
+/// # Ok::<(), vipl::Error>(())
+/// ```
 #[must_use]
 #[derive(Clone, Debug, Default)]
 pub struct NicBuilder {

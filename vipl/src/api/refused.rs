@@ -9,6 +9,16 @@ use crate::via::error::Error;
 /// A call took something by value and failed. This holds the reason, and the thing itself.
 ///
 /// `?` turns it into an [`Error`] or an [`io::Error`](std::io::Error), and drops the thing.
+///
+/// ```
+/// /// Gives the message back if it could not be sent.
+/// fn try_send(vi: &mut vipl::Vi, message: Vec<u8>) -> Result<(), Vec<u8>> {
+///     match vi.send(message) {
+///         Ok(_) => Ok(()),
+///         Err(refused) => Err(refused.into_inner().into_buffer().into_vec()),
+///     }
+/// }
+/// ```
 pub struct Refused<T> {
     value: T,
     error: Error,

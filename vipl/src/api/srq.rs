@@ -15,7 +15,18 @@ use crate::{Descriptor, Nic, Ptag, Refused, WorkQueue};
 /// A VI draws a receive when a message arrives, and it then completes on that VI's receive queue.
 /// So give the VIs a [`Cq`](crate::Cq), whose entries name them. A VI whose connection ends has
 /// nothing to flush unless it had drawn something: learn of that from [`Nic::on_error`]. Dropping a
-/// VI frees what it had drawn, so take its completions first. Clones share the queue.
+/// VI puts what it had drawn back in the pool. Clones share the queue.
+///
+/// ```
+/// # let nic = vipl::Nic::builder().device("lo").transports([vipl::Transport::Shm]).open()?;
+/// let (srq, cq) = (nic.srq()?, nic.cq()?);
+/// for _ in 0..16 {
+///     srq.post(nic.buffer(4096)?)?;
+/// }
+/// let vi = nic.vi().srq(&srq).recv_cq(&cq).create()?;
+/// assert_eq!(srq.available(), 16);
+/// # Ok::<(), vipl::Error>(())
+/// ```
 #[doc(alias = "VIPX_SRQ_HANDLE")]
 #[derive(Clone)]
 pub struct Srq(Arc<LiveSrq>);
@@ -67,9 +78,8 @@ impl Srq {
     #[doc(alias = "VipxPostSrqRecv")]
     pub fn post(&self, work: impl Into<Descriptor>) -> Result<(), Refused<Descriptor>> {
         // SAFETY: the descriptor is whole, and it and its buffers stay leaked until it is dequeued.
-        work.into().post(WorkQueue::Recv, &self.0.ptag, |address| unsafe {
-            provider::srq_post_in(self.0.handle, address, TRUSTED)
-        })
+        let post = |address| unsafe { provider::srq_post_in(self.0.handle, address, TRUSTED) };
+        work.into().post(WorkQueue::Recv, &self.0.ptag, post).map(drop)
     }
 
     /// How many receives no VI has drawn yet.

@@ -15,7 +15,7 @@ use crate::via::error::Result;
 /// learn of a process that dies suspended.
 ///
 /// It is refused while a call is blocked, a notify handler is pending, a connection is being made, an
-/// event descriptor has been handed out, or a [shared region](crate::Nic::shared_region) exists.
+/// event fd has been handed out, or a [shared region](crate::Nic::shared_region) exists.
 #[doc(alias = "VipxSuspend")]
 pub fn suspend(
     timeout: impl Into<Option<Duration>>,

@@ -61,10 +61,8 @@ impl Flow {
         self.spent.wrapping_sub(self.returned) < WINDOW
     }
 
-    pub(super) fn has_credit_for(&self, count: usize, len: usize) -> bool {
-        let message = Header { length: (len as u32).into(), ..Header::new(kind::SEND) };
-        self.spent.wrapping_sub(self.returned) as usize + count * message.cost() as usize
-            <= WINDOW as usize
+    pub(super) fn has_credit_for(&self, cost: usize) -> bool {
+        self.spent.wrapping_sub(self.returned) as usize + cost <= WINDOW as usize
     }
 
     #[inline(always)]

@@ -26,7 +26,7 @@ pub(crate) use self::atomic::admit_atomic;
 pub(crate) use self::end::End;
 pub(crate) use self::ending::Closed;
 use self::endpoint::Endpoint;
-use self::frame::Malformed;
+use self::frame::{HEADER, Malformed};
 pub(crate) use self::pause::Absence;
 use self::pause::Pause;
 use self::recv::{Context, PeerEvent};
@@ -37,9 +37,8 @@ pub(crate) use self::state::Link;
 use self::state::State;
 use crate::os::park::{Deadline, earliest};
 use crate::os::pipe_socket::PipeSocket;
-use crate::os::span::Cursor;
 use crate::transport::{
-    AnyPipe, CallerWakeup, Failure, Flush, Interest, RailReport, SelectiveWakeup,
+    AnyPipe, CallerWakeup, Failure, Flush, InlinePipe, Interest, RailReport, SelectiveWakeup,
 };
 use crate::via::descriptor::CheckedDescriptor;
 use crate::via::path::Path;
@@ -66,6 +65,7 @@ impl Link {
         let batched = pipe.batched();
         self.timed_output = batched.as_ref().is_none_or(|it| !it.keeps_time()).then_some(0);
         self.sender.asks_for_acks = batched.is_some_and(|it| it.is_slow_to_depart());
+        self.sender.awaits_room = false;
         self.state = State::Open { pipe, pause: None };
     }
 
@@ -93,24 +93,6 @@ impl Link {
         };
         let Some(pipe) = pipe.inline() else { return Polled::Unknown };
         recv::poll_inline(endpoint, &mut self.flow, pipe, path)
-    }
-
-    /// A send has just been queued, whose buffer is still to be filled from `source`. If its turn has
-    /// come, the pipe takes what it can straight from there. The caller must copy the rest to the
-    /// end of the buffer, and then call `push`.
-    ///
-    /// # Safety
-    /// `source` is readable, and as long as that send.
-    pub(crate) unsafe fn start_from(&mut self, endpoint: &mut Endpoint, source: &mut Cursor) {
-        // A device would read the buffer itself, and a record is filled from it.
-        if let (true, State::Open { pipe, .. }) = (self.is_idle, &mut self.state)
-            && endpoint.send.unfinished() == 1
-            && pipe.key_exchange().is_none()
-            && source.remaining() > pipe.record_limit()
-        {
-            // SAFETY: as the caller promises.
-            unsafe { self.sender.start_from(endpoint, &mut self.flow, pipe, source) };
-        }
     }
 
     /// Starts what has been queued.
@@ -267,9 +249,18 @@ impl Link {
         self.receiver.unexpected.waiting_len()
     }
 
-    /// Whether the peer would hold `count` more messages of `len` bytes.
-    pub(crate) fn has_credit_for(&self, count: usize, len: usize) -> bool {
-        self.flow.has_credit_for(count, len)
+    /// Whether the peer's window has `credit` bytes free, and a send of `len` bytes would start at
+    /// once. A pipe in shared memory must also have room for all of it, and reports when it may have.
+    pub(crate) fn has_room_for(&mut self, len: usize, credit: usize) -> bool {
+        self.sender.awaits_room = false;
+        let State::Open { pipe, pause: None } = &mut self.state else { return false };
+        if !self.flow.has_credit_for(credit) {
+            return false;
+        }
+        if let Some(pipe) = pipe.inline() {
+            self.sender.awaits_room = !pipe.has_room_for(HEADER + len);
+        }
+        !self.sender.awaits_room
     }
 
     /// What an armed pipe must report besides input, so that no work is left undone.

@@ -44,6 +44,8 @@ pub(super) struct Sender {
     is_halted: bool,
     /// The last attempt to write found the pipe full.
     is_blocked: bool,
+    /// A stream has found too little room in the pipe for its next write.
+    pub(super) awaits_room: bool,
     bulk_written: u64,
     /// See `Batched::is_slow_to_depart`.
     pub(super) asks_for_acks: bool,
@@ -274,47 +276,22 @@ impl Sender {
         collected | wrote
     }
 
-    /// Starts the next descriptor, and writes what the pipe takes at once from `source` in place
-    /// of its buffers.
-    ///
-    /// # Safety
-    /// `source` is readable, and as long as the descriptor's payload, which fits in no record.
-    pub(super) unsafe fn start_from(
-        &mut self,
-        endpoint: &mut Endpoint,
-        flow: &mut Flow,
-        pipe: &mut AnyPipe,
-        source: &mut Cursor,
-    ) {
-        if self.start_next(endpoint, flow, pipe) && self.is_writing() {
-            let before = source.remaining();
-            // SAFETY: as the caller promises.
-            unsafe { pipe.write_bulk(source) };
-            self.payload.cursor.advance(before - source.remaining());
-            self.on_payload_written(endpoint, pipe, before - source.remaining());
-        }
-    }
-
     #[inline]
     fn write_payload(&mut self, endpoint: &Endpoint, pipe: &mut AnyPipe) -> bool {
         let before @ 1.. = self.payload.cursor.remaining() else { return false };
         // SAFETY: the payload is pinned, or is our own copy.
         unsafe { pipe.write_bulk(&mut self.payload.cursor) };
         let written = before - self.payload.cursor.remaining();
-        self.on_payload_written(endpoint, pipe, written);
-        written != 0
-    }
-
-    #[inline]
-    fn on_payload_written(&mut self, endpoint: &Endpoint, pipe: &mut AnyPipe, count: usize) {
-        self.bulk_written += count as u64;
+        self.bulk_written += written as u64;
         if !self.is_writing() {
             self.copy = Vec::new();
-            let newest = self.in_flight.started.back_mut();
-            if let Some(entry) = newest.filter(|entry| entry.completes_on == CompletesOn::Payload) {
-                entry.completes_on = once_written(endpoint, pipe);
+            if let Some(newest) = self.in_flight.started.back_mut()
+                && newest.completes_on == CompletesOn::Payload
+            {
+                newest.completes_on = once_written(endpoint, pipe);
             }
         }
+        written != 0
     }
 
     /// Writes one frame that is owed to the peer.
@@ -525,7 +502,7 @@ impl Sender {
     #[inline]
     pub(super) fn interest(&self) -> Interest {
         let mut interest = Interest::empty();
-        interest.set(Interest::ROOM, self.is_blocked);
+        interest.set(Interest::ROOM, self.is_blocked || self.awaits_room);
         let oldest = self.in_flight.oldest();
         interest.set(Interest::DEPARTURE, matches!(oldest, Some(CompletesOn::Departure(_))));
         interest

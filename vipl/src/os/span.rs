@@ -1,7 +1,7 @@
 //! Ranges of memory that others may change at any time, and so are never seen as slices.
 
 use std::ptr;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 /// An address and a length, laid out as an `iovec`. It promises nothing about the memory.
@@ -123,8 +123,7 @@ impl Span {
     pub(crate) unsafe fn publish(self, bytes: [u8; 8]) {
         let [a, b, c, d, ..] = bytes;
         let (at, offset) = (self.pointer(), self.address % 8);
-        // SAFETY: each atomic is aligned. The last case leaves the neighbouring bytes, which are in
-        // the same page, as they are.
+        // SAFETY: each atomic is aligned, and no case changes a byte outside `self`.
         unsafe {
             match (self.len, offset) {
                 (0, _) => {}
@@ -137,14 +136,71 @@ impl Span {
                 }
                 (1, _) => AtomicU8::from_ptr(at).store(a, Release),
                 (len, _) => {
-                    let word = AtomicU64::from_ptr(at.wrapping_sub(offset).cast());
-                    let _ = word.fetch_update(Release, Relaxed, |old| {
-                        let mut merged = old.to_ne_bytes();
-                        merged[offset..offset + len].copy_from_slice(&bytes[..len]);
-                        Some(u64::from_ne_bytes(merged))
-                    });
+                    let (mut mask, mut value) = ([0; 8], [0; 8]);
+                    mask[offset..offset + len].fill(u8::MAX);
+                    value[offset..offset + len].copy_from_slice(&bytes[..len]);
+                    let (mask, value) = (u64::from_ne_bytes(mask), u64::from_ne_bytes(value));
+                    store_masked(self.address - offset, mask, value);
                 }
             }
+        }
+    }
+}
+
+/// Stores the bytes of `value` that `mask` selects in an aligned word, all at once and after every
+/// earlier write.
+///
+/// The word's other bytes may lie past the end of a `Vec`. Rust forbids even a load of those, but the
+/// processor allows it, as they are in the same page. So this is written in assembly.
+///
+/// # Safety
+/// The selected bytes are writable, and there is at least one. `value` is 0 in the others.
+#[inline]
+unsafe fn store_masked(word: usize, mask: u64, value: u64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as the caller promises. The other bytes keep their values, whoever writes them meanwhile.
+    unsafe {
+        std::arch::asm!(
+            "mov rax, [{word}]",
+            "2:",
+            "mov {new}, rax",
+            "and {new}, {kept}",
+            "or {new}, {value}",
+            "lock cmpxchg [{word}], {new}",
+            "jne 2b",
+            word = in(reg) word,
+            kept = in(reg) !mask,
+            value = in(reg) value,
+            new = out(reg) _,
+            out("rax") _,
+            options(nostack),
+        );
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: likewise.
+    unsafe {
+        std::arch::asm!(
+            "2:",
+            "ldxr {new}, [{word}]",
+            "bic {new}, {new}, {mask}",
+            "orr {new}, {new}, {value}",
+            "stlxr {failed:w}, {new}, [{word}]",
+            "cbnz {failed:w}, 2b",
+            word = in(reg) word,
+            mask = in(reg) mask,
+            value = in(reg) value,
+            new = out(reg) _,
+            failed = out(reg) _,
+            options(nostack),
+        );
+    }
+    // Other processors store the bytes in rising order, so that at least the last comes last.
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    for index in 0..8 {
+        if mask.to_ne_bytes()[index] != 0 {
+            // SAFETY: as the caller promises.
+            let byte = unsafe { AtomicU8::from_ptr(Span::new(word + index, 1).pointer()) };
+            byte.store(value.to_ne_bytes()[index], Release);
         }
     }
 }

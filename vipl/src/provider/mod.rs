@@ -73,11 +73,11 @@ pub(crate) use self::api::nic::open_nic_with;
 #[cfg(feature = "tokio")]
 pub(crate) use self::api::poll::use_driver;
 pub(crate) use self::api::poll::{
-    check_can_wait, close_reason, done_or_flush, poll, poll_closed, poll_credit, poll_probe, probe,
-    take_finished, wait_closed, wait_for_credit,
+    check_can_wait, close_reason, done_or_flush, has_unfinished_sends, poll, poll_closed,
+    poll_probe, poll_room, probe, take_finished, wait_closed, wait_for_room,
 };
 pub(crate) use self::api::srq::srq_post_in;
 pub(crate) use self::api::teardown::{PendingReports, destroy_vi_with};
 pub(crate) use self::api::vi::vi_state;
-pub(crate) use self::api::work::{post_atomic_in, post_from, post_in};
-pub(crate) use self::vi::Probed;
+pub(crate) use self::api::work::{post_atomic_in, post_in};
+pub(crate) use self::vi::{Demand, Probed};

@@ -167,6 +167,10 @@ pub(crate) trait InlinePipe: Pipe {
     /// Whether one `write_bulk` would take that many bytes behind the next record.
     fn has_bulk_room(&mut self, len: usize) -> bool;
 
+    /// Whether it would take a frame of that length whole, as a record or with bulk bytes, and still
+    /// have room for the few short records that end a connection.
+    fn has_room_for(&mut self, len: usize) -> bool;
+
     /// Follows `commit_inline` or such a write, once the caller has done what the reader need not wait for.
     fn flush_inline(&mut self, len: usize, flush: Flush);
 

@@ -6,15 +6,22 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use memmap2::{Advice, MmapMut};
+
 use crate::os::limits::memory_cure;
 use crate::os::span::Span;
 use crate::provider::{self, MemHandle, Memory};
 use crate::via::error::{Error, Result};
 use crate::{Access, Ptag};
 
-/// Bulk bytes start a line in a ring too. Some processors copy twenty times slower to a place just
-/// past the source's within a page, as where the allocator puts a large block.
+/// New memory starts a cache line, as bulk bytes in a shared-memory ring do. A large block from `malloc`
+/// starts 16 bytes into a page, and some processors copy from a ring to there twenty times slower.
 const LINE: usize = 64;
+
+/// A smaller allocation is not worth a mapping of its own.
+const SMALLEST_MAPPING: usize = 128 << 10;
+
+const HUGE_PAGE: usize = 2 << 20;
 
 /// Bytes that stay where they are for as long as this exists.
 pub(crate) struct Allocation {
@@ -32,20 +39,27 @@ pub(crate) struct Allocation {
 enum Owner {
     Nobody,
     Heap { _block: HeapBlock },
+    Mapping { _pages: MmapMut },
     Pool { _loan: Loan },
     Program(Boxed),
 }
 
 /// A pool, as its buffers see it.
 pub(crate) trait Lender: Send + Sync + RefUnwindSafe {
-    fn take_back(&self, span: Span);
+    fn take_back(&self, address: usize);
 }
 
 impl Allocation {
     #[inline]
     fn unregistered(span: Span, owner: Owner) -> Self {
-        let (handle, registration) = (0, None);
-        Self { span, handle, takes_any_tag: true, is_read_only: false, registration, owner }
+        Self {
+            span,
+            handle: 0,
+            takes_any_tag: true,
+            is_read_only: false,
+            registration: None,
+            owner,
+        }
     }
 
     #[inline]
@@ -58,13 +72,25 @@ impl Allocation {
         if len == 0 {
             return Ok(Self::empty());
         }
-        let block = HeapBlock::zeroed(len).ok_or_else(|| {
-            Error::resource(format!("there is no memory for {len} bytes; {}", memory_cure()))
-        })?;
+        let block = HeapBlock::zeroed(len).ok_or_else(|| no_memory(len))?;
         Ok(Self::unregistered(
             Span::new(block.address.next_multiple_of(LINE), len),
             Owner::Heap { _block: block },
         ))
+    }
+
+    /// Like `zeroed`, for memory of which little may ever be used. Its pages take no room until they are
+    /// touched. The heap cannot promise that, as it clears every block that it reuses.
+    pub(crate) fn untouched(len: usize) -> Result<Self> {
+        if len < SMALLEST_MAPPING {
+            return Self::zeroed(len);
+        }
+        let mut pages = MmapMut::map_anon(len).map_err(|_| no_memory(len))?;
+        if len < HUGE_PAGE {
+            // The kernel joins neighbouring mappings, and could back several with one huge page.
+            let _ = pages.advise(Advice::NoHugePage);
+        }
+        Ok(Self::unregistered(Span::of_mut(&mut pages), Owner::Mapping { _pages: pages }))
     }
 
     pub(crate) fn of<T: AsMut<[u8]> + Send + 'static>(value: T) -> Self {
@@ -84,7 +110,7 @@ impl Allocation {
     /// # Safety
     /// The lender keeps `span` allocated and registered as `handle`, and lends it to nobody else.
     pub(crate) unsafe fn lent(lender: Arc<dyn Lender>, span: Span, handle: MemHandle) -> Self {
-        let owner = Owner::Pool { _loan: Loan { lender, span } };
+        let owner = Owner::Pool { _loan: Loan { lender, address: span.address } };
         Self { handle, takes_any_tag: false, ..Self::unregistered(span, owner) }
     }
 
@@ -107,14 +133,18 @@ impl Allocation {
     }
 
     fn register(&mut self, ptag: &Ptag) -> Result<()> {
-        (self.registration, self.handle) = (None, 0);
-        // SAFETY: it is deregistered before it is freed. With no access, only a descriptor that owns
-        // it can name it, and none writes to it if it is read-only.
-        let register = || unsafe {
-            provider::register_stable(ptag.nic().handle, self.span, ptag.attributes(Access::NONE))
-        };
-        let memory = (self.span.len != 0).then(register).transpose()?;
-        self.handle = memory.map_or(0, |memory| memory.handle);
+        self.registration = None;
+        self.handle = 0;
+        let mut memory = None;
+        if self.span.len != 0 {
+            let attributes = ptag.attributes(Access::NONE);
+            // SAFETY: it is deregistered before it is freed. With no access, only a descriptor that
+            // owns it can name it, and none writes to it if it is read-only.
+            let new =
+                unsafe { provider::register_stable(ptag.nic().handle, self.span, attributes) }?;
+            self.handle = new.handle;
+            memory = Some(new);
+        }
         self.registration = Some(Registration { memory, ptag: ptag.clone() });
         Ok(())
     }
@@ -132,6 +162,10 @@ impl Allocation {
     }
 }
 
+fn no_memory(len: usize) -> Error {
+    Error::resource(format!("there is no memory for {len} bytes; {}", memory_cure()))
+}
+
 struct Registration {
     /// `None` if there are no bytes.
     memory: Option<Memory>,
@@ -141,7 +175,9 @@ struct Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         // This fails only in a forked child, where nothing can reach the memory either.
-        let _ = self.memory.map(provider::deregister);
+        if let Some(memory) = self.memory {
+            let _ = provider::deregister(memory);
+        }
     }
 }
 
@@ -153,9 +189,8 @@ struct HeapBlock {
 impl HeapBlock {
     /// It has `len` bytes from its first cache line on. `len` is not 0.
     fn zeroed(len: usize) -> Option<Self> {
-        // From this size on, the system's allocator hands out fresh pages without touching them,
-        // but only at its own alignment.
-        let alignment = if len < 128 << 10 { LINE } else { 16 };
+        // At its own alignment, the allocator can often hand out a large block without clearing it.
+        let alignment = if len < SMALLEST_MAPPING { LINE } else { 16 };
         let layout = Layout::from_size_align(len.checked_add(LINE - alignment)?, alignment)
             .ok()?
             .pad_to_align();
@@ -174,12 +209,12 @@ impl Drop for HeapBlock {
 
 struct Loan {
     lender: Arc<dyn Lender>,
-    span: Span,
+    address: usize,
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.lender.take_back(self.span);
+        self.lender.take_back(self.address);
     }
 }
 

@@ -25,6 +25,16 @@ use crate::{Nic, Ptag, Refused};
 /// Your own memory is not copied. It is registered when it is first posted, with the tag of that
 /// queue, and stays so until it is dropped or posted under another tag. Registering takes the NIC's
 /// mutex, so reuse the buffers of small messages where speed matters.
+///
+/// ```
+/// use std::io::Write;
+///
+/// let mut buffer = vipl::Buffer::from(vec![0; 64]);
+/// buffer.clear();
+/// write!(buffer, "{} apples", 3)?;
+/// assert_eq!((&buffer[..], buffer.capacity()), (&b"3 apples"[..], 64));
+/// # Ok::<(), std::io::Error>(())
+/// ```
 #[doc(alias = "VIP_DATA_SEGMENT", alias = "VipDeregisterMem")]
 pub struct Buffer(pub(crate) Box<Block>);
 
@@ -33,11 +43,11 @@ pub(crate) struct Block {
     /// All of the allocation, or a slice of it.
     pub(crate) part: Span,
     pub(crate) len: usize,
-    /// How far into the allocation the lengths reached that slicing has replaced.
+    /// The length that `unslice` restores, counted from the start of the allocation.
     len_before_slicing: usize,
     pub(crate) user_data: u64,
-    /// On a shared VI, the place of the transfer that waits for it.
-    pub(crate) transfer: usize,
+    /// On a shared VI, names the transfer that waits for it.
+    pub(crate) ticket: u64,
     /// While this buffer heads a descriptor: the others, and the descriptor's own memory. If there
     /// are others, what is posted is `long_image`, a copy of `image` with their segments added.
     pub(crate) rest: Vec<Buffer>,
@@ -45,7 +55,7 @@ pub(crate) struct Block {
     pub(crate) long_image: Vec<u64>,
 }
 
-/// A descriptor for one buffer, after the address of its block.
+/// What is posted for one buffer: a descriptor, and before it the address of the block that owns it.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Image {
@@ -89,7 +99,7 @@ impl Buffer {
             part: allocation.span,
             len_before_slicing: 0,
             user_data: 0,
-            transfer: 0,
+            ticket: 0,
             allocation,
             rest: Vec::new(),
             image: Image::default(),
@@ -175,7 +185,8 @@ impl Buffer {
         );
         let block = &mut *self.0;
         block.len_before_slicing = block.whole_len();
-        (block.part, block.len) = (block.part.take(end).skip(start), end - start);
+        block.part = block.part.take(end).skip(start);
+        block.len = end - start;
         self
     }
 
@@ -184,8 +195,9 @@ impl Buffer {
     #[must_use]
     pub fn unslice(mut self) -> Self {
         let block = &mut *self.0;
-        (block.len, block.part, block.len_before_slicing) =
-            (block.whole_len(), block.allocation.span, 0);
+        block.len = block.whole_len();
+        block.part = block.allocation.span;
+        block.len_before_slicing = 0;
         self
     }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::api::open_nic::OpenNic;
+use crate::api::live::nic::OpenNic;
 use crate::api::refused::check_unshared;
 use crate::provider::{self, Handle, MemAttributes};
 use crate::via::error::Result;
@@ -11,6 +11,16 @@ use crate::{Access, Refused};
 
 /// A protection tag. A VI can use only memory with its own tag, and so can its peer. So a server
 /// keeps its clients apart by giving each a tag. Clones share it.
+///
+/// ```
+/// use vipl::{Access, Nic, Region, Vi};
+///
+/// /// The peer of this VI reaches this region, and no other client's.
+/// fn for_one_client(nic: &Nic) -> vipl::Result<(Vi, Region)> {
+///     let tag = nic.ptag()?;
+///     Ok((nic.vi().ptag(&tag).access(Access::WRITE).create()?, tag.region(4096, Access::WRITE)?))
+/// }
+/// ```
 #[doc(alias = "VIP_PROTECTION_HANDLE")]
 #[derive(Clone)]
 pub struct Ptag(Arc<LivePtag>);

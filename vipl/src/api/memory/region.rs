@@ -18,6 +18,15 @@ use crate::{Access, Buffer, Nic, Ptag, Refused, RemoteAddress};
 ///
 /// Dropping the region ends all access to it. On a NIC in [async use](crate::Nic) that happens in the
 /// background: to know when it has, use [`set_access`](Self::set_access) first.
+///
+/// ```
+/// # let nic = vipl::Nic::builder().device("lo").transports([vipl::Transport::Shm]).open()?;
+/// let region = nic.region(4096, vipl::Access::READ)?;
+/// region.write(8, &7_u64.to_le_bytes());
+/// assert_eq!(region.load(8), 7);
+/// let for_the_peer: [u8; 12] = region.remote().to_bytes();
+/// # Ok::<(), vipl::Error>(())
+/// ```
 #[doc(alias = "VIP_MEM_HANDLE")]
 pub struct Region {
     memory: Memory,
@@ -43,7 +52,7 @@ impl Nic {
     }
 
     /// Like [`region`](Self::region), but a peer on this host maps it, so that its RDMA is a plain
-    /// copy. It takes a file descriptor, and stands in the way of [`suspend`](crate::suspend).
+    /// copy. It takes an fd, and stands in the way of [`suspend`](crate::suspend).
     #[doc(alias = "VipxAllocMem")]
     pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
         self.ptag.shared_region(len, access)
@@ -64,7 +73,7 @@ impl Nic {
 impl Ptag {
     /// Like [`Nic::region`], with this tag.
     pub fn region(&self, len: usize, access: Access) -> Result<Region> {
-        let mut region = self.region_from(Buffer::over(Allocation::zeroed(len)?), access)?;
+        let mut region = self.region_from(Buffer::over(Allocation::untouched(len)?), access)?;
         region.padded.len = len.next_multiple_of(8);
         Ok(region)
     }
@@ -100,10 +109,10 @@ impl Ptag {
 }
 
 fn check_access(buffer: &Buffer, access: Access) -> Result<()> {
-    match buffer.is_read_only() && access.allows(Access::WRITE) {
-        true => Err(Error::parameter("read-only memory cannot be opened to RDMA writes")),
-        false => Ok(()),
+    if buffer.is_read_only() && access.allows(Access::WRITE) {
+        return Err(Error::parameter("read-only memory cannot be opened to RDMA writes"));
     }
+    Ok(())
 }
 
 impl Region {
@@ -170,9 +179,11 @@ impl Region {
     fn word_around(&self, offset: usize) -> Option<(&AtomicU64, usize)> {
         let address = self.memory.address + offset;
         let word = Span::new(address & !7, 8);
+        if !self.padded.contains(word) {
+            return None;
+        }
         // SAFETY: the word is aligned, lives as long as `self`, and is only ever accessed whole.
-        let atomic = || unsafe { AtomicU64::from_ptr(word.pointer().cast()) };
-        self.padded.contains(word).then(|| (atomic(), address % 8))
+        Some((unsafe { AtomicU64::from_ptr(word.pointer().cast()) }, address % 8))
     }
 
     /// A byte that `word_around` has no word for.
@@ -208,9 +219,9 @@ impl Region {
             };
             let word = word.load(Acquire).to_ne_bytes();
             let count = into.len().min(8 - skip);
-            match into.first_chunk_mut::<8>().filter(|_| skip == 0) {
-                Some(whole) => *whole = word,
-                None => into[..count].copy_from_slice(&word[skip..skip + count]),
+            match into.first_chunk_mut::<8>() {
+                Some(whole) if skip == 0 => *whole = word,
+                _ => into[..count].copy_from_slice(&word[skip..skip + count]),
             }
             (offset, into) = (offset + count, &mut into[count..]);
         }
@@ -230,9 +241,9 @@ impl Region {
                 continue;
             };
             let count = from.len().min(8 - skip);
-            match from.first_chunk::<8>().filter(|_| skip == 0) {
-                Some(whole) => word.store(u64::from_ne_bytes(*whole), Release),
-                None => drop(word.fetch_update(Release, Acquire, |old| {
+            match from.first_chunk::<8>() {
+                Some(whole) if skip == 0 => word.store(u64::from_ne_bytes(*whole), Release),
+                _ => drop(word.fetch_update(Release, Acquire, |old| {
                     let mut bytes = old.to_ne_bytes();
                     bytes[skip..skip + count].copy_from_slice(&from[..count]);
                     Some(u64::from_ne_bytes(bytes))

@@ -1,25 +1,41 @@
 //! A stream with both its directions.
 
+use std::ops::Deref;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::connection;
 use super::read::StreamReader;
+use super::rules;
 use super::write::StreamWriter;
 use crate::via::error::Result;
-use crate::{Address, CloseReason, Nic, Transport, Vi};
+use crate::{Address, Connection, Nic, Vi};
 
-/// A reliable stream of bytes in both directions, like a TCP connection.
+/// A reliable stream of bytes in both directions, like a TCP connection. It derefs to its
+/// [`Connection`].
 ///
 /// It has the traits `Read`, `BufRead` and `Write` of `std::io`. The features `tokio` and
 /// `futures-io` add the async ones of those crates.
 ///
 /// - **A read of 0 bytes** means that the peer has shut down or dropped its stream, and that all it
 ///   wrote has been read. Any other end of the connection is an error that holds its
-///   [`CloseReason`]. So unlike a socket, a peer that dies never looks as if it had finished.
-/// - **Each write is sent at once**, up to 64 KiB. Writes wait while the peer has about 2 MiB unread.
-/// - **Dropping it** ends the stream in order, as dropping a [`Vi`] does, and the peer can still read
-///   everything. Flush it or shut it down before the process exits.
+///   [`CloseReason`](crate::CloseReason). So unlike a socket, a peer that dies never looks as if it had finished.
+/// - **Each write is sent at once**, up to 64 KiB. Writes wait while the peer has about 2 MiB unread,
+///   and while either process is [suspended](crate::suspend).
+/// - **Dropping it** ends the stream in order. The peer can still read all that `write` has accepted,
+///   however late. If the process exits first, it waits up to 3 s for bytes that have yet to leave.
+///
+/// ```
+/// use std::io::Write;
+/// use std::time::Duration;
+/// use vipl::{Address, Nic, Stream};
+///
+/// fn ask(nic: &Nic, server: &Address) -> std::io::Result<String> {
+///     let mut stream = Stream::connect(nic, server, Duration::from_secs(5))?;
+///     stream.write_all(b"question")?;
+///     stream.shutdown_write()?;
+///     std::io::read_to_string(stream)
+/// }
+/// ```
 pub struct Stream {
     pub(super) writer: StreamWriter,
     pub(super) reader: StreamReader,
@@ -49,12 +65,13 @@ impl Stream {
     }
 
     /// Makes a stream of a VI that you have connected, as to a peer or with a tag of its own. The VI
-    /// must have reliable delivery and flow control, which are the defaults. Its queues must be
-    /// empty, and have no [`Cq`](crate::Cq) or [`Srq`](crate::Srq). If this fails, the VI is dropped.
+    /// must have reliable delivery and flow control and allow no RDMA, which are the defaults. Its
+    /// queues must be empty, and have no [`Cq`](crate::Cq) or [`Srq`](crate::Srq). If this fails, the
+    /// VI is dropped.
     pub fn new(vi: Vi) -> Result<Self> {
-        connection::check(&vi)?;
-        let reader = StreamReader::new(Vi(vi.0.clone()))?;
-        Ok(Self { writer: StreamWriter::new(vi)?, reader })
+        rules::check(&vi)?;
+        let reader = StreamReader::new(vi.share())?;
+        Ok(Self { writer: StreamWriter::new(vi.connection)?, reader })
     }
 
     /// Splits the stream into halves for two threads or tasks. The connection lasts until both are
@@ -79,20 +96,13 @@ impl Stream {
     pub fn set_write_timeout(&mut self, timeout: impl Into<Option<Duration>>) {
         self.writer.set_write_timeout(timeout);
     }
+}
 
-    /// See [`Vi::peer`].
-    pub fn peer(&self) -> Option<Address> {
-        self.reader.vi.peer()
-    }
+impl Deref for Stream {
+    type Target = Connection;
 
-    /// See [`Vi::transport`].
-    pub fn transport(&self) -> Option<Transport> {
-        self.reader.vi.transport()
-    }
-
-    /// See [`Vi::close_reason`].
-    pub fn close_reason(&self) -> Option<CloseReason> {
-        self.reader.vi.close_reason()
+    fn deref(&self) -> &Connection {
+        &self.reader
     }
 }
 
@@ -128,6 +138,6 @@ impl io::Write for Stream {
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Stream").field(&self.reader.vi).finish()
+        f.debug_tuple("Stream").field(&**self).finish()
     }
 }

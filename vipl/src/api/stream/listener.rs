@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::duplex::Stream;
-use crate::api::task::future::Waiter;
+use crate::api::task::waiter::Waiter;
 use crate::os::park::{block_until, deadline_after};
 use crate::provider::Attempt;
 use crate::via::error::{Error, ErrorKind, Result};
@@ -18,7 +18,17 @@ const MAX_ACCEPTING: usize = 128;
 /// Accepts [`Stream`]s. Clients queue up at it for as long as it exists.
 ///
 /// A client that gives up, stalls or wants no stream is passed over, and holds up no other. So an
-/// error is always about this side, such as a lack of file descriptors, and accepting can go on.
+/// error is always about this side, such as a lack of fds, and accepting can go on.
+///
+/// ```
+/// fn echo(nic: &vipl::Nic) -> vipl::Result<()> {
+///     let mut listener = vipl::StreamListener::bind(nic, "echo")?;
+///     loop {
+///         let (mut reader, mut writer) = listener.accept(None)?.split();
+///         std::thread::spawn(move || std::io::copy(&mut reader, &mut writer));
+///     }
+/// }
+/// ```
 pub struct StreamListener {
     nic: Nic,
     listener: Listener,

@@ -3,12 +3,13 @@
 //! Each message carries up to `CHUNK` bytes of the stream, and an empty one ends it. The VI's flow
 //! control is the back-pressure, so the stream needs no messages of its own.
 
-mod connection;
 mod duplex;
 #[cfg(feature = "futures-io")]
 mod futures_io;
+mod linger;
 mod listener;
 mod read;
+mod rules;
 #[cfg(feature = "tokio")]
 mod tokio_io;
 mod write;

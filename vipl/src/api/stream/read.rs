@@ -1,22 +1,29 @@
 //! The reading half of a stream.
 
 #[cfg(any(feature = "tokio", feature = "futures-io"))]
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::connection::{BUFFERS, CHUNK, broken};
+use super::rules::{BUFFERS, CHUNK, broken};
+use crate::api::connection::deref_to_connection;
+use crate::api::descriptor::waited;
+use crate::api::task::budget::Budget;
 use crate::via::error::Result;
-use crate::{Buffer, Completion, Vi, WorkQueue};
+use crate::{Buffer, Completion, Connection, WorkQueue, provider};
 
 /// The half of a [`Stream`](crate::Stream) that reads. See [`Stream::split`](crate::Stream::split).
 pub struct StreamReader {
-    pub(super) vi: Vi,
-    state: State,
+    connection: Connection,
+    state: ReadState,
     timeout: Option<Duration>,
+    #[cfg_attr(not(any(feature = "tokio", feature = "futures-io")), expect(dead_code))]
+    budget: Budget,
 }
 
-enum State {
+deref_to_connection!(StreamReader);
+
+enum ReadState {
     /// Every buffer is posted.
     Waiting,
     /// The bytes from `consumed` on are still to be read, and there are some.
@@ -29,11 +36,13 @@ enum State {
 }
 
 impl StreamReader {
-    pub(super) fn new(vi: Vi) -> Result<Self> {
+    pub(super) fn new(connection: Connection) -> Result<Self> {
         // One allocation and one registration, whose pages are touched only as far as they are used.
-        let pool = vi.0.bindings.ptag.pool(BUFFERS, CHUNK)?;
-        std::iter::from_fn(|| pool.try_get()).try_for_each(|buffer| vi.post_recv(buffer))?;
-        Ok(Self { vi, state: State::Waiting, timeout: None })
+        let pool = connection.live.bindings.ptag.pool(BUFFERS, CHUNK)?;
+        while let Some(buffer) = pool.try_get() {
+            connection.live.post(WorkQueue::Recv, buffer.into())?;
+        }
+        Ok(Self { connection, state: ReadState::Waiting, timeout: None, budget: Budget::default() })
     }
 
     /// See [`Stream::set_read_timeout`](crate::Stream::set_read_timeout).
@@ -43,40 +52,43 @@ impl StreamReader {
 
     fn accept(&mut self, done: Completion) {
         self.state = match (done.status(), done.transferred()) {
-            (Err(_), _) => State::Broken,
-            (Ok(()), 0) => State::Ended,
-            (Ok(()), _) => State::Reading { message: done.into_buffer(), consumed: 0 },
+            (Err(_), _) => ReadState::Broken,
+            (Ok(()), 0) => ReadState::Ended,
+            (Ok(()), _) => ReadState::Reading { message: done.into_buffer(), consumed: 0 },
         };
     }
 
     /// The bytes that have arrived and are unread. There are none only at the end of the stream.
     fn unread(&self) -> io::Result<&[u8]> {
         match &self.state {
-            State::Reading { message, consumed } => Ok(&message[*consumed..]),
-            State::Broken => Err(broken(&self.vi, WorkQueue::Recv)),
-            State::Ended | State::Waiting => Ok(&[]),
+            ReadState::Reading { message, consumed } => Ok(&message[*consumed..]),
+            ReadState::Broken => Err(broken(self, WorkQueue::Recv)),
+            ReadState::Ended | ReadState::Waiting => Ok(&[]),
         }
     }
 
     /// Like `fill_buf`.
     #[cfg(any(feature = "tokio", feature = "futures-io"))]
     pub(super) fn poll_fill(&mut self, context: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
-        if matches!(self.state, State::Waiting) {
-            let done = std::task::ready!(self.vi.poll_wait_recv(context))?;
+        if matches!(self.state, ReadState::Waiting) {
+            let done = ready!(self.live.poll_next(WorkQueue::Recv, context))?;
             self.accept(done);
+        } else {
+            // A parser may take thousands of small reads from one message.
+            ready!(self.budget.poll(context, || Poll::Ready(())));
         }
         Poll::Ready(self.unread())
     }
 
     pub(super) fn advance(&mut self, count: usize) {
-        let State::Reading { message, consumed } = &mut self.state else { return };
+        let ReadState::Reading { message, consumed } = &mut self.state else { return };
         *consumed = message.len().min(consumed.saturating_add(count));
         if *consumed == message.len()
-            && let State::Reading { message, .. } =
-                std::mem::replace(&mut self.state, State::Waiting)
-            && self.vi.post_recv(message).is_err()
+            && let ReadState::Reading { message, .. } =
+                std::mem::replace(&mut self.state, ReadState::Waiting)
+            && self.live.post(WorkQueue::Recv, message.into()).is_err()
         {
-            self.state = State::Broken;
+            self.state = ReadState::Broken;
         }
     }
 
@@ -84,7 +96,7 @@ impl StreamReader {
     /// left for the next read to report.
     pub(super) fn copy_out(&mut self, room: usize, mut put: impl FnMut(&[u8])) -> usize {
         let mut copied = 0;
-        while let State::Reading { message, consumed } = &self.state {
+        while let ReadState::Reading { message, consumed } = &self.state {
             let count = (room - copied).min(message.len() - consumed);
             put(&message[*consumed..][..count]);
             copied += count;
@@ -92,7 +104,7 @@ impl StreamReader {
             if copied == room {
                 break;
             }
-            if let Some(done) = self.vi.0.take_finished(WorkQueue::Recv) {
+            if let Some(done) = self.live.take_finished(WorkQueue::Recv) {
                 self.accept(done);
             }
         }
@@ -117,8 +129,8 @@ impl io::Read for StreamReader {
 
 impl io::BufRead for StreamReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        if matches!(self.state, State::Waiting) {
-            let done = self.vi.wait_recv(self.timeout)?;
+        if matches!(self.state, ReadState::Waiting) {
+            let done = waited(provider::wait(self.live.handle, WorkQueue::Recv, self.timeout))?;
             self.accept(done);
         }
         self.unread()
@@ -131,6 +143,6 @@ impl io::BufRead for StreamReader {
 
 impl fmt::Debug for StreamReader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("StreamReader").field(&self.vi).finish()
+        f.debug_tuple("StreamReader").field(&self.connection).finish()
     }
 }

@@ -12,7 +12,7 @@ use super::write::{StreamWriter, Wait};
 
 impl StreamReader {
     fn poll_fill_in_tokio(&mut self, context: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
-        self.vi.0.use_tokio();
+        self.live.use_tokio();
         self.poll_fill(context)
     }
 }

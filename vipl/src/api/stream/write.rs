@@ -1,39 +1,46 @@
 //! The writing half of a stream.
 //!
-//! It accepts only bytes that the peer's library has promised to hold. So what was written gets
-//! through a close, which waits only briefly, however slow the peer's program is to read it.
+//! A write accepts only bytes that the peer's library has promised to hold, so their delivery never
+//! depends on the peer's program. On shared memory it also waits until the ring takes them at once,
+//! and there they outlive this process.
 
 use std::fmt;
 use std::io::{self, IoSlice};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::connection::{BUFFERS, CHUNK, broken};
-use crate::api::task::future::Waiter;
+use super::linger::Output;
+use super::rules::{BUFFERS, CHUNK, broken};
+use crate::api::connection::deref_to_connection;
+use crate::api::descriptor::waited;
+use crate::api::task::waiter::Waiter;
+use crate::provider::{self, Demand};
 use crate::via::error::Result;
-use crate::{Buffer, Completion, Pool, Vi, WorkQueue, provider};
+use crate::{Buffer, Completion, Connection, Pool, WorkQueue};
 
-/// The credit that a write needs, in full messages: for every buffer, and for the end of the stream.
-const CREDIT: usize = BUFFERS + 1;
-
-/// A shorter write is copied, and may then take the inline path.
-const WORTH_NOT_COPYING: usize = 16 << 10;
+/// The part of the peer's window that a write needs: enough for every buffer, and for the end of the
+/// stream.
+const CREDIT: usize = (BUFFERS + 1) * CHUNK;
 
 /// The half of a [`Stream`](crate::Stream) that writes. Dropping it ends the stream in that
 /// direction. See [`Stream::split`](crate::Stream::split).
 pub struct StreamWriter {
-    vi: Vi,
-    state: State,
+    connection: Connection,
+    /// It is taken only by the drop.
+    output: Option<Output>,
+    state: WriteState,
     pool: Pool,
     /// Buffers whose sends have finished, the latest last.
     spare: Vec<Buffer>,
     in_flight: usize,
     timeout: Option<Duration>,
-    credit_waiter: Waiter,
+    room_waiter: Waiter,
 }
 
+deref_to_connection!(StreamWriter);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum WriteState {
     Open,
     Ended,
     /// A send has failed, so bytes are missing.
@@ -48,16 +55,17 @@ pub(super) enum Wait<'a, 'b> {
 }
 
 impl StreamWriter {
-    pub(super) fn new(vi: Vi) -> Result<Self> {
-        let chunk = CHUNK.min(vi.attributes().max_transfer_size);
+    pub(super) fn new(connection: Connection) -> Result<Self> {
+        let chunk = CHUNK.min(connection.attributes().max_transfer_size);
         Ok(Self {
-            pool: vi.0.bindings.ptag.pool(BUFFERS, chunk)?,
-            vi,
-            state: State::Open,
+            pool: connection.live.bindings.ptag.pool(BUFFERS, chunk)?,
+            output: Some(Output::new(connection.share())),
+            connection,
+            state: WriteState::Open,
             spare: Vec::new(),
             in_flight: 0,
             timeout: None,
-            credit_waiter: Waiter::default(),
+            room_waiter: Waiter::default(),
         })
     }
 
@@ -75,27 +83,23 @@ impl StreamWriter {
         self.in_flight -= 1;
         match done.status() {
             Ok(()) => self.spare.push(done.into_buffer()),
-            Err(_) => self.state = State::Broken,
+            Err(_) => self.state = WriteState::Broken,
         }
     }
 
     fn check(&self) -> io::Result<()> {
         match self.state {
-            State::Broken => Err(broken(&self.vi, WorkQueue::Send)),
-            State::Open | State::Ended => Ok(()),
+            WriteState::Broken => Err(broken(self, WorkQueue::Send)),
+            WriteState::Open | WriteState::Ended => Ok(()),
         }
     }
 
     fn post(&mut self, message: Buffer) -> io::Result<()> {
-        self.vi.post_send(message)?;
-        self.on_posted()
-    }
-
-    fn on_posted(&mut self) -> io::Result<()> {
+        self.live.post(WorkQueue::Send, message.into())?;
         self.in_flight += 1;
         // A send behind others may be held back for the next poll, so poll until nothing is left.
         while self.in_flight != 0
-            && let Some(done) = self.vi.poll_send()
+            && let Some(done) = self.live.poll(WorkQueue::Send)
         {
             self.on_sent(done);
         }
@@ -110,24 +114,27 @@ impl StreamWriter {
     ) -> Poll<io::Result<()>> {
         while self.in_flight > count {
             let done = match wait {
-                Wait::Block => self.vi.wait_send(self.timeout),
-                Wait::Wake(context) => ready!(self.vi.poll_wait_send(context)),
+                Wait::Block => {
+                    waited(provider::wait(self.live.handle, WorkQueue::Send, self.timeout))
+                }
+                Wait::Wake(context) => ready!(self.live.poll_next(WorkQueue::Send, context)),
             };
             self.on_sent(done?);
         }
         Poll::Ready(self.check())
     }
 
-    fn poll_credit(&self, wait: &mut Wait<'_, '_>) -> Poll<Result<()>> {
-        let vi = &self.vi.0;
+    /// Waits until a message of `len` bytes can be accepted.
+    fn poll_room(&self, len: usize, wait: &mut Wait<'_, '_>) -> Poll<Result<()>> {
+        let (vi, demand) = (&self.live, Demand { len, credit: CREDIT });
         let Wait::Wake(context) = wait else {
-            return Poll::Ready(provider::wait_for_credit(vi.handle, CREDIT, CHUNK, self.timeout));
+            return Poll::Ready(provider::wait_for_room(vi.handle, demand, self.timeout));
         };
         vi.use_async();
-        self.credit_waiter.poll_spinning(
+        self.room_waiter.poll_spinning(
             &vi.spin[WorkQueue::Send as usize],
             context,
-            |waker| provider::poll_credit(vi.handle, CREDIT, CHUNK, waker),
+            |waker| provider::poll_room(vi.handle, demand, waker),
             |waker| vi.forget(waker),
         )
     }
@@ -138,21 +145,18 @@ impl StreamWriter {
         parts: &[IoSlice<'_>],
         wait: &mut Wait<'_, '_>,
     ) -> Poll<io::Result<usize>> {
-        if self.state == State::Ended {
+        if self.state == WriteState::Ended {
             let problem = "the stream has been shut down for writing";
             return Poll::Ready(Err(io::Error::new(io::ErrorKind::BrokenPipe, problem)));
         }
-        if parts.iter().all(|part| part.is_empty()) {
+        let offered: usize = parts.iter().map(|part| part.len()).sum();
+        if offered == 0 {
             return Poll::Ready(Ok(0));
         }
         ready!(self.poll_sent(BUFFERS - 1, wait))?;
-        ready!(self.poll_credit(wait))?;
+        ready!(self.poll_room(offered.min(CHUNK), wait))?;
         let mut message =
             self.spare.pop().or_else(|| self.pool.try_get()).expect("one is not in flight");
-        if parts.iter().map(|part| part.len()).sum::<usize>() >= WORTH_NOT_COPYING {
-            let count = self.vi.0.post_from(message, parts)?;
-            return Poll::Ready(self.on_posted().map(|()| count));
-        }
         message.clear();
         for part in parts {
             if io::Write::write(&mut message, part)? < part.len() {
@@ -160,21 +164,22 @@ impl StreamWriter {
             }
         }
         let count = message.len();
-        Poll::Ready(self.post(message).map(|()| count))
+        self.post(message)?;
+        Poll::Ready(Ok(count))
     }
 
     /// Ends the stream, and waits until all of it has left.
     pub(super) fn poll_end(&mut self, wait: &mut Wait<'_, '_>) -> Poll<io::Result<()>> {
-        if self.state != State::Ended {
+        if self.state != WriteState::Ended {
             ready!(self.poll_sent(0, wait))?;
-            self.state = State::Ended;
-            self.vi.post_send(Buffer::empty())?;
+            self.state = WriteState::Ended;
+            self.live.post(WorkQueue::Send, Buffer::empty().into())?;
             self.in_flight += 1;
         }
         match ready!(self.poll_sent(0, wait)) {
             // As with a socket, it is no failure that a peer which has closed misses only the end.
-            Err(_) if self.vi.close_reason().is_some_and(|reason| reason.is_orderly()) => {
-                self.state = State::Ended;
+            Err(_) if self.close_reason().is_some_and(|reason| reason.is_orderly()) => {
+                self.state = WriteState::Ended;
                 Poll::Ready(Ok(()))
             }
             ended => Poll::Ready(ended),
@@ -205,14 +210,19 @@ impl io::Write for StreamWriter {
 
 impl Drop for StreamWriter {
     fn drop(&mut self) {
-        if self.state == State::Open {
+        if self.state == WriteState::Open {
             let _ = self.post(Buffer::empty());
+        }
+        if self.in_flight != 0
+            && let Some(output) = self.output.take()
+        {
+            output.linger();
         }
     }
 }
 
 impl fmt::Debug for StreamWriter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("StreamWriter").field(&self.vi).finish()
+        f.debug_tuple("StreamWriter").field(&self.connection).finish()
     }
 }

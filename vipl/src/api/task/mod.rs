@@ -1,5 +1,7 @@
-//! How futures wait, and how drops stay off an executor's threads. Nothing here is public.
+//! How futures wait, and how work that blocks stays off an executor's threads.
 
 pub(crate) mod background;
-pub(crate) mod future;
+pub(crate) mod budget;
+pub(crate) mod dispatcher;
 pub(crate) mod spin;
+pub(crate) mod waiter;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::work::forget_waker;
 use crate::os::park::{block_until, deadline_after};
 use crate::provider::process::Blocked;
-use crate::provider::vi::{Dequeued, Probed, Vi, with_vi};
+use crate::provider::vi::{Demand, Dequeued, Probed, Vi, with_vi};
 use crate::provider::wait::{block_on_vi, spin, timed_out};
 use crate::via::attributes::WorkQueue;
 use crate::via::close_reason::CloseReason;
@@ -92,23 +92,17 @@ pub(crate) fn poll_probe(vi: Handle, waker: Option<&Waker>) -> Poll<Result<Probe
     poll_vi(vi, waker, Vi::poll_probe)
 }
 
-/// Waits until `count` more sends of `len` bytes could finish without the peer's program.
-pub(crate) fn wait_for_credit(
-    vi: Handle,
-    count: usize,
-    len: usize,
-    timeout: Option<Duration>,
-) -> Result<()> {
-    block(vi, timeout, "the peer to read", |vi, waker| vi.poll_credit((count, len), waker))
+/// Waits until a stream's next message could be delivered without the peer's program.
+pub(crate) fn wait_for_room(vi: Handle, demand: Demand, timeout: Option<Duration>) -> Result<()> {
+    block(vi, timeout, "the peer to read", |vi, waker| vi.poll_room(demand, waker))
 }
 
-pub(crate) fn poll_credit(
-    vi: Handle,
-    count: usize,
-    len: usize,
-    waker: Option<&Waker>,
-) -> Poll<Result<()>> {
-    poll_vi(vi, waker, |vi, waker| vi.poll_credit((count, len), waker))
+pub(crate) fn poll_room(vi: Handle, demand: Demand, waker: Option<&Waker>) -> Poll<Result<()>> {
+    poll_vi(vi, waker, |vi, waker| vi.poll_room(demand, waker))
+}
+
+pub(crate) fn has_unfinished_sends(vi: Handle) -> bool {
+    with_vi(vi, |vi| vi.endpoint.send.unfinished() != 0).unwrap_or(false)
 }
 
 pub(crate) fn close_reason(vi: Handle) -> Option<CloseReason> {

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use crate::os::park::{Wait, deadline_after};
 use crate::os::readiness::Readiness;
-use crate::os::span::{Cursor, Span};
 use crate::provider::handlers::Job;
 use crate::provider::object::Object;
 use crate::provider::process::check_awake;
@@ -79,20 +78,6 @@ fn post_general(
     queue: WorkQueue,
 ) -> Result<()> {
     with_vi(vi, |vi| vi.post(queue, descriptor, region))?
-}
-
-/// See `Vi::post_from`.
-///
-/// # Safety
-/// As for that, and for `post_in`.
-pub(crate) unsafe fn post_from(
-    vi: Handle,
-    descriptor: DescriptorAddress,
-    buffer: Span,
-    source: &mut Cursor,
-) -> Result<()> {
-    // SAFETY: as the caller promises.
-    with_vi(vi, |vi| unsafe { vi.post_from(descriptor, buffer, source) })?
 }
 
 /// `VipxPostAtomic`.

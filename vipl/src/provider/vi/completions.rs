@@ -36,8 +36,16 @@ impl QueueBinding {
 pub(super) struct Awaited {
     /// A message that has no receive.
     pub(super) message: bool,
-    /// Credit for this many messages of this length.
-    pub(super) credit: Option<(usize, usize)>,
+    pub(super) room: Option<Demand>,
+}
+
+/// What a stream needs before it accepts a write.
+#[derive(Clone, Copy)]
+pub(crate) struct Demand {
+    /// The length of the message.
+    pub(crate) len: usize,
+    /// How many bytes of the peer's window must be free.
+    pub(crate) credit: usize,
 }
 
 #[derive(Default)]

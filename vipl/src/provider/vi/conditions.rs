@@ -1,9 +1,10 @@
-//! What a caller can wait for besides a completion: a message's length, credit, and the end.
+//! What a caller can wait for besides a completion: a message's length, room to send, and the end.
 //!
 //! Without a waker, each does a turn of work for a caller who will be back soon. With one, it arms.
 
 use std::task::{Poll, Waker};
 
+use super::completions::Demand;
 use super::connection::Connection;
 use super::state::Vi;
 use super::work::Dequeued;
@@ -81,16 +82,12 @@ impl Vi {
         polled
     }
 
-    /// Ready once the peer would hold that many messages of that length, or no send can succeed.
-    pub(crate) fn poll_credit(
-        &mut self,
-        messages: (usize, usize),
-        waker: Option<&Waker>,
-    ) -> Poll<Result<()>> {
-        let polled = self
-            .poll_until(WorkQueue::Send, waker, |vi| vi.has_credit_for(messages).then_some(Ok(())));
-        if let (Poll::Pending, Some(_)) = (&polled, waker) {
-            self.completions.awaited.credit = Some(messages);
+    /// Ready once there is room for a stream's next message, or no send can succeed.
+    pub(crate) fn poll_room(&mut self, demand: Demand, waker: Option<&Waker>) -> Poll<Result<()>> {
+        let polled =
+            self.poll_until(WorkQueue::Send, waker, |vi| vi.has_room_for(demand).then_some(Ok(())));
+        if polled.is_pending() && waker.is_some() {
+            self.completions.awaited.room = Some(demand);
         }
         polled
     }

@@ -9,6 +9,7 @@ mod progress;
 mod state;
 mod work;
 
+pub(crate) use self::completions::Demand;
 pub use self::completions::ViHandler;
 pub(crate) use self::conditions::Probed;
 pub(super) use self::connection::ConnectResult;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::completions::{Awaited, Completions};
+use super::completions::{Awaited, Completions, Demand};
 use super::connection::{ConnectResult, Connection, PendingAttempt, Remains, TARGET};
 use crate::connect::address::Address;
 use crate::connect::id::Id;
@@ -148,30 +148,27 @@ impl Vi {
         if !self.endpoint.errors.is_empty() {
             self.publish_errors();
         }
-        if self.completions.awaited.message || self.completions.awaited.credit.is_some() {
+        if self.completions.awaited.message || self.completions.awaited.room.is_some() {
             self.publish_awaited();
         }
     }
 
     #[cold]
     fn publish_awaited(&mut self) {
-        let Awaited { message, credit } = self.completions.awaited;
+        let Awaited { message, room } = self.completions.awaited;
         if message && self.connection.link().is_none_or(|link| link.awaits_receive()) {
             self.completions.awaited.message = false;
             self.completions.nudge(WorkQueue::Recv);
         }
-        if credit.is_some_and(|messages| self.has_credit_for(messages)) {
-            self.completions.awaited.credit = None;
+        if room.is_some_and(|demand| self.has_room_for(demand)) {
+            self.completions.awaited.room = None;
             self.completions.nudge(WorkQueue::Send);
         }
     }
 
-    /// Whether that many sends of that length would finish, one way or the other, without the
-    /// peer's program.
-    pub(super) fn has_credit_for(&mut self, (count, len): (usize, usize)) -> bool {
-        self.connection
-            .link()
-            .is_none_or(|link| link.is_ending() || link.has_credit_for(count, len))
+    /// Whether a stream's next message would finish, one way or the other, without the peer's program.
+    pub(super) fn has_room_for(&mut self, Demand { len, credit }: Demand) -> bool {
+        self.connection.link().is_none_or(|link| link.is_ending() || link.has_room_for(len, credit))
     }
 
     #[inline(always)]

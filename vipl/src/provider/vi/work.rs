@@ -6,7 +6,6 @@ use super::connection::Connection;
 use super::state::Vi;
 use crate::link::{Polled, admit, admit_atomic};
 use crate::os::park::Wait;
-use crate::os::span::{Cursor, Span};
 use crate::provider::policy::batching::SENDS_PER_POLL;
 use crate::provider::policy::spin::ends_turn;
 use crate::transport::Flush;
@@ -121,35 +120,6 @@ impl Vi {
             (WorkQueue::Recv, Some(_)) => {}
             (_, None) => self.post_unconnected(),
         }
-        Ok(())
-    }
-
-    /// Like `post`, for a trusted send whose one `buffer` is still to be filled from `source`. Only
-    /// the bytes that must wait are copied there.
-    ///
-    /// # Safety
-    /// `buffer` is writable, and `source` is readable and as long.
-    pub(crate) unsafe fn post_from(
-        &mut self,
-        address: DescriptorAddress,
-        buffer: Span,
-        source: &mut Cursor,
-    ) -> Result<()> {
-        let (endpoint, queue) = (&mut self.endpoint, WorkQueue::Send);
-        let link = self.connection.link().filter(|_| endpoint.send.has_room());
-        let admitted = admit(&mut endpoint.pins, address, TRUSTED, queue, Path::General);
-        let (Some(link), Some((posted, _))) = (link, admitted) else {
-            // SAFETY: as the caller promises.
-            unsafe { source.gather(buffer) };
-            return self.post(queue, address, TRUSTED);
-        };
-        endpoint.send.push_in_room(posted);
-        // SAFETY: likewise. Nothing reads the buffer while we hold the VI.
-        unsafe {
-            link.start_from(endpoint, source);
-            source.gather(buffer.skip(buffer.len - source.remaining()));
-        }
-        self.push();
         Ok(())
     }
 

@@ -381,6 +381,12 @@ impl InlinePipe for ShmPipe {
         }
     }
 
+    fn has_room_for(&mut self, len: usize) -> bool {
+        let has_room = self.writer.has_room_for(len, RECORD_LIMIT, LONGEST_RECORD);
+        // The next write finds the failure.
+        self.checked(has_room) || self.failure.is_some()
+    }
+
     #[inline(always)]
     fn flush_inline(&mut self, len: usize, flush: Flush) {
         // That look costs no fence, and so misses a peer that is just falling asleep.

@@ -20,6 +20,9 @@ pub(crate) const SHORT: usize = LINE - WORD;
 const AHEAD: u64 = 12;
 const MOST_PREFETCHED: u64 = 17;
 
+/// Room for the records that may follow a stream's last write: credits, a pause, its end and the close.
+const SPARE_LINES: u64 = 16;
+
 /// In place of a length: the next record is at the start of the ring.
 const SKIP: u32 = u32::MAX;
 
@@ -151,7 +154,17 @@ impl Writer {
     fn make_room(&mut self, lines: u64) -> Result<bool, Corrupt> {
         let to_end = self.shared.lines_to_end(self.position);
         let skipped = if lines > to_end { to_end } else { 0 };
-        let end = self.position + skipped + lines;
+        if !self.has_free_lines(skipped + lines)? {
+            return Ok(false);
+        }
+        if skipped != 0 {
+            self.publish(SKIP, skipped);
+        }
+        Ok(true)
+    }
+
+    fn has_free_lines(&mut self, lines: u64) -> Result<bool, Corrupt> {
+        let end = self.position + lines;
         if end > self.limit {
             // Pairs with the release in `Reader::report`: the reader is done with those lines.
             let read = self.shared.memory.word(self.shared.layout.lines_read).load(Acquire);
@@ -159,14 +172,22 @@ impl Writer {
                 return Err(Corrupt);
             }
             self.limit = read + self.shared.layout.lines;
-            if end > self.limit {
-                return Ok(false);
-            }
         }
-        if skipped != 0 {
-            self.publish(SKIP, skipped);
-        }
-        Ok(true)
+        Ok(end <= self.limit)
+    }
+
+    /// Whether `len` bytes would fit with `SPARE_LINES` to spare, as a record if they are no more than
+    /// `longest_record`, and as bulk bytes if they are more than `record_limit`.
+    pub(crate) fn has_room_for(
+        &mut self,
+        len: usize,
+        record_limit: usize,
+        longest_record: usize,
+    ) -> Result<bool, Corrupt> {
+        // A record that would wrap skips the lines up to the ring's end, which are fewer than its own.
+        let lines = if len <= longest_record { 2 * lines_for(len) } else { 1 };
+        Ok(self.has_free_lines(lines + SPARE_LINES)?
+            && (len <= record_limit || self.has_bulk_room(len)?))
     }
 
     #[inline(always)]

@@ -1,0 +1,140 @@
+//! What can be asked of a connection, through whichever handle a program has.
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use crate::api::live::vi::LiveVi;
+use crate::provider::{self, Handle};
+use crate::via::error::Result;
+use crate::{Address, CloseReason, Transport, ViAttributes, ViState};
+
+/// Names a VI in completion queue entries and error events. No two VIs ever have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ViId(pub(crate) Handle);
+
+/// A VI's connection: its state, its peer and its end.
+///
+/// You never make one. A [`Vi`](crate::Vi), a [`Stream`](crate::Stream), their halves and their
+/// shared forms all deref to it, so each of them has these methods.
+///
+/// ```
+/// fn report_end(connection: &vipl::Connection) -> vipl::Result<()> {
+///     let peer = connection.peer();
+///     println!("{peer:?} has gone: {}", connection.wait_closed(None)?);
+///     Ok(())
+/// }
+///
+/// fn watch(vi: &vipl::Vi, stream: &vipl::Stream) -> vipl::Result<()> {
+///     report_end(vi)?;
+///     report_end(stream)
+/// }
+/// ```
+pub struct Connection {
+    pub(crate) live: Arc<LiveVi>,
+}
+
+/// Makes each of these types deref to its field `connection`.
+macro_rules! deref_to_connection {
+    ($($handle:ty),+) => {$(
+        impl std::ops::Deref for $handle {
+            type Target = $crate::Connection;
+
+            #[inline]
+            fn deref(&self) -> &Self::Target {
+                &self.connection
+            }
+        }
+    )+};
+}
+pub(crate) use deref_to_connection;
+
+impl Connection {
+    /// Another owner of the same VI. This is no `Clone`, or `vi.clone()` would compile, and give this.
+    pub(crate) fn share(&self) -> Self {
+        Self { live: self.live.clone() }
+    }
+
+    /// The VI's name in [`CqEntry`](crate::CqEntry) and [`ErrorEvent`](crate::ErrorEvent).
+    pub fn id(&self) -> ViId {
+        ViId(self.live.handle)
+    }
+
+    /// The VI's state, which changes by itself when the connection ends.
+    #[doc(alias = "VipQueryVi")]
+    pub fn state(&self) -> ViState {
+        provider::vi_state(self.live.handle).unwrap_or(ViState::Error)
+    }
+
+    /// The VI's attributes.
+    pub fn attributes(&self) -> ViAttributes {
+        match provider::query_vi(self.live.handle) {
+            Ok(info) => info.attributes,
+            Err(_) => self.live.first_attributes,
+        }
+    }
+
+    /// What carries the connection, from when it is made until the VI is idle again.
+    pub fn transport(&self) -> Option<Transport> {
+        let (transport, _) = provider::query_vi(self.live.handle).ok()?.connection?;
+        Some(transport)
+    }
+
+    /// The other end, from when the connection is made until the VI is idle again.
+    pub fn peer(&self) -> Option<Address> {
+        let (_, peer) = provider::query_vi(self.live.handle).ok()?.connection?;
+        Some(peer)
+    }
+
+    /// Why the last connection ended, from when it has until the VI next tries to connect. Messages
+    /// that arrived before the end can still be received.
+    pub fn close_reason(&self) -> Option<CloseReason> {
+        provider::close_reason(self.live.handle)
+    }
+
+    /// Waits for the connection to end, and gives the [reason](Self::close_reason). It needs no
+    /// descriptor to be posted. It fails if the VI has neither a connection nor a reason to give.
+    pub fn wait_closed(&self, timeout: impl Into<Option<Duration>>) -> Result<CloseReason> {
+        provider::wait_closed(self.live.handle, timeout.into())
+    }
+
+    /// Like [`wait_closed`](Self::wait_closed). Dropping the future changes nothing.
+    pub async fn wait_closed_async(&self) -> Result<CloseReason> {
+        self.live.watch(|waker| provider::poll_closed(self.live.handle, waker)).await
+    }
+
+    /// Like [`wait_closed_async`](Self::wait_closed_async), for a future that you write yourself.
+    /// Only the task that called it last is woken.
+    pub fn poll_wait_closed(&self, context: &mut Context<'_>) -> Poll<Result<CloseReason>> {
+        let vi = &self.live;
+        vi.use_async();
+        vi.waiters.close.poll(context, |waker| provider::poll_closed(vi.handle, waker))
+    }
+
+    /// Pushes out the posted sends, for at most 3 s, and ends the connection for every handle of the
+    /// VI. Each descriptor that is left is [`Flushed`](crate::Fault::Flushed), or fails with
+    /// [`Transport`](crate::Fault::Transport) if it may take effect. That ends any wait for it. The VI
+    /// is then idle, and can connect again.
+    #[doc(alias = "VipDisconnect")]
+    pub fn disconnect(&self) -> Result<()> {
+        provider::disconnect(self.live.handle)
+    }
+
+    /// Like [`disconnect`](Self::disconnect). It goes on if the future is dropped.
+    pub async fn disconnect_async(&self) -> Result<()> {
+        let handle = self.live.handle;
+        provider::begin_disconnect(handle)?;
+        self.live.watch(|waker| provider::poll_disconnected(handle, waker)).await
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("id", &self.live.handle)
+            .field("state", &self.state())
+            .field("peer", &self.peer())
+            .finish()
+    }
+}

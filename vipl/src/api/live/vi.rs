@@ -1,0 +1,319 @@
+//! A VI of the provider's: posting to it, waiting on it, and tearing it down.
+
+use std::os::fd::BorrowedFd;
+use std::task::{Context, Poll, Waker};
+
+use crate::api::descriptor::{self, dequeued, waited, without_buffers};
+use crate::api::task::budget;
+use crate::api::task::spin::SpinPolicy;
+use crate::api::task::waiter::{Waiter, watch, watch_spinning};
+use crate::provider::{self, Attempt, Dequeued, DescriptorAddress, Handle, Probed, ViQueues};
+use crate::via::error::{Error, ErrorKind, Result};
+use crate::via::pins::TRUSTED;
+use crate::{Completion, Cq, Descriptor, Fault, Ptag, Refused, Srq, ViAttributes, WorkQueue};
+
+/// What a VI keeps alive.
+#[derive(Clone, Debug)]
+pub(crate) struct Bindings {
+    pub(crate) send_cq: Option<Cq>,
+    pub(crate) recv_cq: Option<Cq>,
+    pub(crate) srq: Option<Srq>,
+    pub(crate) ptag: Ptag,
+}
+
+pub(crate) struct LiveVi {
+    pub(crate) handle: Handle,
+    /// As the VI was created. Only a forked child, which cannot ask the provider, needs them.
+    pub(crate) first_attributes: ViAttributes,
+    pub(crate) bindings: Bindings,
+    /// For each work queue.
+    pub(crate) spin: [SpinPolicy; 2],
+    pub(crate) waiters: Waiters,
+    #[cfg(feature = "tokio")]
+    uses_tokio: std::sync::Once,
+}
+
+/// One for each public method that takes a `Context`.
+#[derive(Default)]
+pub(crate) struct Waiters {
+    queues: [Waiter; 2],
+    probe: Waiter,
+    pub(crate) close: Waiter,
+}
+
+impl LiveVi {
+    pub(crate) fn create(attributes: ViAttributes, bindings: Bindings) -> Result<Self> {
+        let queues = ViQueues {
+            send_cq: bindings.send_cq.as_ref().map_or(Handle::NULL, Cq::handle),
+            recv_cq: bindings.recv_cq.as_ref().map_or(Handle::NULL, Cq::handle),
+            srq: bindings.srq.as_ref().map_or(Handle::NULL, Srq::handle),
+        };
+        let ptag = &bindings.ptag;
+        let vi = Self {
+            handle: provider::create_vi(ptag.nic().handle, attributes, ptag.handle(), queues)?,
+            first_attributes: attributes,
+            bindings,
+            spin: Default::default(),
+            waiters: Waiters::default(),
+            #[cfg(feature = "tokio")]
+            uses_tokio: std::sync::Once::new(),
+        };
+        #[cfg(feature = "tokio")]
+        if vi.bindings.ptag.nic().uses_tokio {
+            vi.use_tokio();
+        }
+        Ok(vi)
+    }
+
+    /// From now on, a task that waits in a tokio runtime is woken by its I/O driver.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn use_tokio(&self) {
+        self.uses_tokio
+            .call_once(|| provider::use_driver(self.handle, crate::os::driver::tokio::register));
+    }
+
+    pub(crate) fn use_async(&self) {
+        self.bindings.ptag.nic().use_async();
+    }
+
+    /// Takes back the waker of a wait that is over.
+    pub(crate) fn forget(&self, waker: &Waker) {
+        provider::forget_waker(self.handle, waker);
+    }
+
+    /// Awaits a change of the connection.
+    pub(crate) async fn watch<T>(&self, poll: impl FnMut(&Waker) -> Poll<T>) -> T {
+        self.use_async();
+        watch(poll, |waker| self.forget(waker)).await
+    }
+
+    /// Awaits an attempt to connect, which is cancelled if the future is dropped.
+    pub(crate) async fn await_attempt(&self, attempt: Attempt) -> Result<ViAttributes> {
+        struct CancelOnDrop(Attempt);
+        impl Drop for CancelOnDrop {
+            fn drop(&mut self) {
+                self.0.cancel();
+            }
+        }
+        let attempt = CancelOnDrop(attempt);
+        self.watch(|waker| attempt.0.poll(waker)).await
+    }
+
+    /// Fails if the queue holds a descriptor. A stream or a shared VI that takes the queue over would
+    /// have nobody to give its completion to.
+    pub(crate) fn check_drained(&self, queue: WorkQueue) -> Result<()> {
+        let count = provider::query_vi(self.handle)?.depths[queue as usize];
+        if count == 0 {
+            return Ok(());
+        }
+        let what = if queue == WorkQueue::Send { "sends" } else { "receives" };
+        Err(Error::state(format!(
+            "the VI still holds {count} {what}; take their completions first"
+        )))
+    }
+}
+
+/// The work queues.
+impl LiveVi {
+    #[inline]
+    pub(crate) fn post(
+        &self,
+        queue: WorkQueue,
+        descriptor: Descriptor,
+    ) -> Result<DescriptorAddress, Refused<Descriptor>> {
+        let is_atomic = descriptor.is_atomic() && queue == WorkQueue::Send;
+        // SAFETY: the descriptor is whole, and it and its buffers stay leaked until it is dequeued.
+        descriptor.post(queue, &self.bindings.ptag, |address| unsafe {
+            if is_atomic {
+                provider::post_atomic_in(self.handle, address, TRUSTED)
+            } else {
+                provider::post_in(self.handle, queue, address, TRUSTED)
+            }
+        })
+    }
+
+    /// Posts for a caller who will then wait, which is impossible on a queue that has a CQ.
+    #[inline]
+    pub(crate) fn post_to_wait(
+        &self,
+        queue: WorkQueue,
+        descriptor: Descriptor,
+    ) -> Result<DescriptorAddress, Refused<Descriptor>> {
+        match provider::check_can_wait(self.handle, queue) {
+            Ok(()) => self.post(queue, descriptor),
+            Err(error) => Err(Refused::new(descriptor, error)),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn poll(&self, queue: WorkQueue) -> Option<Completion> {
+        match provider::done_inline(self.handle, queue) {
+            Some(found) => dequeued(found),
+            None => self.poll_general(queue),
+        }
+    }
+
+    #[cold]
+    fn poll_general(&self, queue: WorkQueue) -> Option<Completion> {
+        dequeued(provider::done(self.handle, queue).ok()?)
+    }
+
+    /// Like `poll`, but it moves no data, and so makes no system call.
+    pub(crate) fn take_finished(&self, queue: WorkQueue) -> Option<Completion> {
+        dequeued(provider::take_finished(self.handle, queue)?)
+    }
+
+    /// Awaits the queue's oldest descriptor.
+    pub(crate) async fn next(&self, queue: WorkQueue) -> Result<Dequeued> {
+        self.use_async();
+        let poll = |waker: Option<&_>| provider::poll(self.handle, queue, waker);
+        watch_spinning(&self.spin[queue as usize], poll, |waker| self.forget(waker)).await
+    }
+
+    pub(crate) fn poll_next(
+        &self,
+        queue: WorkQueue,
+        context: &Context<'_>,
+    ) -> Poll<Result<Completion>> {
+        self.use_async();
+        let polled = self.waiters.queues[queue as usize].poll_spinning(
+            &self.spin[queue as usize],
+            context,
+            |waker| provider::poll(self.handle, queue, waker),
+            |waker| self.forget(waker),
+        );
+        polled.map(waited)
+    }
+
+    /// Posts, and waits without limit.
+    pub(crate) fn transfer(
+        &self,
+        queue: WorkQueue,
+        descriptor: Descriptor,
+    ) -> Result<Completion, Refused<Descriptor>> {
+        let posted = self.post_to_wait(queue, descriptor)?;
+        loop {
+            let found = match provider::done_or_flush(self.handle, queue) {
+                Ok(Dequeued::NotDone) => provider::wait(self.handle, queue, None),
+                found => found,
+            };
+            if let Some(outcome) = outcome_for(queue, posted, found) {
+                return outcome;
+            }
+        }
+    }
+
+    pub(crate) async fn transfer_async(
+        &self,
+        queue: WorkQueue,
+        descriptor: Descriptor,
+    ) -> Result<Completion, Refused<Descriptor>> {
+        self.use_async();
+        let posted = self.post_to_wait(queue, descriptor);
+        budget::spend().await;
+        let posted = posted?;
+        loop {
+            let found = match provider::done_or_flush(self.handle, queue) {
+                Ok(Dequeued::NotDone) => self.next(queue).await,
+                found => found,
+            };
+            if let Some(outcome) = outcome_for(queue, posted, found) {
+                return outcome;
+            }
+        }
+    }
+
+    pub(crate) fn notify(
+        &self,
+        queue: WorkQueue,
+        handler: impl FnOnce(Completion) + Send + 'static,
+    ) -> Result<()> {
+        let handler = move |_, address, status| {
+            if let Some(done) = dequeued(Dequeued::Done(address, status)) {
+                handler(done);
+            }
+        };
+        provider::notify(self.handle, queue, Box::new(handler))
+    }
+
+    pub(crate) fn event_fd(&self, queue: WorkQueue) -> Result<BorrowedFd<'_>> {
+        let fd = provider::queue_event(self.handle, queue)?;
+        // SAFETY: the fd stays open until the VI is destroyed, which the borrow prevents.
+        Ok(unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+}
+
+/// What `transfer` returns, or `None` if it has found an earlier send than the one that it posted.
+fn outcome_for(
+    queue: WorkQueue,
+    posted: DescriptorAddress,
+    found: Result<Dequeued>,
+) -> Option<Result<Completion, Refused<Descriptor>>> {
+    let is_earlier = matches!(found, Ok(Dequeued::Done(address, _)) if address != posted);
+    match waited(found) {
+        Ok(_) if is_earlier && queue == WorkQueue::Send => None,
+        Ok(done) => Some(done.check()),
+        // A notify handler has taken the completion, with its buffers.
+        Err(error) => Some(Err(without_buffers(error))),
+    }
+}
+
+/// Messages of unknown size.
+impl LiveVi {
+    pub(crate) async fn probe_async(&self) -> Result<Probed> {
+        self.use_async();
+        let poll = |waker: Option<&_>| provider::poll_probe(self.handle, waker);
+        watch_spinning(&self.spin[WorkQueue::Recv as usize], poll, |waker| self.forget(waker)).await
+    }
+
+    pub(crate) fn poll_probe(&self, context: &Context<'_>) -> Poll<Result<Probed>> {
+        self.use_async();
+        self.waiters.probe.poll_spinning(
+            &self.spin[WorkQueue::Recv as usize],
+            context,
+            |waker| provider::poll_probe(self.handle, waker),
+            |waker| self.forget(waker),
+        )
+    }
+
+    /// Posts a receive that just fits the message, unless one is posted already.
+    pub(crate) fn post_to_fit(&self, probed: Probed, limit: usize) -> Result<()> {
+        let Probed::Held(len) = probed else { return Ok(()) };
+        if len > limit {
+            let problem = format!("the next message has {len} bytes, and the limit is {limit}");
+            return Err(Error::new(ErrorKind::Descriptor, problem).with_fault(Fault::Length));
+        }
+        // A `Vec`, so that `Buffer::into_vec` makes no copy.
+        self.post_to_wait(WorkQueue::Recv, vec![0; len].into())?;
+        Ok(())
+    }
+}
+
+impl Drop for LiveVi {
+    fn drop(&mut self) {
+        // Started here, so that VIs which wait their turn in the background still close side by side.
+        if provider::begin_disconnect(self.handle).is_err() {
+            return;
+        }
+        let (handle, bindings) = (self.handle, self.bindings.clone());
+        self.bindings.ptag.nic().tear_down(move || destroy(handle, &bindings));
+    }
+}
+
+fn destroy(vi: Handle, bindings: &Bindings) {
+    let _ = provider::disconnect(vi);
+    while take_back(vi, WorkQueue::Send).is_some() {}
+    while let Some(receive) = take_back(vi, WorkQueue::Recv) {
+        // Otherwise the shared queue would shrink with each client that leaves, until it ran dry.
+        if let Some(srq) = &bindings.srq {
+            let _ = srq.post(receive);
+        }
+    }
+    let _ = provider::destroy_vi_with(vi, provider::PendingReports::Deliver);
+}
+
+fn take_back(vi: Handle, queue: WorkQueue) -> Option<Descriptor> {
+    let Ok(Dequeued::Done(address, _)) = provider::done(vi, queue) else { return None };
+    // SAFETY: only `Descriptor::post` posts to this VI, or to its shared queue.
+    Some(unsafe { descriptor::reclaim(address) })
+}

@@ -1,0 +1,223 @@
+//! A VI for many tasks or threads, and the future that each of its operations gives.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use crate::api::connection::deref_to_connection;
+use crate::api::descriptor::without_buffers;
+use crate::api::task::budget::{Budget, yield_now};
+use crate::api::task::dispatcher::{Dispatcher, Look, Outcome, Standing, Ticket};
+use crate::api::task::spin::Spin;
+use crate::os::park::block_on;
+use crate::via::error::Result;
+use crate::{Completion, Connection, Descriptor, Refused, SendQueue, Vi, WorkQueue};
+
+/// A connected VI that many tasks or threads use at once. Each operation is a [`Transfer`], which
+/// gives the completion of just that operation. Clones share the VI. See [`Vi::into_shared`].
+///
+/// Each receive needs its buffer in advance. For messages of unknown size, [split](Vi::split) the VI
+/// and share only [its send queue](SharedSendQueue).
+///
+/// ```
+/// async fn ask(vi: vipl::SharedVi) -> vipl::Result<Vec<u8>> {
+///     let answer = vi.recv(vec![0; 4096]);
+///     vi.send(b"question".to_vec()).await?;
+///     Ok(answer.await?.into_buffer().into_vec())
+/// }
+/// ```
+pub struct SharedVi {
+    connection: Connection,
+    sends: Arc<Dispatcher>,
+    receives: Arc<Dispatcher>,
+}
+
+/// The sending half of a VI, for many tasks or threads at once, as in a server that reads requests in
+/// one task and answers them from others. Clones share it. See [`SendQueue::into_shared`].
+pub struct SharedSendQueue {
+    connection: Connection,
+    sends: Arc<Dispatcher>,
+}
+
+deref_to_connection!(SharedVi, SharedSendQueue);
+
+impl Vi {
+    /// Gives each operation from now on a future of its own. Connect the VI first. This is refused
+    /// while either queue holds a descriptor.
+    pub fn into_shared(self) -> Result<SharedVi, Refused<Self>> {
+        for queue in [WorkQueue::Send, WorkQueue::Recv] {
+            if let Err(error) = self.live.check_drained(queue) {
+                return Err(Refused::new(self, error));
+            }
+        }
+        Ok(SharedVi {
+            sends: Dispatcher::new(self.live.handle, WorkQueue::Send),
+            receives: Dispatcher::new(self.live.handle, WorkQueue::Recv),
+            connection: self.connection,
+        })
+    }
+}
+
+impl SendQueue {
+    /// Like [`Vi::into_shared`], for this half alone. The other keeps all its methods.
+    pub fn into_shared(self) -> Result<SharedSendQueue, Refused<Self>> {
+        if let Err(error) = self.live.check_drained(WorkQueue::Send) {
+            return Err(Refused::new(self, error));
+        }
+        let sends = Dispatcher::new(self.live.handle, WorkQueue::Send);
+        Ok(SharedSendQueue { sends, connection: self.connection })
+    }
+}
+
+impl SharedVi {
+    /// Posts a send, an RDMA operation or an atomic. They start in the order of these calls.
+    pub fn send(&self, work: impl Into<Descriptor>) -> Transfer {
+        Transfer::start(self, &self.sends, work.into())
+    }
+
+    /// Posts a receive. Messages go to the receives in the order of these calls.
+    ///
+    /// Dropping the transfer, as a timeout or a `select!` does, loses no message. Its buffer stays
+    /// posted, and the next receive gives the message in that buffer. If that receive is a new call,
+    /// its own `work` is not needed, and is dropped.
+    pub fn recv(&self, work: impl Into<Descriptor>) -> Transfer {
+        Transfer::start(self, &self.receives, work.into())
+    }
+}
+
+impl SharedSendQueue {
+    /// Like [`SharedVi::send`].
+    pub fn send(&self, work: impl Into<Descriptor>) -> Transfer {
+        Transfer::start(self, &self.sends, work.into())
+    }
+}
+
+impl Clone for SharedVi {
+    fn clone(&self) -> Self {
+        Self {
+            connection: self.share(),
+            sends: self.sends.clone(),
+            receives: self.receives.clone(),
+        }
+    }
+}
+
+impl Clone for SharedSendQueue {
+    fn clone(&self) -> Self {
+        Self { connection: self.share(), sends: self.sends.clone() }
+    }
+}
+
+impl fmt::Debug for SharedVi {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SharedVi").field(&self.connection).finish()
+    }
+}
+
+impl fmt::Debug for SharedSendQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SharedSendQueue").field(&self.connection).finish()
+    }
+}
+
+/// One operation on a [`SharedVi`]. Await it, or [`wait`](Self::wait) for it. A failure is an error,
+/// which holds the buffers. A transfer keeps its VI alive.
+///
+/// The operation is already posted, and goes on if this is dropped. A send's buffers are then dropped
+/// once it has finished, and a receive's message [goes to the next receive](SharedVi::recv).
+///
+/// ```
+/// fn send_all(vi: &vipl::SharedVi, lines: Vec<String>) -> vipl::Result<()> {
+///     let transfers: Vec<vipl::Transfer> = lines.into_iter().map(|line| vi.send(line)).collect();
+///     for transfer in transfers {
+///         transfer.wait()?;
+///     }
+///     Ok(())
+/// }
+/// ```
+#[must_use = "dropping a transfer discards its outcome"]
+pub struct Transfer {
+    connection: Connection,
+    dispatcher: Arc<Dispatcher>,
+    /// `None` once it has given its outcome.
+    ticket: Option<Ticket>,
+    spin: Spin,
+    budget: Budget,
+}
+
+impl Transfer {
+    fn start(connection: &Connection, dispatcher: &Arc<Dispatcher>, work: Descriptor) -> Self {
+        let post = |work| connection.live.post_to_wait(dispatcher.queue(), work).map(drop);
+        Self {
+            ticket: Some(dispatcher.start(work, post)),
+            connection: connection.share(),
+            dispatcher: dispatcher.clone(),
+            spin: Spin::default(),
+            budget: Budget::default(),
+        }
+    }
+
+    /// Blocks the thread until the operation has finished.
+    pub fn wait(mut self) -> Result<Completion, Refused<Descriptor>> {
+        let outcome = block_on(|waker| self.poll_outcome(&Context::from_waker(waker)));
+        self.ticket = None;
+        outcome
+    }
+
+    fn poll_outcome(&self, context: &Context<'_>) -> Poll<Outcome> {
+        let ticket = self.ticket.expect("a transfer was polled after it had finished");
+        let dispatcher = &self.dispatcher;
+        let policy = &self.connection.live.spin[dispatcher.queue() as usize];
+        let mut standing = dispatcher.take(ticket, None);
+        // The queue finishes in order, so only the oldest transfer has a reason to spin.
+        if matches!(standing, Standing::Next) && self.spin.is_wanted(policy) {
+            dispatcher.dispatch(Look::Spin).map_err(without_buffers)?;
+            standing = dispatcher.take(ticket, None);
+            if matches!(standing, Standing::Next) && self.spin.goes_on(policy, Instant::now()) {
+                return yield_now(context);
+            }
+        }
+        if !matches!(standing, Standing::Finished(_)) {
+            standing = dispatcher.take(ticket, Some(context.waker()));
+        }
+        if let Standing::Finished(outcome) = standing {
+            self.spin.on_ready(policy);
+            return Poll::Ready(outcome);
+        }
+        self.spin.on_sleep(policy);
+        dispatcher.dispatch(Look::Arm).map_err(without_buffers)?;
+        Poll::Pending
+    }
+}
+
+impl Future for Transfer {
+    type Output = Result<Completion, Refused<Descriptor>>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.connection.live.use_async();
+        let polled = self.budget.poll(context, || self.poll_outcome(context));
+        if polled.is_ready() {
+            self.ticket = None;
+        }
+        polled
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            self.dispatcher.abandon(ticket);
+        }
+    }
+}
+
+impl fmt::Debug for Transfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer")
+            .field("vi", &self.connection.id())
+            .field("queue", &self.dispatcher.queue())
+            .finish()
+    }
+}

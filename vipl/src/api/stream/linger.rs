@@ -1,0 +1,84 @@
+//! What a write has accepted still leaves after its stream is dropped, or when the process exits.
+//!
+//! A kernel does this for a socket. On shared memory, a write accepts only what the ring takes at
+//! once, so this file matters for a network that is slow and for a peer that is suspended.
+
+use std::sync::{Arc, Once};
+use std::task::{Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashSet;
+
+use crate::api::descriptor::dequeued;
+use crate::api::task::background;
+use crate::os::fork::PerProcess;
+use crate::os::sync::Lock;
+use crate::provider::{self, Handle};
+use crate::{Connection, WorkQueue};
+
+/// As long as a disconnect may take.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
+const EXIT_POLL_INTERVAL: Duration = Duration::from_micros(500);
+
+/// The VIs of the streams that may have bytes to send.
+static OUTPUTS: PerProcess<Lock<FxHashSet<Handle>>> = PerProcess::new();
+
+/// A stream's hold on its VI for writing. While it exists, the process's exit waits for the VI's sends.
+pub(super) struct Output {
+    connection: Connection,
+}
+
+impl Output {
+    pub(super) fn new(connection: Connection) -> Self {
+        static AT_EXIT: Once = Once::new();
+        // SAFETY: the handler is a plain function. The C library also calls it before it unloads ours.
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(await_outputs) });
+        OUTPUTS.get().lock().insert(connection.live.handle);
+        Self { connection }
+    }
+
+    /// Keeps the connection until its send queue is empty, for as long as that takes. The end of the
+    /// connection empties the queue too, so a peer that dies leaves nothing behind.
+    pub(super) fn linger(self) {
+        Arc::new(Lingering(Lock::new(Some(self)))).wake();
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        OUTPUTS.get().lock().remove(&self.connection.live.handle);
+    }
+}
+
+/// It needs no thread: it is the send queue's waker, and the queue owns it.
+struct Lingering(Lock<Option<Output>>);
+
+impl Wake for Lingering {
+    fn wake(self: Arc<Self>) {
+        let Some(vi) = self.0.lock().as_ref().map(|output| output.connection.live.handle) else {
+            return;
+        };
+        let waker = Waker::from(self.clone());
+        loop {
+            let Poll::Ready(found) = provider::poll(vi, WorkQueue::Send, Some(&waker)) else {
+                return;
+            };
+            if found.ok().and_then(dequeued).is_none() {
+                break;
+            }
+        }
+        // This may be the progress thread, which must not wait for a disconnect.
+        let output = self.0.lock().take();
+        background::run(move || drop(output));
+    }
+}
+
+extern "C" fn await_outputs() {
+    let deadline = Instant::now() + EXIT_TIMEOUT;
+    let vis = OUTPUTS.get().lock().clone();
+    for vi in vis {
+        while provider::has_unfinished_sends(vi) && Instant::now() < deadline {
+            std::thread::sleep(EXIT_POLL_INTERVAL);
+        }
+    }
+}
