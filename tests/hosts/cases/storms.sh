@@ -86,24 +86,33 @@ case_storm_of_client_processes() {
     few_connects 400
 }
 
-# Silent clients fill the server's room and its queue, and it then gets no time at all. Were it
-# taken for one of many stopped processes, the client would open hundreds of connections, and give up
-# after 4 s.
-case_slow_server_with_backlog() {
+# A client cannot tell this server from many stopped processes, so it dials ever faster. But it backs
+# off in the end, and gets in once the server runs again.
+case_slow_server_that_is_stopped_for_long() {
     local before
+    hosts 2
+    start server h2 actor listen s peer h1 p trade
+    hear server asked
+    freeze server
+    start client h1 actor peer h2 p trade
+    throughout 4 is_alive client
+    before=$(tcp_connects)
+    throughout 2 is_alive client
+    at_most 15 $(($(tcp_connects) - before)) "TCP connects in the last 2 s"
+    signal CONT server
+    finish client server
+}
+
+# Silent clients fill the server's room and its queue.
+case_slow_server_with_backlog() {
     two_hosts_with_descriptors
-    start server h2 VIPL_LOG=vipl::connect=debug actor listen s serve s trade
+    start server h2 actor listen s serve s trade
     hear server listening
     start crowd h1 wire queue 10.0.0.2 "$(default_port)"
-    hear server 'is_busy=true'
-    freeze server
     hear crowd queued
-    before=$(tcp_connects)
-    start client h1 actor connect h2 s trade
-    throughout 6 is_alive client
-    at_most 15 $(($(tcp_connects) - before)) "TCP connects in 6 s"
+    start client h1 actor connect-soon h2 s trade
+    throughout 2 is_alive client
     end crowd
-    signal CONT server
     finish client server
 }
 

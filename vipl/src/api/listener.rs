@@ -70,7 +70,7 @@ impl Listener {
     }
 
     /// Fails, with the reason, if only this host can connect. That is so while another program holds
-    /// the NIC's port, which the listener then gets within a second after it becomes free.
+    /// the NIC's port, which the listener then gets within about a second after it becomes free.
     #[doc(alias = "VipxListenerReachable")]
     pub fn check_reachable(&self) -> Result<()> {
         provider::listener_reachable(self.handle)

@@ -28,7 +28,7 @@ use super::rendezvous::binding::Binding;
 use super::rendezvous::gateway::{Gateway, GatewayEvent};
 use super::rendezvous::name::{binding_name, waiter_subjects};
 use super::request::{Command, ConnectParams, Connection, Mode, Outcome};
-use super::tuning::{CONFIRMATION, DESCRIPTOR_RETRY};
+use super::tuning::{CONFIRMATION, RETRY};
 use crate::os::park::{Deadline, earliest};
 use crate::os::poller::{Poller, Token};
 use crate::os::socket::Socket;
@@ -146,7 +146,7 @@ impl ConnectionManager {
             let Some(id) = self.cx.descriptors.pop_ready(now) else { break };
             self.advance(id);
         }
-        let starved = (self.cx.descriptors.waiters() != 0).then_some(now + DESCRIPTOR_RETRY);
+        let starved = (self.cx.descriptors.waiters() != 0).then_some(now + RETRY);
         earliest(self.cx.timers.next(), starved)
     }
 

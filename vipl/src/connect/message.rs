@@ -137,8 +137,6 @@ pub(crate) struct Preamble {
     pub(crate) names_host: u8,
     /// Other addresses of that host, or zeros.
     pub(crate) hosts: [[u8; 16]; 8],
-    /// How many of the client's older connections to the port are still not greeted.
-    pub(crate) overtaken: u8,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]

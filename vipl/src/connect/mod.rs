@@ -22,7 +22,6 @@ pub(crate) mod manager;
 pub(crate) mod message;
 pub(crate) mod names;
 mod outgoing;
-mod overload;
 #[cfg(test)]
 mod race_tests;
 mod rendezvous;

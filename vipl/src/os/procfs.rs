@@ -1,8 +1,8 @@
-//! What `/proc` says of socket names and of the load. Without it, there seem to be none.
+//! What `/proc` says of socket names. Without it, there seem to be none.
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use super::fork::{Fd, without_fork};
+use super::fork::Fd;
 
 /// The abstract Unix socket names that start with `prefix`.
 pub(crate) fn abstract_names(prefix: &str) -> Vec<String> {
@@ -11,14 +11,6 @@ pub(crate) fn abstract_names(prefix: &str) -> Vec<String> {
         .filter_map(name)
         .filter(|name| name.starts_with(prefix))
         .collect()
-}
-
-/// How many threads of the whole machine want each processor just now.
-pub(crate) fn threads_per_processor() -> u32 {
-    let runnable = |line: String| line.split([' ', '/']).nth(3)?.parse::<u32>().ok();
-    // SAFETY: it takes no pointer.
-    let processors = without_fork(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) });
-    lines("loadavg", 128).next().and_then(runnable).unwrap_or_default() / processors.max(1) as u32
 }
 
 fn lines(table: &str, buffer: usize) -> impl Iterator<Item = String> + use<> {

@@ -41,18 +41,6 @@ pub(crate) struct Credentials {
     _group: u32,
 }
 
-/// A probe has a low hop limit, by which a listener can tell it. An ordinary user may not attach a
-/// filter to a TCP socket on every kernel, but may ask for a least hop limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Syn {
-    #[default]
-    Plain,
-    Probe,
-}
-
-/// Linux starts other packets at 64, so they arrive with more than this over any path of this length.
-const PROBE_HOPS: libc::c_int = 30;
-
 /// The start of the kernel's `struct tcp_info`. glibc's copy ends too early.
 #[derive(Clone, Copy, Default, FromBytes)]
 #[repr(C)]
@@ -66,7 +54,7 @@ pub(crate) struct TcpInfo {
     _options: [u8; 4],
     retransmit_timeout_us: u32,
     _ack_timeout_and_sizes: [u32; 3],
-    /// Of a listener: the connections that wait to be accepted. Otherwise, unacknowledged segments.
+    /// How many segments are unacknowledged.
     pub(crate) backlog: u32,
     _counts_and_times: [u32; 10],
     round_trip_us: u32,
@@ -111,7 +99,7 @@ impl TcpInfo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Protocol {
     Tcp,
-    /// With a peer that lacks it, it falls back to TCP. It has no hop limits and no steering.
+    /// With a peer that lacks it, it falls back to TCP.
     Multipath,
 }
 
@@ -177,54 +165,19 @@ impl Socket {
         Ok(socket)
     }
 
-    /// Gives three in four of the port's connections at this address to the socket in this place,
-    /// counted in the order of listening. That socket's process may be stopped later, so the rest,
-    /// and all probes, are dealt among all as usual. So is everything, if there is no such place.
-    pub(crate) fn steer_port(&self, place: u32) -> io::Result<()> {
-        use libc::{BPF_ABS, BPF_B, BPF_JA, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W};
-        const IP: u32 = libc::SKF_NET_OFF as u32;
-        const RANDOM: u32 = (libc::SKF_AD_OFF + libc::SKF_AD_RANDOM) as u32;
-        let step = |code: u32, jt, jf, k| libc::sock_filter { code: code as u16, jt, jf, k };
-        let load = |size, at| step(BPF_LD | size | BPF_ABS, 0, 0, at);
+    /// Has the kernel deal the port's connections at random among its first `places` listeners. For
+    /// a place that has no listener, it goes by a hash of the two addresses, as usual.
+    pub(crate) fn deal_at_random(&self, places: u32) -> io::Result<()> {
+        use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_LD, BPF_MOD, BPF_RET, BPF_W};
+        use nix::sys::socket::{setsockopt, sockopt::AttachReusePortCbpf};
+        let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
         let mut steps = [
-            // The hop limit, whose place depends on the IP version.
-            load(BPF_B, IP),
-            step(BPF_JMP | BPF_JSET, 2, 0, 0x20),
-            load(BPF_B, IP + 8),
-            step(BPF_JMP | BPF_JA, 0, 0, 1),
-            load(BPF_B, IP + 7),
-            step(BPF_JMP | BPF_JGT, 0, 3, PROBE_HOPS as u32),
-            load(BPF_W, RANDOM),
-            step(BPF_JMP | BPF_JSET, 0, 1, 0b11),
-            step(BPF_RET, 0, 0, place),
-            step(BPF_RET, 0, 0, u32::MAX),
+            step(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + libc::SKF_AD_RANDOM) as u32),
+            step(BPF_ALU | BPF_MOD, places),
+            step(BPF_RET | BPF_A, 0),
         ];
         let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-        use nix::sys::socket::{setsockopt, sockopt::AttachReusePortCbpf};
         Ok(setsockopt(self, AttachReusePortCbpf, &program)?)
-    }
-
-    /// Undoes `steer_port`, whoever called it.
-    pub(crate) fn stop_steering(&self) {
-        const SO_DETACH_REUSEPORT_BPF: libc::c_int = 68;
-        self.set_option(libc::SOL_SOCKET, SO_DETACH_REUSEPORT_BPF, 0);
-    }
-
-    /// Has a listener ignore probes, or no longer. Its connections inherit this.
-    pub(crate) fn drop_probes(&self, on: bool) {
-        let least = if on { PROBE_HOPS + 1 } else { 0 };
-        self.set_option(libc::IPPROTO_IP, libc::IP_MINTTL, least);
-        self.set_option(libc::IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT, least);
-    }
-
-    /// Gives a probe the usual hop limit again.
-    pub(crate) fn end_probe(&self) {
-        self.set_hop_limit(-1);
-    }
-
-    fn set_hop_limit(&self, hops: libc::c_int) {
-        self.set_option(libc::IPPROTO_IP, libc::IP_TTL, hops);
-        self.set_option(libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS, hops);
     }
 
     pub(crate) fn reset_on_close(&self) {
@@ -241,13 +194,9 @@ impl Socket {
     pub(crate) fn connect_tcp(
         to: SocketAddr,
         from: Option<SocketAddr>,
-        syn: Syn,
         protocol: Protocol,
     ) -> io::Result<Self> {
         let socket = Self::tcp(to.ip(), protocol)?;
-        if syn == Syn::Probe {
-            socket.set_hop_limit(PROBE_HOPS);
-        }
         socket.tune_tcp()?;
         if let Some(mut from) = from {
             from.set_port(0);

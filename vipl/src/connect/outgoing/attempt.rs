@@ -15,13 +15,10 @@ use crate::connect::context::Context;
 use crate::connect::descriptors::Permit;
 use crate::connect::id::Id;
 use crate::connect::message::{Packet, Refusal};
-use crate::connect::overload;
 use crate::connect::rendezvous::name::{Whose, attempt_subjects, binding_name};
 use crate::connect::request::{ConnectParams, Connection, Mode};
 use crate::connect::socket::{Family, HandshakeSocket};
-use crate::connect::tuning::{
-    CONFIRMATION, CROSSED_RETRY, MOST_SLACK_STRETCH, OVERLOAD_SLACK, RARE_ROUND,
-};
+use crate::connect::tuning::{CONFIRMATION, OVERLOAD_SLACK, RESPONSE, RETRY};
 use crate::os::park::Deadline;
 use crate::os::socket::Socket;
 use crate::via::error::{Error, Result, warn_once};
@@ -37,8 +34,6 @@ pub(crate) struct Outgoing {
     /// When a client stops waiting for a host that is up, and whether it has had a socket yet.
     gives_up_at: Instant,
     has_had_socket: bool,
-    /// When it would first have given up on an idle machine.
-    overdue_since: Option<Instant>,
     is_withdrawn: bool,
     span: Span,
 }
@@ -85,7 +80,6 @@ impl Outgoing {
             search,
             bindings,
             has_had_socket: false,
-            overdue_since: None,
             is_withdrawn: false,
             span,
         })
@@ -249,26 +243,21 @@ impl Outgoing {
                 obstacle = Obstacle::Unfinished;
             }
             let is_worth_waiting = match obstacle {
-                Obstacle::NoGreeting { since } => cx.now < since + OVERLOAD_SLACK,
+                Obstacle::NoGreeting { is_final } => !is_final,
                 Obstacle::HungUp | Obstacle::NoReply | Obstacle::NoWaiter | Obstacle::OtherUser => {
                     false
                 }
                 _ => true,
             };
-            if is_over || !(is_worth_waiting || self.allows_for_overload(cx.now)) {
+            if is_over || !is_worth_waiting {
                 return Err(obstacle.error(cx, &self.params));
             }
-            self.gives_up_at = cx.now + RARE_ROUND;
+            self.gives_up_at = cx.now + RESPONSE;
         }
         let is_taken = matches!(&self.stage, Stage::Handshaking(it) if it.handshake().is_taken());
         cx.timers.set(self.id, self.params.deadline);
         cx.timers.set(self.id, (is_client && !is_taken).then_some(self.gives_up_at));
         Ok(())
-    }
-
-    fn allows_for_overload(&mut self, now: Instant) -> bool {
-        let more = OVERLOAD_SLACK * (overload::stretch().min(MOST_SLACK_STRETCH) - 1);
-        now < *self.overdue_since.get_or_insert(now) + more
     }
 
     fn bind(&mut self, cx: &mut Context) -> Result<()> {
@@ -338,11 +327,10 @@ impl Outgoing {
     }
 
     fn on_greeting(&mut self, cx: &mut Context, greeted: Greeted) -> Result<Step> {
-        let (Greeted { socket, packet, overtaken }, holds) = (greeted, self.search.holds(cx.now));
-        debug!(overtaken, "greeted at the port");
+        let (Greeted { socket, packet }, holds) = (greeted, self.search.holds(cx.now));
+        debug!("greeted at the port");
         let subjects = self.search.subjects_at_port(cx);
-        let handshake =
-            self.identity.remote_handshake(cx, &self.params, holds, subjects, overtaken)?;
+        let handshake = self.identity.remote_handshake(cx, &self.params, holds, subjects)?;
         let mut exchange = Exchange::new(self.id, socket, handshake, cx.now);
         let step = exchange.on_packet(cx, &self.params, &packet);
         self.note_socket(cx.now);
@@ -434,7 +422,8 @@ impl Outgoing {
             End::HungUp => (Obstacle::HungUp, Duration::ZERO),
             End::Refused(Refusal::NoWaiter, _) => (Obstacle::NoWaiter, Duration::ZERO),
             End::Refused(Refusal::Retry, _) if self.is_client() => (Obstacle::Busy, Duration::ZERO),
-            End::Refused(Refusal::Retry, _) => (Obstacle::NoWaiter, CROSSED_RETRY),
+            // Ours has lost to the peer's request, which needs a moment to arrive.
+            End::Refused(Refusal::Retry, _) => (Obstacle::NoWaiter, RETRY),
             End::Refused(Refusal::WrongKey, _) if is_fallback => {
                 (Obstacle::OtherUser, Duration::ZERO)
             }

@@ -12,14 +12,13 @@ use rustc_hash::FxHashMap;
 use tracing::debug;
 
 use super::obstacle::Obstacle;
-use super::pacer::{FailureKind, Pacer};
+use super::redial::{Demand, FailureKind, Redial};
 use crate::connect::context::Context;
 use crate::connect::descriptors::{NotOpened, Purpose};
 use crate::connect::id::{Id, new_id};
 use crate::connect::message::Packet;
-use crate::connect::overload;
 use crate::connect::socket::{Family, HandshakeSocket};
-use crate::connect::tuning::{GREETING_LEAST, RECHECK_MOST, RECHECK_SHARE, WINDOW, WINDOW_SLOT};
+use crate::connect::tuning::{RECHECK_SHARE, RESPONSE, SLOW_RETRY, WINDOW};
 use crate::os::socket::{Socket, is_exhaustion, with_input};
 
 /// One for each port that has been asked for. An idle one holds no socket and no timer.
@@ -49,13 +48,14 @@ pub(crate) struct Connector {
     to: SocketAddr,
     /// Attempts that want a connection, oldest first.
     queue: BTreeSet<Id>,
-    /// The attempts that have one and are not yet authenticated, and until when each counts.
+    /// The attempts that have a connection and are not yet authenticated. Each counts against
+    /// `WINDOW` only until its time here, so that those for an absent waiter hold up no others.
     window: Vec<(Id, Instant)>,
-    /// Oldest first.
+    /// With the time at which each was dialled, oldest first.
     ungreeted: Vec<(HandshakeSocket, Instant)>,
-    pacer: Pacer,
+    redial: Redial,
     parked: Parked,
-    /// The attempts have another way to their waiter, so stopped processes are not outnumbered.
+    /// The attempts have another way to their waiter, so the port is not worth many tries.
     is_fallback: bool,
     has_connected: bool,
 }
@@ -80,8 +80,6 @@ pub(crate) enum PortEvent {
 pub(crate) struct Greeted {
     pub(super) socket: HandshakeSocket,
     pub(super) packet: Packet,
-    /// How many older connections are still not greeted.
-    pub(super) overtaken: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -95,9 +93,17 @@ pub(crate) struct PortFailure {
 
 impl Connector {
     fn new(id: Id, to: SocketAddr) -> Self {
-        let (queue, window, ungreeted, pacer, parked) = Default::default();
-        let (is_fallback, has_connected) = (false, false);
-        Self { id, to, queue, window, ungreeted, pacer, parked, is_fallback, has_connected }
+        Self {
+            id,
+            to,
+            queue: BTreeSet::new(),
+            window: Vec::new(),
+            ungreeted: Vec::new(),
+            redial: Redial::default(),
+            parked: Parked::default(),
+            is_fallback: false,
+            has_connected: false,
+        }
     }
 
     pub(super) fn enqueue(&mut self, cx: &mut Context, attempt: Id, is_fallback: bool) {
@@ -151,7 +157,7 @@ impl Connector {
     /// If a parked request had to ask again to get through, others will have to as well.
     pub(super) fn on_connected(&mut self, cx: &mut Context, was_parked: bool) {
         self.has_connected = true;
-        let is_one_way = self.parked.last_incoming.is_none_or(|at| cx.now >= at + RECHECK_MOST);
+        let is_one_way = self.parked.last_incoming.is_none_or(|at| cx.now >= at + SLOW_RETRY);
         if was_parked && is_one_way && !self.parked.attempts.is_empty() {
             self.unpark(2);
             cx.wake(self.id);
@@ -177,29 +183,28 @@ impl Connector {
 
     /// What holds up the queue, if this knows better than an attempt's last answer.
     pub(super) fn obstacle(&self, cx: &Context, attempt: Id, since: Instant) -> Option<Obstacle> {
-        self.queue.contains(&attempt).then_some(())?;
-        let quiet_since = self.pacer.quiet_since(self.ungreeted.first().map(|&(_, at)| at));
-        match quiet_since.filter(|&quiet| cx.now >= quiet + self.pacer.patience()) {
-            Some(since) if self.established_since(None).is_some() => {
-                let round =
-                    self.pacer.last_round().filter(|&at| cx.now >= at + self.pacer.round_trip());
-                let drops_probes = round.is_some() && self.established_since(round).is_none();
-                Some(if drops_probes {
-                    Obstacle::Backlogged
-                } else {
-                    Obstacle::NoGreeting { since }
-                })
-            }
-            // A firewall sends only one ICMP error a second, and is silent between them.
-            Some(_) if self.pacer.is_failing(cx.now) => None,
-            Some(_) => Some(Obstacle::NoAnswer),
-            None if cx.descriptors.is_waiting(self.id) => Some(Obstacle::NoDescriptors),
-            None => self.pacer.last_greeting().filter(|&at| at > since).map(|_| Obstacle::Queued),
+        if !self.queue.contains(&attempt) {
+            return None;
         }
-    }
-
-    fn established_since(&self, since: Option<Instant>) -> Option<Duration> {
-        established_since(&self.ungreeted, since)
+        if let Some(&(_, oldest)) = self.ungreeted.first()
+            && cx.now >= self.redial.silent_since(oldest) + self.redial.patience()
+        {
+            return if any_round_trip(&self.ungreeted).is_some() {
+                Some(Obstacle::NoGreeting { is_final: self.redial.has_tried_enough() })
+            } else if self.redial.is_failing(cx.now) {
+                // A firewall sends only one ICMP error a second, and is silent between them.
+                None
+            } else {
+                Some(Obstacle::NoAnswer)
+            };
+        }
+        if cx.descriptors.is_waiting(self.id) {
+            Some(Obstacle::NoDescriptors)
+        } else if self.redial.last_greeting().is_some_and(|at| at > since) {
+            Some(Obstacle::Queued)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn advance(&mut self, cx: &mut Context) -> Vec<(Id, PortEvent)> {
@@ -218,20 +223,23 @@ impl Connector {
 
     fn rest(&mut self, cx: &mut Context) {
         self.close(0..self.ungreeted.len());
-        self.pacer.on_idle();
+        self.redial.on_idle();
         cx.descriptors.forget(self.id);
     }
 
-    /// By a reset, which costs a busy host least and leaves nothing behind here.
+    /// Closes ungreeted connections by a reset, which leaves no socket in TIME_WAIT.
     fn close(&mut self, range: std::ops::Range<usize>) {
-        self.ungreeted.drain(range).for_each(|(socket, _)| socket.raw().reset_on_close());
+        for (socket, _) in self.ungreeted.drain(range) {
+            socket.raw().reset_on_close();
+        }
     }
 
     fn recheck(&mut self, cx: &mut Context) {
         if let Some((_, interval)) = self.parked.recheck.filter(|&(at, _)| cx.now >= at) {
-            let interval = (2 * interval).min(RECHECK_MOST);
+            let interval = (2 * interval).min(SLOW_RETRY);
             let count = self.parked.attempts.len().div_ceil(RECHECK_SHARE);
-            self.parked.recheck = (count != 0).then_some((cx.now + interval, interval));
+            self.parked.recheck =
+                if count == 0 { None } else { Some((cx.now + interval, interval)) };
             // Those of the last round may still be waiting for a host that is silent.
             self.unpark(count.saturating_sub(self.queue.len()));
         }
@@ -241,51 +249,52 @@ impl Connector {
     fn read_greetings(&mut self, cx: &mut Context, events: &mut Vec<(Id, PortEvent)>) {
         let has_input = with_input(self.ungreeted.iter().map(|(socket, _)| socket.raw()));
         let mut failure = None;
-        for ((mut socket, opened), has_input) in
+        for ((mut socket, dialled), has_input) in
             std::mem::take(&mut self.ungreeted).into_iter().zip(has_input)
         {
             let read = if has_input && !self.queue.is_empty() { socket.read() } else { Ok(None) };
             match read {
-                Ok(None) => self.ungreeted.push((socket, opened)),
+                Ok(None) => self.ungreeted.push((socket, dialled)),
                 Ok(Some(packet)) => {
                     let attempt = self.queue.pop_first().expect("the queue is not empty");
-                    self.pacer.on_greeting(cx.now, opened, socket.raw().round_trip());
-                    self.window.push((attempt, cx.now + WINDOW_SLOT + 4 * self.pacer.round_trip()));
-                    let overtaken =
-                        self.ungreeted.partition_point(|&(_, at)| at + GREETING_LEAST <= cx.now);
-                    socket.raw().end_probe();
+                    let round_trip = socket.raw().round_trip();
+                    let older = self.ungreeted.iter().map(|&(_, at)| at);
+                    self.redial.on_greeting(cx.now, dialled, round_trip, older);
+                    self.window.push((attempt, cx.now + RESPONSE + 4 * round_trip));
                     socket.pass_to(attempt);
-                    let greeted = Box::new(Greeted { socket, packet, overtaken });
+                    let greeted = Box::new(Greeted { socket, packet });
                     events.push((attempt, PortEvent::Greeted(greeted)));
                 }
-                Err(error) => failure = Some((error, opened)),
+                Err(error) => failure = Some((error, dialled)),
             }
         }
-        if let Some((error, opened)) = failure {
-            self.fail(cx, &error, opened, events);
+        if let Some((error, dialled)) = failure {
+            self.fail(cx, &error, dialled, events);
         }
     }
 
     fn open_sockets(&mut self, cx: &mut Context, events: &mut Vec<(Id, PortEvent)>) {
         let wanted = self.queue.len().min(WINDOW.saturating_sub(self.window.len()));
-        let opened: Vec<_> = self.ungreeted.iter().map(|&(_, at)| at).collect();
-        let established = |since| established_since(&self.ungreeted, Some(since));
-        let mut plan = self.pacer.plan(cx.now, wanted, &opened, established, overload::stretch);
-        if self.is_fallback {
-            plan.open = plan.open.min(wanted);
+        if wanted == 0 {
+            return;
         }
+        let dialled: Vec<_> = self.ungreeted.iter().map(|&(_, at)| at).collect();
+        let demand = Demand { wanted, is_fallback: self.is_fallback, dialled: &dialled };
+        let plan = self.redial.plan(cx.now, &demand, || any_round_trip(&self.ungreeted));
         cx.timers.set(self.id, plan.wake);
-        // The oldest stay, in case the host is only slow.
-        let keep = plan.surplus.map_or(usize::MAX, |surplus| surplus.saturating_sub(plan.open));
-        if let Some(end) = self.ungreeted.len().checked_sub(keep).filter(|&end| end > wanted) {
-            self.close(wanted..end);
+        // The oldest stay too, in case the host is only slow.
+        let first_kept =
+            self.ungreeted.len().saturating_sub(plan.surplus.saturating_sub(plan.dials));
+        if first_kept > wanted {
+            self.close(wanted..first_kept);
         }
         let (own, protocol) = (cx.config.host, cx.protocol);
-        let from = (cx.config.is_named && own.is_ipv4() == self.to.is_ipv4()).then_some(own);
-        for _ in 0..plan.open {
-            let watched = match cx.open(Purpose::Connect, self.id, || {
-                Socket::connect_tcp(self.to, from, plan.syn, protocol)
-            }) {
+        let keeps_to_own = cx.config.is_named && own.is_ipv4() == self.to.is_ipv4();
+        let from = if keeps_to_own { Some(own) } else { None };
+        for _ in 0..plan.dials {
+            let watched = match cx
+                .open(Purpose::Connect, self.id, || Socket::connect_tcp(self.to, from, protocol))
+            {
                 Ok((socket, permit)) => {
                     HandshakeSocket::new(socket, Family::Tcp, permit, &cx.poller, self.id)
                 }
@@ -297,9 +306,9 @@ impl Connector {
                 Err(error) => return self.fail(cx, &error, cx.now, events),
             }
         }
-        if plan.open != 0 {
+        if plan.dials != 0 {
             let (ungreeted, queued) = (self.ungreeted.len(), self.queue.len());
-            debug!(to = %self.to, opened = plan.open, ungreeted, queued, "connecting to the port");
+            debug!(to = %self.to, opened = plan.dials, ungreeted, queued, "connecting to the port");
         }
     }
 
@@ -308,7 +317,7 @@ impl Connector {
         &mut self,
         cx: &mut Context,
         error: &io::Error,
-        opened: Instant,
+        dialled: Instant,
         events: &mut Vec<(Id, PortEvent)>,
     ) {
         let kind = match error.raw_os_error() {
@@ -318,7 +327,7 @@ impl Connector {
             }
             _ => FailureKind::Other,
         };
-        let lasted = self.pacer.on_failure(cx.now, opened, kind);
+        let lasted = self.redial.on_failure(cx.now, dialled, kind);
         debug!(to = %self.to, %error, ?lasted, "a connection to the port failed");
         let failure = PortFailure { code: error.raw_os_error(), kind, lasted };
         let told = self.queue.iter().take(if is_exhaustion(error) { 1 } else { usize::MAX });
@@ -327,11 +336,8 @@ impl Connector {
     }
 }
 
-fn established_since(
-    ungreeted: &[(HandshakeSocket, Instant)],
-    since: Option<Instant>,
-) -> Option<Duration> {
-    let recent = ungreeted.iter().filter(|&&(_, at)| Some(at) >= since);
-    let mut sockets = recent.map(|(socket, _)| socket.raw());
+/// The round trip of a connection that TCP has set up, if there is one.
+fn any_round_trip(ungreeted: &[(HandshakeSocket, Instant)]) -> Option<Duration> {
+    let mut sockets = ungreeted.iter().map(|(socket, _)| socket.raw());
     sockets.find(|socket| socket.peer_address().is_some()).map(Socket::round_trip)
 }

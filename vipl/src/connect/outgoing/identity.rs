@@ -71,7 +71,6 @@ impl Identity {
         params: &ConnectParams,
         holds: Holds,
         subjects: &[Subject],
-        overtaken: usize,
     ) -> Result<ClientHandshake> {
         let names_host = matches!(params.mode, Mode::Peer);
         let mut preamble = Preamble {
@@ -80,7 +79,6 @@ impl Identity {
             hold_ms: milliseconds(holds.at_port).into(),
             names_host: names_host.into(),
             hosts: Default::default(),
-            overtaken: overtaken.try_into().unwrap_or(u8::MAX),
         };
         preamble.subjects[..subjects.len()].copy_from_slice(subjects);
         if names_host {

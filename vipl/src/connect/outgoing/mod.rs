@@ -6,5 +6,5 @@ mod exchange;
 mod identity;
 mod obstacle;
 mod own_binding;
-mod pacer;
+mod redial;
 mod search;

@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::io;
-use std::time::Instant;
 
 use crate::connect::context::Context;
 use crate::connect::message::{Foreign, Refusal, VERSION};
@@ -26,10 +25,9 @@ pub(super) enum Obstacle {
     Refused,
     /// Its kernel takes the connection, and no process does.
     NoGreeting {
-        since: Instant,
+        /// We have dialled often enough to get past stopped processes.
+        is_final: bool,
     },
-    /// The same, and it takes no probes, as many connections wait there.
-    Backlogged,
     HungUp,
     NoWaiter,
     /// The port of this host has such a waiter, and it has another key.
@@ -55,7 +53,6 @@ impl Obstacle {
             Self::Unreachable(_) => "the host is unreachable",
             Self::Refused => "nobody waits there yet, or a firewall rejects the port",
             Self::NoGreeting { .. } => "no process there greets",
-            Self::Backlogged => "many connections wait there",
             Self::HungUp => "it hangs up",
             Self::NoWaiter => "nobody waits there yet",
             Self::OtherUser => "the waiter has another user and key",
@@ -102,12 +99,7 @@ impl Obstacle {
             Self::NoGreeting { .. } => host_failure(
                 params,
                 absent,
-                "it does not greet; its processes may be stopped or out of file descriptors (ulimit -n), or another program may hold the port, which VIPL_PORT changes",
-            ),
-            Self::Backlogged => host_failure(
-                params,
-                ErrorKind::Timeout,
-                "many connections wait there; its process is overloaded or stopped, so allow more time or continue it",
+                "it does not greet; its processes may be stopped, overloaded or out of file descriptors (ulimit -n), or another program may hold the port, which VIPL_PORT changes",
             ),
             Self::HungUp => host_failure(
                 params,

@@ -7,7 +7,7 @@ use crate::connect::context::Context;
 use crate::connect::descriptors::{NotOpened, Permit, Purpose};
 use crate::connect::id::Id;
 use crate::connect::rendezvous::acceptor::Acceptor;
-use crate::connect::tuning::{LONGEST_RETRY, REBIND};
+use crate::connect::tuning::{QUICK_RETRY, SLOW_RETRY};
 use crate::os::socket::Socket;
 use crate::via::error::{Error, Result};
 
@@ -68,7 +68,7 @@ impl OwnBinding {
             Err(NotOpened::Wait) => Ok(Change::None),
             Err(NotOpened::Failed(error)) if error.kind() == io::ErrorKind::AddrInUse => {
                 self.state = State::Taken { since };
-                cx.timers.set(attempt, cx.now + (cx.now - since).clamp(REBIND, LONGEST_RETRY));
+                cx.timers.set(attempt, cx.now + (cx.now - since).clamp(QUICK_RETRY, SLOW_RETRY));
                 Ok(if cx.bound.contains_key(&self.name) { Change::None } else { Change::Conflict })
             }
             Err(NotOpened::Failed(error)) => Err(failed(error)),

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::connector::{Connectors, PortFailure};
 use super::identity::Holds;
 use super::obstacle::{self, Obstacle, host_failure};
-use super::pacer::FailureKind;
+use super::redial::FailureKind;
 use crate::connect::address::with_zone;
 use crate::connect::context::Context;
 use crate::connect::descriptors::{NotOpened, Purpose};
@@ -210,7 +210,7 @@ impl Search {
             cx.timers.set(self.id, *next_try);
             return Ok(None);
         }
-        let (mut tried, mut pause) = (connect_to_any(cx, self.id, names)?, WATCHED_RETRY);
+        let (mut tried, mut pause) = (connect_to_any(cx, self.id, names)?, RETRY);
         if matches!(tried, Tried::Absent) && cx.now < self.hold_until {
             pause = watch.renew(cx, &names[0], self.id).min(self.hold_until - cx.now);
             tried = connect_to_any(cx, self.id, names)?;
@@ -305,7 +305,7 @@ impl Search {
         );
         let has_tried_all = match self.route {
             Route::Local { .. } => {
-                self.port_try == PortTry::Never || now >= self.hold_until + RARE_ROUND
+                self.port_try == PortTry::Never || now >= self.hold_until + 2 * RESPONSE
             }
             Route::Port => self.misses != 0,
         };
@@ -320,7 +320,7 @@ impl Search {
     }
 
     fn backoff(&self) -> Duration {
-        let longest = if self.is_client() { BINDING_LINGER } else { LONGEST_RETRY };
+        let longest = if self.is_client() { BINDING_LINGER } else { SLOW_RETRY };
         (POLL * (1 << self.misses.min(10))).min(longest)
     }
 
@@ -377,7 +377,7 @@ impl Search {
     fn park(&mut self, cx: &mut Context, connectors: &mut Connectors, visibility: Visibility) {
         let peer_will_connect = visibility == Visibility::ToAll
             && (matches!(self.mode, Mode::Peer) || self.prefers_local());
-        let first = if peer_will_connect { RECHECK_FIRST } else { RECHECK_SOON };
+        let first = if peer_will_connect { RESPONSE } else { QUICK_RETRY };
         (self.port_try, self.was_parked) = (PortTry::UnderWay, true);
         connectors.to(self.port).park(cx, self.id, first, self.prefers_local());
     }

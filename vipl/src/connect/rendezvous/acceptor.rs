@@ -5,7 +5,7 @@ use std::io;
 use crate::connect::context::Context;
 use crate::connect::descriptors::{NotOpened, Permit, Purpose};
 use crate::connect::id::Id;
-use crate::connect::tuning::{ACCEPT_REST, ACCEPTS_PER_TURN};
+use crate::connect::tuning::{ACCEPTS_PER_TURN, RETRY};
 use crate::os::poller::{QUIET, READABLE, Watched};
 use crate::os::socket::{Socket, is_exhaustion};
 use crate::via::error::{Error, Result};
@@ -27,10 +27,6 @@ pub(crate) enum Accepted {
 impl Acceptor {
     pub(crate) fn new(cx: &Context, socket: Socket, owner: Id) -> io::Result<Self> {
         Ok(Self { socket: Watched::new(socket, &cx.poller, owner)?, owner, is_paused: false })
-    }
-
-    pub(crate) fn socket(&self) -> &Socket {
-        &self.socket
     }
 
     /// Also ends a pause.
@@ -60,7 +56,7 @@ impl Acceptor {
             }
             Err(NotOpened::Failed(error)) if is_exhaustion(&error) => {
                 self.pause();
-                cx.timers.set(self.owner, cx.now + ACCEPT_REST);
+                cx.timers.set(self.owner, cx.now + RETRY);
                 Accepted::Exhausted(Error::system("take a connection", &error))
             }
             Err(NotOpened::Failed(_)) => Accepted::Nothing,

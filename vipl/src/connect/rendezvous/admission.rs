@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::connect::id::Id;
 use crate::connect::tuning::{
-    ADMISSION_GROWTH, ADMISSION_MEMORY, EVICTION_GRACE, MOST_UNAUTHENTICATED, UNAUTHENTICATED,
+    ADMISSION_GROWTH, CACHE_LIFE, EVICTION_GRACE, MOST_UNAUTHENTICATED, UNAUTHENTICATED,
 };
 use crate::os::park::Deadline;
 
@@ -39,7 +39,7 @@ impl Admission {
     /// The client has proved its key, or has been passed to the process that will check it.
     pub(crate) fn pass(&mut self, id: Id, now: Instant) {
         if self.remove(id) {
-            self.earned = Some((self.earned(now) + ADMISSION_GROWTH, now + ADMISSION_MEMORY));
+            self.earned = Some((self.earned(now) + ADMISSION_GROWTH, now + CACHE_LIFE));
         }
     }
 
@@ -93,6 +93,6 @@ mod tests {
         admission.pass(0, now);
         admission.insert(0, Duration::ZERO, now);
         assert!(!admission.is_full(now));
-        assert!(admission.is_full(now + ADMISSION_MEMORY));
+        assert!(admission.is_full(now + CACHE_LIFE));
     }
 }

@@ -16,7 +16,7 @@ use crate::connect::descriptors::Permit;
 use crate::connect::id::Id;
 use crate::connect::message::{Packet, kind};
 use crate::connect::socket::{Family, HandshakeSocket};
-use crate::connect::tuning::{BINDING_LINGER, HOLD, OVERLOAD_SLACK, REBIND};
+use crate::connect::tuning::{BINDING_LINGER, HOLD, OVERLOAD_SLACK, QUICK_RETRY};
 use crate::os::park::Deadline;
 use crate::os::socket::{Socket, is_exhaustion};
 use crate::via::error::{Error, Result, warn_once};
@@ -192,7 +192,7 @@ impl Binding {
                 self.state = State::Queued { holder, greets_by };
             }
             Err(error) if is_exhaustion(&error) => return Err(failed(error)),
-            _ => cx.timers.set(self.id, cx.now + REBIND),
+            _ => cx.timers.set(self.id, cx.now + QUICK_RETRY),
         }
         Ok(())
     }
@@ -226,7 +226,7 @@ impl Binding {
         let mut turned_away = BTreeSet::new();
         let has_rivals = matches!(&self.state, State::Bound { rivals, .. } if !rivals.is_empty());
         if has_rivals && (has_served || self.backlogs.is_empty()) {
-            self.unbind(cx, cx.now + REBIND);
+            self.unbind(cx, cx.now + QUICK_RETRY);
             turned_away = std::mem::take(&mut self.held);
         }
         if !self.backlogs.is_empty() || !self.held.is_empty() {

@@ -13,9 +13,8 @@ use crate::connect::context::Context;
 use crate::connect::id::{Id, new_id};
 use crate::connect::key::IfMissing;
 use crate::connect::message::Packet;
-use crate::connect::overload;
 use crate::connect::socket::HandshakeSocket;
-use crate::connect::tuning::{ACCEPT_REST, ACCEPTS_PER_TURN, EVICTION_GRACE, SLOW_RETRY};
+use crate::connect::tuning::{ACCEPTS_PER_TURN, RETRY, SLOW_RETRY};
 use crate::os::socket::Socket;
 use crate::via::attributes::Transport;
 use crate::via::error::{Error, Result, warn_once};
@@ -116,7 +115,7 @@ impl Gateway {
         if let Some(handoff) = self.handoffs.remove(&id) {
             events.extend(self.advance_handoff(cx, id, handoff));
         } else {
-            self.port.as_mut().filter(|port| port.id() == id)?.maintain(cx);
+            self.port.as_mut().filter(|port| port.id() == id)?.read_notices(cx);
             self.accept(cx, &mut events);
         }
         Some(events)
@@ -128,10 +127,7 @@ impl Gateway {
         id: Id,
         handoff: Box<Handoff>,
     ) -> Option<GatewayEvent> {
-        let port = &mut self.port;
-        let step =
-            handoff.advance(cx, |cx, ip| port.iter_mut().for_each(|port| port.steer(cx, ip)));
-        let event = match step {
+        let event = match handoff.advance(cx) {
             HandoffStep::Pending(handoff) => {
                 self.handoffs.insert(id, handoff);
                 return None;
@@ -154,14 +150,12 @@ impl Gateway {
     fn accept(&mut self, cx: &mut Context, events: &mut Vec<GatewayEvent>) {
         let Some(mut port) = self.port.take() else { return };
         self.awaits_room = false;
-        port.check_backlog();
         for _ in 0..ACCEPTS_PER_TURN {
             let accepted = match self.admission.is_full(cx.now) {
                 true if port.has_connection() => Accepted::Later,
                 true => break,
                 false => port.accept(cx),
             };
-            port.is_exhausted = matches!(accepted, Accepted::Exhausted(_));
             match accepted {
                 Accepted::Connection(socket, permit) => {
                     let (id, round_trip) = (new_id(), socket.round_trip());
@@ -181,7 +175,7 @@ impl Gateway {
                 Accepted::Later => {
                     port.pause();
                     self.awaits_room = true;
-                    let soonest = cx.now + ACCEPT_REST;
+                    let soonest = cx.now + RETRY;
                     cx.timers
                         .set(port.id(), self.admission.next_evictable().map(|at| at.max(soonest)));
                     break;
@@ -192,17 +186,12 @@ impl Gateway {
                 }
             }
         }
-        port.check_backlog();
         self.port = Some(port);
     }
 
     /// Says whether there was a client to evict.
     fn evict(&mut self, cx: &mut Context, events: &mut Vec<GatewayEvent>) -> bool {
-        let overdue = self.admission.evictable(cx.now).and_then(|_| {
-            self.admission
-                .evictable(cx.now.checked_sub(EVICTION_GRACE * (overload::stretch() - 1))?)
-        });
-        let Some(id) = overdue else { return false };
+        let Some(id) = self.admission.evictable(cx.now) else { return false };
         tracing::debug!(id, "an overdue client makes room");
         self.admission.remove(id);
         cx.forget(id);

@@ -14,7 +14,7 @@ use crate::connect::descriptors::{NotOpened, Permit, Purpose};
 use crate::connect::id::Id;
 use crate::connect::message::{Foreign, Packet, Preamble, Refusal, Subject, VERSION, kind};
 use crate::connect::socket::{Family, HandshakeSocket};
-use crate::connect::tuning::{AUTHENTICATION, HOLD, REBIND, STEERING_EVIDENCE};
+use crate::connect::tuning::{AUTHENTICATION, HOLD, QUICK_RETRY};
 use crate::os::socket::{Socket, is_congestion, is_exhaustion};
 use crate::via::error::Error;
 
@@ -58,7 +58,6 @@ impl Handoff {
     /// Greets a new connection.
     pub(crate) fn start(cx: &mut Context, id: Id, socket: Socket, permit: Permit) -> Option<Self> {
         socket.tune_tcp().ok()?;
-        socket.drop_probes(false);
         let client = HandshakeSocket::new(socket, Family::Tcp, permit, &cx.poller, id).ok()?;
         client.write(&Packet::bare(kind::GREETING)).ok()?;
         let from = || client.raw().peer_address().map(field::display);
@@ -68,23 +67,13 @@ impl Handoff {
         Some(Self { id, client, gives_up_at, stage: Stage::AwaitingPreamble, span })
     }
 
-    /// `on_stall` is given the address at which a client has met stopped processes.
-    pub(crate) fn advance(
-        mut self: Box<Self>,
-        cx: &mut Context,
-        on_stall: impl FnOnce(&mut Context, IpAddr),
-    ) -> HandoffStep {
+    pub(crate) fn advance(mut self: Box<Self>, cx: &mut Context) -> HandoffStep {
         let _span = self.span.clone().entered();
         match (self.client.read(), &self.stage) {
             _ if cx.now >= self.gives_up_at => return HandoffStep::Dropped,
             (Ok(None), _) => {}
             (Ok(Some(preamble)), Stage::AwaitingPreamble) => {
                 let Some(wanted) = self.wanted(cx, preamble) else { return HandoffStep::Dropped };
-                if preamble.body::<Preamble>().overtaken >= STEERING_EVIDENCE
-                    && let Some(ip) = self.client.raw().local_ip()
-                {
-                    on_stall(cx, ip);
-                }
                 self.stage = Stage::Searching(Box::new(wanted), BindingWatch::default());
             }
             _ => return HandoffStep::Dropped,
@@ -147,7 +136,7 @@ impl Handoff {
                     return self.pursue(cx);
                 }
                 Err(_) => {
-                    cx.timers.set(self.id, cx.now + REBIND);
+                    cx.timers.set(self.id, cx.now + QUICK_RETRY);
                     search_again(wanted)
                 }
             },
@@ -159,7 +148,7 @@ impl Handoff {
                         return Ok(HandoffStep::Passed);
                     }
                     Err(error) => {
-                        cx.timers.set(self.id, cx.now + REBIND);
+                        cx.timers.set(self.id, cx.now + QUICK_RETRY);
                         match is_congestion(&error) {
                             true => Stage::Passing(wanted, binding),
                             false => search_again(wanted),
@@ -207,7 +196,7 @@ impl Wanted {
                 Err(NotOpened::Failed(error)) if is_exhaustion(&error) => return Err(error),
                 // The waiter is there, and its queue is full.
                 Err(NotOpened::Failed(error)) if error.kind() == io::ErrorKind::WouldBlock => {
-                    cx.timers.set(id, cx.now + REBIND);
+                    cx.timers.set(id, cx.now + QUICK_RETRY);
                     return Ok(Found::NotYet);
                 }
                 _ => {}

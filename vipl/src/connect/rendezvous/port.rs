@@ -1,25 +1,18 @@
 //! The TCP port that a user's processes share by `SO_REUSEPORT`.
 //!
-//! The kernel deals connections among the sockets at one address, those of stopped processes too.
-//! Three things keep these from starving the rest:
-//!
-//! - A socket at one address wins over all that listen on every address. So a process that listens
-//!   on every address also joins each single address at which another process listens.
-//! - Clients probe for a process that runs. One that is merely busy has the kernel drop probes, which
-//!   tells its clients to wait.
-//! - When a client has met stopped processes, the one that greeted it steers most connections to
-//!   itself for a while.
+//! The kernel deals connections among the sockets at one address, those of stopped processes too,
+//! and a client that is not greeted dials again. But a socket at a single address wins over all that
+//! listen on every address, so a stopped process there would get everything. A process that listens
+//! on every address therefore also joins each single address at which another process listens.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::Instant;
 
 use super::acceptor::{Accepted, Acceptor};
 use super::name::prefix;
 use crate::connect::context::Context;
 use crate::connect::descriptors::Purpose;
 use crate::connect::id::Id;
-use crate::connect::tuning::{BUSY_BACKLOG, STEERING_LIFE, STEERING_PAUSE};
 use crate::os;
 use crate::os::socket::{Protocol, Socket};
 use crate::os::{netlink, procfs};
@@ -32,17 +25,6 @@ pub(crate) struct Port {
     listeners: Vec<(SocketAddr, Acceptor)>,
     /// A process that starts to listen at a single address connects here.
     notices: Option<Acceptor>,
-    steering: Option<Steering>,
-    drops_probes: bool,
-    /// Its last accept found no descriptor. It is then no better than stopped, and must not seem busy.
-    pub(super) is_exhausted: bool,
-}
-
-/// A further socket. Being the newest, its place among those at its address is known.
-struct Steering {
-    acceptor: Acceptor,
-    since: Instant,
-    until: Instant,
 }
 
 fn notice_prefix(port: u16) -> String {
@@ -69,14 +51,7 @@ impl Port {
         if let Some(doubt) = &cx.config.doubt {
             warn_once!("{doubt}");
         }
-        let mut port = Self {
-            id,
-            listeners: vec![first],
-            notices: None,
-            steering: None,
-            drops_probes: false,
-            is_exhausted: false,
-        };
+        let mut port = Self { id, listeners: vec![first], notices: None };
         // A further subflow needs a listener at the address that it comes to.
         if let (true, Protocol::Multipath, Some(rails)) =
             (is_named, cx.protocol, cx.config.settings.rails.clone())
@@ -115,59 +90,20 @@ impl Port {
         }
     }
 
-    /// A client at `ip` has met stopped processes.
-    pub(crate) fn steer(&mut self, cx: &mut Context, ip: IpAddr) {
-        if self.steering.as_ref().is_some_and(|it| cx.now < it.since + STEERING_PAUSE) {
-            return;
-        }
-        let joined = self.listeners.iter().find(|(address, _)| address.ip() == ip);
-        let address = joined.unwrap_or(&self.listeners[0]).0;
-        let last_place = || {
-            let sharing =
-                netlink::tcp_listeners(address.port()).into_iter().filter(|&it| it == address.ip());
-            sharing.count().checked_sub(1)
-        };
-        let until = cx.now + STEERING_LIFE;
-        cx.timers.set(self.id, until);
-        // Places change as others come and go, so each time takes a new socket.
-        self.steering = None;
-        if let Ok((_, acceptor)) = listen(cx, address, self.id)
-            && let Some(place) = last_place()
-            && acceptor.socket().steer_port(place as u32).is_ok()
-        {
-            tracing::info!("processes that share port {} seem to be stopped", address.port());
-            self.steering = Some(Steering { acceptor, since: cx.now, until });
-        }
-    }
-
-    /// Does all but accept.
-    pub(crate) fn maintain(&mut self, cx: &mut Context) {
-        if let Some(steering) = self.steering.take_if(|steering| cx.now >= steering.until) {
-            steering.acceptor.socket().stop_steering();
-        }
-        cx.timers.set(self.id, self.steering.as_ref().map(|steering| steering.until));
-        let mut notices = Vec::new();
-        let _ = self.notices.as_mut().map(|it| it.accept_local(cx, &mut notices));
-        if !std::mem::take(&mut notices).is_empty() {
+    /// Joins the addresses of processes that have started to listen since.
+    pub(crate) fn read_notices(&mut self, cx: &mut Context) {
+        let Some(notices) = &mut self.notices else { return };
+        let mut callers = Vec::new();
+        // Without an fd for it, the notice stays in the queue for a later try.
+        let _ = notices.accept_local(cx, &mut callers);
+        if !callers.is_empty() {
+            drop(callers);
             self.join_single_addresses(cx);
         }
     }
 
-    /// Drops probes from when many connections wait until none does.
-    pub(crate) fn check_backlog(&mut self) {
-        let backlogs = self.acceptors().filter_map(|it| it.socket().tcp_info());
-        let waiting: u32 = backlogs.map(|info| info.backlog).sum();
-        let is_busy =
-            !self.is_exhausted && waiting >= if self.drops_probes { 1 } else { BUSY_BACKLOG };
-        if std::mem::replace(&mut self.drops_probes, is_busy) != is_busy {
-            tracing::debug!(waiting, is_busy, "the port's queue");
-            self.acceptors().for_each(|acceptor| acceptor.socket().drop_probes(is_busy));
-        }
-    }
-
     fn acceptors(&mut self) -> impl Iterator<Item = &mut Acceptor> {
-        let steering = self.steering.as_mut().map(|steering| &mut steering.acceptor);
-        self.listeners.iter_mut().map(|(_, acceptor)| acceptor).chain(steering)
+        self.listeners.iter_mut().map(|(_, acceptor)| acceptor)
     }
 
     pub(crate) fn has_connection(&mut self) -> bool {
@@ -189,10 +125,15 @@ impl Port {
     }
 }
 
-/// Whoever last steered the address may have been stopped since, so that ends here.
 fn listen(cx: &Context, address: SocketAddr, id: Id) -> io::Result<(SocketAddr, Acceptor)> {
     let socket = Socket::listen_tcp(address, cx.protocol)?;
-    socket.stop_steering();
+    // By default the kernel picks a listener by the client's port. Beside 60 stopped processes only a
+    // few hundred of a host's ports would lead to us, and each connection keeps one. The spare places
+    // are for processes that start to listen at the same moment as we do.
+    let listeners = netlink::tcp_listeners(address.port()).len() as u32;
+    if listeners > 1 {
+        let _ = socket.deal_at_random(listeners + 4);
+    }
     Ok((address, Acceptor::new(cx, socket, id)?))
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::connect::context::Context;
 use crate::connect::id::Id;
-use crate::connect::tuning::{POLL, WATCHED_RETRY};
+use crate::connect::tuning::{POLL, RETRY};
 use crate::os::poller::Watched;
 use crate::os::socket::Socket;
 
@@ -27,11 +27,11 @@ impl BindingWatch {
         if self.0.as_ref().is_none_or(|sockets| sockets.events.await_input(0)) {
             self.0 = None;
             if !cx.descriptors.has_spare() {
-                return WATCHED_RETRY;
+                return RETRY;
             }
             self.0 = Self::open(cx, name, id);
         }
-        if self.0.is_some() { WATCHED_RETRY } else { POLL }
+        if self.0.is_some() { RETRY } else { POLL }
     }
 
     fn open(cx: &Context, name: &str, id: Id) -> Option<Sockets> {
