@@ -1,7 +1,7 @@
 # The checks of the crates, from outside the checkout. `check` sources this.
 # shellcheck shell=bash disable=SC2154
 
-checks+=(packaged_crates install_from_git depend_by_git)
+checks+=(packaged_crates install_from_git depend_by_git depend_on_verbs)
 
 # A repository of the files as they are now, committed or not.
 source_name=vipl-${work##*.}
@@ -68,4 +68,25 @@ depend_by_git() {
     for transport in shm tcp; do
         VIPL_TRANSPORTS=$transport prints '^the server got hello$' "$cargo_target/debug/greeter"
     done
+}
+
+# The recipe of docs/verbs.md, for a program whose lock file already has the bindgen that fails.
+depend_on_verbs() {
+    local manual=$repository/docs/verbs.md update
+    LIBCLANG_PATH=$("$repository/vipl-ffi/find-libclang")
+    [[ $LIBCLANG_PATH ]] || skip "verbs cannot be built here"
+    export LIBCLANG_PATH
+    copy_source
+    quick_cargo init --vcs none --name greeter
+    cp "$source_folder/Cargo.lock" .
+    quick_cargo add --git "file://$source_folder" --features verbs vipl
+    quick_cargo update --workspace
+    grep -A1 '^name = "bindgen"' Cargo.lock | grep -q '"0.59.2"'
+
+    grep -A1 -F '[patch.crates-io]' "$manual" | sed "s|URL|file://$source_folder|" >>Cargo.toml
+    read -ra update < <(grep '^cargo update' "$manual")
+    quick_cargo "${update[@]:1}"
+    ! grep -A1 '^name = "bindgen"' Cargo.lock | grep '"0.59.2"' || fail "the old bindgen is still locked"
+    # Only this crate runs bindgen.
+    quick_cargo check -p rdma-sys
 }

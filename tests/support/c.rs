@@ -5,8 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::case::Case;
-use crate::process::{command, succeed};
-use crate::runner::SKIPPED;
+use crate::process::{command, run_as_case, succeed};
 use crate::settings::{home, prefix, programs, set, setting};
 
 /// A source file, named from `tests/`, and the installed library that it is built against.
@@ -92,11 +91,7 @@ impl Program {
 
     fn run_case(&self, name: &str) {
         let _key = provide_key();
-        let status = self.command().arg(name).current_dir(home()).status().expect("a program");
-        if status.code() == Some(SKIPPED) {
-            std::process::exit(SKIPPED);
-        }
-        assert!(status.success(), "{} {name} ended with {status}", self.name);
+        run_as_case(self.command().arg(name).current_dir(home()));
     }
 }
 

@@ -46,6 +46,15 @@ pub fn succeed(command: &mut Command) {
     assert!(status.success(), "{command:?} ended with {status}");
 }
 
+/// Runs a program that is a whole case, and so may ask to be skipped.
+pub(crate) fn run_as_case(command: &mut Command) {
+    let status = command.status().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    if status.code() == Some(crate::runner::SKIPPED) {
+        std::process::exit(crate::runner::SKIPPED);
+    }
+    assert!(status.success(), "{command:?} ended with {status}");
+}
+
 fn entries(folder: &str) -> usize {
     std::fs::read_dir(folder).expect("/proc").count()
 }

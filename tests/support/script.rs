@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::c::tests;
 use crate::case::Case;
-use crate::process::{command, succeed};
+use crate::process::{command, run_as_case};
 use crate::settings::home;
 
 /// A script, named from `tests/`. It may run make and Cargo as the user would.
@@ -26,7 +26,7 @@ pub fn cases(script: &'static str, group: &str, arguments: &[&str]) -> Vec<Case>
             [&[check], arguments].concat().into_iter().map(Into::into).collect();
         // Cargo needs the real home folder. The key still goes to the case's own configuration folder.
         let users_home = home();
-        let test = move || succeed(start(script).args(&arguments).env("HOME", &users_home));
+        let test = move || run_as_case(start(script).args(&arguments).env("HOME", &users_home));
         // A check picks its own transports, so it runs once. Some compile the crates.
         Case::new(format!("{group}::{check}"), test)
             .only_on("shm")
