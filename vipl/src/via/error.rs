@@ -277,7 +277,7 @@ pub enum ErrorCode {
 impl fmt::Display for ErrorCode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::PostDescriptor => "a descriptor is not aligned to 64 bytes, or not in the region named for it, or that region has another protection tag",
+            Self::PostDescriptor => "a descriptor could not be posted; the log says why",
             Self::ConnectionLost => "the connection is lost",
             Self::RecvQueueEmpty => "a message was dropped because no receive was posted",
             Self::ViOverrun => "a work queue is full",

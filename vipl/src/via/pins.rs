@@ -8,9 +8,10 @@ use rustc_hash::FxHashMap;
 
 use super::attributes::Access;
 use super::descriptor::{ALIGNMENT, CheckedDescriptor, DescriptorAddress};
+use super::error::is_new_warning;
 use super::handle::Handle;
 use super::path::Path;
-use super::region::{self, MemHandle};
+use super::region::{self, MemHandle, Region};
 use crate::os::span::Span;
 
 /// Stands for the region of a descriptor that the safe API made, and vouches for.
@@ -122,6 +123,38 @@ impl Pins {
         path: Path,
     ) -> Option<CheckedDescriptor> {
         self.descriptor_bounds(region, path)?.descriptor(address, segments)
+    }
+
+    /// Says why a descriptor that is being posted may not be touched, and logs that. Only the first
+    /// descriptor with each cause is a warning, since a program may post thousands.
+    #[cold]
+    pub(crate) fn report_misplaced(&self, address: DescriptorAddress, handle: MemHandle) -> String {
+        const NO_REGION: &str = "its memory handle names no registered region";
+        let cause_in = |region: &mut Region| {
+            if region.retired {
+                NO_REGION
+            } else if region.nic != self.nic {
+                "its region belongs to another NIC handle"
+            } else if region.access_for(self.nic, self.ptag).is_none() {
+                "its region has another protection tag"
+            } else if region.span.contains(address.extent(0)) {
+                "its segments run past the end of its region"
+            } else {
+                "it lies outside the region that its memory handle names"
+            }
+        };
+        let cause = if address.0.is_multiple_of(ALIGNMENT) {
+            region::with(handle, cause_in).unwrap_or(NO_REGION)
+        } else {
+            "it is not aligned to 64 bytes"
+        };
+        let text = format!("the descriptor at {:#x} cannot be posted: {cause}", address.0);
+        if is_new_warning(cause) {
+            tracing::warn!(target: "vipl::error", "{text}");
+        } else {
+            tracing::info!(target: "vipl::error", "{text}");
+        }
+        text
     }
 
     fn find(&mut self, handle: MemHandle) -> Option<Pin> {

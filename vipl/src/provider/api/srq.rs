@@ -11,7 +11,7 @@ use crate::provider::srq::{LowWaterHandler, Srq};
 use crate::provider::vi::{Vi, with_vi};
 use crate::via::attributes::WorkQueue;
 use crate::via::descriptor::DescriptorAddress;
-use crate::via::error::{Error, ErrorCode, Result};
+use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::limits::{MAX_CQS, MAX_QUEUE_DEPTH};
 use crate::via::path::Path;
@@ -57,8 +57,10 @@ pub(crate) unsafe fn srq_post_in(
         )));
     }
     heap::reserve(&mut srq.descriptors).map_err(Error::memory)?;
-    let (posted, _) = admit(&mut srq.pins, descriptor, region, WorkQueue::Recv, Path::General)
-        .ok_or_else(|| Error::parameter(ErrorCode::PostDescriptor.to_string()).logged())?;
+    let admitted = admit(&mut srq.pins, descriptor, region, WorkQueue::Recv, Path::General);
+    let Some((posted, _)) = admitted else {
+        return Err(Error::parameter(srq.pins.report_misplaced(descriptor, region as MemHandle)));
+    };
     srq.descriptors.push_back(posted);
     let mut next = srq.next_to_serve();
     drop(srq);

@@ -52,7 +52,8 @@ impl ErrorQueue {
     #[cold]
     pub(crate) fn push(&self, report: ErrorReport) {
         let is_loss = report.code == ErrorCode::ConnectionLost;
-        if !is_loss {
+        // These two have been logged with their causes.
+        if !is_loss && report.code != ErrorCode::PostDescriptor {
             warn_once!(target: "vipl::error", "{}", report.code);
         }
         let mut reports = self.0.lock();

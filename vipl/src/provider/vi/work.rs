@@ -16,6 +16,7 @@ use crate::via::limits::MAX_QUEUE_DEPTH;
 use crate::via::path::Path;
 use crate::via::pins::TRUSTED;
 use crate::via::queue::Posted;
+use crate::via::region::MemHandle;
 use crate::via::status::{Operation, Status};
 
 // A queue's room doubles, so one that has room is below its limit.
@@ -170,6 +171,9 @@ impl Vi {
             return Err(Error::resource(format!(
                 "the queue already holds {MAX_QUEUE_DEPTH} descriptors"
             )));
+        }
+        if code == ErrorCode::PostDescriptor {
+            self.endpoint.pins.report_misplaced(address, region as MemHandle);
         }
         let operation = if queue == WorkQueue::Send { Operation::Send } else { Operation::Receive };
         self.endpoint.raise(code, operation, Some(address));
