@@ -9,7 +9,7 @@ mod session;
 mod stat;
 mod table;
 
-use std::io::ErrorKind;
+use std::io;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -46,30 +46,26 @@ enum Command {
     },
 }
 
-fn main() -> ExitCode {
-    let Arguments { command, json } = Arguments::parse();
-    let result = vipl::stderr_log::install().map_err(Into::into).and_then(|()| match command {
+fn run(Arguments { command, json }: Arguments) -> Result<()> {
+    vipl::stderr_log::install()?;
+    match command {
         Command::Info => info::run(json),
         Command::Ping(ping) => ping.run(json),
         Command::Perf(perf) => perf.run(json),
         Command::Stat { pids } => stat::run(&pids, json),
-    });
-    interrupt::obey();
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        // Whoever read our output has seen enough.
-        Err(error)
-            if error
-                .downcast_ref::<std::io::Error>()
-                .is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            if !vipl::stderr_log::has_warned(&error.to_string()) {
-                eprintln!("vipl: {error}");
-            }
-            ExitCode::FAILURE
-        }
     }
+}
+
+fn main() -> ExitCode {
+    let result = run(Arguments::parse());
+    interrupt::obey();
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // A reader such as `head` closes our output once it has seen enough.
+    if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    if !vipl::stderr_log::has_warned(&error.to_string()) {
+        eprintln!("vipl: {error}");
+    }
+    ExitCode::FAILURE
 }

@@ -129,7 +129,8 @@ impl Ends {
         let device = self.device.as_deref().unwrap_or(if is_alone { "lo" } else { "nic0" });
         let nic = Nic::open(device)?;
         if self.listen {
-            return responder::serve(&nic, &self.name, self.once, self.parent).map(|()| None);
+            responder::serve(&nic, &self.name, self.once, self.parent)?;
+            return Ok(None);
         }
         let (session, pid) = (Session::new(&nic)?, std::process::id().to_string());
         let (mut peer, address) = match &self.host {
@@ -184,7 +185,7 @@ impl Latency {
 }
 
 impl Initiator {
-    /// Runs one round, and says how long it took. Each round is told, answered, run and closed.
+    /// Runs one round, and says how long it took. The two ends trade its plan before and after it.
     fn round(&mut self, count: u64, times: &mut Histogram<u64>) -> Result<Duration> {
         self.plan = Plan { first: self.plan.numbers().end, count, ..self.plan };
         let (session, plan) = (&mut self.session, &self.plan);
@@ -202,31 +203,33 @@ impl Initiator {
                 }
                 session.post(plan, number, remote)?;
             }
-            (0..plan.window().min(count))
-                .try_for_each(|_| session.reap(plan, WorkQueue::Send, expected))?;
+            for _ in 0..plan.window().min(count) {
+                session.reap(plan, WorkQueue::Send, expected)?;
+            }
         } else {
             let mut before = started;
             for number in plan.numbers() {
                 session.post(plan, number, remote)?;
                 session.reap(plan, WorkQueue::Send, expected)?;
                 match plan.operation {
-                    Operation::Send => session
-                        .post_recv(plan)
-                        .and_then(|()| session.reap(plan, WorkQueue::Recv, Some(number)))?,
+                    Operation::Send => {
+                        session.post_recv(plan)?;
+                        session.reap(plan, WorkQueue::Recv, Some(number))?;
+                    }
                     Operation::Write => session.watch(plan, number)?,
                     Operation::Read => {}
                 }
                 let now = Instant::now();
-                times.saturating_record(
-                    (now - std::mem::replace(&mut before, now)).as_nanos() as u64
-                );
+                times.saturating_record((now - before).as_nanos() as u64);
+                before = now;
             }
         }
         if plan.operation == Operation::Read || (plan.operation == Operation::Write && plan.stream)
         {
             session.tell(plan)?;
         }
-        hear(session).map(|_| started.elapsed())
+        hear(session)?;
+        Ok(started.elapsed())
     }
 
     /// Gives the time of each transfer, and transfers per second.
@@ -278,22 +281,24 @@ impl Ping {
         // Checked first, and then timed without the cost of that.
         initiator.measure(LARGE, true, true)?;
         let bandwidth = initiator.measure(LARGE, true, false)?.1 * LARGE as f64 / 1e9;
-        let (transport, peer) = (
-            initiator.transport(),
-            initiator.session.vi.peer().map(|peer| peer.host().to_string()).unwrap_or_default(),
-        );
+        let transport = initiator.transport();
+        let peer = initiator.session.vi.peer().map(|it| it.host().to_string()).unwrap_or_default();
         drop(initiator);
+        if as_json {
+            return Ok(table::json(&json!({
+                "peer": peer,
+                "transport": transport,
+                "data": "intact",
+                "latency_us": latency.to_json(),
+                "bandwidth_gb_per_s": bandwidth,
+            }))?);
+        }
         let [min, median, p99, _] = latency.0;
-        Ok(match as_json {
-            true => table::json(
-                &json!({"peer": peer, "transport": transport, "data": "intact", "latency_us": latency.to_json(), "bandwidth_gb_per_s": bandwidth}),
-            ),
-            false => table::line(format!(
-                "peer       {peer}\ntransport  {transport}\ndata       intact\n\
-                 latency    {median:.2} us one way, for 8 bytes (minimum {min:.2}, 99th percentile {p99:.2})\n\
-                 bandwidth  {bandwidth:.2} GB/s, in messages of 1 MiB"
-            )),
-        }?)
+        Ok(table::line(format!(
+            "peer       {peer}\ntransport  {transport}\ndata       intact\n\
+             latency    {median:.2} us one way, for 8 bytes (minimum {min:.2}, 99th percentile {p99:.2})\n\
+             bandwidth  {bandwidth:.2} GB/s, in messages of 1 MiB"
+        ))?)
     }
 }
 
@@ -310,11 +315,7 @@ impl Perf {
             return Ok(());
         };
         let (transport, bar) = (initiator.transport(), initiator.bar.clone());
-        let operation = self
-            .op
-            .to_possible_value()
-            .map(|value| value.get_name().to_owned())
-            .unwrap_or_default();
+        let operation = self.op.to_possible_value().expect("none is hidden").get_name().to_owned();
         let print = |text: String| if as_json { Ok(()) } else { bar.suspend(|| table::line(text)) };
         print(format!(
             "{operation} by {transport}, {}{}",
@@ -327,18 +328,31 @@ impl Perf {
                 .concat(),
         )?;
         let mut rows = Vec::new();
-        let swept = self.sizes.iter().try_for_each(|&size| -> Result<()> {
-            let (latency, (_, rate)) = (initiator.latency(size, self.check)?, initiator.measure(size, true, self.check)?);
+        let mut measure_size = |size| -> Result<()> {
+            let latency = initiator.latency(size, self.check)?;
+            let (_, rate) = initiator.measure(size, true, self.check)?;
             let bandwidth = rate * size as f64 / 1e9;
-            rows.push(json!({"bytes": size, "latency_us": latency.to_json(), "bandwidth_gb_per_s": bandwidth, "per_second": rate.round()}));
-            Ok(print(format!("{size:>11}{}{bandwidth:>11.3}{rate:>11.0}", latency.0.map(|time| format!("{time:>11.2}")).concat()))?)
-        });
+            rows.push(json!({
+                "bytes": size,
+                "latency_us": latency.to_json(),
+                "bandwidth_gb_per_s": bandwidth,
+                "per_second": rate.round(),
+            }));
+            let times = latency.0.map(|time| format!("{time:>11.2}")).concat();
+            Ok(print(format!("{size:>11}{times}{bandwidth:>11.3}{rate:>11.0}"))?)
+        };
+        // After a failure, the JSON still has the sizes that were measured.
+        let swept = self.sizes.iter().try_for_each(|&size| measure_size(size));
         drop(initiator);
         if as_json {
-            let (blocking, checked) = (self.ends.blocking, self.check);
-            table::json(
-                &json!({"operation": operation, "transport": transport, "blocking": blocking, "checked": checked, "complete": swept.is_ok(), "sizes": rows}),
-            )?;
+            table::json(&json!({
+                "operation": operation,
+                "transport": transport,
+                "blocking": self.ends.blocking,
+                "checked": self.check,
+                "complete": swept.is_ok(),
+                "sizes": rows,
+            }))?;
         }
         swept
     }

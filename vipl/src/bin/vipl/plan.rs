@@ -56,10 +56,10 @@ impl Plan {
             region,
         };
         let least = if operation == Operation::Write { 8 } else { 0 };
-        ((least..=vipl::limits::MAX_TRANSFER_SIZE).contains(&size)
+        let is_valid = (least..=vipl::limits::MAX_TRANSFER_SIZE).contains(&size)
             && first != 0
-            && first.checked_add(count).is_some())
-        .then_some(plan)
+            && first.checked_add(count).is_some();
+        if is_valid { Some(plan) } else { None }
     }
 
     pub fn numbers(&self) -> std::ops::Range<u64> {
@@ -85,7 +85,9 @@ impl Plan {
     pub fn fill(&self, bytes: &mut [u8], number: u64) {
         if self.check {
             let (words, rest) = bytes.as_chunks_mut();
-            words.iter_mut().zip(0..).for_each(|(word, index)| *word = pattern(number, index));
+            for (word, index) in words.iter_mut().zip(0..) {
+                *word = pattern(number, index);
+            }
             rest.fill(number as u8);
         }
         if let (Operation::Write, Some(last)) = (self.operation, bytes.last_chunk_mut()) {
@@ -95,23 +97,22 @@ impl Plan {
 
     #[inline]
     pub fn verify(&self, bytes: &[u8], number: u64) -> Result<(), String> {
-        let is_intact = || {
-            let (words, rest) = bytes
-                [..self.size - if self.operation == Operation::Write { 8 } else { 0 }]
-                .as_chunks();
-            let tail_fits =
-                self.operation == Operation::Write || rest.iter().all(|&byte| byte == number as u8);
-            words
-                .iter()
-                .zip(0..)
-                .fold(tail_fits, |same, (word, index)| same & (*word == pattern(number, index)))
-        };
-        match bytes.len() == self.size && (!self.check || is_intact()) {
-            true => Ok(()),
-            false => {
-                Err(format!("the data of transfer {number}, of {} bytes, is wrong", self.size))
-            }
+        if bytes.len() != self.size || (self.check && !self.is_intact(bytes, number)) {
+            return Err(format!("the data of transfer {number}, of {} bytes, is wrong", self.size));
         }
+        Ok(())
+    }
+
+    fn is_intact(&self, bytes: &[u8], number: u64) -> bool {
+        // A write ends in its number, which has been checked by the wait for it.
+        let is_write = self.operation == Operation::Write;
+        let (words, rest) = bytes[..self.size - if is_write { 8 } else { 0 }].as_chunks();
+        let mut is_intact = is_write || rest.iter().all(|&byte| byte == number as u8);
+        // With no early exit, the compiler can vectorise the loop.
+        for (word, index) in words.iter().zip(0..) {
+            is_intact &= *word == pattern(number, index);
+        }
+        is_intact
     }
 }
 

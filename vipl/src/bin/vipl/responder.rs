@@ -1,6 +1,6 @@
 //! The listening end of `vipl ping` and `vipl perf`.
 
-use vipl::{Nic, WorkQueue};
+use vipl::{Nic, Request, WorkQueue};
 
 use crate::Result;
 use crate::interrupt::{self, CHECK_PERIOD};
@@ -20,17 +20,20 @@ pub fn serve(nic: &Nic, name: &str, once: bool, parent: Option<u32>) -> Result<(
         }
         let Some(request) = in_time(listener.wait(CHECK_PERIOD))? else { continue };
         let (mut session, peer) = (Session::new(nic)?, request.peer().host().ip());
-        let served =
-            request.accept(&session.vi).map_err(Into::into).and_then(|()| respond(&mut session));
+        let served = respond(request, &mut session);
+        if once || parent.is_some() {
+            return served;
+        }
+        interrupt::check()?;
         match served {
-            _ if once || parent.is_some() => return served,
             Ok(()) => eprintln!("served {peer}"),
-            Err(error) => interrupt::check().map(|()| eprintln!("vipl: {peer}: {error}"))?,
+            Err(error) => eprintln!("vipl: {peer}: {error}"),
         }
     }
 }
 
-fn respond(session: &mut Session) -> Result<()> {
+fn respond(request: Request, session: &mut Session) -> Result<()> {
+    request.accept(&session.vi)?;
     while let Some(plan) = session.hear()? {
         session.prepare(&plan)?;
         match plan.operation {
@@ -60,7 +63,9 @@ fn respond(session: &mut Session) -> Result<()> {
 }
 
 fn echo_or_sink(session: &mut Session, plan: &Plan) -> Result<()> {
-    (0..plan.window().min(plan.count)).try_for_each(|_| session.post_recv(plan))?;
+    for _ in 0..plan.window().min(plan.count) {
+        session.post_recv(plan)?;
+    }
     session.tell(plan)?;
     for number in plan.numbers() {
         session.reap(plan, WorkQueue::Recv, Some(number))?;

@@ -26,12 +26,12 @@ pub struct Session {
 
 impl Session {
     pub fn new(nic: &Nic) -> Result<Self> {
-        let (vi, region) =
-            (nic.vi().access(Access::READ_WRITE).create()?, nic.region(8, Access::READ_WRITE)?);
+        let vi = nic.vi().access(Access::READ_WRITE).create()?;
+        let region = nic.region(8, Access::READ_WRITE)?;
         Ok(Self { nic: nic.clone(), vi, region, spare: Vec::new(), scratch: Vec::new() })
     }
 
-    /// A signal ends the attempt. It cannot be made in short pieces, as a slow host needs it whole.
+    /// A second thread ends the attempt at a signal. Many short attempts would never reach a slow host.
     pub fn connect(&self, address: &Address) -> vipl::Result<()> {
         let (vi, (ended, has_ended)) = (&self.vi, mpsc::channel::<()>());
         std::thread::scope(|scope| {
@@ -70,7 +70,7 @@ impl Session {
 
     /// `None` if the connection has ended.
     pub fn hear(&mut self) -> Result<Option<Plan>> {
-        // In a round whose work all finishes at once, no wait gets to look.
+        // `next` looks for a signal only while it waits, and in a quick round it never waits.
         interrupt::check()?;
         self.vi.post_recv(self.nic.buffer(Plan::LEN)?)?;
         match self.next(WorkQueue::Recv, true) {
@@ -132,7 +132,9 @@ impl Session {
     #[inline]
     pub fn reap(&mut self, plan: &Plan, queue: WorkQueue, expected: Option<u64>) -> Result<()> {
         let buffer = self.next(queue, plan.blocking)?.into_buffer();
-        expected.map_or(Ok(()), |number| plan.verify(&buffer, number))?;
+        if let Some(number) = expected {
+            plan.verify(&buffer, number)?;
+        }
         self.spare.push(buffer);
         Ok(())
     }
@@ -145,7 +147,9 @@ impl Session {
             }
             if spins.is_multiple_of(1 << 16) || plan.blocking {
                 interrupt::check()?;
-                (self.vi.state() == ViState::Connected).then_some(()).ok_or(LOST)?;
+                if self.vi.state() != ViState::Connected {
+                    return Err(LOST.into());
+                }
                 std::thread::yield_now();
             }
         }
@@ -164,9 +168,10 @@ impl Session {
     }
 }
 
-/// Turns a time-out into `None`.
+/// Turns a timeout into `None`.
 pub fn in_time<T>(result: vipl::Result<T>) -> vipl::Result<Option<T>> {
-    result
-        .map(Some)
-        .or_else(|error| if error.kind() == ErrorKind::Timeout { Ok(None) } else { Err(error) })
+    match result {
+        Err(error) if error.kind() == ErrorKind::Timeout => Ok(None),
+        result => result.map(Some),
+    }
 }

@@ -16,13 +16,9 @@ pub fn rows<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> io::
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
     });
-    rows.iter().try_for_each(|row| {
-        line(
-            row.iter()
-                .zip(widths)
-                .map(|(cell, width)| format!("  {cell:width$}"))
-                .collect::<String>()
-                .trim_end(),
-        )
-    })
+    for row in rows {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}"));
+        line(cells.collect::<String>().trim_end())?;
+    }
+    Ok(())
 }
