@@ -27,7 +27,7 @@ endif
 comma := ,
 RPATH := $(if $(filter /usr/lib% /lib%,$(LIBDIR)),, -Wl$(comma)-rpath$(comma)$${libdir})
 
-.PHONY: all build install uninstall stage deb test test-hosts test-guest test-families test-rails test-nic test-package test-release test-toolchains tsan asan soak fuzz bench clean
+.PHONY: all build install uninstall stage deb test test-encrypted test-hosts test-guest test-families test-rails test-nic test-package test-release test-toolchains tsan asan soak fuzz bench clean
 
 all: build $(OUT)/libvipl.a
 
@@ -90,6 +90,10 @@ CARGO_TEST := TEST_VIPL_PREFIX=$(STAGE) $(CARGO) test --locked --workspace --fea
 test: stage
 	$(if $(CASES),$(if $(SUITE),,$(error name the suite of those cases, as in: make test SUITE=conformance CASES=rdma)))
 	$(CARGO_TEST) $(SUITE:%=--test %) -- $(CASES)
+
+# On one host, TCP is encrypted only on demand.
+test-encrypted: stage
+	VIPL_ENCRYPT=always TEST_VIPL_TRANSPORTS=tcp $(CARGO_TEST) --test conformance --test rust-api -- $(CASES)
 
 test-hosts: stage
 	tests/hosts/run $(STAGE)

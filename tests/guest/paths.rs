@@ -228,7 +228,7 @@ fn demanded_verbs_fails_clearly() {
             |peer| {
                 let nic = Nic::beside(peer);
                 assert_eq!(nic.ask(nic.vi(DELIVERY), b"", b"server").0, VIP_NOT_REACHABLE);
-                assert!(last_error().contains("verbs does not work"), "{}", last_error());
+                assert!(last_error().contains("no RDMA path works"), "{}", last_error());
             },
             |peer| {
                 let nic = Nic::beside(peer);

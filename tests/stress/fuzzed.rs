@@ -9,6 +9,7 @@ pub fn hold(seed: u64) {
     let properties = [
         ("handshake", vipl::fuzzing::handshake as fn(&[u8]) -> usize, 80),
         ("frames", vipl::fuzzing::frames, 400),
+        ("sealed", vipl::fuzzing::sealed, 80),
         ("ring", vipl::fuzzing::ring, 800),
     ];
     for (name, property, longest) in properties {

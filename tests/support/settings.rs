@@ -50,7 +50,9 @@ pub fn transport() -> String {
 /// Settles the environment of one test. The port is its own for as long as the result lives.
 pub fn isolate(transport: &str, home: &Path) -> UnixListener {
     for (name, _) in std::env::vars_os() {
-        let kept = ["VIPL_LOG", "VIPL_ZERO_COPY", "VIPL_RAILS"].iter().any(|kept| name == *kept);
+        let kept = ["VIPL_LOG", "VIPL_ZERO_COPY", "VIPL_RAILS", "VIPL_ENCRYPT"]
+            .iter()
+            .any(|kept| name == *kept);
         if name.as_encoded_bytes().starts_with(b"VIPL_") && !kept {
             unset(name);
         }

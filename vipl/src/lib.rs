@@ -98,6 +98,7 @@ pub use crate::via::attributes::{
     Access, Reliability, Transport, ViAttributes, ViState, WorkQueue,
 };
 pub use crate::via::close_reason::CloseReason;
+pub use crate::via::encrypt::Encrypt;
 pub use crate::via::error::{Error, ErrorCode, ErrorKind, Result};
 pub use crate::via::limits;
 pub use crate::via::status::{Fault, Operation};

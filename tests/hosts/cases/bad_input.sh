@@ -82,9 +82,12 @@ case_server_that_reflects() {
     run client h1 actor connect-gives h2 s 20000 VIP_NOT_REACHABLE
 }
 
-# spoiled_at OFFSET: in the first record of the second of two connections.
+# spoiled_at OFFSET: in the first record of the second of two connections. They are plain, or the
+# change would be caught before the parser.
 spoiled_at() {
     hosts 3
+    set_on h1 VIPL_ENCRYPT=never
+    set_on h2 VIPL_ENCRYPT=never
     start server h2 actor listen s serve s serve s lost use 0 connected trade
     hear server listening
     start relay h3 wire relay 10.0.0.2 "$(default_port)" "$1"

@@ -1,25 +1,25 @@
 //! An incoming request, from the moment that it reaches a binding until it is connected or over.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use tracing::{Span, debug, debug_span};
 
-use super::answer::{Answer, Answered, Taker};
+use super::accepting::{Accepting, Allowance, Failure, Taker};
 use super::backlog::{Backlog, ConnectRequest};
 use super::context::{Context, Provoked};
 use super::descriptors::Permit;
-use super::handshake::{AuthenticatedRequest, ServerEvent, ServerHandshake};
+use super::handshake::message::{Foreign, HostAddress, ONLY_UNENCRYPTED, Packet, Refusal, kind};
+use super::handshake::{AuthenticatedRequest, ServerEvent, ServerHandshake, Unproven};
 use super::id::Id;
-use super::message::{Attributes, Packet, Refusal, kind};
 use super::request::{Connection, Peer, Session};
 use super::socket::{Family, HandshakeSocket};
 use super::tuning::{AUTHENTICATION, HOLD};
-use crate::os;
 use crate::os::socket::Socket;
-use crate::transport::shm::Side;
-use crate::via::attributes::{Transports, ViAttributes};
-use crate::via::error::Error;
+use crate::transport::setup::{Medium, Role, TRANSPORTS};
+use crate::via::attributes::ViAttributes;
+use crate::via::error::{Error, warn_once};
 
 pub(super) struct Incoming {
     id: Id,
@@ -27,11 +27,11 @@ pub(super) struct Incoming {
     owner: Id,
     socket: HandshakeSocket,
     handshake: ServerHandshake,
-    stage: Stage,
+    stage: IncomingStage,
     span: Span,
 }
 
-enum Stage {
+enum IncomingStage {
     /// The first packet will show whether this is a client, a handoff or a rival. The kernel
     /// vouches for it, so it may take its time.
     Greeted,
@@ -41,16 +41,18 @@ enum Stage {
     /// There is no waiter for it yet.
     Held {
         request: AuthenticatedRequest,
+        allowance: Allowance,
         until: Instant,
     },
     /// The program has it, or can take it from the backlog.
     Offered {
         request: AuthenticatedRequest,
+        allowance: Allowance,
         backlog: Arc<Backlog>,
     },
-    Answering {
+    Accepting {
         request: AuthenticatedRequest,
-        answer: Box<Answer>,
+        accepting: Box<Accepting>,
     },
 }
 
@@ -70,9 +72,9 @@ pub(super) enum Step {
 
 const HANG_UP: Step = Step::Refuse(Refusal::Retry, None);
 
-impl From<Answered> for Step {
-    fn from(answered: Answered) -> Self {
-        match answered {
+impl From<Result<(), Failure>> for Step {
+    fn from(advanced: Result<(), Failure>) -> Self {
+        match advanced {
             Ok(()) => Self::Pending,
             Err((refusal, error)) => Self::Refuse(refusal, error),
         }
@@ -89,14 +91,16 @@ impl Incoming {
     ) -> Result<Option<Self>, Error> {
         let socket = HandshakeSocket::new(socket, Family::Unix, permit, &cx.poller, id)
             .map_err(|error| Error::system("take a connection", &error))?;
-        let is_there = socket.write(&Packet::bare(kind::GREETING)).is_ok();
-        Ok(is_there.then(|| Self::new(id, owner, socket)))
+        if socket.write(&Packet::bare(kind::GREETING)).is_err() {
+            return Ok(None);
+        }
+        Ok(Some(Self::new(id, owner, socket)))
     }
 
     /// For a socket that has been greeted.
     pub(super) fn new(id: Id, owner: Id, socket: HandshakeSocket) -> Self {
         let (handshake, span) = (ServerHandshake::local(), debug_span!("incoming", id));
-        Self { id, owner, socket, handshake, stage: Stage::Greeted, span }
+        Self { id, owner, socket, handshake, stage: IncomingStage::Greeted, span }
     }
 
     pub(super) fn owner(&self) -> Id {
@@ -122,16 +126,17 @@ impl Incoming {
 
     pub(super) fn request(&self) -> Option<&AuthenticatedRequest> {
         match &self.stage {
-            Stage::Greeted | Stage::Challenged { .. } => None,
-            Stage::Held { request, .. }
-            | Stage::Offered { request, .. }
-            | Stage::Answering { request, .. } => Some(request),
+            IncomingStage::Greeted | IncomingStage::Challenged { .. } => None,
+            IncomingStage::Held { request, .. }
+            | IncomingStage::Offered { request, .. }
+            | IncomingStage::Accepting { request, .. } => Some(request),
         }
     }
 
     /// The attempt that is accepting it.
     pub(super) fn taker(&self) -> Option<&Taker> {
-        if let Stage::Answering { answer, .. } = &self.stage { Some(answer.taker()) } else { None }
+        let IncomingStage::Accepting { accepting, .. } = &self.stage else { return None };
+        Some(&accepting.taker)
     }
 
     pub(super) fn advance(&mut self, cx: &mut Context) -> Step {
@@ -143,21 +148,22 @@ impl Incoming {
             Ok(None) => {}
         }
         match &mut self.stage {
-            Stage::Challenged { until } if cx.now >= *until => HANG_UP,
-            Stage::Held { until, .. } if cx.now >= *until => Step::HoldIsOver,
-            Stage::Challenged { until } | Stage::Held { until, .. } => {
+            IncomingStage::Challenged { until } if cx.now >= *until => HANG_UP,
+            IncomingStage::Held { until, .. } if cx.now >= *until => Step::HoldIsOver,
+            IncomingStage::Challenged { until } | IncomingStage::Held { until, .. } => {
                 cx.timers.set(self.id, *until);
                 Step::Pending
             }
-            Stage::Answering { answer, .. } => {
-                answer.advance(cx, &self.socket, &mut self.handshake).into()
+            IncomingStage::Accepting { accepting, .. } if accepting.is_overdue(cx.now) => HANG_UP,
+            IncomingStage::Accepting { accepting, .. } => {
+                accepting.advance(cx, &self.socket, &mut self.handshake, None).into()
             }
-            Stage::Greeted | Stage::Offered { .. } => Step::Pending,
+            IncomingStage::Greeted | IncomingStage::Offered { .. } => Step::Pending,
         }
     }
 
     fn on_packet(&mut self, cx: &mut Context, packet: &Packet) -> Step {
-        if matches!(self.stage, Stage::Greeted) && packet.check().is_ok() {
+        if matches!(self.stage, IncomingStage::Greeted) && packet.check().is_ok() {
             match packet.kind {
                 kind::RIVAL => return Step::Rival,
                 kind::PREAMBLE => {
@@ -174,61 +180,73 @@ impl Incoming {
         }
         match (self.handshake.receive(packet), &mut self.stage) {
             (ServerEvent::Requested(request), _) => self.on_request(cx, request),
-            (ServerEvent::Countered(address), Stage::Answering { answer, .. }) => {
-                answer.on_counter(cx, &self.socket, &mut self.handshake, address).into()
+            (ServerEvent::Answered(answer), IncomingStage::Accepting { accepting, .. }) => {
+                accepting.advance(cx, &self.socket, &mut self.handshake, Some(&answer)).into()
             }
             (ServerEvent::Confirmed, _) => Step::Confirmed,
-            (ServerEvent::WrongKey, _) => {
-                let from = self.socket().peer_address().map(|from| format!(" from {}", from.ip()));
-                let (from, cure) = (from.unwrap_or_default(), cx.key_cure());
-                cx.warn_provoked(
-                    Provoked::Key,
-                    format!("a client{from} was refused for its key; {cure}"),
-                );
-                Step::Refuse(Refusal::WrongKey, None)
+            (ServerEvent::Foreign(Foreign::Altered), _) => {
+                let client = self.describe_client();
+                let text = format!("the handshake of {client} was changed on its way, or replayed");
+                cx.warn_provoked(Provoked::Key, text);
+                HANG_UP
             }
-            (ServerEvent::Countered(_) | ServerEvent::Foreign(_), _) => HANG_UP,
+            (ServerEvent::Answered(_) | ServerEvent::Foreign(_), _) => HANG_UP,
+        }
+    }
+
+    fn describe_client(&self) -> String {
+        match self.socket().peer_address() {
+            Some(from) => format!("a client from {}", from.ip()),
+            None => "a client".into(),
         }
     }
 
     /// The socket is a TCP connection whose preamble has been read.
     pub(super) fn challenge(&mut self, cx: &mut Context, preamble: &Packet) -> Step {
-        if !cx.config.settings.transports.has_network() || cx.network_transports().is_err() {
+        if !cx.config.settings.transports.has_network()
+            || cx.transports.network(Role::Acceptor, cx.now).is_err()
+        {
             return Step::Refuse(Refusal::NoTransport, None);
         }
         if cx.key.is_loading() {
             return Step::Refuse(Refusal::Retry, None);
         }
-        let (Some(key), Ok(nonce)) = (cx.key.loaded(), os::random()) else {
-            return Step::Refuse(Refusal::WrongKey, None);
+        let Some(key) = cx.key.loaded() else { return Step::Refuse(Refusal::WrongKey, None) };
+        let (handshake, challenge) = match ServerHandshake::remote(key, preamble) {
+            Ok(started) => started,
+            Err(Unproven::WrongKey) => {
+                let (client, cure) = (self.describe_client(), cx.key_cure());
+                let text = format!("{client} was refused for its key; {cure}");
+                cx.warn_provoked(Provoked::Key, text);
+                return Step::Refuse(Refusal::WrongKey, None);
+            }
+            Err(Unproven::Failed(error)) => {
+                warn_once!("no session key can be agreed with a client: {error}");
+                return Step::Refuse(Refusal::NoResources, None);
+            }
         };
-        let (handshake, challenge) = ServerHandshake::remote(key, preamble, nonce);
         let until = cx.now + AUTHENTICATION;
-        (self.handshake, self.stage) = (handshake, Stage::Challenged { until });
+        (self.handshake, self.stage) = (handshake, IncomingStage::Challenged { until });
         cx.timers.set(self.id, until);
         debug!(parent: &self.span, "challenged");
         self.socket.write(&challenge).map_or(HANG_UP, |()| Step::Challenged)
     }
 
     fn on_request(&mut self, cx: &mut Context, mut request: AuthenticatedRequest) -> Step {
-        let ours = cx.config.settings.transports;
-        if self.socket.family() == Family::Tcp {
-            let usable = cx.network_transports().unwrap_or(Transports(0));
-            request.transports = request.transports.shared_with(usable);
-            if !request.transports.has_network() {
-                return Step::Refuse(Refusal::NoTransport, None);
-            }
-        } else if !cx.can_use_shm(Side::Acceptor) {
-            let has_network = ours.shared_with(request.transports).has_network();
-            return Step::Refuse(
-                if has_network { Refusal::UseNetwork } else { Refusal::NoTransport },
-                None,
-            );
-        }
+        let seen = self.socket().peer_address();
+        let allowance = match (self.socket.family(), seen) {
+            (Family::Unix, _) => local_allowance(cx, &request),
+            (Family::Tcp, Some(seen)) => network_allowance(cx, &request, seen),
+            (Family::Tcp, None) => return HANG_UP,
+        };
+        let allowance = match allowance {
+            Ok(allowance) => allowance,
+            Err(refusal) => return Step::Refuse(refusal, None),
+        };
         // A loopback address means nothing here if the client is on another host, and a link-local
         // one nothing without our zone for it.
         let stated = request.from.host;
-        if let Some(mut seen) = self.socket().peer_address()
+        if let Some(mut seen) = seen
             && (stated.ip().is_loopback()
                 || stated.is_ipv4() != cx.config.host.is_ipv4()
                 || stated.ip() == seen.ip())
@@ -239,36 +257,40 @@ impl Incoming {
         debug!(from = %request.from, family = ?self.socket.family(), "authenticated");
         let until = cx.now + HOLD.min(request.hold);
         cx.timers.set(self.id, until);
-        self.stage = Stage::Held { request, until };
+        self.stage = IncomingStage::Held { request, allowance, until };
         Step::Authenticated
     }
 
-    /// It is a client's, so what remains is up to the program.
+    /// The request now waits for the program, and so no longer counts as a handshake under way.
     pub(super) fn await_waiter(&mut self) {
         self.socket.release_permit();
     }
 
     /// Holds it for longer, unless its client wants an answer at once. Says whether it does.
     pub(super) fn extend_hold(&mut self, cx: &mut Context) -> bool {
-        let Stage::Held { request, until } = &mut self.stage else { return false };
+        let IncomingStage::Held { request, until, .. } = &mut self.stage else { return false };
         if request.hold.is_zero() {
             return false;
         }
         *until = cx.now + HOLD;
         cx.timers.set(self.id, *until);
         debug!(parent: &self.span, "held behind earlier requests");
-        self.socket.write(&Packet::bare(kind::QUEUED)).is_ok()
+        self.socket.write(&self.handshake.queue()).is_ok()
     }
 
     /// Says whether the backlog took it.
     pub(super) fn offer(&mut self, cx: &mut Context, backlog: &Arc<Backlog>) -> bool {
-        let Stage::Held { request, .. } = &self.stage else { return true };
+        let IncomingStage::Held { request, allowance, .. } = &self.stage else { return true };
         let (from, attributes) = (request.from.clone(), request.attributes);
         if !backlog.push(ConnectRequest { id: self.id, from, attributes }) {
             return false;
         }
         debug!(parent: &self.span, discriminator = %backlog.discriminator, "offered to a waiter");
-        self.stage = Stage::Offered { request: request.clone(), backlog: backlog.clone() };
+        self.stage = IncomingStage::Offered {
+            request: request.clone(),
+            allowance: *allowance,
+            backlog: backlog.clone(),
+        };
         cx.timers.cancel(self.id);
         self.say_taken();
         true
@@ -282,17 +304,22 @@ impl Incoming {
     pub(super) fn accept(&mut self, cx: &mut Context, taker: Taker) -> Step {
         let _span = self.span.clone().entered();
         debug!(vi = %taker.vi, "accepting");
-        let Some(request) = self.request().cloned() else { return HANG_UP };
-        let mut answer = Box::new(Answer::new(self.id, taker, &request, cx));
-        let step = answer.start(cx, &self.socket, &mut self.handshake).into();
-        self.stage = Stage::Answering { request, answer };
+        let (IncomingStage::Held { request, allowance, .. }
+        | IncomingStage::Offered { request, allowance, .. }) = &self.stage
+        else {
+            return HANG_UP;
+        };
+        let mut accepting = Box::new(Accepting::new(self.id, taker, *allowance, cx.now));
+        let step = accepting.advance(cx, &self.socket, &mut self.handshake, None).into();
+        self.stage = IncomingStage::Accepting { request: request.clone(), accepting };
         step
     }
 
     /// After `Step::Confirmed`.
-    pub(super) fn into_connection(self, cx: &mut Context) -> Option<(Taker, Connection)> {
-        let Stage::Answering { request, answer } = self.stage else { return None };
-        let (taker, pipe) = answer.into_parts()?;
+    pub(super) fn into_connection(self) -> Option<(Taker, Connection)> {
+        let IncomingStage::Accepting { request, accepting } = self.stage else { return None };
+        let taker = accepting.taker;
+        let (terms, negotiation) = accepting.into_agreed()?;
         let mut route = self.socket.raw().peer_address().unwrap_or(request.from.host);
         route.set_port(request.from.host.port());
         let peer = Peer {
@@ -300,28 +327,64 @@ impl Incoming {
             route,
             attributes: request.attributes,
             session: Session { token: request.resume_token, was_client: false },
+            is_encrypted: terms.encrypts_data(),
         };
-        let has_rails = cx.extension.both_have_rails(&request.extension);
-        let transport = pipe.transport();
-        cx.check_rails(transport);
-        let pipe = self.socket.into_pipe(pipe, taker.vi.0, &cx.verbs, has_rails);
-        Some((taker, Connection { pipe, transport, peer }))
+        let ciphers = self.handshake.into_ciphers();
+        let pipe = self.socket.into_pipe(taker.vi, terms, negotiation, ciphers);
+        Some((taker, Connection { pipe, transport: terms.transport, peer }))
     }
 
     /// Tells a peer that its attributes are not `ours`.
-    pub(super) fn refuse_mismatch(&self, ours: &ViAttributes) {
-        let packet = Packet::new(kind::REFUSAL, Refusal::Mismatch as u8, &Attributes::new(ours));
-        let _ = self.socket.write(&packet);
+    pub(super) fn refuse_mismatch(&mut self, ours: &ViAttributes) {
+        if let Some(packet) = self.handshake.refuse(Refusal::Mismatch, Some(ours)) {
+            let _ = self.socket.write(&packet);
+        }
     }
 
-    pub(super) fn refuse(self, refusal: Refusal) {
+    pub(super) fn refuse(mut self, refusal: Refusal) {
         debug!(parent: &self.span, ?refusal, "ended");
-        // After an accept the client reads no more packets, and only a hang-up is in order.
-        if !self.is_committed() {
-            let _ = self.socket.write(&refusal.packet());
+        if let Some(packet) = self.handshake.refuse(refusal, None) {
+            let _ = self.socket.write(&packet);
         }
-        if let Stage::Offered { backlog, .. } = &self.stage {
+        if let IncomingStage::Offered { backlog, .. } = &self.stage {
             backlog.withdraw(self.id);
         }
     }
+}
+
+/// What both ends allow a request that has come over a Unix socket.
+fn local_allowance(cx: &mut Context, request: &AuthenticatedRequest) -> Result<Allowance, Refusal> {
+    let transports = cx.transports.local(Role::Acceptor, cx.now).shared_with(request.transports);
+    let may_use_network =
+        cx.config.settings.transports.shared_with(request.transports).has_network();
+    if transports.is_empty() {
+        return Err(if may_use_network { Refusal::UseNetwork } else { Refusal::NoTransport });
+    }
+    Ok(Allowance { transports, encrypts: false, may_use_network })
+}
+
+/// What both ends allow a request that has come over TCP, from the address `seen`.
+fn network_allowance(
+    cx: &mut Context,
+    request: &AuthenticatedRequest,
+    seen: SocketAddr,
+) -> Result<Allowance, Refusal> {
+    let usable = cx.transports.network(Role::Acceptor, cx.now).or(Err(Refusal::NoTransport))?;
+    let mut transports = usable.shared_with(request.transports);
+    if transports.is_empty() {
+        return Err(Refusal::NoTransport);
+    }
+    // Somebody on the path can change what we see, but not what the client has said under its key.
+    let leaves_host = request.same_host_socket != HostAddress::new(seen) || !cx.is_this_host(seen);
+    let encrypt = cx.config.settings.encrypt.stricter(request.encrypt);
+    if !encrypt.allows_fabric(leaves_host) {
+        for kind in TRANSPORTS.iter().filter(|kind| kind.medium == Medium::Fabric) {
+            transports = transports.without(kind.transport);
+        }
+        if transports.is_empty() {
+            warn_once!("a request was refused, as {ONLY_UNENCRYPTED}");
+            return Err(Refusal::OnlyUnencrypted);
+        }
+    }
+    Ok(Allowance { transports, encrypts: encrypt.encrypts_tcp(leaves_host), may_use_network: true })
 }

@@ -45,13 +45,19 @@ impl Key {
         Self { mac, origin: KeyOrigin::Code }
     }
 
-    pub(crate) fn mac(&self) -> Hmac<Sha256> {
-        self.mac.clone()
+    /// The pre-shared key of the Noise handshake.
+    pub(crate) fn preshared(&self) -> [u8; 32] {
+        self.derive("noise")
     }
 
-    /// For people to compare. No handshake signs this text, as each starts with a packet.
+    /// What is derived for one purpose shows nothing of the secret, or of another purpose's bytes.
+    fn derive(&self, purpose: &str) -> [u8; 32] {
+        self.mac.clone().chain_update(purpose).finalize().into_bytes().into()
+    }
+
+    /// For people to compare.
     pub(crate) fn fingerprint(&self) -> String {
-        hex(&self.mac().chain_update("fingerprint").finalize().into_bytes()[..4])
+        hex(&self.derive("fingerprint")[..4])
     }
 
     /// How to mend it, if a peer has another key.

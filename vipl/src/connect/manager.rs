@@ -12,16 +12,16 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 use tracing::debug;
 
+use super::accepting::Taker;
 use super::address::{Address, Discriminator};
-use super::answer::Taker;
 use super::backlog::Backlog;
 use super::context::Context;
 use super::descriptors::Permit;
 use super::device::DeviceConfig;
+use super::handshake::message::Refusal;
 use super::id::{Id, new_id};
 use super::incoming::{Incoming, Step};
 use super::key::Key;
-use super::message::Refusal;
 use super::outgoing::attempt::Outgoing;
 use super::outgoing::connector::{Connectors, PortEvent};
 use super::rendezvous::binding::Binding;
@@ -48,7 +48,7 @@ pub(crate) struct ConnectionManager {
     gateway: Gateway,
     awaiting_port: Vec<PortWaiter>,
     pub(crate) outcomes: Vec<Outcome>,
-    /// VIs for which an RDMA device has something.
+    /// VIs for which a transport has reported work.
     pub(crate) troubled: Vec<Token>,
 }
 
@@ -61,7 +61,7 @@ enum PortWaiter {
 impl ConnectionManager {
     pub(crate) fn new(config: DeviceConfig, poller: Arc<Poller>) -> Self {
         Self {
-            cx: Context::new(config, poller, [(); 3].map(|()| new_id())),
+            cx: Context::new(config, poller),
             outgoing: FxHashMap::default(),
             peer_requests: FxHashMap::default(),
             connectors: Connectors::default(),
@@ -126,9 +126,11 @@ impl ConnectionManager {
         } else if let Some(events) = self.gateway.advance(&mut self.cx, id) {
             self.on_gateway_events(events);
         } else {
-            self.cx.verbs.on_event(id, &mut self.troubled);
-            let probes = self.troubled.extract_if(.., |token| !Handle::is_one(*token));
-            probes.for_each(|attempt| self.cx.wake(attempt));
+            self.cx.transports.on_event(id, &mut self.troubled);
+            let attempts = self.troubled.extract_if(.., |token| !Handle::is_one(*token));
+            for attempt in attempts {
+                self.cx.wake(attempt);
+            }
         }
     }
 
@@ -388,8 +390,7 @@ impl ConnectionManager {
             }
             Step::Confirmed => {
                 let span = incoming.span().clone();
-                let connected =
-                    self.remove_incoming(id).and_then(|it| it.into_connection(&mut self.cx));
+                let connected = self.remove_incoming(id).and_then(Incoming::into_connection);
                 if let Some((taker, connection)) = connected {
                     span.in_scope(|| self.end_accept(taker, Ok(connection)));
                 }
@@ -494,7 +495,7 @@ fn gave_up() -> Error {
 fn log_outcome(Outcome { vi, result, .. }: &Outcome) {
     match result {
         Ok(Connection { transport, peer, .. }) => {
-            debug!(%vi, peer = %peer.address, %transport, "connected")
+            debug!(%vi, peer = %peer.address, %transport, encrypted = peer.is_encrypted, "connected")
         }
         Err(error) => debug!(%vi, %error, "failed"),
     }

@@ -3,15 +3,13 @@
 //! Start at `manager`. It owns the attempts of a device, `outgoing` and `incoming`, and passes
 //! requests between them and the sockets of `rendezvous`. Each runs a `handshake`.
 
+mod accepting;
 pub(crate) mod address;
-mod answer;
 pub(crate) mod backlog;
 mod context;
 mod descriptors;
 pub(crate) mod device;
 pub(crate) mod handshake;
-#[cfg(test)]
-mod handshake_tests;
 pub(crate) mod hosts;
 pub(crate) mod id;
 mod incoming;
@@ -19,7 +17,6 @@ pub(crate) mod key;
 mod key_loader;
 mod launcher;
 pub(crate) mod manager;
-pub(crate) mod message;
 pub(crate) mod names;
 mod outgoing;
 #[cfg(test)]
@@ -28,4 +25,5 @@ mod rendezvous;
 pub(crate) mod request;
 mod socket;
 mod timers;
+mod transports;
 mod tuning;

@@ -43,6 +43,7 @@ impl End {
             rails: None,
             overrides: Overrides { key: Some(Secret([7; 16].into())), ..Overrides::default() },
             transports,
+            encrypt: Default::default(),
             device: None,
             port: host.port(),
             key_file: None,

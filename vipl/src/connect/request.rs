@@ -82,6 +82,8 @@ pub(crate) struct Peer {
     pub(crate) route: SocketAddr,
     pub(crate) attributes: ViAttributes,
     pub(crate) session: Session,
+    /// Whether the data travels encrypted.
+    pub(crate) is_encrypted: bool,
 }
 
 pub(crate) struct Outcome {

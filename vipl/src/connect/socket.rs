@@ -1,25 +1,26 @@
 //! A socket while it carries the handshake, and the pipe that it becomes.
 
 use std::io;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::descriptors::Permit;
-use super::message::{PREFIX, Packet};
+use super::handshake::Terms;
+use super::handshake::message::{PREFIX, Packet};
 use crate::os::fork::Fd;
 use crate::os::poller::{Poller, READABLE, Token, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::transport::AnyPipe;
-use crate::transport::shm::{Rings, ShmPipe, Side};
-use crate::transport::tcp::TcpPipe;
-use crate::transport::verbs::{Candidate, Verbs};
-use crate::via::attributes::Transport;
+use crate::transport::cipher::Ciphers;
+use crate::transport::setup::{Attempt, Connected, Negotiation};
+use crate::via::handle::Handle;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Family {
-    /// The kernel vouches for the other end, and descriptors can be passed.
+    /// The kernel vouches for the other end, and fds can be passed.
     Unix,
     Tcp,
 }
@@ -30,15 +31,8 @@ pub(super) struct HandshakeSocket {
     permit: Option<Permit>,
     packet: Box<Packet>,
     filled: usize,
-    /// The descriptor that came with the last packet.
+    /// The fd that came with the last packet.
     enclosed: Option<Fd>,
-}
-
-/// What a connection will run on.
-pub(super) enum PendingPipe {
-    Shm(Rings, Side),
-    Tcp,
-    Verbs(Box<Candidate>),
 }
 
 impl HandshakeSocket {
@@ -72,7 +66,8 @@ impl HandshakeSocket {
         self.socket.rename(token, READABLE);
     }
 
-    /// What remains is up to a program, and needs no descriptor that the connection will not keep.
+    /// Stops counting as a handshake under way. What is left waits for a program, and opens no fd
+    /// that the connection will not keep.
     pub(super) fn release_permit(&mut self) {
         self.permit = None;
     }
@@ -103,9 +98,9 @@ impl HandshakeSocket {
         Ok(Some(*self.packet))
     }
 
-    /// The descriptor of the last packet. The kernel drops one for which the process has no room.
-    pub(super) fn take_enclosed(&mut self) -> io::Result<Fd> {
-        self.enclosed.take().ok_or_else(|| io::Error::from_raw_os_error(libc::EMFILE))
+    /// The fd that came with the last packet.
+    pub(super) fn take_enclosed(&mut self) -> Option<Fd> {
+        self.enclosed.take()
     }
 
     /// Puts the TCP connection that came with the last packet in the place of this socket.
@@ -114,7 +109,9 @@ impl HandshakeSocket {
         poller: &Arc<Poller>,
         token: Token,
     ) -> io::Result<()> {
-        let socket = Socket::from(self.take_enclosed()?);
+        // The kernel drops a passed fd for which the process has no room.
+        let socket = self.enclosed.take().ok_or(io::Error::from_raw_os_error(libc::EMFILE))?;
+        let socket = Socket::from(socket);
         *self = Self::new(socket, Family::Tcp, self.permit.take(), poller, token)?;
         Ok(())
     }
@@ -128,37 +125,35 @@ impl HandshakeSocket {
         whole(self.socket.send_with(packet.as_bytes(), enclosed)?)
     }
 
+    /// Describes the connection that is being set up to a transport.
+    pub(super) fn attempt(&self, token: Token, has_fallback: bool) -> Attempt {
+        let (local, remote) = match self.family {
+            Family::Unix => (None, None),
+            Family::Tcp => (self.socket.local_ip(), self.socket.peer_address().map(|it| it.ip())),
+        };
+        let none = IpAddr::from(Ipv4Addr::UNSPECIFIED);
+        Attempt {
+            local: local.unwrap_or(none),
+            remote: remote.unwrap_or(none),
+            token,
+            has_fallback,
+        }
+    }
+
     /// From here on, the socket's events are the VI's.
     pub(super) fn into_pipe(
         mut self,
-        pipe: PendingPipe,
-        vi: Token,
-        verbs: &Verbs,
-        has_rails: bool,
+        vi: Handle,
+        terms: Terms,
+        negotiation: Box<dyn Negotiation>,
+        ciphers: Option<Ciphers>,
     ) -> AnyPipe {
-        self.pass_to(vi);
-        match pipe {
-            PendingPipe::Shm(rings, side) => {
-                AnyPipe::Shm(Box::new(ShmPipe::new(rings, self.socket, side)))
-            }
-            PendingPipe::Tcp => AnyPipe::Tcp(Box::new(TcpPipe::new(self.socket))),
-            PendingPipe::Verbs(candidate) => {
-                AnyPipe::Verbs(verbs.pipe(*candidate, self.socket, vi, has_rails))
-            }
-        }
+        self.pass_to(vi.0);
+        let ciphers = if terms.encrypts { ciphers } else { None };
+        negotiation.into_pipe(Connected { socket: self.socket, vi: vi.0, ciphers })
     }
 }
 
 fn whole(count: usize) -> io::Result<()> {
     if count == size_of::<Packet>() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
-}
-
-impl PendingPipe {
-    pub(super) fn transport(&self) -> Transport {
-        match self {
-            Self::Shm(..) => Transport::Shm,
-            Self::Tcp => Transport::Tcp,
-            Self::Verbs(_) => Transport::Verbs,
-        }
-    }
 }

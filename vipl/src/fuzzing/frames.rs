@@ -158,7 +158,7 @@ pub fn frames(input: &[u8]) -> usize {
     });
     let poller = Poller::new().expect("an epoll instance");
     let socket = Watched::new(Arc::new(ours), &poller, 1).expect("it can be watched");
-    let mut link = Link::new(AnyPipe::Tcp(Box::new(TcpPipe::new(socket))));
+    let mut link = Link::new(AnyPipe::Network(Box::new(TcpPipe::new(socket, None))));
 
     let (mut unsent, mut now, mut successes) = (Vec::new(), Instant::now(), 0);
     while let Some((&[action, size, cut, ref fields @ ..], rest)) = steps.split_first_chunk::<8>()

@@ -4,7 +4,9 @@
 mod frames;
 mod handshake;
 mod ring;
+mod sealed;
 
 pub use self::frames::frames;
 pub use self::handshake::handshake;
 pub use self::ring::ring;
+pub use self::sealed::sealed;

@@ -32,6 +32,9 @@ impl fmt::Display for End {
                 "the peer answers, but our data does not reach it; check the MTU of the hosts and the switches between"
             }
             Self::Lost(Failure::Malformed) => "the peer broke the protocol",
+            Self::Lost(Failure::Tampered) => {
+                "its data was changed on the way; check the network between the hosts"
+            }
             Self::Lost(Failure::Device) => "the RDMA device failed",
             Self::Lost(Failure::BadBuffer) => {
                 "a buffer on this side is unmapped or protected; keep registered memory mapped while it is in use"

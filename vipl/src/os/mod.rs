@@ -35,6 +35,7 @@ pub(crate) mod thread;
 pub(crate) mod unwind;
 #[cfg(feature = "verbs")]
 mod userfault;
+pub(crate) mod wiped;
 
 use std::io;
 

@@ -1,13 +1,8 @@
 //! The seam for direct access: transfers between the two programs' memory that bypass the pipe.
 
-use std::net::IpAddr;
-
-use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
-use super::pipe::{Batched, Pipe, RailReport};
-use crate::os::park::Deadline;
-use crate::os::poller::Token;
 use crate::os::span::Span;
 use crate::via::atomic::Atomic;
 use crate::via::attributes::Access;
@@ -62,15 +57,6 @@ pub(crate) trait KeyExchange: DirectAccess {
 
     /// The receive that the peer was granted has finished.
     fn revoke_receive(&mut self);
-}
-
-/// A pipe over an RDMA device. It is a trait, since a build may have no such transport.
-pub(crate) trait RdmaPipe: Pipe + Batched + KeyExchange {
-    /// Its callers are polling, so it needs no event until it is armed again.
-    fn disarm(&mut self);
-
-    /// None, unless it may have several.
-    fn rails(&self) -> Vec<RailReport>;
 }
 
 /// VIs for which this is the same give their peers the same access to every region.
@@ -146,57 +132,4 @@ pub(crate) enum Direct {
     /// All of a write but its last word, which a frame must then bring.
     BodyStarted,
     Done,
-}
-
-/// Where a queue pair is, and what it can do. Connection set-up carries it between the two ends.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, Unaligned,
-)]
-#[repr(C)]
-pub(crate) struct VerbsAddress {
-    pub(crate) gid: [u8; 16],
-    /// 0 stands for "no queue pair".
-    pub(crate) queue_pair: U32,
-    pub(crate) lid: U32,
-    pub(crate) mtu: u8,
-    pub(crate) reads: u8,
-    pub(crate) is_ethernet: u8,
-    pub(crate) needs_global_header: u8,
-    /// In a counter-proposal: how many more ports the requester could try.
-    pub(crate) other_ports: u8,
-    /// How many messages it has room for, and how long each may be.
-    pub(crate) credits: u8,
-    pub(crate) message_size: U16,
-    pub(crate) partition: U16,
-    /// The sequence number of its first packet.
-    pub(crate) psn: U32,
-    pub(crate) longest_message: U32,
-}
-
-impl VerbsAddress {
-    /// Whether it is on the network that the first `prefix` bits of `gid` name.
-    #[cfg(feature = "verbs")]
-    pub(crate) fn is_beside(&self, gid: [u8; 16], prefix: u32) -> bool {
-        (u128::from_be_bytes(self.gid) ^ u128::from_be_bytes(gid)).leading_zeros() >= prefix
-    }
-}
-
-/// What the verbs transport is told of a connection that is being set up.
-#[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
-pub(crate) struct VerbsAttempt {
-    /// The addresses of its socket.
-    pub(crate) local: IpAddr,
-    pub(crate) remote: IpAddr,
-    /// Reported when its probe has more to do.
-    pub(crate) token: Token,
-    pub(crate) allows_tcp: bool,
-}
-
-#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
-pub(crate) enum Probed {
-    /// Ask again when the attempt's token is reported, or at that time.
-    Pending(Deadline),
-    Works,
-    Fails(String),
 }

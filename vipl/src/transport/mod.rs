@@ -1,19 +1,24 @@
 //! Transports. Each is an ordered pipe, and where it can, direct access to the peer's memory.
 //! A transport enforces the grants that it is given, and knows no other rule of VIA.
+//!
+//! To add one, give it a directory and a name in `Transport`, implement the traits of `setup` and
+//! [`NetworkPipe`], and list it in `setup::TRANSPORTS`.
 
+pub(crate) mod cipher;
 mod direct;
 mod pipe;
 mod record;
+pub(crate) mod setup;
 pub(crate) mod shm;
 pub(crate) mod tcp;
-#[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
-pub(crate) mod verbs;
+#[cfg(feature = "verbs")]
+mod verbs;
 
 use std::ops::{Deref, DerefMut};
 
 pub(crate) use self::direct::{
-    Direct, DirectAccess, Grant, KeyExchange, Opcode, Probed, Protection, PublishedGrants,
-    RdmaPipe, RemoteKey, Transfer, VerbsAddress, VerbsAttempt,
+    Direct, DirectAccess, Grant, KeyExchange, Opcode, Protection, PublishedGrants, RemoteKey,
+    Transfer,
 };
 pub use self::pipe::RailReport;
 pub(crate) use self::pipe::{
@@ -24,47 +29,67 @@ pub(crate) use self::record::Found;
 pub(crate) use self::shm::{await_active_copies, await_peer};
 use crate::os::pipe_socket::PipeSocket;
 
-/// A pipe of any transport, and the one place that says which has what capability.
+/// A pipe to a peer that may be on another host. Its further capabilities default to absent.
+pub(crate) trait NetworkPipe: Pipe + Batched {
+    /// Its callers are polling, so it needs no event until it is armed again.
+    fn disarm(&mut self) {}
+
+    /// Its paths, if it may have several.
+    fn rails(&self) -> Vec<RailReport> {
+        Vec::new()
+    }
+
+    /// The socket that is readable when the armed pipe has input.
+    fn socket(&mut self) -> Option<&mut PipeSocket> {
+        None
+    }
+
+    fn caller_wakeup(&mut self) -> Option<&mut dyn CallerWakeup> {
+        None
+    }
+
+    fn key_exchange(&mut self) -> Option<&mut dyn KeyExchange> {
+        None
+    }
+}
+
+/// A pipe of any transport, and its capabilities. Shared memory has a static type, as a dynamic call
+/// would cost a good part of a short message's time.
 pub(crate) enum AnyPipe {
     Shm(Box<shm::ShmPipe>),
-    Tcp(Box<tcp::TcpPipe>),
-    Verbs(Box<dyn RdmaPipe>),
+    Network(Box<dyn NetworkPipe>),
 }
 
 impl AnyPipe {
-    /// Its callers are polling. TCP stays armed until its next event.
+    /// Its callers are polling, so it needs no event until it is armed again.
     pub(crate) fn disarm(&mut self) {
         match self {
             Self::Shm(pipe) => pipe.disarm(),
-            Self::Verbs(pipe) => pipe.disarm(),
-            Self::Tcp(_) => {}
+            Self::Network(pipe) => pipe.disarm(),
         }
     }
 
-    /// None, unless it may have several.
+    /// Its paths, if it may have several.
     pub(crate) fn rails(&self) -> Vec<RailReport> {
         match self {
             Self::Shm(_) => Vec::new(),
-            Self::Tcp(pipe) => pipe.rails(),
-            Self::Verbs(pipe) => pipe.rails(),
+            Self::Network(pipe) => pipe.rails(),
         }
     }
 
-    /// The type is static, as a dynamic call would cost a good part of a short message.
     #[inline(always)]
     pub(crate) fn inline(&mut self) -> Option<&mut (impl InlinePipe + PublishedGrants + use<>)> {
         match self {
             Self::Shm(pipe) => Some(&mut **pipe),
-            Self::Tcp(_) | Self::Verbs(_) => None,
+            Self::Network(_) => None,
         }
     }
 
     #[inline]
     pub(crate) fn batched(&mut self) -> Option<&mut dyn Batched> {
         match self {
-            Self::Tcp(pipe) => Some(&mut **pipe),
-            Self::Verbs(pipe) => Some(&mut **pipe),
             Self::Shm(_) => None,
+            Self::Network(pipe) => Some(&mut **pipe),
         }
     }
 
@@ -72,7 +97,7 @@ impl AnyPipe {
     pub(crate) fn selective_wakeup(&mut self) -> Option<&mut dyn SelectiveWakeup> {
         match self {
             Self::Shm(pipe) => Some(&mut **pipe),
-            Self::Tcp(_) | Self::Verbs(_) => None,
+            Self::Network(_) => None,
         }
     }
 
@@ -80,16 +105,14 @@ impl AnyPipe {
     pub(crate) fn socket(&mut self) -> Option<&mut PipeSocket> {
         match self {
             Self::Shm(pipe) => Some(&mut pipe.watched),
-            Self::Tcp(pipe) => Some(&mut pipe.socket),
-            Self::Verbs(_) => None,
+            Self::Network(pipe) => pipe.socket(),
         }
     }
 
     pub(crate) fn caller_wakeup(&mut self) -> Option<&mut dyn CallerWakeup> {
         match self {
             Self::Shm(pipe) => Some(&mut **pipe),
-            Self::Tcp(pipe) => Some(&mut **pipe),
-            Self::Verbs(_) => None,
+            Self::Network(pipe) => pipe.caller_wakeup(),
         }
     }
 
@@ -97,8 +120,7 @@ impl AnyPipe {
     pub(crate) fn direct(&mut self) -> Option<&mut dyn DirectAccess> {
         match self {
             Self::Shm(pipe) => Some(&mut **pipe),
-            Self::Verbs(pipe) => Some(&mut **pipe),
-            Self::Tcp(_) => None,
+            Self::Network(pipe) => Some(pipe.key_exchange()?),
         }
     }
 
@@ -106,15 +128,15 @@ impl AnyPipe {
     pub(crate) fn published_grants(&mut self) -> Option<&mut dyn PublishedGrants> {
         match self {
             Self::Shm(pipe) => Some(&mut **pipe),
-            Self::Tcp(_) | Self::Verbs(_) => None,
+            Self::Network(_) => None,
         }
     }
 
     #[inline]
     pub(crate) fn key_exchange(&mut self) -> Option<&mut dyn KeyExchange> {
         match self {
-            Self::Verbs(pipe) => Some(&mut **pipe),
-            Self::Shm(_) | Self::Tcp(_) => None,
+            Self::Shm(_) => None,
+            Self::Network(pipe) => pipe.key_exchange(),
         }
     }
 }
@@ -126,8 +148,7 @@ impl Deref for AnyPipe {
     fn deref(&self) -> &Self::Target {
         match self {
             Self::Shm(pipe) => &**pipe,
-            Self::Tcp(pipe) => &**pipe,
-            Self::Verbs(pipe) => &**pipe,
+            Self::Network(pipe) => &**pipe,
         }
     }
 }
@@ -137,8 +158,7 @@ impl DerefMut for AnyPipe {
     fn deref_mut(&mut self) -> &mut Self::Target {
         match self {
             Self::Shm(pipe) => &mut **pipe,
-            Self::Tcp(pipe) => &mut **pipe,
-            Self::Verbs(pipe) => &mut **pipe,
+            Self::Network(pipe) => &mut **pipe,
         }
     }
 }

@@ -23,6 +23,8 @@ pub(crate) enum Failure {
     /// The peer is heard, and our packets do not reach it.
     Undelivered,
     Malformed,
+    /// Encrypted bytes were changed on their way.
+    Tampered,
     Device,
     /// This side has no memory.
     OutOfMemory,

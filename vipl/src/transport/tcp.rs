@@ -1,15 +1,21 @@
 //! TCP: each record goes behind its length, and bulk bytes go as they are. Records are staged and
-//! read ahead, so that one system call moves many. Bulk bytes go straight to and from their buffers.
+//! read ahead, so that one system call moves many. Bulk bytes go straight to and from their buffers,
+//! unless the connection is encrypted.
 
+pub(crate) mod encryption;
 pub(crate) mod multipath;
+pub(super) mod setup;
 mod watch;
 
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::encryption::{Encryption, LONGEST_PLAINTEXT};
 use self::multipath::Multipath;
 use self::watch::{CHECK_EVERY, DeliveryWatch, Sample};
+use super::NetworkPipe;
+use super::cipher::Ciphers;
 use super::pipe::{
     Batched, CallerWakeup, Failure, Interest, Pipe, RailReport, RecordFlags, WaitSource,
 };
@@ -26,7 +32,9 @@ const STAGING: usize = 24 << 10;
 const READ_AHEAD: usize = 24 << 10;
 
 pub(crate) struct TcpPipe {
-    pub(super) socket: PipeSocket,
+    socket: PipeSocket,
+    /// With it, every count of bytes here is of plaintext.
+    encryption: Option<Encryption>,
     /// What the poller waits for, and what a sleeping caller does in its place.
     interest: EpollFlags,
     lent: EpollFlags,
@@ -53,16 +61,26 @@ pub(crate) struct TcpPipe {
 }
 
 impl TcpPipe {
-    pub(crate) fn new(socket: Watched<Arc<Socket>>) -> Self {
+    pub(crate) fn new(socket: Watched<Arc<Socket>>, ciphers: Option<Ciphers>) -> Self {
         socket.watch(QUIET);
         // Now, so that no message of the peer's can find memory short.
-        let buffers = heap::with_capacity(STAGING)
-            .and_then(|staged| Ok((staged, heap::with_capacity(READ_AHEAD)?)));
-        let failure = buffers.is_err().then_some(Failure::OutOfMemory);
-        let (staged, input) = buffers.unwrap_or_default();
+        let allocate = || {
+            let encryption = ciphers.map(Encryption::new).transpose()?;
+            io::Result::Ok((
+                heap::with_capacity(STAGING)?,
+                heap::with_capacity(READ_AHEAD)?,
+                encryption,
+            ))
+        };
+        // A pipe that has failed neither sends nor receives, so it needs no cipher.
+        let ((staged, input, encryption), failure) = match allocate() {
+            Ok(buffers) => (buffers, None),
+            Err(_) => ((Vec::new(), Vec::new(), None), Some(Failure::OutOfMemory)),
+        };
         Self {
             multipath: Multipath::of(&socket),
             socket: PipeSocket::new(socket, QUIET),
+            encryption,
             interest: QUIET,
             lent: EpollFlags::empty(),
             staged,
@@ -79,10 +97,6 @@ impl TcpPipe {
             acknowledged: 0,
             watch: None,
         }
-    }
-
-    pub(super) fn rails(&self) -> Vec<RailReport> {
-        self.multipath.as_ref().map_or_else(Vec::new, |_| multipath::reports(&self.socket))
     }
 
     /// `None` once there is no need to watch.
@@ -106,18 +120,24 @@ impl TcpPipe {
     }
 
     /// Sends what is staged and then `bulk`, and says how much of `bulk` the kernel took.
-    fn send(&mut self, bulk: &[Span]) -> usize {
+    ///
+    /// # Safety
+    /// `bulk` is readable.
+    unsafe fn send(&mut self, bulk: &[Span]) -> usize {
         if self.write_failed {
             return 0;
         }
         self.set_writable_when_sent(false);
-        let sent = if bulk.is_empty() {
-            self.socket.send(&self.staged)
-        } else {
-            self.spans.clear();
-            self.spans.push(Span::of(&self.staged));
-            self.spans.extend(bulk.iter().take(libc::UIO_MAXIOV as usize - 1));
-            self.socket.send_spans(&self.spans)
+        self.spans.clear();
+        self.spans.push(Span::of(&self.staged));
+        self.spans.extend(bulk.iter().take(libc::UIO_MAXIOV as usize - 1));
+        let sent = match &mut self.encryption {
+            // SAFETY: what is staged is ours, and the caller vouches for `bulk`.
+            Some(encryption) => unsafe {
+                encryption.sealer.send(&self.spans, |sealed| self.socket.send(sealed))
+            },
+            None if bulk.is_empty() => self.socket.send(&self.staged),
+            None => self.socket.send_spans(&self.spans),
         };
         let count = sent.unwrap_or_else(|error| {
             self.write_failed = !would_block(&error);
@@ -160,7 +180,14 @@ impl TcpPipe {
         self.spans.extend(bulk);
         self.spans.push(ahead);
         // SAFETY: `ahead` is the vector's spare room, and the caller vouches for `bulk`.
-        let received = unsafe { self.socket.receive_spans(&self.spans) };
+        let received = unsafe {
+            match &mut self.encryption {
+                Some(encryption) => encryption
+                    .opener
+                    .receive(&self.spans, |room| self.socket.receive_spans(&[room])),
+                None => self.socket.receive_spans(&self.spans),
+            }
+        };
         match &received {
             Ok(0) => self.failure = Some(Failure::HungUp),
             Err(error) if !would_block(error) => self.failure = Some(self.cause_of(error)),
@@ -175,6 +202,9 @@ impl TcpPipe {
     }
 
     fn cause_of(&self, error: &io::Error) -> Failure {
+        if error.kind() == io::ErrorKind::InvalidData {
+            return Failure::Tampered;
+        }
         if error.kind() != io::ErrorKind::ConnectionReset {
             return Failure::of_this_side(error).unwrap_or(Failure::Silent);
         }
@@ -220,12 +250,14 @@ impl Pipe for TcpPipe {
     }
 
     unsafe fn write_bulk(&mut self, from: &mut Cursor) {
-        from.advance(self.send(from.rest()));
+        // SAFETY: as the caller promises.
+        from.advance(unsafe { self.send(from.rest()) });
     }
 
     fn flush(&mut self) {
         if !self.staged.is_empty() {
-            self.send(&[]);
+            // SAFETY: there is no bulk.
+            unsafe { self.send(&[]) };
         }
     }
 
@@ -266,7 +298,7 @@ impl Pipe for TcpPipe {
         interest.set(EpollFlags::OUT, (needs_room || departure) && !self.write_failed);
         self.set_interest(interest - self.lent);
         self.emptied = false;
-        self.taken != self.input.len()
+        self.has_read_ahead()
     }
 
     fn on_event(&mut self) {
@@ -314,6 +346,7 @@ impl Pipe for TcpPipe {
 impl Batched for TcpPipe {
     fn has_read_ahead(&mut self) -> bool {
         self.taken != self.input.len()
+            || self.encryption.as_ref().is_some_and(|encryption| encryption.opener.has_input())
     }
 
     fn keeps_time(&self) -> bool {
@@ -332,13 +365,32 @@ impl Batched for TcpPipe {
     /// it has sent and the network drops is covered by the wait in `os::exit`.
     fn departed(&mut self) -> u64 {
         if self.departed != self.accepted {
-            let unsent = match &self.multipath {
+            let mut unsent = match &self.multipath {
                 None => self.socket.unsent(),
                 Some(multipath) => multipath.undeparted(&self.socket),
             };
-            self.departed = self.accepted.saturating_sub(unsent as u64);
+            if unsent != 0 && self.encryption.is_some() {
+                // The peer can use none of a sealed record until it has the whole of it.
+                unsent += LONGEST_PLAINTEXT;
+            }
+            self.departed = self.departed.max(self.accepted.saturating_sub(unsent as u64));
         }
         self.departed
+    }
+}
+
+/// It stays armed until its next event, as disarming would cost a system call.
+impl NetworkPipe for TcpPipe {
+    fn rails(&self) -> Vec<RailReport> {
+        if self.multipath.is_some() { multipath::reports(&self.socket) } else { Vec::new() }
+    }
+
+    fn socket(&mut self) -> Option<&mut PipeSocket> {
+        Some(&mut self.socket)
+    }
+
+    fn caller_wakeup(&mut self) -> Option<&mut dyn CallerWakeup> {
+        Some(self)
     }
 }
 

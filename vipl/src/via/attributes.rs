@@ -91,7 +91,19 @@ impl Transports {
     }
 
     pub(crate) fn has_network(self) -> bool {
-        self.has(Transport::Tcp) || self.has(Transport::Verbs)
+        !self.without(Transport::Shm).is_empty()
+    }
+
+    pub(crate) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub(crate) fn with(self, transport: Transport) -> Self {
+        Self(self.0 | transport as u8)
+    }
+
+    pub(crate) fn without(self, transport: Transport) -> Self {
+        Self(self.0 & !(transport as u8))
     }
 
     pub(crate) fn shared_with(self, other: Self) -> Self {

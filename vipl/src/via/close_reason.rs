@@ -23,6 +23,9 @@ pub enum CloseReason {
     PeerFault(Fault),
     /// The peer sent something that the protocol does not allow.
     ProtocolError,
+    /// Encrypted data was changed, dropped, repeated or reordered on its way from the peer. None of
+    /// that data, and nothing after it, has reached the program.
+    Tampered,
     /// The RDMA device failed or was removed.
     DeviceFailed,
     /// This side had no memory for the connection, or for a message that came before its receive.
@@ -52,6 +55,7 @@ impl fmt::Display for CloseReason {
             Self::ProtocolError => f.write_str("the peer broke the protocol"),
             Self::OutOfMemory => f.write_str("this side has run out of memory"),
             Self::FdClosed => f.write_str("this program has closed the library's file descriptors"),
+            Self::Tampered => f.write_str("the peer's data was changed on its way"),
             Self::DeviceFailed => f.write_str("the RDMA device failed"),
         }
     }

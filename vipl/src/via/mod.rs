@@ -4,6 +4,7 @@ pub(crate) mod atomic;
 pub(crate) mod attributes;
 pub(crate) mod close_reason;
 pub(crate) mod descriptor;
+pub(crate) mod encrypt;
 pub(crate) mod error;
 pub(crate) mod handle;
 pub mod limits;

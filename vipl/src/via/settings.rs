@@ -7,6 +7,7 @@ use std::time::Duration;
 use std::{env, fmt};
 
 use super::attributes::{Transport, Transports};
+use super::encrypt::Encrypt;
 use super::error::{Error, Result, warn_once};
 use super::rails::RailChoice;
 use crate::os;
@@ -30,6 +31,15 @@ pub const SETTINGS: &[Setting] = &[
         default: "shm,tcp,verbs",
         help: "the transports that may be used",
         parse: |settings, value| transports(value).map(|set| settings.transports = set),
+    },
+    Setting {
+        name: "VIPL_ENCRYPT",
+        default: "auto",
+        help: "when TCP is encrypted: auto between hosts, always, or never if the peer says so too",
+        parse: |settings, value| {
+            let named = Encrypt::ALL.into_iter().find(|when| when.to_string() == squeezed(value));
+            named.map(|when| settings.encrypt = when).ok_or("auto, always or never")
+        },
     },
     Setting {
         name: "VIPL_DEVICE",
@@ -165,6 +175,7 @@ impl fmt::Debug for Secret {
 pub(crate) struct Settings {
     pub(crate) overrides: Overrides,
     pub(crate) transports: Transports,
+    pub(crate) encrypt: Encrypt,
     pub(crate) device: Option<String>,
     pub(crate) port: u16,
     pub(crate) key_file: Option<PathBuf>,
@@ -199,6 +210,7 @@ impl Settings {
         let mut settings = Self {
             overrides: overrides.clone(),
             transports: Transports(Transport::ALL.iter().map(|&transport| transport as u8).sum()),
+            encrypt: Encrypt::Auto,
             device: None,
             port: 20_000 + (os::user_id() % 10_000) as u16,
             key_file: None,

@@ -13,8 +13,8 @@ use super::own_binding::{Change, OwnBinding};
 use super::search::{Search, Visibility};
 use crate::connect::context::Context;
 use crate::connect::descriptors::Permit;
+use crate::connect::handshake::message::{Packet, Refusal};
 use crate::connect::id::Id;
-use crate::connect::message::{Packet, Refusal};
 use crate::connect::rendezvous::name::{Whose, attempt_subjects, binding_name};
 use crate::connect::request::{ConnectParams, Connection, Mode};
 use crate::connect::socket::{Family, HandshakeSocket};
@@ -217,7 +217,7 @@ impl Outgoing {
                 self.search.on_port_failure(cx, connectors, &self.params, failure, visibility)?;
                 Step::Pending
             }
-            (_, Stage::Handshaking(exchange)) => exchange.read(cx, &self.params),
+            (_, Stage::Handshaking(exchange)) => exchange.advance(cx),
             _ => Step::Pending,
         };
         if let Some(connection) = self.on_step(cx, connectors, step)? {
@@ -330,9 +330,10 @@ impl Outgoing {
         let (Greeted { socket, packet }, holds) = (greeted, self.search.holds(cx.now));
         debug!("greeted at the port");
         let subjects = self.search.subjects_at_port(cx);
-        let handshake = self.identity.remote_handshake(cx, &self.params, holds, subjects)?;
+        let handshake =
+            self.identity.remote_handshake(cx, socket.raw(), &self.params, holds, subjects)?;
         let mut exchange = Exchange::new(self.id, socket, handshake, cx.now);
-        let step = exchange.on_packet(cx, &self.params, &packet);
+        let step = exchange.on_packet(cx, &packet);
         self.note_socket(cx.now);
         self.stage = Stage::Handshaking(Box::new(exchange));
         Ok(step)
@@ -357,7 +358,7 @@ impl Outgoing {
             Step::Pending => {}
             Step::Queued => self.gives_up_at = cx.now + OVERLOAD_SLACK,
             Step::Request(packet) => self.request(cx, connectors, &packet, family)?,
-            Step::Accepted(acceptance) => match self.confirm(cx, *acceptance) {
+            Step::Accepted(acceptance) => match self.confirm(*acceptance) {
                 Some(connection) => {
                     if family == Family::Tcp {
                         self.search.on_connected(cx, connectors);
@@ -394,12 +395,12 @@ impl Outgoing {
         Ok(())
     }
 
-    fn confirm(&mut self, cx: &mut Context, acceptance: Acceptance) -> Option<Connection> {
+    fn confirm(&mut self, acceptance: Acceptance) -> Option<Connection> {
         let Stage::Handshaking(exchange) = std::mem::replace(&mut self.stage, Stage::Searching)
         else {
             return None;
         };
-        exchange.confirm(cx, &self.params, acceptance, self.identity.resume_token)
+        exchange.confirm(&self.params, acceptance, self.identity.resume_token)
     }
 
     fn on_end(

@@ -7,20 +7,18 @@ use tracing::debug;
 
 use super::obstacle::Obstacle;
 use crate::connect::context::Context;
-use crate::connect::handshake::{ClientEvent, ClientHandshake};
+use crate::connect::handshake::message::{Foreign, Packet, Refusal};
+use crate::connect::handshake::{ClientEvent, ClientHandshake, Terms};
 use crate::connect::id::Id;
-use crate::connect::message::{Extension, Foreign, Packet, Refusal};
 use crate::connect::request::{ConnectParams, Connection, Peer, Session};
-use crate::connect::socket::{Family, HandshakeSocket, PendingPipe};
+use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::HOLD;
 use crate::os::socket::is_out_of_descriptors;
-use crate::transport::VerbsAttempt;
-use crate::transport::shm::{Rings, Side};
-use crate::transport::verbs::Candidate;
+use crate::transport::setup::{Medium, Negotiation, Next, TRANSPORTS, TransportKind};
 use crate::via::attributes::{Transport, ViAttributes};
 use crate::via::error::{Error, warn_once};
 
-/// A live waiter answers within its hold, and this much more.
+/// A live waiter replies within its hold, and half a second more.
 const REPLY: Duration = HOLD.saturating_add(Duration::from_millis(500));
 
 pub(super) struct Exchange {
@@ -28,32 +26,40 @@ pub(super) struct Exchange {
     id: Id,
     socket: HandshakeSocket,
     handshake: ClientHandshake,
-    candidate: Option<Candidate>,
+    trial: Option<Trial>,
     last_heard: Instant,
     is_queued: bool,
 }
 
+/// The transport that the acceptor is trying.
+struct Trial {
+    kind: &'static TransportKind,
+    negotiation: Box<dyn Negotiation>,
+    /// Whether our last answer took the offer up.
+    has_agreed: bool,
+}
+
+/// What the attempt is to do after a step of its exchange.
 pub(super) enum Step {
     Pending,
-    /// The waiter is known to exist, and the request is ready. Answer with `send`.
+    /// The waiter is known to exist, and the request is ready. Reply with `send`.
     Request(Box<Packet>),
     /// The waiter is alive, and busy with earlier requests.
     Queued,
-    /// Answer with `confirm`.
+    /// Reply with `confirm`.
     Accepted(Box<Acceptance>),
     Ended(End),
 }
 
 pub(super) struct Acceptance {
-    pipe: PendingPipe,
-    attributes: ViAttributes,
-    extension: Extension,
+    terms: Terms,
+    negotiation: Box<dyn Negotiation>,
 }
 
 #[derive(Debug)]
 pub(super) enum End {
     HungUp,
-    /// Shared memory will not do for these two ends.
+    /// No local transport works for these two ends.
     UseNetwork,
     Refused(Refusal, Option<ViAttributes>),
     Foreign(Foreign),
@@ -67,7 +73,7 @@ impl Exchange {
         handshake: ClientHandshake,
         now: Instant,
     ) -> Self {
-        Self { id, socket, handshake, candidate: None, last_heard: now, is_queued: false }
+        Self { id, socket, handshake, trial: None, last_heard: now, is_queued: false }
     }
 
     pub(super) fn handshake(&self) -> &ClientHandshake {
@@ -94,23 +100,19 @@ impl Exchange {
         }
     }
 
-    pub(super) fn read(&mut self, cx: &mut Context, params: &ConnectParams) -> Step {
-        if let Some(candidate) = &mut self.candidate {
-            candidate.probe(cx.now);
+    /// Gives the transport its turn, and then reads the socket.
+    pub(super) fn advance(&mut self, cx: &mut Context) -> Step {
+        if let ended @ Step::Ended(_) = self.negotiate(cx, None) {
+            return ended;
         }
         match self.socket.read() {
             Ok(None) => Step::Pending,
-            Ok(Some(packet)) => self.on_packet(cx, params, &packet),
+            Ok(Some(packet)) => self.on_packet(cx, &packet),
             Err(_) => Step::Ended(End::HungUp),
         }
     }
 
-    pub(super) fn on_packet(
-        &mut self,
-        cx: &mut Context,
-        params: &ConnectParams,
-        packet: &Packet,
-    ) -> Step {
+    pub(super) fn on_packet(&mut self, cx: &mut Context, packet: &Packet) -> Step {
         self.last_heard = cx.now;
         match self.handshake.receive(packet) {
             ClientEvent::Send(request) if self.handshake.has_requested() => Step::Request(request),
@@ -123,28 +125,14 @@ impl Exchange {
                 debug!("a waiter has the request");
                 Step::Pending
             }
-            ClientEvent::Proposal(address) => {
-                debug!("verbs is proposed");
-                self.pass_over_candidate(cx);
-                let attempt = VerbsAttempt {
-                    local: self.socket.raw().local_ip().unwrap_or(cx.config.host.ip()),
-                    remote: params.remote.host.ip(),
-                    token: self.id,
-                    allows_tcp: cx.config.settings.transports.has(Transport::Tcp),
-                };
-                let countered = cx.verbs.counter(attempt, &address, cx.now);
-                self.candidate =
-                    countered.inspect_err(|why| warn_once!("verbs cannot be used, as {why}")).ok();
-                let counter =
-                    self.handshake.counter(self.candidate.as_ref().map(Candidate::address));
-                self.send(&counter)
+            ClientEvent::Offered(transport, offer) => {
+                debug!(%transport, "offered");
+                match self.turn_to(cx, transport) {
+                    Ok(()) => self.negotiate(cx, Some(&offer)),
+                    Err(error) => self.decline(transport, &error.to_string()),
+                }
             }
-            ClientEvent::Accepted(transport, attributes, extension) => match self
-                .pipe(cx, transport)
-            {
-                Ok(pipe) => Step::Accepted(Box::new(Acceptance { pipe, attributes, extension })),
-                Err(end) => Step::Ended(end),
-            },
+            ClientEvent::Accepted(terms) => self.on_accept(cx, terms),
             ClientEvent::Refused(Refusal::UseNetwork, _) => Step::Ended(End::UseNetwork),
             ClientEvent::Refused(refusal, theirs) => Step::Ended(End::Refused(refusal, theirs)),
             ClientEvent::Foreign(foreign) => Step::Ended(End::Foreign(foreign)),
@@ -152,67 +140,110 @@ impl Exchange {
     }
 
     pub(super) fn send(&mut self, packet: &Packet) -> Step {
-        self.socket.write(packet).map_or(Step::Ended(End::HungUp), |()| Step::Pending)
-    }
-
-    fn pass_over_candidate(&mut self, cx: &mut Context) {
-        if let Some(candidate) = self.candidate.take() {
-            cx.verbs.on_passed_over(candidate, cx.now);
+        match self.socket.write(packet) {
+            Ok(()) => Step::Pending,
+            Err(_) => Step::Ended(End::HungUp),
         }
     }
 
-    fn pipe(&mut self, cx: &mut Context, transport: Transport) -> Result<PendingPipe, End> {
-        let no_rings = |error: io::Error| {
-            if is_out_of_descriptors(&error) && cx.descriptors.may_recover(cx.now) {
-                End::HungUp
-            } else if cx.gives_way_to_network(&error) {
-                End::UseNetwork
-            } else {
-                End::Failed(Error::system("map shared memory", &error))
+    /// Makes this the transport on trial, unless it is already.
+    fn turn_to(&mut self, cx: &mut Context, transport: Transport) -> io::Result<()> {
+        let kind = TransportKind::of(transport).map_err(io::Error::other)?;
+        if let Some(mut earlier) = self.trial.take_if(|trial| trial.kind.transport != transport) {
+            if earlier.has_agreed {
+                warn_once!(
+                    "{} is used in place of {}, as the path did not pass its probe; the peer's log says why",
+                    kind.title,
+                    earlier.kind.title
+                );
             }
-        };
-        match transport {
-            Transport::Shm => {
-                let rings = self.socket.take_enclosed().and_then(|file| Rings::open(&file));
-                rings.map(|rings| PendingPipe::Shm(rings, Side::Requester)).map_err(no_rings)
-            }
-            Transport::Tcp => {
-                if self.candidate.is_some() {
-                    warn_once!(
-                        "TCP is used in place of verbs, as the path did not pass its probe; the peer's log says why"
-                    );
-                }
-                self.pass_over_candidate(cx);
-                Ok(PendingPipe::Tcp)
-            }
-            Transport::Verbs => {
-                self.candidate.take().map(|it| PendingPipe::Verbs(it.into())).ok_or(End::HungUp)
-            }
+            earlier.negotiation.on_passed_over(cx.now);
         }
+        if self.trial.is_none() {
+            let mut later = TRANSPORTS.iter().skip_while(|it| it.transport != transport).skip(1);
+            let has_fallback = later.any(|it| cx.config.settings.transports.has(it.transport));
+            let attempt = self.socket.attempt(self.id, has_fallback);
+            let setup = cx.transports.setup(transport).ok_or(io::ErrorKind::Unsupported)?;
+            let negotiation = setup.answer(attempt, self.socket.take_enclosed())?;
+            self.trial = Some(Trial { kind, negotiation, has_agreed: false });
+        }
+        Ok(())
+    }
+
+    /// Gives the negotiation a step, and sends its answer if one is due.
+    fn negotiate(&mut self, cx: &mut Context, offer: Option<&[u8]>) -> Step {
+        let Some(trial) = &mut self.trial else { return Step::Pending };
+        match trial.negotiation.step(offer, cx.now) {
+            Next::Send(answer) if self.handshake.owes_answer() => {
+                trial.has_agreed = true;
+                // The negotiation has not yet said what it waits for next.
+                cx.wake(self.id);
+                let answer = self.handshake.answer(&answer);
+                self.send(&answer)
+            }
+            Next::Failed(why) if self.handshake.owes_answer() => {
+                trial.has_agreed = false;
+                let transport = trial.kind.transport;
+                self.decline(transport, &why)
+            }
+            Next::Wait(until) => {
+                cx.timers.set(self.id, until);
+                Step::Pending
+            }
+            // It is the acceptor's turn.
+            Next::Send(_) | Next::Failed(_) | Next::Ready(_) => Step::Pending,
+        }
+    }
+
+    fn decline(&mut self, transport: Transport, why: &str) -> Step {
+        warn_once!("{transport} cannot be used, as {why}");
+        let answer = self.handshake.answer(&[]);
+        self.send(&answer)
+    }
+
+    fn on_accept(&mut self, cx: &mut Context, terms: Terms) -> Step {
+        if let Err(error) = self.turn_to(cx, terms.transport) {
+            return Step::Ended(setup_failure(cx, terms.transport, &error));
+        }
+        if let Some(Trial { mut negotiation, .. }) = self.trial.take()
+            && let Next::Ready(_) = negotiation.step(None, cx.now)
+        {
+            return Step::Accepted(Box::new(Acceptance { terms, negotiation }));
+        }
+        Step::Ended(End::HungUp)
     }
 
     /// `None` if we were so slow that the other end has stopped waiting for us.
     pub(super) fn confirm(
         mut self,
-        cx: &mut Context,
         params: &ConnectParams,
-        Acceptance { pipe, attributes, extension }: Acceptance,
+        Acceptance { terms, negotiation }: Acceptance,
         resume_token: [u8; 16],
     ) -> Option<Connection> {
-        if self.socket.raw().has_hung_up() || self.socket.write(&self.handshake.confirm()).is_err()
-        {
+        let (confirmation, ciphers) = self.handshake.confirm();
+        if self.socket.raw().has_hung_up() || self.socket.write(&confirmation).is_err() {
             return None;
         }
         let peer = Peer {
             address: params.remote.clone(),
             route: params.remote.host,
-            attributes,
+            attributes: terms.attributes,
             session: Session { token: resume_token, was_client: true },
+            is_encrypted: terms.encrypts_data(),
         };
-        let has_rails = cx.extension.both_have_rails(&extension);
-        let transport = pipe.transport();
-        cx.check_rails(transport);
-        let pipe = self.socket.into_pipe(pipe, params.vi.0, &cx.verbs, has_rails);
-        Some(Connection { pipe, transport, peer })
+        let pipe = self.socket.into_pipe(params.vi, terms, negotiation, ciphers);
+        Some(Connection { pipe, transport: terms.transport, peer })
+    }
+}
+
+/// What follows when we cannot set up the transport that the acceptor has accepted on.
+fn setup_failure(cx: &Context, transport: Transport, error: &io::Error) -> End {
+    let Ok(kind) = TransportKind::of(transport) else { return End::Foreign(Foreign::Junk) };
+    if is_out_of_descriptors(error) && cx.descriptors.may_recover(cx.now) {
+        End::HungUp
+    } else if kind.medium == Medium::Host && cx.transports.gives_way_to_network(kind, error) {
+        End::UseNetwork
+    } else {
+        End::Failed(Error::system(&format!("set up {}", kind.title), error))
     }
 }

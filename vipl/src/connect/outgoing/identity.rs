@@ -5,9 +5,13 @@ use std::time::Duration;
 use crate::connect::address::to_ipv6;
 use crate::connect::context::Context;
 use crate::connect::handshake::ClientHandshake;
-use crate::connect::message::{Attributes, Origin, Preamble, Request, Subject};
+use crate::connect::handshake::message::{
+    Attributes, HostAddress, Origin, Preamble, Request, Subject,
+};
 use crate::connect::request::{ConnectParams, Mode};
 use crate::os;
+use crate::os::socket::Socket;
+use crate::transport::setup::Role;
 use crate::via::attributes::Transports;
 use crate::via::error::{Error, Result};
 
@@ -52,7 +56,8 @@ impl Identity {
             tiebreaker: self.tiebreaker.into(),
             resume_token: self.resume_token,
             from: Origin::new(cx.config.host, params.local.as_bytes()),
-            extension: cx.extension,
+            encrypt: cx.config.settings.encrypt as u8,
+            same_host_socket: HostAddress::default(),
         }
     }
 
@@ -68,6 +73,7 @@ impl Identity {
     pub(super) fn remote_handshake(
         &self,
         cx: &mut Context,
+        socket: &Socket,
         params: &ConnectParams,
         holds: Holds,
         subjects: &[Subject],
@@ -75,7 +81,6 @@ impl Identity {
         let names_host = matches!(params.mode, Mode::Peer);
         let mut preamble = Preamble {
             subjects: Default::default(),
-            nonce: random()?,
             hold_ms: milliseconds(holds.at_port).into(),
             names_host: names_host.into(),
             hosts: Default::default(),
@@ -90,9 +95,15 @@ impl Identity {
                 *place = to_ipv6(ip).octets();
             }
         }
-        let transports = cx.network_transports()?;
-        let request = self.request(cx, params, transports, holds);
+        let transports = cx.transports.network(Role::Requester, cx.now)?;
+        let mut request = self.request(cx, params, transports, holds);
+        if socket.peer_address().is_some_and(|peer| cx.is_this_host(peer))
+            && let Some(own) = socket.local_address()
+        {
+            request.same_host_socket = HostAddress::new(own);
+        }
         let key = cx.key.loaded().expect("the port is dialled only once the key is loaded");
-        Ok(ClientHandshake::remote(request, key.clone(), &preamble))
+        ClientHandshake::remote(request, key, &preamble)
+            .map_err(|error| Error::system("get random bytes", &error))
     }
 }

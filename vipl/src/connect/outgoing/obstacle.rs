@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io;
 
 use crate::connect::context::Context;
-use crate::connect::message::{Foreign, Refusal, VERSION};
+use crate::connect::handshake::message::{Foreign, ONLY_UNENCRYPTED, Refusal, VERSION};
 use crate::connect::request::{ConnectParams, Mode};
 use crate::via::attributes::ViAttributes;
 use crate::via::error::{Error, ErrorKind};
@@ -183,6 +183,11 @@ pub(super) fn foreign(params: &ConnectParams, foreign: Foreign) -> Error {
                 "it speaks protocol version {version}, and this library {VERSION}; install the same release at both ends"
             ),
         ),
+        Foreign::Altered => host_failure(
+            params,
+            ErrorKind::NotReachable,
+            "its packets were changed on the way; check the network between the hosts",
+        ),
         Foreign::Junk => host_failure(
             params,
             ErrorKind::NotReachable,
@@ -218,10 +223,11 @@ pub(super) fn refusal(
             ErrorKind::NotReachable,
             "the two ends have no transport in common; check VIPL_TRANSPORTS at both".into(),
         ),
-        Refusal::NoVerbs => (
+        Refusal::NoPath => (
             ErrorKind::NotReachable,
-            "verbs does not work between the two ends, and VIPL_TRANSPORTS forbids tcp".into(),
+            "no RDMA path works between the two ends, and VIPL_TRANSPORTS forbids tcp".into(),
         ),
+        Refusal::OnlyUnencrypted => (ErrorKind::NotReachable, ONLY_UNENCRYPTED.into()),
         Refusal::NoResources => (
             ErrorKind::Resource,
             "it has run out of file descriptors or memory; raise its ulimit -n".into(),

@@ -13,9 +13,9 @@ use super::redial::FailureKind;
 use crate::connect::address::with_zone;
 use crate::connect::context::Context;
 use crate::connect::descriptors::{NotOpened, Purpose};
+use crate::connect::handshake::message::Subject;
 use crate::connect::id::Id;
 use crate::connect::key::IfMissing;
-use crate::connect::message::Subject;
 use crate::connect::rendezvous::name::{Whose, attempt_subjects, binding_name};
 use crate::connect::rendezvous::watch::BindingWatch;
 use crate::connect::request::{ConnectParams, Mode};
@@ -23,7 +23,7 @@ use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::*;
 use crate::os::park::Deadline;
 use crate::os::socket::{Socket, is_exhaustion};
-use crate::transport::shm::Side;
+use crate::transport::setup::Role;
 use crate::via::attributes::Transport;
 use crate::via::error::{Error, ErrorKind, Result};
 
@@ -91,7 +91,7 @@ impl Search {
         let holds = matches!(params.mode, Mode::Client) && !cx.config.settings.strict;
         let hold_until = if holds { now + HOLD } else { now };
         let (mut route, mut port_try) = (Route::Port, PortTry::At(now));
-        if is_local && cx.can_use_shm(Side::Requester) {
+        if is_local && !cx.transports.local(Role::Requester, now).is_empty() {
             route = Route::Local { next_try: now, watch: BindingWatch::default() };
             let time = params.deadline.map_or(HOLD, |at| at.saturating_duration_since(now));
             if !cx.config.settings.transports.has(Transport::Tcp) {
@@ -280,7 +280,7 @@ impl Search {
     }
 
     fn check_port(&self, cx: &mut Context, params: &ConnectParams) -> Result<()> {
-        cx.network_transports()?;
+        cx.transports.network(Role::Requester, cx.now)?;
         let why = match self.port {
             port if port.ip().is_unspecified() || port.port() == 0 => {
                 "that is not a host's address"

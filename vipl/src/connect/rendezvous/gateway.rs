@@ -10,12 +10,13 @@ use super::admission::Admission;
 use super::handoff::{Handoff, HandoffStep};
 use super::port::Port;
 use crate::connect::context::Context;
+use crate::connect::handshake::message::Packet;
 use crate::connect::id::{Id, new_id};
 use crate::connect::key::IfMissing;
-use crate::connect::message::Packet;
 use crate::connect::socket::HandshakeSocket;
 use crate::connect::tuning::{ACCEPTS_PER_TURN, RETRY, SLOW_RETRY};
 use crate::os::socket::Socket;
+use crate::transport::setup::Role;
 use crate::via::attributes::Transport;
 use crate::via::error::{Error, Result, warn_once};
 
@@ -100,7 +101,7 @@ impl Gateway {
     }
 
     fn open_port(&self, cx: &mut Context) -> Poll<Result<Port>> {
-        cx.network_transports()?;
+        cx.transports.network(Role::Acceptor, cx.now)?;
         ready!(cx.key.poll(self.id, IfMissing::Make))?;
         Poll::Ready(Port::open(cx, self.id))
     }

@@ -11,8 +11,10 @@ use super::name::binding_name;
 use super::watch::BindingWatch;
 use crate::connect::context::{Context, Provoked};
 use crate::connect::descriptors::{NotOpened, Permit, Purpose};
+use crate::connect::handshake::message::{
+    Foreign, Packet, Preamble, Refusal, Subject, VERSION, kind,
+};
 use crate::connect::id::Id;
-use crate::connect::message::{Foreign, Packet, Preamble, Refusal, Subject, VERSION, kind};
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::{AUTHENTICATION, HOLD, QUICK_RETRY};
 use crate::os::socket::{Socket, is_congestion, is_exhaustion};

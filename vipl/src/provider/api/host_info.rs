@@ -5,14 +5,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use crate::connect::device::{DeviceConfig, device_names};
+use crate::connect::handshake::message::VERSION;
 use crate::connect::key::{self, IfMissing, Key, path_of};
-use crate::connect::message::VERSION;
-use crate::os::mapping::memory_file;
 use crate::os::socket::{Protocol, Socket};
 use crate::provider::device::NicInfo;
-use crate::transport::tcp::multipath;
-use crate::transport::verbs;
+use crate::transport::setup::{Medium, Survey, TransportKind};
 use crate::via::attributes::Transport;
+use crate::via::encrypt::Encrypt;
 use crate::via::error::Result;
 
 /// This host, as the library sees it.
@@ -24,8 +23,10 @@ pub struct HostInfo {
     pub nics: Vec<(String, NicInfo)>,
     /// For each transport: what it would use, or why it cannot be used and how to mend that.
     pub transports: Vec<(Transport, Result<String, String>)>,
-    /// With `VIPL_RAILS`, for TCP and verbs: the rails, or what is missing and how to mend that.
+    /// With `VIPL_RAILS`, for each transport that has rails: the rails, or what is missing and how to mend that.
     pub rails: Vec<(Transport, Result<String, String>)>,
+    /// When connections are encrypted.
+    pub encrypt: Encrypt,
     /// The key file, if there is a place for one.
     pub key_file: Option<PathBuf>,
     /// The fingerprint of the key, if its file can be read.
@@ -37,27 +38,15 @@ pub struct HostInfo {
 /// Fails if a setting is not valid.
 pub fn host_info() -> Result<HostInfo> {
     let config = DeviceConfig::open("nic0")?;
-    let check = |transport| match transport {
-        _ if !config.settings.transports.has(transport) => {
-            Err("VIPL_TRANSPORTS leaves it out; add it there, or unset that".into())
+    let mut rails = Vec::new();
+    for kind in Transport::ALL.into_iter().flat_map(TransportKind::of) {
+        if let (Some(survey_rails), Some(_)) = (kind.survey_rails, &config.settings.rails) {
+            rails.push((kind.transport, survey_rails(&config.settings)));
         }
-        Transport::Shm => memory_file(c"vipl-info", 1)
-            .map(|_| "between this user's processes on this host".into())
-            .map_err(|error| {
-                format!("memfd_create fails: {error}; allow it in the container's seccomp profile")
-            }),
-        Transport::Tcp => check_network(&config),
-        Transport::Verbs => verbs::survey(config.settings.verbs)
-            .and_then(|ports| check_network(&config).map(|_| ports)),
-    };
-    let rails = config.settings.rails.as_ref().map(|rails| {
-        vec![
-            (Transport::Tcp, multipath::survey(rails)),
-            (Transport::Verbs, verbs::survey_rails(&config.settings)),
-        ]
-    });
+    }
     Ok(HostInfo {
-        rails: rails.unwrap_or_default(),
+        rails,
+        encrypt: config.settings.encrypt,
         protocol: VERSION,
         nics: device_names()
             .into_iter()
@@ -65,7 +54,7 @@ pub fn host_info() -> Result<HostInfo> {
             .collect(),
         transports: Transport::ALL
             .into_iter()
-            .map(|transport| (transport, check(transport)))
+            .map(|transport| (transport, survey(transport, &config)))
             .collect(),
         key_file: path_of(&config.settings).ok(),
         key_fingerprint: Key::load(&config.settings, IfMissing::Fail)
@@ -75,14 +64,24 @@ pub fn host_info() -> Result<HostInfo> {
     })
 }
 
-fn check_network(config: &DeviceConfig) -> Result<String, String> {
+fn survey(transport: Transport, config: &DeviceConfig) -> Survey {
+    if !config.settings.transports.has(transport) {
+        return Err("VIPL_TRANSPORTS leaves it out; add it there, or unset that".into());
+    }
+    let kind = TransportKind::of(transport)?;
+    let found = (kind.survey)(&config.settings)?;
+    if kind.medium != Medium::Host && !check_network(config)? {
+        return Ok(format!("{found}; the key file is made on first need"));
+    }
+    Ok(found)
+}
+
+/// Whether a handshake over TCP could work, and if so, whether the key file exists.
+fn check_network(config: &DeviceConfig) -> Result<bool, String> {
     let has_key = key::check_file(&config.settings).map_err(|error| error.to_string())?;
     let port = config.host.port();
     match Socket::bind_tcp(SocketAddr::new(config.host.ip(), port), Protocol::Tcp) {
-        Ok(_) => Ok(format!(
-            "port {port}{}",
-            if has_key { "" } else { "; the key file is made on first need" }
-        )),
+        Ok(_) => Ok(has_key),
         Err(error) if error.kind() == ErrorKind::AddrInUse => Err(format!(
             "port {port} is held by another user or program; set VIPL_PORT to a free port, the same on every host"
         )),

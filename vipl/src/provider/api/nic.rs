@@ -14,7 +14,7 @@ use crate::provider::nic::{Nic, REGISTRY};
 use crate::provider::object::Owned;
 use crate::provider::process::{PROCESS, check_awake};
 use crate::provider::progress;
-use crate::transport::verbs;
+use crate::transport::setup::TRANSPORTS;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::settings::{Overrides, Settings};
@@ -31,7 +31,11 @@ pub(crate) fn open_nic_with(name: &str, overrides: &Overrides) -> Result<Handle>
         true => Leniency::Strict,
         false => Leniency::Lenient { rnr_timeout: config.settings.rnr_timeout },
     };
-    verbs::preload(&config.settings);
+    for kind in TRANSPORTS.iter().filter(|kind| config.settings.transports.has(kind.transport)) {
+        if let Some(preload) = kind.preload {
+            preload();
+        }
+    }
     let _transition = PROCESS.get().while_awake()?;
     // Before the progress thread starts, as this is quick only while there is one thread.
     crate::os::fence::register();

@@ -106,6 +106,7 @@ impl Vi {
                 CloseReason::LinkLost
             }
             End::Lost(Failure::Malformed) => CloseReason::ProtocolError,
+            End::Lost(Failure::Tampered) => CloseReason::Tampered,
             End::Lost(Failure::Device) => CloseReason::DeviceFailed,
             End::Lost(Failure::BadBuffer) => CloseReason::Fault(Fault::Protection),
             End::Lost(Failure::FdClosed) => CloseReason::FdClosed,

@@ -13,6 +13,7 @@ mod non_temporal;
 mod remote;
 mod residency;
 pub(crate) mod ring;
+pub(super) mod setup;
 
 use std::io;
 use std::sync::Arc;

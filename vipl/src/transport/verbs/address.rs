@@ -1,8 +1,41 @@
 //! What two ends tell each other of their ports, and the path that follows from it.
 
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
+
 use super::buffers::{LARGE, SMALL, Window};
 use super::sys::Path;
-use crate::transport::direct::VerbsAddress;
+
+/// Where a QP is, and what its port can do, as it travels in an offer or an answer.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, Unaligned,
+)]
+#[repr(C)]
+pub(crate) struct VerbsAddress {
+    pub(crate) gid: [u8; 16],
+    pub(crate) queue_pair: U32,
+    pub(crate) lid: U32,
+    pub(crate) mtu: u8,
+    pub(crate) reads: u8,
+    pub(crate) is_ethernet: u8,
+    pub(crate) needs_global_header: u8,
+    /// In an answer: how many more ports the requester could try.
+    pub(crate) other_ports: u8,
+    /// How many messages it has room for, and how long each may be.
+    pub(crate) credits: u8,
+    pub(crate) message_size: U16,
+    pub(crate) partition: U16,
+    /// The sequence number of its first packet.
+    pub(crate) psn: U32,
+    pub(crate) longest_message: U32,
+}
+
+impl VerbsAddress {
+    /// Whether it is on the network that the first `prefix` bits of `gid` name.
+    pub(crate) fn is_beside(&self, gid: [u8; 16], prefix: u32) -> bool {
+        (u128::from_be_bytes(self.gid) ^ u128::from_be_bytes(gid)).leading_zeros() >= prefix
+    }
+}
 
 /// The bytes in a packet, from an `enum ibv_mtu`.
 pub(super) fn mtu_bytes(mtu: u8) -> usize {

@@ -2,31 +2,29 @@
 
 use std::time::Instant;
 
-use super::address::{agree, mtu_bytes};
-use super::ports::{PortName, Source};
-use super::probe::{Echo, Probe};
+use super::address::{VerbsAddress, agree, mtu_bytes};
+use super::ports::Source;
+use super::probe::{Echo, Probe, Probed};
 use super::rail::Rail;
 use super::sys::{Path, explain};
 use super::worker::{IfBusy, Member};
-use crate::transport::direct::{Probed, VerbsAddress, VerbsAttempt};
+use crate::transport::setup::Attempt;
 
-enum Stage {
-    Proposed,
+/// This end's part in the probe.
+enum ProbeRole {
+    /// The QP is not connected yet.
+    Unconnected,
     Probing(Probe),
     Echoing(Echo),
 }
 
-pub(crate) struct Candidate {
+pub(super) struct Candidate {
     pub(super) rail: Rail,
-    stage: Stage,
+    role: ProbeRole,
     own: VerbsAddress,
     local: Path,
     pub(super) source: Source,
-    /// Known once the queue pair has been connected.
-    pub(super) peer: Option<VerbsAddress>,
-    pub(super) attempt: VerbsAttempt,
-    /// The acceptor's earlier proposals in this attempt, and whether each may be made again.
-    pub(super) earlier: Vec<(PortName, bool)>,
+    pub(super) attempt: Attempt,
 }
 
 impl Candidate {
@@ -35,67 +33,57 @@ impl Candidate {
         own: VerbsAddress,
         local: Path,
         source: Source,
-        attempt: VerbsAttempt,
+        attempt: Attempt,
     ) -> Self {
-        Self {
-            rail,
-            stage: Stage::Proposed,
-            own,
-            local,
-            source,
-            peer: None,
-            attempt,
-            earlier: Vec::new(),
-        }
+        Self { rail, role: ProbeRole::Unconnected, own, local, source, attempt }
     }
 
-    pub(crate) fn address(&self) -> VerbsAddress {
+    pub(super) fn address(&self) -> VerbsAddress {
         self.own
     }
 
     fn connect(&mut self, peer: &VerbsAddress) -> Result<Path, String> {
         let (path, windows) = agree(self.local, &self.own, peer)?;
-        self.peer = Some(*peer);
         self.rail
             .connect(path, peer.queue_pair.get(), windows)
             .map_err(|error| explain("the queue pair cannot reach its peer", &error))?;
         Ok(path)
     }
 
-    /// The requester's part: it connects to the proposal, and has `other_ports` left to try.
-    pub(super) fn on_proposal(
+    /// The requester's part: it connects to the offer, and has `other_ports` left to try.
+    pub(super) fn on_offer(
         &mut self,
         peer: &VerbsAddress,
         other_ports: usize,
     ) -> Result<(), String> {
         let path = self.connect(peer)?;
         self.own.other_ports = other_ports.min(u8::MAX.into()) as u8;
-        self.stage = Stage::Echoing(Echo::new(mtu_bytes(path.mtu)));
+        self.role = ProbeRole::Echoing(Echo::new(mtu_bytes(path.mtu)));
         self.rail.member.arm();
         Ok(())
     }
 
-    /// The acceptor's part: it connects to the counter-proposal, and starts the probe.
-    pub(crate) fn on_counter(&mut self, peer: &VerbsAddress, now: Instant) -> Result<(), String> {
+    /// The acceptor's part: it connects to the answer, and starts the probe.
+    pub(super) fn on_answer(&mut self, peer: &VerbsAddress, now: Instant) -> Result<(), String> {
         let path = self.connect(peer)?;
-        self.stage = Stage::Probing(Probe::new(mtu_bytes(path.mtu), path.psn[0], now));
+        self.role = ProbeRole::Probing(Probe::new(mtu_bytes(path.mtu), path.psn[0], now));
         Ok(())
     }
 
     /// Does this end's part of the probe. The attempt's token is reported when there is more to do.
-    pub(crate) fn probe(&mut self, now: Instant) -> Probed {
+    pub(super) fn probe(&mut self, now: Instant) -> Probed {
         self.rail.member.arm();
         self.rail.collect(IfBusy::Wait);
         let messages = &mut self.rail.messages;
-        match &mut self.stage {
-            Stage::Proposed => Probed::Pending(None),
-            Stage::Echoing(echo) => echo.advance(messages),
-            Stage::Probing(probe) => probe.advance(messages, now, self.attempt.allows_tcp),
+        match &mut self.role {
+            ProbeRole::Unconnected => Probed::Pending(None),
+            ProbeRole::Echoing(echo) => echo.advance(messages),
+            ProbeRole::Probing(probe) => probe.advance(messages, now, self.attempt.has_fallback),
         }
     }
 
     pub(super) fn is_requester(&self) -> bool {
-        matches!(self.stage, Stage::Echoing(_))
+        matches!(self.role, ProbeRole::Echoing(_))
     }
 
     pub(super) fn member(&self) -> &Member {

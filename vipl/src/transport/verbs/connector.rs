@@ -1,6 +1,6 @@
-//! A thread that connects and destroys the queue pairs of rails, for one device. On a cut path, RoCE
-//! waits a second for the neighbour's address, and Soft-RoCE's destroy waits three for its packets.
-//! The rails that work must not wait with them.
+//! A thread that connects and destroys QPs, for one device. On a cut path, RoCE waits a second for the
+//! neighbour's address, and Soft-RoCE's destroy waits three for its packets. The progress thread and
+//! the rails that work must not wait with them.
 
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -32,13 +32,14 @@ impl Connector {
     fn start(&mut self) -> io::Result<&Arc<Queue>> {
         if self.thread.is_none() {
             let queue = self.queue.clone();
-            self.thread = Some(spawn("vipl-rails", Role::Progress, move || queue.serve())?);
+            self.thread = Some(spawn("vipl-verbs", Role::Progress, move || queue.serve())?);
         }
         Ok(&self.queue)
     }
 
     pub(super) fn run(&mut self, job: impl FnOnce() + Send + 'static) -> io::Result<()> {
-        self.start().map(|queue| queue.push(Box::new(job)))
+        self.start()?.push(Box::new(job));
+        Ok(())
     }
 
     pub(super) fn deferred_destroy(&mut self) -> Option<DeferredDestroy> {
@@ -79,7 +80,7 @@ impl Drop for DeferredDestroy {
 }
 
 impl Queue {
-    /// If it is closed, the job is dropped once the lock is free, as that may add another.
+    /// A closed queue drops the job, but only once the lock is free, as dropping a job may push another.
     fn push(&self, job: Job) {
         let mut jobs = self.jobs.lock();
         if !self.is_closed.load(Relaxed) {
@@ -94,7 +95,11 @@ impl Queue {
             if jobs.is_empty() {
                 self.parker.sleep(None, None);
             }
-            jobs.into_iter().take_while(|_| !self.is_closed.load(Relaxed)).for_each(|job| job());
+            for job in jobs {
+                if !self.is_closed.load(Relaxed) {
+                    job();
+                }
+            }
         }
     }
 }
@@ -102,6 +107,8 @@ impl Queue {
 impl Drop for Connector {
     fn drop(&mut self) {
         self.close();
-        self.thread.take().into_iter().for_each(Thread::join);
+        if let Some(thread) = self.thread.take() {
+            thread.join();
+        }
     }
 }

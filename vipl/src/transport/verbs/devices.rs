@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::address::VerbsAddress;
 use super::candidate::Candidate;
 use super::connector::Connector;
 use super::device::{OpenDevice, Tokens};
@@ -16,7 +17,7 @@ use super::selection::Selection;
 use super::survey;
 use super::sys::{DeviceEvent, Path, explain};
 use crate::os::poller::{Poller, Token};
-use crate::transport::direct::{VerbsAddress, VerbsAttempt};
+use crate::transport::setup::Attempt;
 use crate::via::settings::VerbsSettings;
 
 pub(super) struct Devices {
@@ -25,7 +26,8 @@ pub(super) struct Devices {
     settings: VerbsSettings,
     pub(super) selection: Selection,
     open: FxHashMap<String, OpenDevice>,
-    /// That of the device that failed last. Joining it at once would hold up the failover.
+    /// The connector of the device that failed last. Joining its thread at once would hold up the
+    /// failover.
     closed: Connector,
 }
 
@@ -46,32 +48,32 @@ impl Devices {
         }
     }
 
-    /// Of sources that all fail, the best one's failure is told.
+    /// A candidate on the first source that works. If none does, gives the first one's failure.
     pub(super) fn first_candidate(
         &mut self,
         sources: &[Source],
-        attempt: VerbsAttempt,
-        proposal: Option<&VerbsAddress>,
+        attempt: Attempt,
+        offer: Option<&VerbsAddress>,
     ) -> Result<Candidate, String> {
         let mut first_failure = None;
         for source in sources {
-            match self.candidate(source, attempt, proposal) {
+            match self.candidate(source, attempt, offer) {
                 Ok(candidate) => return Ok(candidate),
                 Err(why) => first_failure = first_failure.or(Some(why)),
             }
             self.selection.forget_ports();
         }
-        Err(first_failure.expect("there is a source"))
+        Err(first_failure.unwrap_or_else(|| "no port is left to try".into()))
     }
 
     pub(super) fn candidate(
         &mut self,
         source: &Source,
-        attempt: VerbsAttempt,
-        proposal: Option<&VerbsAddress>,
+        attempt: Attempt,
+        offer: Option<&VerbsAddress>,
     ) -> Result<Candidate, String> {
         let name @ (device, number) = &source.port.name;
-        let (pkey_index, partition) = self.partition(source, proposal)?;
+        let (pkey_index, partition) = self.partition(source, offer)?;
         let VerbsSettings { service_level, traffic_class, .. } = self.settings;
         let open = self
             .device(device)
@@ -112,17 +114,17 @@ impl Devices {
         Ok(Candidate::new(rail, own, local, source.clone(), attempt))
     }
 
-    /// The index and value of the partition key: the user's, the proposal's, or that of IPoIB.
+    /// The index and value of the partition key: the user's, the offer's, or that of IPoIB.
     fn partition(
         &self,
         source: &Source,
-        proposal: Option<&VerbsAddress>,
+        offer: Option<&VerbsAddress>,
     ) -> Result<(u16, u16), String> {
         if source.port.link == LinkLayer::Ethernet {
             return Ok((0, 0));
         }
-        let proposed = proposal.map(|peer| peer.partition.get());
-        let wanted = self.settings.pkey.or(proposed).or(source.ipoib_partition).unwrap_or(0);
+        let offered = offer.map(|peer| peer.partition.get());
+        let wanted = self.settings.pkey.or(offered).or(source.ipoib_partition).unwrap_or(0);
         let name @ (device, number): &PortName = &source.port.name;
         let found = ports::find_pkey(&System, name, wanted);
         found.map_err(|error| explain("the partition keys cannot be read", &error))?.ok_or_else(|| {
@@ -130,7 +132,7 @@ impl Devices {
         })
     }
 
-    /// The candidate is one of several rails, none of which may hold up the others.
+    /// Has the connector destroy the candidate's QPs, so that dropping it never waits for the device.
     pub(super) fn defer_destroy(&mut self, candidate: &mut Candidate) {
         let open = self.open.get_mut(&candidate.source.port.name.0);
         candidate.rail.deferred_destroy = open.and_then(|it| it.connector.deferred_destroy());

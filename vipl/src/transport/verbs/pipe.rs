@@ -14,10 +14,11 @@ use crate::os::poller::{QUIET, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
 use crate::os::sync::back_off;
+use crate::transport::NetworkPipe;
 use crate::transport::direct::{
-    Direct, DirectAccess, Grant, KeyExchange, Protection, RdmaPipe, RemoteKey, Transfer,
+    Direct, DirectAccess, Grant, KeyExchange, Protection, RemoteKey, Transfer,
 };
-use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RailReport, RecordFlags};
+use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RecordFlags};
 use crate::via::region::MemHandle;
 
 const PREFIX: usize = 4;
@@ -243,13 +244,13 @@ impl KeyExchange for VerbsPipe {
     }
 }
 
-impl RdmaPipe for VerbsPipe {
-    fn disarm(&mut self) {
-        self.rail.member.disarm();
+impl NetworkPipe for VerbsPipe {
+    fn key_exchange(&mut self) -> Option<&mut dyn KeyExchange> {
+        Some(self)
     }
 
-    fn rails(&self) -> Vec<RailReport> {
-        Vec::new()
+    fn disarm(&mut self) {
+        self.rail.member.disarm();
     }
 }
 

@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::messages::Messages;
+use crate::os::park::Deadline;
 use crate::os::span::Span;
-use crate::transport::direct::Probed;
 
 /// Time for the device to try four times, and within what programs allow for a connection.
 const FOR_THE_DEVICE: Duration = Duration::from_secs(2);
@@ -21,9 +21,17 @@ const SHORT: usize = 8;
 const UNREACHABLE: &str = "the queue pair cannot reach its peer; check that both ports are on one \
                            fabric and partition, and that UDP port 4791 is open for RoCE";
 
-/// How far a probe has come. Each step has its own time.
+/// What is known of a path.
+pub(crate) enum Probed {
+    /// Ask again when the attempt's token is reported, or at that time.
+    Pending(Deadline),
+    Works,
+    Fails(String),
+}
+
+/// How far a probe has come. Each phase has its own timeout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Step {
+enum ProbePhase {
     /// Without a shared buffer, the long message would go in pieces.
     AwaitBuffer,
     Sending,
@@ -94,7 +102,7 @@ pub(super) struct Probe {
     backlog: Backlog,
     expected: Vec<u8>,
     returned: Vec<u8>,
-    step: (Step, Instant),
+    phase: (ProbePhase, Instant),
 }
 
 impl Probe {
@@ -103,7 +111,7 @@ impl Probe {
         let byte = |index: u32| (seed.wrapping_add(index).wrapping_mul(0x9e37_79b1) >> 24) as u8;
         let expected: Vec<_> = (0..(SHORT + packet) as u32).map(byte).collect();
         let backlog = Backlog([expected[..SHORT].into(), expected[SHORT..].into()].into());
-        Self { backlog, expected, returned: Vec::new(), step: (Step::AwaitBuffer, now) }
+        Self { backlog, expected, returned: Vec::new(), phase: (ProbePhase::AwaitBuffer, now) }
     }
 
     /// An overdue probe fails only if `can_give_up`. Otherwise, waiting loses nothing.
@@ -113,8 +121,10 @@ impl Probe {
         now: Instant,
         can_give_up: bool,
     ) -> Probed {
-        let (step, since) = self.step;
-        if step == Step::AwaitBuffer && !messages.has_large_buffer() && now < since + FOR_THE_DEVICE
+        let (phase, since) = self.phase;
+        if phase == ProbePhase::AwaitBuffer
+            && !messages.has_large_buffer()
+            && now < since + FOR_THE_DEVICE
         {
             return Probed::Pending(Some(now + Duration::from_millis(1)));
         }
@@ -130,14 +140,15 @@ impl Probe {
                 return Probed::Fails("the bytes of a test message were changed on their way; check the RDMA device's driver and firmware".into());
             }
             (true, _) if self.returned == self.expected => return Probed::Works,
-            (false, _) => Step::Sending,
-            (true, true) => Step::Sent,
-            (true, false) => Step::Returning,
+            (false, _) => ProbePhase::Sending,
+            (true, true) => ProbePhase::Sent,
+            (true, false) => ProbePhase::Returning,
         };
-        if next != step {
-            self.step = (next, now);
+        if next != phase {
+            self.phase = (next, now);
         }
-        let limit = self.step.1 + if next == Step::Sent { FOR_THE_PEER } else { FOR_THE_DEVICE };
+        let limit =
+            self.phase.1 + if next == ProbePhase::Sent { FOR_THE_PEER } else { FOR_THE_DEVICE };
         match messages.failure {
             None if now < limit => Probed::Pending(Some(limit)),
             None if !can_give_up => Probed::Pending(None),
@@ -145,9 +156,9 @@ impl Probe {
         }
     }
 
-    fn diagnosis(&self, step: Step, messages: &Messages) -> String {
-        match step {
-            Step::Sent => {
+    fn diagnosis(&self, phase: ProbePhase, messages: &Messages) -> String {
+        match phase {
+            ProbePhase::Sent => {
                 "a test message reached the peer and did not come back; see its log".into()
             }
             _ if messages.completed() == 0 && self.returned.is_empty() => UNREACHABLE.into(),

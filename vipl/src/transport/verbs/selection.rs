@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::address::VerbsAddress;
 use super::ports::{self, LinkLayer, Port, PortName, Source, System};
 use super::sys::{explain, is_installed};
 use crate::os::interfaces::{self, Interface};
-use crate::transport::direct::{VerbsAddress, VerbsAttempt};
+use crate::transport::setup::Attempt;
 use crate::via::rails::RailChoice;
 
 /// How long a list of ports is trusted, unless an open device reports a change.
@@ -50,7 +51,7 @@ fn set_prefix(source: &mut Source, all: &[Interface]) {
     }
 }
 
-/// A local port, the peer's host, and for the requester, the GID that was proposed.
+/// A local port, the peer's host, and for the requester, the GID that was offered.
 type PathKey = (PortName, IpAddr, Option<[u8; 16]>);
 
 #[derive(Default)]
@@ -185,10 +186,10 @@ impl Selection {
         self.failures.get(path).filter(|(_, until)| now < *until).map(|(why, _)| why.as_str())
     }
 
-    /// What the acceptor may propose, best first. It is not empty.
-    pub(super) fn for_proposal(
+    /// What the acceptor may offer, best first. It is not empty.
+    pub(super) fn for_offer(
         &mut self,
-        attempt: &VerbsAttempt,
+        attempt: &Attempt,
         now: Instant,
     ) -> Result<Vec<Source>, String> {
         let mut sources = self.sources(attempt.local, now)?;
@@ -196,33 +197,32 @@ impl Selection {
             |source: &Source| self.failure(&(source.port.name.clone(), attempt.remote, None), now);
         sources.sort_by_key(|source| failure(source).is_some());
         // Where nothing else is allowed, even a path that has failed is worth another try.
-        match failure(&sources[0]).filter(|_| attempt.allows_tcp) {
+        match failure(&sources[0]).filter(|_| attempt.has_fallback) {
             Some(why) => Err(why.into()),
             None => Ok(sources
                 .iter()
-                .filter(|source| failure(source).is_none() || !attempt.allows_tcp)
+                .filter(|source| failure(source).is_none() || !attempt.has_fallback)
                 .cloned()
                 .collect()),
         }
     }
 
     /// What the requester may answer with, best first, and how many of those have not failed.
-    pub(super) fn for_counter(
+    pub(super) fn for_answer(
         &mut self,
-        attempt: &VerbsAttempt,
-        proposal: &VerbsAddress,
+        attempt: &Attempt,
+        offer: &VerbsAddress,
         now: Instant,
     ) -> Result<(Vec<Source>, usize), String> {
         let mut sources = self.sources(attempt.local, now)?;
-        sources.retain(|source| {
-            (source.port.link == LinkLayer::Ethernet) == (proposal.is_ethernet != 0)
-        });
+        sources
+            .retain(|source| (source.port.link == LinkLayer::Ethernet) == (offer.is_ethernet != 0));
         let has_failed = |source: &Source| {
-            self.failure(&(source.port.name.clone(), attempt.remote, Some(proposal.gid)), now)
+            self.failure(&(source.port.name.clone(), attempt.remote, Some(offer.gid)), now)
                 .is_some()
         };
         sources.sort_by_key(|source| {
-            (has_failed(source), !proposal.is_beside(source.gid.octets(), source.prefix))
+            (has_failed(source), !offer.is_beside(source.gid.octets(), source.prefix))
         });
         let untried = sources.iter().filter(|source| !has_failed(source)).count();
         if sources.is_empty() {
@@ -238,8 +238,7 @@ mod tests {
     use super::*;
 
     const HOST: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
-    const ATTEMPT: VerbsAttempt =
-        VerbsAttempt { local: HOST, remote: HOST, token: 1, allows_tcp: true };
+    const ATTEMPT: Attempt = Attempt { local: HOST, remote: HOST, token: 1, has_fallback: true };
 
     /// Ports `a` and `b` on two InfiniBand subnets, and `c` on Ethernet.
     fn selection(now: Instant) -> Selection {
@@ -267,27 +266,27 @@ mod tests {
     fn a_failed_path_is_passed_over_for_a_while_if_tcp_can_stand_in() {
         let now = Instant::now();
         let mut selection = selection(now);
-        assert_eq!(selection.for_proposal(&ATTEMPT, now).map(names).unwrap(), "abc");
+        assert_eq!(selection.for_offer(&ATTEMPT, now).map(names).unwrap(), "abc");
         selection.on_failure((("a".into(), 1), HOST, None), "cut", now);
-        assert_eq!(selection.for_proposal(&ATTEMPT, now).map(names).unwrap(), "bc");
-        let demanded = VerbsAttempt { allows_tcp: false, ..ATTEMPT };
-        assert_eq!(selection.for_proposal(&demanded, now).map(names).unwrap(), "bca");
+        assert_eq!(selection.for_offer(&ATTEMPT, now).map(names).unwrap(), "bc");
+        let demanded = Attempt { has_fallback: false, ..ATTEMPT };
+        assert_eq!(selection.for_offer(&demanded, now).map(names).unwrap(), "bca");
         ["b", "c"]
             .into_iter()
             .for_each(|name| selection.on_failure(((name.into(), 1), HOST, None), "cut", now));
-        assert_eq!(selection.for_proposal(&ATTEMPT, now).unwrap_err(), "cut");
-        assert_eq!(selection.for_proposal(&ATTEMPT, now + FAILED_FOR).map(names).unwrap(), "abc");
+        assert_eq!(selection.for_offer(&ATTEMPT, now).unwrap_err(), "cut");
+        assert_eq!(selection.for_offer(&ATTEMPT, now + FAILED_FOR).map(names).unwrap(), "abc");
     }
 
     #[test]
-    fn the_answer_is_on_the_proposals_subnet_until_that_has_failed() {
+    fn the_answer_is_on_the_offers_subnet_until_that_has_failed() {
         let now = Instant::now();
         let mut selection = selection(now);
         let gid = "fec0::9".parse::<std::net::Ipv6Addr>().unwrap().octets();
         let answer = |selection: &mut Selection| {
-            let proposal = VerbsAddress { gid, ..VerbsAddress::default() };
+            let offer = VerbsAddress { gid, ..VerbsAddress::default() };
             selection
-                .for_counter(&ATTEMPT, &proposal, now)
+                .for_answer(&ATTEMPT, &offer, now)
                 .map(|(sources, untried)| (names(sources), untried))
                 .unwrap()
         };

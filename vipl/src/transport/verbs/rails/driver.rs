@@ -5,14 +5,16 @@ use std::time::Instant;
 
 use crate::os::socket::Socket;
 use crate::os::sync::Lock;
-use crate::transport::direct::{Probed, VerbsAddress, VerbsAttempt};
+use crate::transport::cipher::Cipher;
 use crate::transport::pipe::Failure;
-use crate::transport::verbs::candidate::Candidate;
+use crate::transport::setup::Attempt;
+use crate::transport::verbs::address::VerbsAddress;
+use crate::transport::verbs::connecting::ConnectingCandidate;
 use crate::transport::verbs::devices::Devices;
 use crate::transport::verbs::ports::{LinkLayer, Source};
+use crate::transport::verbs::probe::Probed;
 use crate::transport::verbs::rail::Rail;
 use crate::transport::verbs::rails::{self, Port};
-use crate::transport::verbs::sys::explain;
 use crate::transport::verbs::worker::IfBusy;
 use crate::via::rails::{log_failover, log_up};
 
@@ -29,8 +31,10 @@ pub(super) fn port_of(Source { port, gid, prefix, .. }: &Source) -> Port {
 pub(super) struct Driver {
     /// They go with their progress thread, which alone opens rails.
     pub(super) devices: Weak<Lock<Devices>>,
-    pub(super) attempt: VerbsAttempt,
+    pub(super) attempt: Attempt,
     pub(super) socket: Arc<Socket>,
+    /// Seals what goes on the socket, if TCP between these two ends is encrypted.
+    pub(super) cipher: Option<Cipher>,
 }
 
 impl Driver {
@@ -60,21 +64,25 @@ impl rails::Driver for Driver {
         let sources = self.sources();
         let source = sources.iter().find(|source| port_of(source).name == port.name);
         let (source, devices) = source.zip(self.devices.upgrade()).ok_or("its port has gone")?;
-        let mut candidate =
-            devices.lock().first_candidate(std::slice::from_ref(source), self.attempt, offer)?;
-        devices.lock().defer_destroy(&mut candidate);
-        let offered = offer.is_none().then(|| candidate.address());
-        let stage = Arc::new(Lock::new(Stage::Ready(Box::new(candidate))));
-        let rail = NewRail { stage, offered, devices: self.devices.clone() };
+        let mut devices = devices.lock();
+        let candidate =
+            devices.first_candidate(std::slice::from_ref(source), self.attempt, offer)?;
+        let offered = if offer.is_none() { Some(candidate.address()) } else { None };
+        let candidate = ConnectingCandidate::new(candidate, &mut devices);
         if let Some(&offer) = offer {
-            rail.in_background(move |candidate| candidate.on_proposal(&offer, 0));
+            candidate.connect(&mut devices, move |candidate| candidate.on_offer(&offer, 0));
         }
-        Ok(rail)
+        Ok(NewRail { candidate, offered, devices: self.devices.clone() })
     }
 
     /// The few that are sent while no rail works are far less than the socket's buffer.
-    fn send_on_socket(&self, status: &[u8]) {
-        let _ = self.socket.send(&[&(status.len() as u16).to_le_bytes(), status].concat());
+    fn send_on_socket(&mut self, status: &[u8]) {
+        let mut message = status.to_vec();
+        if let Some(cipher) = &mut self.cipher {
+            let tag = cipher.seal(&mut message);
+            message.extend(tag);
+        }
+        let _ = self.socket.send(&[&(message.len() as u16).to_le_bytes(), &message[..]].concat());
     }
 
     fn on_up(&mut self, port: &Port) {
@@ -86,78 +94,34 @@ impl rails::Driver for Driver {
     }
 }
 
-enum Stage {
-    Ready(Box<Candidate>),
-    /// The device's connector has it.
-    Connecting,
-    /// Only a candidate that is kept can have its VI served.
-    Failed(String, Option<Box<Candidate>>),
-}
-
 pub(super) struct NewRail {
-    stage: Arc<Lock<Stage>>,
+    candidate: ConnectingCandidate,
     /// The acceptor's address, which holds while it connects.
     offered: Option<VerbsAddress>,
     devices: Weak<Lock<Devices>>,
-}
-
-impl NewRail {
-    fn in_background(
-        &self,
-        connect: impl FnOnce(&mut Candidate) -> Result<(), String> + Send + 'static,
-    ) {
-        let taken = std::mem::replace(&mut *self.stage.lock(), Stage::Connecting);
-        let (Stage::Ready(mut candidate), Some(devices)) = (taken, self.devices.upgrade()) else {
-            return;
-        };
-        let (device, stage) = (candidate.source.port.name.0.clone(), Arc::downgrade(&self.stage));
-        let job = move || {
-            let Some(shared) = stage.upgrade() else { return };
-            let (connected, inbox) = (connect(&mut candidate), candidate.member().inbox.clone());
-            *shared.lock() = match connected {
-                Ok(()) => Stage::Ready(candidate),
-                Err(why) => Stage::Failed(why, Some(candidate)),
-            };
-            inbox.alert();
-        };
-        if let Err(error) = devices.lock().device(&device).and_then(|it| it.connector.run(job)) {
-            *self.stage.lock() = Stage::Failed(explain("it cannot be connected", &error), None);
-        }
-    }
 }
 
 impl rails::Candidate for NewRail {
     type Rail = Rail;
 
     fn address(&self) -> Option<VerbsAddress> {
-        self.offered.or_else(|| match &*self.stage.lock() {
-            Stage::Ready(candidate) => Some(candidate.address()),
-            _ => None,
-        })
+        self.offered.or_else(|| self.candidate.address())
     }
 
     fn connect(&mut self, &answer: &VerbsAddress) {
-        self.in_background(move |candidate| candidate.on_counter(&answer, Instant::now()));
-    }
-
-    fn probe(&mut self, now: Instant) -> Probed {
-        match &mut *self.stage.lock() {
-            Stage::Ready(candidate) => candidate.probe(now),
-            // The job has the only weak reference, and is dropped with its device.
-            Stage::Connecting if Arc::weak_count(&self.stage) == 0 => {
-                Probed::Fails("its device has gone".into())
-            }
-            Stage::Connecting => Probed::Pending(None),
-            Stage::Failed(why, candidate) => {
-                *candidate = None;
-                Probed::Fails(why.clone())
-            }
+        if let Some(devices) = self.devices.upgrade() {
+            self.candidate.connect(&mut devices.lock(), move |candidate| {
+                candidate.on_answer(&answer, Instant::now())
+            });
         }
     }
 
+    fn probe(&mut self, now: Instant) -> Probed {
+        self.candidate.probe(now)
+    }
+
     fn into_rail(self) -> Rail {
-        let stage = std::mem::replace(&mut *self.stage.lock(), Stage::Connecting);
-        let Stage::Ready(candidate) = stage else { unreachable!("it has passed its probe") };
+        let candidate = self.candidate.into_candidate();
         candidate.member().arm();
         candidate.into_rail()
     }

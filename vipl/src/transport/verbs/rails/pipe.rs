@@ -8,15 +8,17 @@ use super::driver::{Driver, port_of};
 use super::notice::Notice;
 use super::stripe::Stripe;
 use crate::os::park::{Deadline, earliest};
-use crate::os::poller::{QUIET, Token, Watched};
+use crate::os::poller::{QUIET, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
 use crate::os::sync::Lock;
+use crate::transport::NetworkPipe;
+use crate::transport::cipher::Cipher;
 use crate::transport::direct::{
-    Direct, DirectAccess, Grant, KeyExchange, Protection, RdmaPipe, RemoteKey, Transfer,
-    VerbsAttempt,
+    Direct, DirectAccess, Grant, KeyExchange, Protection, RemoteKey, Transfer,
 };
 use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RailReport, RecordFlags};
+use crate::transport::setup::{Attempt, Connected};
 use crate::transport::verbs::candidate::Candidate;
 use crate::transport::verbs::devices::Devices;
 use crate::transport::verbs::rails::{LONGEST, RailId, Rails, Role};
@@ -34,6 +36,8 @@ pub(in crate::transport::verbs) struct RailsPipe {
     socket: Watched<Arc<Socket>>,
     /// What has come through it of a status. `None` once it is lost.
     socket_input: Option<Vec<u8>>,
+    /// Opens each status, if TCP between these two ends is encrypted.
+    socket_cipher: Option<Cipher>,
     /// The length of what `peek` gave, with its prefix.
     peeked: usize,
     /// Set once all the input from before a failure has been read.
@@ -42,17 +46,16 @@ pub(in crate::transport::verbs) struct RailsPipe {
 
 impl RailsPipe {
     pub(in crate::transport::verbs) fn new(
-        mut first: Candidate,
-        socket: Watched<Arc<Socket>>,
-        vi: Token,
+        first: Candidate,
+        Connected { socket, vi, ciphers }: Connected,
         devices: &Arc<Lock<Devices>>,
     ) -> Self {
-        devices.lock().defer_destroy(&mut first);
         // The rails tell of a dead host, and an idle socket outlasts a cut of any length.
         socket.stop_keepalive();
-        let attempt = VerbsAttempt { token: vi, allows_tcp: true, ..first.attempt };
-        let driver =
-            Driver { devices: Arc::downgrade(devices), socket: Arc::clone(&socket), attempt };
+        let attempt = Attempt { token: vi, has_fallback: true, ..first.attempt };
+        let (outbound, inbound) = ciphers.map(|both| (both.outbound, both.inbound)).unzip();
+        let devices = Arc::downgrade(devices);
+        let driver = Driver { devices, socket: Arc::clone(&socket), attempt, cipher: outbound };
         let role = if first.is_requester() { Role::Requester } else { Role::Acceptor };
         let rails = Rails::new(driver, role, port_of(&first.source), first.into_rail());
         Self {
@@ -60,6 +63,7 @@ impl RailsPipe {
             stripe: Stripe::default(),
             socket,
             socket_input: Some(Vec::new()),
+            socket_cipher: inbound,
             peeked: 0,
             failure: None,
         }
@@ -128,11 +132,15 @@ impl RailsPipe {
             Ok(0) => self.rails.fail(Failure::HungUp),
             Ok(count) => {
                 input.extend(&bytes[..count]);
-                while let Some((&len, rest)) = input.split_first_chunk()
-                    && let Some(status) = rest.get(..u16::from_le_bytes(len).into())
+                while let Some((&mut len, rest)) = input.split_first_chunk_mut()
+                    && let Some(message) = rest.get_mut(..u16::from_le_bytes(len).into())
                 {
-                    self.rails.on_socket_status(status);
-                    input.drain(..len.len() + status.len());
+                    let end = len.len() + message.len();
+                    match open_status(&mut self.socket_cipher, message) {
+                        Some(status) => self.rails.on_socket_status(status),
+                        None => self.rails.fail(Failure::Tampered),
+                    }
+                    input.drain(..end);
                 }
                 return;
             }
@@ -140,6 +148,13 @@ impl RailsPipe {
         self.socket_input = None;
         self.socket.watch(QUIET);
     }
+}
+
+/// The status in a message from the socket, unless it has been changed on its way.
+fn open_status<'a>(cipher: &mut Option<Cipher>, message: &'a mut [u8]) -> Option<&'a [u8]> {
+    let Some(cipher) = cipher else { return Some(message) };
+    let (status, tag) = message.split_last_chunk_mut()?;
+    if cipher.open(status, *tag) { Some(status) } else { None }
 }
 
 impl Pipe for RailsPipe {
@@ -300,7 +315,11 @@ impl KeyExchange for RailsPipe {
     }
 }
 
-impl RdmaPipe for RailsPipe {
+impl NetworkPipe for RailsPipe {
+    fn key_exchange(&mut self) -> Option<&mut dyn KeyExchange> {
+        Some(self)
+    }
+
     fn disarm(&mut self) {
         self.rails.all().for_each(|rail| rail.member.disarm());
     }

@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
-use crate::transport::direct::{Probed, VerbsAddress};
 use crate::transport::pipe::Failure;
+use crate::transport::verbs::address::VerbsAddress;
+use crate::transport::verbs::probe::Probed;
 
 /// A local port that is allowed and active.
 #[derive(Clone, Debug)]
@@ -32,7 +33,7 @@ pub(crate) trait Driver {
     ) -> Result<Self::Candidate, String>;
 
     /// For the peer's `Rails::on_socket_status`. It may never arrive.
-    fn send_on_socket(&self, status: &[u8]);
+    fn send_on_socket(&mut self, status: &[u8]);
 
     /// A rail has passed its probe.
     fn on_up(&mut self, port: &Port);

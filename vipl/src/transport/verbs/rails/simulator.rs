@@ -6,8 +6,9 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::seam::{Candidate, Driver, Port, Rail};
-use crate::transport::direct::{Probed, VerbsAddress};
 use crate::transport::pipe::Failure;
+use crate::transport::verbs::address::VerbsAddress;
+use crate::transport::verbs::probe::Probed;
 
 pub(super) const STEP: Duration = Duration::from_millis(1);
 const CREDITS: usize = 16;
@@ -170,7 +171,7 @@ impl Driver for Host {
         Ok(pair)
     }
 
-    fn send_on_socket(&self, status: &[u8]) {
+    fn send_on_socket(&mut self, status: &[u8]) {
         self.0
             .borrow_mut()
             .socket

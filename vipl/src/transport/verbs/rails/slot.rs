@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::active::{Active, Health};
 use super::seam::{Candidate, Driver, Port};
 use super::wire::{Report, stage};
-use crate::transport::direct::VerbsAddress;
+use crate::transport::verbs::address::VerbsAddress;
 
 /// From one offer to the next. It doubles while the place has never had a rail.
 const RETRY: Duration = Duration::from_secs(1);

@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
-use crate::transport::direct::VerbsAddress;
+use crate::transport::verbs::address::VerbsAddress;
 
 /// A status with this many reports fits the shortest message that a rail may have.
 pub(crate) const MAX_RAILS: usize = 16;

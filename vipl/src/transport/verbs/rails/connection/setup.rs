@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::{Rails, Role};
 use crate::os::park::{Deadline, earliest};
-use crate::transport::direct::Probed;
+use crate::transport::verbs::probe::Probed;
 use crate::transport::verbs::rails::active::{Active, Health};
 use crate::transport::verbs::rails::rate::Rate;
 use crate::transport::verbs::rails::seam::{Candidate, Driver};

@@ -5,8 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::address::{Address, to_ipv6};
+use super::noise::NoiseMessage;
+use crate::connect::address::{Address, to_ipv6};
+use crate::transport::cipher::{Ciphers, TAG_LEN, Tag};
+use crate::transport::setup::LONGEST_OFFER;
 use crate::via::attributes::{Access, Reliability, ViAttributes};
+use crate::via::encrypt::Encrypt;
 use crate::via::limits::MAX_DISCRIMINATOR_LEN;
 
 const MAGIC: [u8; 4] = *b"VIPL";
@@ -21,8 +25,8 @@ pub(crate) mod kind {
     pub(crate) const CHALLENGE: u8 = 3;
     pub(crate) const REQUEST: u8 = 4;
     pub(crate) const TAKEN: u8 = 5;
-    pub(crate) const PROPOSAL: u8 = 6;
-    pub(crate) const COUNTER: u8 = 7;
+    pub(crate) const OFFER: u8 = 6;
+    pub(crate) const ANSWER: u8 = 7;
     pub(crate) const ACCEPT: u8 = 8;
     pub(crate) const CONFIRM: u8 = 9;
     pub(crate) const REFUSAL: u8 = 10;
@@ -30,25 +34,34 @@ pub(crate) mod kind {
     pub(crate) const QUEUED: u8 = 12;
 }
 
+/// Once a TCP handshake has its ciphers, all of a packet after the prefix is one Noise message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Packet {
     magic: [u8; 4],
     version: U16,
     pub(crate) kind: u8,
-    /// The reason of a refusal, or the transport of an accept.
+    /// The reason of a refusal, or the transport of an offer or an accept.
     pub(crate) code: u8,
-    body: [u8; 216],
-    pub(crate) mac: [u8; 32],
+    body: [u8; 1 + LONGEST_OFFER],
+    tag: Tag,
 }
 
 const _: () = assert!(size_of::<Packet>() == 256);
+
+/// A preamble or a challenge has a Noise handshake message from here to its end.
+const NOISE_AT: usize = size_of::<Packet>() - size_of::<NoiseMessage>();
+
+const _: () = assert!(std::mem::offset_of!(Packet, body) + size_of::<Preamble>() <= NOISE_AT);
+const _: () = assert!(size_of::<Request>() <= LONGEST_OFFER);
 
 /// A packet that is not in our protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Foreign {
     Junk,
     Version(u16),
+    /// It is not what the peer sealed.
+    Altered,
 }
 
 impl Packet {
@@ -76,8 +89,49 @@ impl Packet {
         }
     }
 
-    pub(crate) fn signed_part(&self) -> &[u8] {
-        &self.as_bytes()[..std::mem::offset_of!(Self, mac)]
+    /// An offer or an answer: a transport's own bytes, behind their length.
+    pub(super) fn with_opaque(kind: u8, code: u8, bytes: &[u8]) -> Self {
+        let mut packet = Self::new(kind, code, &(bytes.len() as u8));
+        packet.body[1..][..bytes.len()].copy_from_slice(bytes);
+        packet
+    }
+
+    pub(super) fn opaque(&self) -> Option<&[u8]> {
+        self.body[1..].get(..self.body[0].into())
+    }
+
+    pub(super) fn with_noise(mut self, message: &NoiseMessage) -> Self {
+        self.as_mut_bytes()[NOISE_AT..].copy_from_slice(message);
+        self
+    }
+
+    /// All that comes before the Noise handshake message, and that message.
+    pub(super) fn split_noise(&self) -> (&[u8], &NoiseMessage) {
+        self.as_bytes().split_last_chunk().expect("a packet is longer than a Noise message")
+    }
+
+    /// The packet as it travels: encrypted, if there are ciphers.
+    pub(super) fn sealed(mut self, ciphers: &mut Option<Ciphers>) -> Self {
+        if let Some(ciphers) = ciphers {
+            self.tag = ciphers.outbound.seal(self.secret_part());
+        }
+        self
+    }
+
+    /// Checks a packet that has come, and undoes `sealed`.
+    pub(super) fn opened(mut self, ciphers: &mut Option<Ciphers>) -> Result<Self, Foreign> {
+        self.check()?;
+        let tag = self.tag;
+        if let Some(ciphers) = ciphers
+            && !ciphers.inbound.open(self.secret_part(), tag)
+        {
+            return Err(Foreign::Altered);
+        }
+        Ok(self)
+    }
+
+    fn secret_part(&mut self) -> &mut [u8] {
+        &mut self.as_mut_bytes()[PREFIX..size_of::<Self>() - TAG_LEN]
     }
 }
 
@@ -90,13 +144,19 @@ pub(crate) enum Refusal {
     WrongKey,
     /// The body holds the refuser's attributes.
     Mismatch,
-    /// The waiter cannot use shared memory with this client.
+    /// The waiter can use no local transport with this client.
     UseNetwork,
     NoTransport,
-    /// Only verbs is allowed, and it does not work between the two.
-    NoVerbs,
+    /// Only fabrics are allowed, and none works between the two.
+    NoPath,
     NoResources,
+    /// Only fabrics are allowed, and one end demands encryption.
+    OnlyUnencrypted,
 }
+
+/// How both ends explain [`Refusal::OnlyUnencrypted`].
+pub(crate) const ONLY_UNENCRYPTED: &str = "VIPL_ENCRYPT=always keeps a connection between hosts off \
+    RDMA fabrics, and the two ends have no other transport in common; add tcp to VIPL_TRANSPORTS at both";
 
 impl Refusal {
     pub(crate) fn from_code(code: u8) -> Option<Self> {
@@ -109,8 +169,9 @@ impl Refusal {
             Mismatch,
             UseNetwork,
             NoTransport,
-            NoVerbs,
+            NoPath,
             NoResources,
+            OnlyUnencrypted,
         ];
         all.into_iter().find(|&refusal| refusal as u8 == code)
     }
@@ -119,8 +180,6 @@ impl Refusal {
         Packet::new(kind::REFUSAL, self as u8, &())
     }
 }
-
-pub(crate) type Nonce = [u8; 32];
 
 /// A hash of the job, the mode and the discriminators: what a binding is named by.
 pub(crate) type Subject = [u8; 16];
@@ -131,7 +190,6 @@ pub(crate) type Subject = [u8; 16];
 pub(crate) struct Preamble {
     /// A binding with either will do, and the first is preferred. One that is not used is zeros.
     pub(crate) subjects: [Subject; 2],
-    pub(crate) nonce: Nonce,
     pub(crate) hold_ms: U32,
     /// 1 for a peer request, whose binding also names the client's host.
     pub(crate) names_host: u8,
@@ -150,54 +208,63 @@ pub(crate) struct Request {
     /// Names the connection when it is resumed.
     pub(crate) resume_token: [u8; 16],
     pub(crate) from: Origin,
-    pub(crate) extension: Extension,
+    /// The client's [`Encrypt`].
+    pub(crate) encrypt: u8,
+    /// The address of the client's TCP socket if it has dialled its own host, and otherwise zeros.
+    /// A server that sees another address is behind a relay, such as a tunnel to another host.
+    pub(crate) same_host_socket: HostAddress,
+}
+
+impl Request {
+    pub(super) fn encrypt(&self) -> Option<Encrypt> {
+        Encrypt::ALL.into_iter().find(|&encrypt| encrypt as u8 == self.encrypt)
+    }
+
+    /// As far as the client can tell.
+    pub(super) fn leaves_host(&self) -> bool {
+        self.same_host_socket == HostAddress::default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Accept {
-    pub(crate) attributes: Attributes,
-    pub(crate) extension: Extension,
+pub(super) struct Accept {
+    pub(super) attributes: Attributes,
+    pub(super) encrypts: u8,
 }
 
-/// What an end says of its rails.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Extension {
-    /// 1 if the user has allowed several RDMA ports.
-    has_rails: u8,
+pub(crate) struct HostAddress {
+    ip: [u8; 16],
+    port: U16,
 }
 
-impl Extension {
-    pub(crate) fn ours(has_rails: bool) -> Self {
-        Self { has_rails: has_rails.into() }
-    }
-
-    pub(crate) fn both_have_rails(&self, theirs: &Self) -> bool {
-        self.has_rails != 0 && theirs.has_rails != 0
+impl HostAddress {
+    pub(crate) fn new(address: SocketAddr) -> Self {
+        Self { ip: to_ipv6(address.ip()).octets(), port: address.port().into() }
     }
 }
 
+/// The client's host and discriminator.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Origin {
-    ip: [u8; 16],
-    port: U16,
+    host: HostAddress,
     len: u8,
     discriminator: [u8; MAX_DISCRIMINATOR_LEN],
 }
 
 impl Origin {
     pub(crate) fn new(host: SocketAddr, discriminator: &[u8]) -> Self {
-        let (ip, port, len) =
-            (to_ipv6(host.ip()).octets(), host.port().into(), discriminator.len() as u8);
-        let mut origin = Self { ip, port, len, ..Self::new_zeroed() };
+        let (host, len) = (HostAddress::new(host), discriminator.len() as u8);
+        let mut origin = Self { host, len, ..Self::new_zeroed() };
         origin.discriminator[..discriminator.len()].copy_from_slice(discriminator);
         origin
     }
 
     pub(crate) fn decode(&self) -> Option<Address> {
-        let host = SocketAddr::new(IpAddr::from(self.ip), self.port.get());
+        let host = SocketAddr::new(IpAddr::from(self.host.ip), self.host.port.get());
         Address::new(host, self.discriminator.get(..self.len.into())?).ok()
     }
 }

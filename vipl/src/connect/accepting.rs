@@ -1,0 +1,227 @@
+//! An accept that is under way. It tries the transports that both ends allow, carries their offers to
+//! the client, and accepts on the first that is ready.
+
+use std::io;
+use std::time::Instant;
+
+use tracing::debug;
+
+use super::context::Context;
+use super::descriptors::{NotOpened, Permit, Purpose};
+use super::handshake::message::{Packet, Refusal};
+use super::handshake::{ServerHandshake, Terms};
+use super::id::Id;
+use super::request::Mode;
+use super::socket::HandshakeSocket;
+use super::tuning::{HOLD, POLL};
+use crate::os::fork::Fd;
+use crate::os::park::Deadline;
+use crate::os::socket::is_congestion;
+use crate::transport::setup::{Medium, Negotiation, Next, TRANSPORTS, TransportKind};
+use crate::via::attributes::{Transports, ViAttributes};
+use crate::via::error::{Error, ErrorKind, warn_once};
+use crate::via::handle::Handle;
+
+/// The attempt that accepts a request.
+#[derive(Clone, Copy)]
+pub(super) struct Taker {
+    pub(super) attempt: Id,
+    pub(super) mode: Mode,
+    pub(super) vi: Handle,
+    pub(super) attributes: ViAttributes,
+    /// Until when the client may confirm.
+    pub(super) deadline: Deadline,
+}
+
+/// What the settings of both ends allow a connection.
+#[derive(Clone, Copy)]
+pub(super) struct Allowance {
+    /// Those that suit the handshake's socket. There is at least one.
+    pub(super) transports: Transports,
+    pub(super) encrypts: bool,
+    /// Whether both ends would use the network, if the handshake is local and its transport fails.
+    pub(super) may_use_network: bool,
+}
+
+/// What to tell the client, and the error if the failure is our own.
+pub(super) type Failure = (Refusal, Option<Error>);
+
+const HANG_UP: Failure = (Refusal::Retry, None);
+
+pub(super) struct Accepting {
+    id: Id,
+    pub(super) taker: Taker,
+    /// A transport is taken out of it when it has failed.
+    allowance: Allowance,
+    began: Instant,
+    trial: Option<Trial>,
+}
+
+/// The transport that is being tried.
+struct Trial {
+    kind: &'static TransportKind,
+    negotiation: Box<dyn Negotiation>,
+    awaited: Awaited,
+    /// For the fd that a local transport makes, until that has been passed.
+    permit: Option<Permit>,
+}
+
+enum Awaited {
+    /// The negotiation's own events.
+    Transport,
+    Answer,
+    /// The system has too many fds in flight to take the one that goes with this accept.
+    RoomForFd(Box<Packet>, Fd),
+    Confirmation,
+}
+
+impl Accepting {
+    pub(super) fn new(id: Id, taker: Taker, allowance: Allowance, now: Instant) -> Self {
+        Self { id, taker, allowance, began: now, trial: None }
+    }
+
+    /// After the client's confirmation: the transport, and its negotiation.
+    pub(super) fn into_agreed(self) -> Option<(Terms, Box<dyn Negotiation>)> {
+        let terms = self.terms(self.trial.as_ref()?.kind);
+        Some((terms, self.trial?.negotiation))
+    }
+
+    fn terms(&self, kind: &TransportKind) -> Terms {
+        let (attributes, encrypts) = (self.taker.attributes, self.allowance.encrypts);
+        Terms { transport: kind.transport, attributes, encrypts }
+    }
+
+    pub(super) fn is_overdue(&self, now: Instant) -> bool {
+        self.taker.deadline.is_some_and(|deadline| now >= deadline)
+    }
+
+    /// Goes as far as it can. `answer` is the client's, if that has just come.
+    pub(super) fn advance(
+        &mut self,
+        cx: &mut Context,
+        socket: &HandshakeSocket,
+        handshake: &mut ServerHandshake,
+        answer: Option<&[u8]>,
+    ) -> Result<(), Failure> {
+        cx.timers.set(self.id, self.taker.deadline);
+        let Some(mut trial) = self.trial.take() else {
+            return self.try_next_transport(cx, socket, handshake);
+        };
+        trial.awaited = match trial.awaited {
+            Awaited::Confirmation => Awaited::Confirmation,
+            Awaited::Answer if answer.is_none() => Awaited::Answer,
+            Awaited::RoomForFd(accept, fd) => self.send_accept_with(cx, socket, accept, fd)?,
+            Awaited::Transport | Awaited::Answer => match trial.negotiation.step(answer, cx.now) {
+                Next::Send(offer) => {
+                    debug!(transport = %trial.kind.transport, "offered");
+                    socket
+                        .write(&handshake.offer(trial.kind.transport, &offer))
+                        .or(Err(HANG_UP))?;
+                    Awaited::Answer
+                }
+                Next::Wait(until) => {
+                    cx.timers.set(self.id, until);
+                    Awaited::Transport
+                }
+                Next::Ready(None) => {
+                    socket.write(&handshake.accept(self.terms(trial.kind))).or(Err(HANG_UP))?;
+                    Awaited::Confirmation
+                }
+                Next::Ready(Some(fd)) => {
+                    let accept = Box::new(handshake.accept(self.terms(trial.kind)));
+                    self.send_accept_with(cx, socket, accept, fd)?
+                }
+                Next::Failed(why) => {
+                    self.pass_over(cx, trial.kind, &io::Error::other(why))?;
+                    return self.try_next_transport(cx, socket, handshake);
+                }
+            },
+        };
+        if let Awaited::Confirmation = trial.awaited {
+            trial.permit = None;
+        }
+        self.trial = Some(trial);
+        Ok(())
+    }
+
+    fn preferred(&self) -> Option<&'static TransportKind> {
+        TRANSPORTS.iter().copied().find(|kind| self.allowance.transports.has(kind.transport))
+    }
+
+    fn try_next_transport(
+        &mut self,
+        cx: &mut Context,
+        socket: &HandshakeSocket,
+        handshake: &mut ServerHandshake,
+    ) -> Result<(), Failure> {
+        let kind = self.preferred().ok_or(HANG_UP)?;
+        let has_fallback = !self.allowance.transports.without(kind.transport).is_empty();
+        let attempt = socket.attempt(self.id, has_fallback);
+        let setup = cx.transports.setup(kind.transport).ok_or(HANG_UP)?;
+        let started = if kind.medium == Medium::Host {
+            match cx.descriptors.open(Purpose::MemoryFile, self.id, cx.now, || setup.offer(attempt))
+            {
+                Ok((negotiation, permit)) => Ok((negotiation, Some(permit))),
+                Err(NotOpened::Wait) => return Ok(()),
+                Err(NotOpened::Failed(error)) => Err(error),
+            }
+        } else {
+            setup.offer(attempt).map(|negotiation| (negotiation, None))
+        };
+        match started {
+            Ok((negotiation, permit)) => {
+                self.trial = Some(Trial { kind, negotiation, awaited: Awaited::Transport, permit });
+            }
+            Err(error) => self.pass_over(cx, kind, &error)?,
+        }
+        self.advance(cx, socket, handshake, None)
+    }
+
+    /// Gives a transport up. Fails if it was the last.
+    fn pass_over(
+        &mut self,
+        cx: &Context,
+        kind: &TransportKind,
+        error: &io::Error,
+    ) -> Result<(), Failure> {
+        self.allowance.transports = self.allowance.transports.without(kind.transport);
+        if let Some(next) = self.preferred() {
+            warn_once!("{} is used in place of {}, as {error}", next.title, kind.title);
+            return Ok(());
+        }
+        if kind.medium != Medium::Host {
+            let text = format!("VIPL_TRANSPORTS demands {}, but {error}", kind.transport);
+            return Err((
+                Refusal::NoPath,
+                Some(Error::new(ErrorKind::NotReachable, text).logged()),
+            ));
+        }
+        let failure = || Some(Error::system(&format!("set up {}", kind.title), error));
+        if !self.allowance.may_use_network || !cx.transports.gives_way_to_network(kind, error) {
+            return Err((Refusal::NoResources, failure()));
+        }
+        match self.taker.mode {
+            Mode::Client => Err((Refusal::UseNetwork, failure())),
+            // The attempt carries on when its peer comes back by the network.
+            Mode::Peer | Mode::Resume { .. } => Err((Refusal::UseNetwork, None)),
+        }
+    }
+
+    fn send_accept_with(
+        &self,
+        cx: &mut Context,
+        socket: &HandshakeSocket,
+        accept: Box<Packet>,
+        fd: Fd,
+    ) -> Result<Awaited, Failure> {
+        match socket.write_with(&accept, &fd) {
+            Ok(()) => Ok(Awaited::Confirmation),
+            Err(error) if is_congestion(&error) => {
+                // Back off: thousands of accepts may be waiting, and their readers need the processor.
+                cx.timers.set(self.id, cx.now + POLL + (cx.now - self.began).min(HOLD));
+                Ok(Awaited::RoomForFd(accept, fd))
+            }
+            Err(_) => Err(HANG_UP),
+        }
+    }
+}
