@@ -17,6 +17,7 @@ suite! {
         srq_server,
         checkpoint,
         kv_store,
+        block_cache,
         transfer_copies_any_size,
         transfer_trusts_no_name,
         transfer_replaces_nothing,
@@ -87,6 +88,15 @@ fn kv_store() {
     expected.extend((1..=4).map(|number| format!("client {number}: the peer disconnected")));
     expected.push("the squares below 1000 add up to 332833500\n".into());
     assert_eq!(finish(start(env!("CARGO_BIN_EXE_kv-store"), &[]), 0), expected.join("\n"));
+}
+
+fn block_cache() {
+    let output = start(env!("CARGO_BIN_EXE_block-cache"), &[]).wait_with_output().unwrap();
+    let expected =
+        ["first", "second"].map(|life| format!("the {life} server had 512 of 768 blocks\n"));
+    assert!(output.status.success() && output.stdout == expected.concat().as_bytes(), "{output:?}");
+    let complaints = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(complaints.matches("the peer's process ended").count(), 4, "{complaints}");
 }
 
 fn checkpoint() {

@@ -1,11 +1,13 @@
 //! The safe Rust API and the extensions to VIPL, between real processes.
 
 mod atomics;
+mod batches;
 mod builder;
 mod closing;
 mod connecting;
 mod event_fds;
 mod futures;
+mod giving_up;
 mod handlers;
 mod messages;
 mod own_memory;
@@ -13,6 +15,7 @@ mod ownership;
 mod rdma;
 mod scheduling;
 mod shared_vi;
+mod splitting;
 mod srq;
 mod streams;
 mod suspend;
@@ -40,6 +43,9 @@ fn main() -> std::process::ExitCode {
         unknown_size::cases(),
         scheduling::cases(),
         shared_vi::cases(),
+        splitting::cases(),
+        batches::cases(),
+        giving_up::cases(),
         atomics::cases(),
         closing::cases(),
         builder::cases(),

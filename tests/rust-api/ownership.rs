@@ -225,6 +225,8 @@ const _: fn() = || {
     shareable::<(Pool, SharedVi, SharedSendQueue, Transfer, NicBuilder, CloseReason)>();
     shareable::<(Stream, StreamReader, StreamWriter, StreamListener, Connection)>();
 
+    shareable::<(Batch, BatchTransfer, RemoteRegion)>();
+
     fn connected<T: std::ops::Deref<Target = Connection>>() {}
     let _ = [connected::<Vi>, connected::<SendQueue>, connected::<RecvQueue>];
     let _ = [connected::<SharedVi>, connected::<SharedSendQueue>];

@@ -36,7 +36,9 @@
 //! | use one VI from many tasks | [`SharedVi`], or [`SharedSendQueue`] beside a [`RecvQueue`] |
 //! | serve many VIs from one thread | [`Cq`], and [`Srq`] for one pool of buffers |
 //! | let a peer read or write memory | [`Region`], and [`Descriptor::rdma_write`] at the peer |
+//! | move many blocks, or large ones, with one future | [`Batch`], and [`RemoteRegion`] |
 //! | change a word of a peer's memory atomically | [`Descriptor::fetch_add`], [`Descriptor::compare_swap`] |
+//! | give up on a peer | [`Transfer::wait_timeout`], [`Connection::abort`] |
 //! | learn that a connection has ended, and why | [`Connection::wait_closed`] |
 //! | choose transports, port, job or key in code | [`Nic::builder`] |
 //! | run on an async executor | the methods that end in `_async` |
@@ -75,6 +77,7 @@ pub mod stderr_log;
 mod transport;
 mod via;
 
+pub use crate::api::batch::{Batch, BatchTransfer};
 pub use crate::api::connection::{Connection, ViId};
 pub use crate::api::cq::{Cq, CqEntry};
 pub use crate::api::descriptor::{Completion, Descriptor};
@@ -84,6 +87,7 @@ pub use crate::api::memory::pool::Pool;
 pub use crate::api::memory::ptag::Ptag;
 pub use crate::api::memory::region::Region;
 pub use crate::api::memory::remote_address::RemoteAddress;
+pub use crate::api::memory::remote_region::RemoteRegion;
 pub use crate::api::nic::{ErrorEvent, Nic};
 pub use crate::api::nic_builder::NicBuilder;
 pub use crate::api::queues::{RecvQueue, SendQueue};
@@ -148,6 +152,10 @@ mod forbidden {
         keeping_a_word_of_a_closed_region "E0505": "let word = region.atomic(0);"
             allow "let _ = word.as_ptr(); region.into_buffer()?;"
             forbid "region.into_buffer()?; let _ = word.as_ptr();"
+        touching_a_buffer_of_a_batch "E0382":
+            "let mut batch = Batch::new(); batch.read(region.describe(), buffer);"
+            allow "batch.into_buffers()[0][0] = 1;"
+            forbid "buffer[0] = 1;"
         posting_a_descriptor_twice "E0599": "let work = Descriptor::new(buffer);"
             allow "vi.post_recv(work)?;"
             forbid "vi.post_recv(work.clone())?;"

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::api::live::vi::LiveVi;
 use crate::provider::{self, Handle};
-use crate::via::error::Result;
+use crate::via::error::{Error, ErrorKind, Result};
 use crate::{Address, CloseReason, Transport, ViAttributes, ViState};
 
 /// Names a VI in completion queue entries and error events. No two VIs ever have the same.
@@ -126,6 +126,34 @@ impl Connection {
         let handle = self.live.handle;
         provider::begin_disconnect(handle)?;
         self.live.watch(|waker| provider::poll_disconnected(handle, waker)).await
+    }
+
+    /// Ends the connection at once, for every handle of the VI. Unlike [`disconnect`](Self::disconnect)
+    /// it pushes nothing out and never waits. Every unfinished descriptor and batch fails, and so gives
+    /// its buffers back. Sends that had succeeded may be lost, and the peer may see
+    /// [`PeerDied`](CloseReason::PeerDied).
+    ///
+    /// The VI is then idle. The one exception is a peer on this host that is in the middle of a copy
+    /// to or from a region of ours. The descriptors fail once that copy has ended or the peer has died.
+    pub fn abort(&self) {
+        // This fails only in a forked child, which has no connection to end.
+        let _ = provider::abort(self.live.handle);
+    }
+
+    pub(crate) fn timed_out(&self, what: &str, timeout: Duration) -> Error {
+        let Some(peer) = self.peer() else {
+            return Error::new(ErrorKind::Timeout, format!("{what} took more than {timeout:?}"));
+        };
+        let text = format!("{what} took more than {timeout:?}, on the connection to {peer}");
+        Error::new(ErrorKind::Timeout, text).with_peer(peer.host(), peer.discriminator())
+    }
+}
+
+impl Error {
+    /// The other end of the connection, if this is about a transfer that failed or timed out.
+    pub fn peer(&self) -> Option<Address> {
+        let (host, discriminator) = self.peer_parts()?;
+        Address::new(host, discriminator).ok()
     }
 }
 

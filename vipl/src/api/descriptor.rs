@@ -9,10 +9,11 @@ use std::mem::offset_of;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::api::memory::buffer::{Block, Buffer, Image};
-use crate::provider::{Dequeued, DescriptorAddress, Status};
+use crate::provider::{self, Dequeued, DescriptorAddress, Handle, Status};
 use crate::via::atomic::Operands;
 use crate::via::descriptor::{Segment, control};
 use crate::via::error::{Error, ErrorKind, Result};
+use crate::via::limits::MAX_SEGMENTS;
 use crate::{Fault, Operation, Ptag, Refused, RemoteAddress, WorkQueue};
 
 /// Work for a queue: one or more buffers, and what to do with them. A plain [`Buffer`] converts to
@@ -76,7 +77,8 @@ impl Descriptor {
         Self::of(control::OP_SENDRECV, buffer)
     }
 
-    /// Writes the buffer's bytes to the peer's memory. The peer's program takes no part.
+    /// Writes the buffer's bytes to the peer's memory. The peer's program takes no part. Unless the
+    /// VI has [reliable reception](crate::Reliability::Reception), success means only that the bytes have left.
     #[doc(alias = "VIP_CONTROL_OP_RDMAWRITE")]
     #[inline]
     pub fn rdma_write(buffer: Buffer, to: RemoteAddress) -> Self {
@@ -146,7 +148,8 @@ impl Descriptor {
         &mut self.0.0
     }
 
-    /// Adds a buffer to gather from or scatter to, after the others.
+    /// Adds a buffer to gather from or scatter to, after the others. A descriptor with more than
+    /// [`MAX_SEGMENTS`] buffers is refused when it is posted.
     #[must_use]
     pub fn and(mut self, buffer: Buffer) -> Self {
         self.block().rest.push(buffer);
@@ -172,7 +175,8 @@ impl Descriptor {
         self
     }
 
-    /// Holds this back until every earlier RDMA read and atomic on the queue has finished.
+    /// Holds this back until every earlier RDMA read and atomic on the queue has finished. Without a
+    /// fence, a send or a write can overtake an earlier read.
     #[doc(alias = "VIP_CONTROL_QFENCE")]
     #[must_use]
     pub fn fence(mut self) -> Self {
@@ -196,20 +200,23 @@ impl Descriptor {
         buffers
     }
 
-    /// Gives the descriptor up to `post`, which either queues it or fails. `ptag` is the queue's.
+    /// Refuses what is over a limit, and gets the buffers ready for a queue that has this tag.
+    #[inline]
+    pub(crate) fn prepare(&mut self, queue: WorkQueue, ptag: &Ptag, max_len: usize) -> Result<()> {
+        let block = self.block();
+        if block.allocation.takes_any_tag || !block.rest.is_empty() || block.len > max_len {
+            return block.prepare(queue, ptag, max_len);
+        }
+        Ok(())
+    }
+
+    /// Gives a prepared descriptor up to `post`, which either queues it or fails.
     #[inline]
     pub(crate) fn post(
-        mut self,
+        self,
         queue: WorkQueue,
-        ptag: &Ptag,
         post: impl FnOnce(DescriptorAddress) -> Result<()>,
     ) -> Result<DescriptorAddress, Refused<Self>> {
-        let block = self.block();
-        if (block.allocation.takes_any_tag || !block.rest.is_empty())
-            && let Err(error) = block.prepare(queue, ptag)
-        {
-            return Err(Refused::new(self, error));
-        }
         let block = Box::into_raw(self.0.0);
         // SAFETY: the box was ours a moment ago, and nobody else has its address yet.
         let address = unsafe { &mut *block }.lay_out(block.expose_provenance(), queue);
@@ -232,9 +239,29 @@ impl Block {
         self.image.head.control & control::OP_MASK == control::OP_ATOMIC
     }
 
+    /// Refuses what the provider would end the connection for.
+    fn check_limits(&self, queue: WorkQueue, max_len: usize) -> Result<()> {
+        let refuse = |fault, text| Err(Error::new(ErrorKind::Descriptor, text).with_fault(fault));
+        let count = 1 + self.rest.len();
+        if count > MAX_SEGMENTS {
+            let text =
+                format!("the descriptor has {count} buffers, and the limit is {MAX_SEGMENTS}");
+            return refuse(Fault::Format, text);
+        }
+        let len = self.rest.iter().fold(self.len, |sum, next| sum.saturating_add(next.len()));
+        if queue == WorkQueue::Send && len > max_len {
+            let text = format!(
+                "the descriptor has {len} bytes, and the VI's limit is {max_len}; a batch can read or write more"
+            );
+            return refuse(Fault::Length, text);
+        }
+        Ok(())
+    }
+
     /// Registers the program's own memory, and keeps writes out of what is read-only.
     #[inline(never)]
-    fn prepare(&mut self, queue: WorkQueue, ptag: &Ptag) -> Result<()> {
+    fn prepare(&mut self, queue: WorkQueue, ptag: &Ptag, max_len: usize) -> Result<()> {
+        self.check_limits(queue, max_len)?;
         let is_written = queue == WorkQueue::Recv
             || self.image.head.control & control::OP_MASK == control::OP_RDMA_READ;
         let rest = self.rest.iter_mut().map(|buffer| &mut buffer.0.allocation);
@@ -314,18 +341,18 @@ pub(crate) unsafe fn reclaim(address: DescriptorAddress) -> Descriptor {
 
 /// The completion that a look at a work queue has found, if any.
 #[inline]
-pub(crate) fn dequeued(found: Dequeued) -> Option<Completion> {
+pub(crate) fn dequeued(vi: Handle, found: Dequeued) -> Option<Completion> {
     match found {
         // SAFETY: only `Descriptor::post` posts to a VI of the safe API, or to its shared queue.
-        Dequeued::Done(address, status) => Some(unsafe { Completion::new(address, status) }),
+        Dequeued::Done(address, status) => Some(unsafe { Completion::new(vi, address, status) }),
         Dequeued::NotDone | Dequeued::Empty => None,
     }
 }
 
 /// The completion that a wait has ended with.
 #[inline]
-pub(crate) fn waited(found: Result<Dequeued>) -> Result<Completion> {
-    dequeued(found?).ok_or_else(|| {
+pub(crate) fn waited(vi: Handle, found: Result<Dequeued>) -> Result<Completion> {
+    dequeued(vi, found?).ok_or_else(|| {
         Error::new(ErrorKind::Descriptor, "nothing is posted on this queue, so nothing can finish")
     })
 }
@@ -348,15 +375,16 @@ pub(crate) fn without_buffers(error: Error) -> Refused<Descriptor> {
 pub struct Completion {
     descriptor: Descriptor,
     status: Status,
+    vi: Handle,
 }
 
 impl Completion {
     /// # Safety
     /// As for `reclaim`.
     #[inline]
-    unsafe fn new(address: DescriptorAddress, status: Status) -> Self {
+    unsafe fn new(vi: Handle, address: DescriptorAddress, status: Status) -> Self {
         // SAFETY: as the caller promises.
-        let mut done = Self { descriptor: unsafe { reclaim(address) }, status };
+        let mut done = Self { descriptor: unsafe { reclaim(address) }, status, vi };
         let (len, head) = (done.transferred(), done.descriptor.block());
         if matches!(status.operation(), Operation::Receive | Operation::RemoteRdmaWrite) {
             let mut left = if status.operation() == Operation::Receive { len } else { 0 };
@@ -379,12 +407,13 @@ impl Completion {
         self.status.fault().map_or(Ok(()), Err)
     }
 
-    /// Turns a failure into an error, which still holds the buffers.
+    /// Turns a failure into an error, which still holds the buffers. The error has the
+    /// [peer](Error::peer), and the [reason](Error::close_reason) if the connection has ended.
     #[inline]
     pub fn check(self) -> Result<Self, Refused<Descriptor>> {
         match self.status() {
             Ok(()) => Ok(self),
-            Err(fault) => Err(Refused::new(self.descriptor, fault.into())),
+            Err(fault) => Err(Refused::new(self.descriptor, provider::explain(self.vi, fault))),
         }
     }
 
@@ -417,6 +446,10 @@ impl Completion {
     pub fn fetched(&self) -> Option<u64> {
         let operands: Operands = zerocopy::transmute!(self.descriptor.0.0.image.segments[1]);
         if self.status.is_ok() && self.descriptor.is_atomic() { Some(operands.value) } else { None }
+    }
+
+    pub(crate) fn into_descriptor(self) -> Descriptor {
+        self.descriptor
     }
 
     pub(crate) fn ticket(&self) -> u64 {

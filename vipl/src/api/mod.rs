@@ -1,6 +1,7 @@
 //! The safe Rust API, on top of the provider. It has a file for each public noun. `live` and `task`
 //! are its private machinery.
 
+pub(crate) mod batch;
 pub(crate) mod connection;
 pub(crate) mod cq;
 pub(crate) mod descriptor;

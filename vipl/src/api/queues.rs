@@ -79,6 +79,7 @@ macro_rules! send_methods {
             }
 
             /// Posts a send or an RDMA operation, and returns at once. Faults show in its completion.
+            /// What is over a [limit](crate::limits) is refused here, and the connection lives on.
             #[doc(alias = "VipPostSend")]
             #[inline]
             pub fn post_send(
@@ -100,13 +101,16 @@ macro_rules! send_methods {
             /// [`Cq`](crate::Cq).
             #[doc(alias = "VipSendWait")]
             pub fn wait_send(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
-                waited(provider::wait(self.live.handle, WorkQueue::Send, timeout.into()))
+                waited(
+                    self.live.handle,
+                    provider::wait(self.live.handle, WorkQueue::Send, timeout.into()),
+                )
             }
 
             /// Like [`wait_send`](Self::wait_send). Dropping the future changes nothing, so this is
             /// the one to use in a `select`.
             pub async fn wait_send_async(&self) -> Result<Completion> {
-                waited(self.live.next(WorkQueue::Send).await)
+                waited(self.live.handle, self.live.next(WorkQueue::Send).await)
             }
 
             /// Like [`wait_send_async`](Self::wait_send_async), for a future that you write yourself.
@@ -181,13 +185,16 @@ macro_rules! recv_methods {
             /// [`Cq`](crate::Cq).
             #[doc(alias = "VipRecvWait")]
             pub fn wait_recv(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
-                waited(provider::wait(self.live.handle, WorkQueue::Recv, timeout.into()))
+                waited(
+                    self.live.handle,
+                    provider::wait(self.live.handle, WorkQueue::Recv, timeout.into()),
+                )
             }
 
             /// Like [`wait_recv`](Self::wait_recv). Dropping the future changes nothing, so this is
             /// the one to use in a `select`.
             pub async fn wait_recv_async(&self) -> Result<Completion> {
-                waited(self.live.next(WorkQueue::Recv).await)
+                waited(self.live.handle, self.live.next(WorkQueue::Recv).await)
             }
 
             /// Like [`wait_recv_async`](Self::wait_recv_async), for a future that you write yourself.

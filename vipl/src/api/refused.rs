@@ -62,7 +62,11 @@ impl<T> fmt::Display for Refused<T> {
     }
 }
 
-impl<T> std::error::Error for Refused<T> {}
+impl<T> std::error::Error for Refused<T> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}
 
 impl<T> From<Refused<T>> for Error {
     fn from(refused: Refused<T>) -> Self {

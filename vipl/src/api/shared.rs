@@ -4,16 +4,18 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::api::connection::deref_to_connection;
 use crate::api::descriptor::without_buffers;
 use crate::api::task::budget::{Budget, yield_now};
 use crate::api::task::dispatcher::{Dispatcher, Look, Outcome, Standing, Ticket};
 use crate::api::task::spin::Spin;
-use crate::os::park::block_on;
+use crate::os::park::{block_on, block_until, deadline_after};
 use crate::via::error::Result;
-use crate::{Completion, Connection, Descriptor, Refused, SendQueue, Vi, WorkQueue};
+use crate::{
+    Batch, BatchTransfer, Completion, Connection, Descriptor, Refused, SendQueue, Vi, WorkQueue,
+};
 
 /// A connected VI that many tasks or threads use at once. Each operation is a [`Transfer`], which
 /// gives the completion of just that operation. Clones share the VI. See [`Vi::into_shared`].
@@ -77,6 +79,17 @@ impl SharedVi {
         Transfer::start(self, &self.sends, work.into())
     }
 
+    /// Starts a batch of RDMA reads and writes, and returns at once. Its copies are made on the
+    /// library's threads, and other work on the VI can pass between its ranges.
+    ///
+    /// Every range is checked first. If one is out of bounds or lacks a right, the batch is refused,
+    /// nothing is posted, and the connection lives on. The VI must be reliable, and the peer's VI must
+    /// [allow](crate::ViBuilder::access) the access.
+    pub fn send_batch(&self, batch: Batch) -> BatchTransfer {
+        let queue = SharedSendQueue { connection: self.share(), sends: self.sends.clone() };
+        BatchTransfer::start(queue, batch)
+    }
+
     /// Posts a receive. Messages go to the receives in the order of these calls.
     ///
     /// Dropping the transfer, as a timeout or a `select!` does, loses no message. Its buffer stays
@@ -91,6 +104,11 @@ impl SharedSendQueue {
     /// Like [`SharedVi::send`].
     pub fn send(&self, work: impl Into<Descriptor>) -> Transfer {
         Transfer::start(self, &self.sends, work.into())
+    }
+
+    /// Like [`SharedVi::send_batch`].
+    pub fn send_batch(&self, batch: Batch) -> BatchTransfer {
+        BatchTransfer::start(self.clone(), batch)
     }
 }
 
@@ -161,13 +179,43 @@ impl Transfer {
 
     /// Blocks the thread until the operation has finished.
     pub fn wait(mut self) -> Result<Completion, Refused<Descriptor>> {
-        let outcome = block_on(|waker| self.poll_outcome(&Context::from_waker(waker)));
-        self.ticket = None;
-        outcome
+        block_on(|waker| self.poll_outcome(&Context::from_waker(waker)))
     }
 
-    fn poll_outcome(&self, context: &Context<'_>) -> Poll<Outcome> {
+    /// Like [`wait`](Self::wait), for at most `timeout`. The outer error is a
+    /// [`Timeout`](crate::ErrorKind::Timeout), and holds the transfer, which goes on. Wait for it
+    /// again, drop it, or [abort](Connection::abort) the connection to get its buffers back at once.
+    ///
+    /// Async code uses its executor's timer on `&mut transfer`.
+    pub fn wait_timeout(
+        mut self,
+        timeout: Duration,
+    ) -> Result<Result<Completion, Refused<Descriptor>>, Refused<Self>> {
+        let poll = |waker: &_| self.poll_outcome(&Context::from_waker(waker));
+        match block_until(deadline_after(Some(timeout)), poll) {
+            Some(outcome) => Ok(outcome),
+            None => {
+                let error = self.connection.timed_out("a transfer", timeout);
+                Err(Refused::new(self, error))
+            }
+        }
+    }
+
+    /// Awaits it for the library itself, which does not put the NIC in async use.
+    pub(crate) async fn outcome(mut self) -> Outcome {
+        std::future::poll_fn(|context| self.poll_outcome(context)).await
+    }
+
+    fn poll_outcome(&mut self, context: &Context<'_>) -> Poll<Outcome> {
         let ticket = self.ticket.expect("a transfer was polled after it had finished");
+        let polled = self.look(ticket, context);
+        if polled.is_ready() {
+            self.ticket = None;
+        }
+        polled
+    }
+
+    fn look(&self, ticket: Ticket, context: &Context<'_>) -> Poll<Outcome> {
         let dispatcher = &self.dispatcher;
         let policy = &self.connection.live.spin[dispatcher.queue() as usize];
         let mut standing = dispatcher.take(ticket, None);
@@ -197,10 +245,9 @@ impl Future for Transfer {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         self.connection.live.use_async();
-        let polled = self.budget.poll(context, || self.poll_outcome(context));
-        if polled.is_ready() {
-            self.ticket = None;
-        }
+        let budget = std::mem::take(&mut self.budget);
+        let polled = budget.poll(context, || self.poll_outcome(context));
+        self.budget = budget;
         polled
     }
 }

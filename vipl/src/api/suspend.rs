@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::api::task::background;
+use crate::api::task::{background, workers};
 use crate::provider;
 use crate::via::error::Result;
 
@@ -22,7 +22,9 @@ pub fn suspend(
     absence: impl Into<Option<Duration>>,
 ) -> Result<()> {
     background::finish();
-    provider::suspend(timeout.into(), absence.into().unwrap_or(Duration::MAX))
+    provider::suspend(timeout.into(), absence.into().unwrap_or(Duration::MAX))?;
+    workers::finish();
+    Ok(())
 }
 
 /// Ends a [`suspend`]. The settings are read again, and each VI reconnects in the background, on

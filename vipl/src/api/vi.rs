@@ -129,7 +129,7 @@ impl Vi {
     /// Changes its attributes. Unless it is idle, only [`access`](ViAttributes::access) may differ.
     #[doc(alias = "VipSetViAttributes")]
     pub fn set_attributes(&self, attributes: ViAttributes) -> Result<()> {
-        provider::set_vi_attributes(self.live.handle, attributes, self.live.bindings.ptag.handle())
+        self.live.set_attributes(attributes)
     }
 
     fn start_attempt(

@@ -109,7 +109,7 @@ impl Link {
     pub(crate) fn close(mut self, endpoint: &mut Endpoint, timeout: DrainTimeout) -> Closed {
         let end = self.end().expect("the link has ended");
         let mut output = LastFrames::default();
-        if end == End::Disconnected && self.ended_during.is_some() {
+        if end == End::Disconnected && self.ended_during.is_some() && !timeout.is_aborted {
             output.frames = self.sender.copy_unsent(endpoint, &mut self.flow);
         }
         let closed = self.take_last_output(end, endpoint.faults.ours, output, timeout);

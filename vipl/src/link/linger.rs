@@ -16,12 +16,14 @@ pub(crate) const LONGEST_DRAIN: Duration = Duration::from_secs(3);
 pub(crate) struct DrainTimeout {
     began: Instant,
     progress: (u64, Instant),
+    /// The program has aborted the connection, so nothing more is sent or waited for.
+    pub(crate) is_aborted: bool,
 }
 
 impl DrainTimeout {
     pub(crate) fn new() -> Self {
         let now = Instant::now();
-        Self { began: now, progress: (0, now) }
+        Self { began: now, progress: (0, now), is_aborted: false }
     }
 
     /// Any change in `mark` is progress.
@@ -30,7 +32,9 @@ impl DrainTimeout {
         if mark != self.progress.0 {
             self.progress = (mark, now);
         }
-        now - self.progress.1 >= WITHOUT_PROGRESS || now - self.began >= LONGEST_DRAIN
+        self.is_aborted
+            || now - self.progress.1 >= WITHOUT_PROGRESS
+            || now - self.began >= LONGEST_DRAIN
     }
 }
 
@@ -86,6 +90,10 @@ impl Linger {
         let pending =
             self.pipe.linger() + self.output.rest.0.remaining() + self.output.frames.len();
         pending == 0 || self.pipe.failure().is_some() || self.timeout.has_expired(pending as u64)
+    }
+
+    pub(crate) fn abort(&mut self) {
+        self.timeout.is_aborted = true;
     }
 
     pub(crate) fn on_event(&mut self) {

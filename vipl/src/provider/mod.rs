@@ -67,13 +67,14 @@ pub use crate::via::settings::SETTINGS;
 pub use crate::via::status::Status;
 
 pub(crate) use self::api::cq::forget_cq_waker;
+pub(crate) use self::api::disconnect::abort;
 pub(crate) use self::api::memory::register_stable;
 pub(crate) use self::api::name_service::resolver;
 pub(crate) use self::api::nic::open_nic_with;
 #[cfg(feature = "tokio")]
 pub(crate) use self::api::poll::use_driver;
 pub(crate) use self::api::poll::{
-    check_can_wait, close_reason, done_or_flush, has_unfinished_sends, poll, poll_closed,
+    check_can_wait, close_reason, done_or_flush, explain, has_unfinished_sends, poll, poll_closed,
     poll_probe, poll_room, probe, take_finished, wait_closed, wait_for_room,
 };
 pub(crate) use self::api::srq::srq_post_in;

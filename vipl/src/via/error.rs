@@ -1,12 +1,14 @@
 //! Errors of calls, and errors that no call is there to return.
 
 use std::hash::BuildHasher;
+use std::net::SocketAddr;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::{fmt, io};
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
+use super::close_reason::CloseReason;
 use super::status::Fault;
 use crate::os::fork::PerProcess;
 use crate::os::limits;
@@ -73,6 +75,9 @@ struct Inner {
     kind: ErrorKind,
     text: String,
     fault: Option<Fault>,
+    close_reason: Option<CloseReason>,
+    /// The parts of an `Address`, which is a type of a higher layer.
+    peer: Option<(SocketAddr, Box<[u8]>)>,
     source: Option<Source>,
 }
 
@@ -83,7 +88,14 @@ struct Source(Arc<AssertUnwindSafe<io::Error>>);
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Inner { kind, text: message.into(), fault: None, source: None }))
+        Self(Box::new(Inner {
+            kind,
+            text: message.into(),
+            fault: None,
+            close_reason: None,
+            peer: None,
+            source: None,
+        }))
     }
 
     #[cold]
@@ -135,6 +147,35 @@ impl Error {
         self
     }
 
+    /// The text must name the reason too.
+    pub(crate) fn with_close_reason(mut self, reason: Option<CloseReason>) -> Self {
+        self.0.close_reason = reason;
+        self
+    }
+
+    /// The text must name the peer too.
+    pub(crate) fn with_peer(mut self, host: SocketAddr, discriminator: &[u8]) -> Self {
+        self.0.peer = Some((host, discriminator.into()));
+        self
+    }
+
+    pub(crate) fn peer_parts(&self) -> Option<(SocketAddr, &[u8])> {
+        let (host, discriminator) = self.0.peer.as_ref()?;
+        Some((*host, discriminator))
+    }
+
+    /// Says which part of a larger thing it is about.
+    pub(crate) fn within(mut self, part: impl fmt::Display) -> Self {
+        self.0.text = format!("{part}: {self}");
+        self
+    }
+
+    /// Why the connection ended, if this is about a transfer on one that has. It is also the error's
+    /// `source`.
+    pub fn close_reason(&self) -> Option<CloseReason> {
+        self.0.close_reason
+    }
+
     /// Why the descriptor failed, if that is what this is about.
     pub fn fault(&self) -> Option<Fault> {
         self.0.fault
@@ -160,7 +201,11 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.source.as_ref().map(|source| &source.0.0 as _)
+        match (&self.0.source, &self.0.close_reason) {
+            (Some(source), _) => Some(&source.0.0),
+            (None, Some(reason)) => Some(reason),
+            (None, None) => None,
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! A VI of the provider's: posting to it, waiting on it, and tearing it down.
 
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 
 use crate::api::descriptor::{self, dequeued, waited, without_buffers};
@@ -25,6 +26,8 @@ pub(crate) struct LiveVi {
     pub(crate) handle: Handle,
     /// As the VI was created. Only a forked child, which cannot ask the provider, needs them.
     pub(crate) first_attributes: ViAttributes,
+    /// A copy of the attribute, so that a post can check it without a lock.
+    max_transfer_size: AtomicUsize,
     pub(crate) bindings: Bindings,
     /// For each work queue.
     pub(crate) spin: [SpinPolicy; 2],
@@ -52,6 +55,7 @@ impl LiveVi {
         let vi = Self {
             handle: provider::create_vi(ptag.nic().handle, attributes, ptag.handle(), queues)?,
             first_attributes: attributes,
+            max_transfer_size: attributes.max_transfer_size.into(),
             bindings,
             spin: Default::default(),
             waiters: Waiters::default(),
@@ -63,6 +67,17 @@ impl LiveVi {
             vi.use_tokio();
         }
         Ok(vi)
+    }
+
+    pub(crate) fn set_attributes(&self, attributes: ViAttributes) -> Result<()> {
+        provider::set_vi_attributes(self.handle, attributes, self.bindings.ptag.handle())?;
+        self.max_transfer_size.store(attributes.max_transfer_size, Relaxed);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn max_transfer_size(&self) -> usize {
+        self.max_transfer_size.load(Relaxed)
     }
 
     /// From now on, a task that waits in a tokio runtime is woken by its I/O driver.
@@ -116,14 +131,22 @@ impl LiveVi {
 /// The work queues.
 impl LiveVi {
     #[inline]
+    pub(crate) fn prepare(&self, queue: WorkQueue, descriptor: &mut Descriptor) -> Result<()> {
+        descriptor.prepare(queue, &self.bindings.ptag, self.max_transfer_size())
+    }
+
+    #[inline]
     pub(crate) fn post(
         &self,
         queue: WorkQueue,
-        descriptor: Descriptor,
+        mut descriptor: Descriptor,
     ) -> Result<DescriptorAddress, Refused<Descriptor>> {
+        if let Err(error) = self.prepare(queue, &mut descriptor) {
+            return Err(Refused::new(descriptor, error));
+        }
         let is_atomic = descriptor.is_atomic() && queue == WorkQueue::Send;
         // SAFETY: the descriptor is whole, and it and its buffers stay leaked until it is dequeued.
-        descriptor.post(queue, &self.bindings.ptag, |address| unsafe {
+        descriptor.post(queue, |address| unsafe {
             if is_atomic {
                 provider::post_atomic_in(self.handle, address, TRUSTED)
             } else {
@@ -148,19 +171,19 @@ impl LiveVi {
     #[inline(always)]
     pub(crate) fn poll(&self, queue: WorkQueue) -> Option<Completion> {
         match provider::done_inline(self.handle, queue) {
-            Some(found) => dequeued(found),
+            Some(found) => dequeued(self.handle, found),
             None => self.poll_general(queue),
         }
     }
 
     #[cold]
     fn poll_general(&self, queue: WorkQueue) -> Option<Completion> {
-        dequeued(provider::done(self.handle, queue).ok()?)
+        dequeued(self.handle, provider::done(self.handle, queue).ok()?)
     }
 
     /// Like `poll`, but it moves no data, and so makes no system call.
     pub(crate) fn take_finished(&self, queue: WorkQueue) -> Option<Completion> {
-        dequeued(provider::take_finished(self.handle, queue)?)
+        dequeued(self.handle, provider::take_finished(self.handle, queue)?)
     }
 
     /// Awaits the queue's oldest descriptor.
@@ -182,7 +205,7 @@ impl LiveVi {
             |waker| provider::poll(self.handle, queue, waker),
             |waker| self.forget(waker),
         );
-        polled.map(waited)
+        polled.map(|found| waited(self.handle, found))
     }
 
     /// Posts, and waits without limit.
@@ -197,7 +220,7 @@ impl LiveVi {
                 Ok(Dequeued::NotDone) => provider::wait(self.handle, queue, None),
                 found => found,
             };
-            if let Some(outcome) = outcome_for(queue, posted, found) {
+            if let Some(outcome) = outcome_for(self.handle, queue, posted, found) {
                 return outcome;
             }
         }
@@ -217,7 +240,7 @@ impl LiveVi {
                 Ok(Dequeued::NotDone) => self.next(queue).await,
                 found => found,
             };
-            if let Some(outcome) = outcome_for(queue, posted, found) {
+            if let Some(outcome) = outcome_for(self.handle, queue, posted, found) {
                 return outcome;
             }
         }
@@ -228,8 +251,8 @@ impl LiveVi {
         queue: WorkQueue,
         handler: impl FnOnce(Completion) + Send + 'static,
     ) -> Result<()> {
-        let handler = move |_, address, status| {
-            if let Some(done) = dequeued(Dequeued::Done(address, status)) {
+        let handler = move |vi, address, status| {
+            if let Some(done) = dequeued(vi, Dequeued::Done(address, status)) {
                 handler(done);
             }
         };
@@ -245,12 +268,13 @@ impl LiveVi {
 
 /// What `transfer` returns, or `None` if it has found an earlier send than the one that it posted.
 fn outcome_for(
+    vi: Handle,
     queue: WorkQueue,
     posted: DescriptorAddress,
     found: Result<Dequeued>,
 ) -> Option<Result<Completion, Refused<Descriptor>>> {
     let is_earlier = matches!(found, Ok(Dequeued::Done(address, _)) if address != posted);
-    match waited(found) {
+    match waited(vi, found) {
         Ok(_) if is_earlier && queue == WorkQueue::Send => None,
         Ok(done) => Some(done.check()),
         // A notify handler has taken the completion, with its buffers.

@@ -2,7 +2,7 @@
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::any::Any;
-use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -10,7 +10,8 @@ use memmap2::{Advice, MmapMut};
 
 use crate::os::limits::memory_cure;
 use crate::os::span::Span;
-use crate::provider::{self, MemHandle, Memory};
+use crate::os::sync::Lock;
+use crate::provider::{self, Handle, MemHandle, Memory};
 use crate::via::error::{Error, Result};
 use crate::{Access, Ptag};
 
@@ -28,11 +29,13 @@ pub(crate) struct Allocation {
     pub(crate) span: Span,
     /// 0 while it is not registered.
     pub(crate) handle: MemHandle,
+    /// The tag that it is registered with, or null.
+    pub(crate) tag: Handle,
     /// It was made without a tag, and is registered with that of whichever VI it is posted to.
     pub(crate) takes_any_tag: bool,
     pub(crate) is_read_only: bool,
     /// Before `owner`, so that the memory is deregistered before it is freed.
-    registration: Option<Registration>,
+    registration: Option<Arc<Registration>>,
     owner: Owner,
 }
 
@@ -40,11 +43,20 @@ enum Owner {
     Nobody,
     Heap { _block: HeapBlock },
     Mapping { _pages: MmapMut },
-    Pool { _loan: Loan },
+    Lender { _loan: Loan },
     Program(Boxed),
+    Part(Arc<Whole>),
 }
 
-/// A pool, as its buffers see it.
+/// An allocation that has been split. The spans of its parts never overlap.
+struct Whole {
+    span: Span,
+    /// The latest that a part has made, for the other parts to use. It covers the whole span.
+    registration: AssertUnwindSafe<Lock<Option<Arc<Registration>>>>,
+    owner: Owner,
+}
+
+/// A pool or a batch, as the buffers that it has lent see it.
 pub(crate) trait Lender: Send + Sync + RefUnwindSafe {
     fn take_back(&self, address: usize);
 }
@@ -55,6 +67,7 @@ impl Allocation {
         Self {
             span,
             handle: 0,
+            tag: Handle::NULL,
             takes_any_tag: true,
             is_read_only: false,
             registration: None,
@@ -108,10 +121,16 @@ impl Allocation {
     }
 
     /// # Safety
-    /// The lender keeps `span` allocated and registered as `handle`, and lends it to nobody else.
-    pub(crate) unsafe fn lent(lender: Arc<dyn Lender>, span: Span, handle: MemHandle) -> Self {
-        let owner = Owner::Pool { _loan: Loan { lender, address: span.address } };
-        Self { handle, takes_any_tag: false, ..Self::unregistered(span, owner) }
+    /// The lender keeps `span` allocated and registered as `handle`. While anybody else can
+    /// reach those bytes, no slice of them is made.
+    pub(crate) unsafe fn lent(
+        lender: Arc<dyn Lender>,
+        span: Span,
+        handle: MemHandle,
+        tag: Handle,
+    ) -> Self {
+        let owner = Owner::Lender { _loan: Loan { lender, address: span.address } };
+        Self { handle, tag, takes_any_tag: false, ..Self::unregistered(span, owner) }
     }
 
     /// Registers it for good.
@@ -122,11 +141,7 @@ impl Allocation {
 
     /// Gets it ready to be posted to a queue that has this tag.
     pub(crate) fn prepare_for(&mut self, ptag: &Ptag) -> Result<()> {
-        let has_tag = |registration: &Registration| registration.ptag.handle() == ptag.handle();
-        if !self.takes_any_tag
-            || self.span.len == 0
-            || self.registration.as_ref().is_some_and(has_tag)
-        {
+        if !self.takes_any_tag || self.span.len == 0 || self.tag == ptag.handle() {
             return Ok(());
         }
         self.register(ptag)
@@ -135,30 +150,86 @@ impl Allocation {
     fn register(&mut self, ptag: &Ptag) -> Result<()> {
         self.registration = None;
         self.handle = 0;
-        let mut memory = None;
-        if self.span.len != 0 {
-            let attributes = ptag.attributes(Access::NONE);
-            // SAFETY: it is deregistered before it is freed. With no access, only a descriptor that
-            // owns it can name it, and none writes to it if it is read-only.
-            let new =
-                unsafe { provider::register_stable(ptag.nic().handle, self.span, attributes) }?;
-            self.handle = new.handle;
-            memory = Some(new);
-        }
-        self.registration = Some(Registration { memory, ptag: ptag.clone() });
+        self.tag = Handle::NULL;
+        let registration = match &self.owner {
+            Owner::Part(whole) => whole.registration_for(ptag)?,
+            _ => Registration::new(self.span, ptag)?,
+        };
+        self.handle = registration.memory.map_or(0, |memory| memory.handle);
+        self.tag = ptag.handle();
+        self.registration = Some(registration);
         Ok(())
+    }
+
+    /// Keeps the first `at` bytes, and gives the rest.
+    pub(crate) fn split_off(&mut self, at: usize) -> Self {
+        let whole = match std::mem::replace(&mut self.owner, Owner::Nobody) {
+            Owner::Part(whole) => whole,
+            owner => {
+                let registration = AssertUnwindSafe(Lock::new(self.registration.clone()));
+                Arc::new(Whole { span: self.span, registration, owner })
+            }
+        };
+        self.owner = Owner::Part(whole.clone());
+        let span = self.span.skip(at);
+        self.span = self.span.take(at);
+        Self { span, registration: self.registration.clone(), owner: Owner::Part(whole), ..*self }
+    }
+
+    /// Takes over the bytes of `tail`, if it is the next part of the same whole. The caller must then
+    /// drop `tail`.
+    pub(crate) fn try_join(&mut self, tail: &Self) -> bool {
+        let (Owner::Part(ours), Owner::Part(theirs)) = (&self.owner, &tail.owner) else {
+            return false;
+        };
+        let is_next =
+            Arc::ptr_eq(ours, theirs) && self.span.address + self.span.len == tail.span.address;
+        if is_next {
+            self.span.len += tail.span.len;
+        }
+        is_next
+    }
+
+    pub(crate) fn has_other_parts(&self) -> bool {
+        matches!(&self.owner, Owner::Part(whole) if Arc::strong_count(whole) > 1)
+    }
+
+    /// The bytes of all its parts together.
+    pub(crate) fn owner_span(&self) -> Span {
+        if let Owner::Part(whole) = &self.owner { whole.span } else { self.span }
     }
 
     /// Whether the program gave it, as a `T`.
     pub(crate) fn is<T: 'static>(&self) -> bool {
-        matches!(&self.owner, Owner::Program(boxed) if boxed.kind == std::any::TypeId::of::<T>())
+        let owner = if let Owner::Part(whole) = &self.owner { &whole.owner } else { &self.owner };
+        matches!(owner, Owner::Program(boxed) if boxed.kind == std::any::TypeId::of::<T>())
     }
 
     /// Deregisters it, and gives the program its `T` back.
     pub(crate) fn into_owner<T: 'static>(self) -> Option<T> {
         drop(self.registration);
-        let Owner::Program(boxed) = self.owner else { return None };
+        let owner = match self.owner {
+            Owner::Part(whole) => Arc::into_inner(whole)?.owner,
+            owner => owner,
+        };
+        let Owner::Program(boxed) = owner else { return None };
         boxed.into_box().downcast().ok().map(|value| *value)
+    }
+}
+
+impl Whole {
+    fn registration_for(&self, ptag: &Ptag) -> Result<Arc<Registration>> {
+        let mut latest = self.registration.lock();
+        if let Some(known) = &*latest
+            && known.ptag.handle() == ptag.handle()
+        {
+            return Ok(known.clone());
+        }
+        let new = Registration::new(self.span, ptag)?;
+        // Deregistering may wait, and may call wakers, so the old one goes outside the lock.
+        let _old = latest.replace(new.clone());
+        drop(latest);
+        Ok(new)
     }
 }
 
@@ -170,6 +241,20 @@ struct Registration {
     /// `None` if there are no bytes.
     memory: Option<Memory>,
     ptag: Ptag,
+}
+
+impl Registration {
+    /// `span` is that of an allocation or a whole, which drops this before its owner.
+    fn new(span: Span, ptag: &Ptag) -> Result<Arc<Self>> {
+        let mut memory = None;
+        if span.len != 0 {
+            let (nic, attributes) = (ptag.nic().handle, ptag.attributes(Access::NONE));
+            // SAFETY: it is deregistered before it is freed. With no access, only a descriptor that
+            // owns bytes of it can name them, and none writes to them if they are read-only.
+            memory = Some(unsafe { provider::register_stable(nic, span, attributes) }?);
+        }
+        Ok(Arc::new(Self { memory, ptag: ptag.clone() }))
+    }
 }
 
 impl Drop for Registration {

@@ -1,11 +1,12 @@
 //! Memory that only its owner touches.
 
-use std::ops::{Bound, Deref, DerefMut, RangeBounds};
+use std::ops::{Deref, DerefMut, Range, RangeBounds};
 use std::{fmt, io, slice};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::api::memory::allocation::Allocation;
+use crate::api::memory::bounds;
 use crate::os::span::Span;
 use crate::via::descriptor::{ControlSegment, Segment};
 use crate::via::error::{Error, Result};
@@ -14,7 +15,8 @@ use crate::{Nic, Ptag, Refused};
 /// Bytes to send or to receive into. It derefs to its first [`len`](slice::len) bytes.
 ///
 /// Posting moves a buffer into the queue, and its [`Completion`](crate::Completion) gives it back.
-/// No peer can reach it by RDMA: that is what a [`Region`](crate::Region) is for.
+/// No peer can reach it by RDMA: that is what a [`Region`](crate::Region) is for. To have several
+/// transfers in flight on one buffer, [split](Self::split_off) it.
 ///
 /// | For | Use |
 /// |---|---|
@@ -132,8 +134,12 @@ impl Buffer {
     }
 
     /// Gives back the whole of what the buffer was made from, whatever its length is now. This
-    /// fails if that was not a `T`.
+    /// fails if that was not a `T`, or while another [part](Self::split_off) of it exists.
     pub fn into_owner<T: 'static>(self) -> Result<T, Refused<Self>> {
+        if self.0.allocation.has_other_parts() {
+            let problem = "another part of the buffer still exists; join or drop that first";
+            return Err(Refused::new(self, Error::state(problem)));
+        }
         if !self.0.allocation.is::<T>() {
             let problem = format!("the buffer was not made from a {}", std::any::type_name::<T>());
             return Err(Refused::new(self, Error::parameter(problem)));
@@ -145,7 +151,8 @@ impl Buffer {
     /// the buffer was made from.
     pub fn into_vec(self) -> Vec<u8> {
         let len = self.len();
-        if self.0.part.address != self.0.allocation.span.address
+        if self.0.part.address != self.0.allocation.owner_span().address
+            || self.0.allocation.has_other_parts()
             || !self.0.allocation.is::<Vec<u8>>()
         {
             return self.to_vec();
@@ -169,16 +176,7 @@ impl Buffer {
     #[must_use]
     pub fn slice(mut self, range: impl RangeBounds<usize>) -> Self {
         let capacity = self.capacity();
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(last) => last.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => capacity,
-        };
+        let Range { start, end } = bounds(range, capacity);
         assert!(
             start <= end && end <= capacity,
             "the range {start}..{end} in a buffer of {capacity} bytes"
@@ -199,6 +197,57 @@ impl Buffer {
         block.part = block.allocation.span;
         block.len_before_slicing = 0;
         self
+    }
+
+    /// Splits the buffer in two, without a copy or a new registration. It keeps the first `at` bytes
+    /// of its capacity, and gives the rest. Each part can be posted or dropped by itself, and the memory
+    /// goes with the last of them.
+    ///
+    /// ```
+    /// let mut head = vipl::Buffer::from(b"headtail".to_vec());
+    /// let tail = head.split_off(4);
+    /// assert_eq!((&head[..], &tail[..]), (&b"head"[..], &b"tail"[..]));
+    /// head.join(tail)?;
+    /// assert_eq!(head.into_vec(), b"headtail");
+    /// # Ok::<(), vipl::Error>(())
+    /// ```
+    ///
+    /// # Panics
+    /// If `at` is more than the capacity.
+    #[must_use = "use `slice` to narrow a buffer"]
+    pub fn split_off(&mut self, at: usize) -> Self {
+        let capacity = self.capacity();
+        assert!(at <= capacity, "a split at {at} in a buffer of {capacity} bytes");
+        let head = &mut *self.0;
+        let cut = head.part.address - head.allocation.span.address + at;
+        let mut tail = Self::over(head.allocation.split_off(cut));
+        tail.0.part = head.part.skip(at);
+        tail.0.len = head.len.saturating_sub(at);
+        tail.0.len_before_slicing = head.len_before_slicing.saturating_sub(cut);
+        head.part = head.part.take(at);
+        head.len = head.len.min(at);
+        head.len_before_slicing = head.len_before_slicing.min(cut);
+        tail
+    }
+
+    /// Undoes a [`split_off`](Self::split_off). Unless `tail` is empty, the length then reaches to the
+    /// end of its bytes. This fails if `tail` is not the part that starts where this one's capacity ends.
+    pub fn join(&mut self, tail: Self) -> Result<(), Refused<Self>> {
+        let head = &mut *self.0;
+        let cut = head.allocation.span.len;
+        let is_next = head.part.address + head.part.len == tail.0.part.address;
+        if !(is_next && head.allocation.try_join(&tail.0.allocation)) {
+            let problem = "the buffers are not neighbouring parts of one buffer";
+            return Err(Refused::new(tail, Error::parameter(problem)));
+        }
+        if tail.0.len != 0 {
+            head.len = head.part.len + tail.0.len;
+        }
+        if tail.0.len_before_slicing != 0 {
+            head.len_before_slicing = cut + tail.0.len_before_slicing;
+        }
+        head.part.len += tail.0.part.len;
+        Ok(())
     }
 
     /// The length that it was made with, or that of its slice. A receive can fill all of it.

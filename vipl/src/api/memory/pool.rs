@@ -129,8 +129,9 @@ impl Pool {
     /// `address` has just left the stock.
     fn lend(&self, address: usize) -> Buffer {
         let span = Span::new(address, self.0.buffer_len);
+        let Allocation { handle, tag, .. } = self.0.allocation;
         // SAFETY: the span is within our allocation, and is in stock again only once it is back.
-        Buffer::over(unsafe { Allocation::lent(self.0.clone(), span, self.0.allocation.handle) })
+        Buffer::over(unsafe { Allocation::lent(self.0.clone(), span, handle, tag) })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Registered memory that peers may touch.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
@@ -8,15 +9,16 @@ use crate::api::memory::allocation::Allocation;
 use crate::os::span::Span;
 use crate::provider::{self, Memory};
 use crate::via::error::{Error, Result};
-use crate::{Access, Buffer, Nic, Ptag, Refused, RemoteAddress};
+use crate::{Access, Buffer, Nic, Ptag, Refused, RemoteAddress, RemoteRegion};
 
 /// Memory that a peer may read or write by RDMA at any moment. So it is never lent as a slice: you
-/// copy in and out, or use a word of it as a flag.
+/// copy in and out, or use a word of it as a flag. It can also be the local end of any number of
+/// [batches](crate::Batch) at once, which read into it and write from it without a copy.
 ///
 /// The last word of an RDMA write lands after the rest. Once [`load`](Self::load) shows it, a
 /// [`read`](Self::read) sees the whole write.
 ///
-/// Dropping the region ends all access to it. On a NIC in [async use](crate::Nic) that happens in the
+/// Dropping the region ends all access by peers. On a NIC in [async use](crate::Nic) that happens in the
 /// background: to know when it has, use [`set_access`](Self::set_access) first.
 ///
 /// ```
@@ -24,16 +26,21 @@ use crate::{Access, Buffer, Nic, Ptag, Refused, RemoteAddress};
 /// let region = nic.region(4096, vipl::Access::READ)?;
 /// region.write(8, &7_u64.to_le_bytes());
 /// assert_eq!(region.load(8), 7);
-/// let for_the_peer: [u8; 12] = region.remote().to_bytes();
+/// let for_the_peer = region.describe().to_bytes();
 /// # Ok::<(), vipl::Error>(())
 /// ```
 #[doc(alias = "VIP_MEM_HANDLE")]
 pub struct Region {
-    memory: Memory,
-    len: usize,
+    pub(crate) live: Arc<LiveRegion>,
+}
+
+/// A region's memory and registration, which last for as long as any batch has a range of them.
+pub(crate) struct LiveRegion {
+    pub(crate) memory: Memory,
+    pub(crate) len: usize,
     /// Where whole words may be accessed: the region, and any padding after it that is ours.
     padded: Span,
-    ptag: Ptag,
+    pub(crate) ptag: Ptag,
     backing: Backing,
 }
 
@@ -73,9 +80,8 @@ impl Nic {
 impl Ptag {
     /// Like [`Nic::region`], with this tag.
     pub fn region(&self, len: usize, access: Access) -> Result<Region> {
-        let mut region = self.region_from(Buffer::over(Allocation::untouched(len)?), access)?;
-        region.padded.len = len.next_multiple_of(8);
-        Ok(region)
+        let buffer = Buffer::over(Allocation::untouched(len)?);
+        Ok(self.open(buffer, len.next_multiple_of(8), access)?)
     }
 
     /// Like [`Nic::region_from`], with this tag.
@@ -85,6 +91,17 @@ impl Ptag {
         access: Access,
     ) -> Result<Region, Refused<Buffer>> {
         let buffer: Buffer = memory.into();
+        let len = buffer.len();
+        self.open(buffer, len, access)
+    }
+
+    /// The buffer owns `padded_len` bytes, of which only those that it derefs to are opened.
+    fn open(
+        &self,
+        buffer: Buffer,
+        padded_len: usize,
+        access: Access,
+    ) -> Result<Region, Refused<Buffer>> {
         let span = buffer.0.part.take(buffer.len());
         // SAFETY: the region owns the buffer until it is deregistered, and never lends it as a
         // slice. Peers get no right to write what is read-only.
@@ -92,10 +109,7 @@ impl Ptag {
             provider::register_stable(self.nic().handle, span, self.attributes(access))
         });
         match registered {
-            Ok(memory) => {
-                let (ptag, backing) = (self.clone(), Backing::Buffer(buffer));
-                Ok(Region { memory, len: span.len, padded: span, ptag, backing })
-            }
+            Ok(memory) => Ok(self.region_of(memory, span.len, padded_len, Backing::Buffer(buffer))),
             Err(error) => Err(Refused::new(buffer, error)),
         }
     }
@@ -103,8 +117,12 @@ impl Ptag {
     /// Like [`Nic::shared_region`], with this tag.
     pub fn shared_region(&self, len: usize, access: Access) -> Result<Region> {
         let memory = provider::allocate(self.nic().handle, len, self.attributes(access))?;
-        let padded = Span::new(memory.address, len.next_multiple_of(8));
-        Ok(Region { memory, len, padded, ptag: self.clone(), backing: Backing::Shared })
+        Ok(self.region_of(memory, len, len.next_multiple_of(8), Backing::Shared))
+    }
+
+    fn region_of(&self, memory: Memory, len: usize, padded_len: usize, backing: Backing) -> Region {
+        let padded = Span::new(memory.address, padded_len);
+        Region { live: Arc::new(LiveRegion { memory, len, padded, ptag: self.clone(), backing }) }
     }
 }
 
@@ -119,57 +137,58 @@ impl Region {
     /// Its length in bytes.
     #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
     pub fn len(&self) -> usize {
-        self.len
+        self.live.len
     }
 
-    /// What a peer needs in order to reach it. Send this to the peer.
+    /// What a peer needs in order to reach it: its address, its length and its present rights. Send
+    /// this to the peer.
+    pub fn describe(&self) -> RemoteRegion {
+        RemoteRegion::new(self.remote(), self.len(), self.access())
+    }
+
+    /// Just the address of [`describe`](Self::describe), as a C program would send it.
     pub fn remote(&self) -> RemoteAddress {
-        RemoteAddress { address: self.memory.address as u64, region: self.memory.handle }
+        RemoteAddress { address: self.live.memory.address as u64, region: self.live.memory.handle }
     }
 
     /// Changes what peers may do. A right that is taken away is gone when this returns.
     #[doc(alias = "VipSetMemAttributes")]
     pub fn set_access(&self, access: Access) -> Result<()> {
-        if let Backing::Buffer(buffer) = &self.backing {
+        if let Backing::Buffer(buffer) = &self.live.backing {
             check_access(buffer, access)?;
         }
         // SAFETY: the memory is never lent as a slice, and is writable if peers may write it.
-        unsafe { provider::set_memory_attributes(self.memory, self.ptag.attributes(access)) }
+        unsafe {
+            provider::set_memory_attributes(self.live.memory, self.live.ptag.attributes(access))
+        }
     }
 
     /// What peers may do.
     #[doc(alias = "VipQueryMem")]
     pub fn access(&self) -> Access {
-        provider::query_memory(self.memory).map_or(Access::NONE, |attributes| attributes.access)
+        provider::query_memory(self.live.memory)
+            .map_or(Access::NONE, |attributes| attributes.access)
     }
 
     /// Ends all access by peers, and gives the memory as a buffer. A peer that is stopped in the
-    /// middle of a copy delays this. It fails for a [shared region](Nic::shared_region).
+    /// middle of a copy delays this. It fails for a [shared region](Nic::shared_region), and while a
+    /// [`Batch`](crate::Batch) has a range of the region.
     pub fn into_buffer(mut self) -> Result<Buffer, Refused<Self>> {
-        match std::mem::replace(&mut self.backing, Backing::Gone) {
+        let Some(live) = Arc::get_mut(&mut self.live) else {
+            let problem = "a batch still has a range of the region; finish and drop that first";
+            return Err(Refused::new(self, Error::state(problem)));
+        };
+        match std::mem::replace(&mut live.backing, Backing::Gone) {
             Backing::Buffer(buffer) => {
                 // This fails only in a forked child, where no peer can reach the memory either.
-                let _ = provider::deregister(self.memory);
+                let _ = provider::deregister(live.memory);
                 Ok(buffer)
             }
             other => {
-                self.backing = other;
-                Err(Refused::new(
-                    self,
-                    Error::parameter(
-                        "peers may have mapped a shared region, so it cannot become a buffer",
-                    ),
-                ))
+                live.backing = other;
+                let problem = "peers may have mapped a shared region, so it cannot become a buffer";
+                Err(Refused::new(self, Error::parameter(problem)))
             }
-        }
-    }
-
-    /// The buffer, if it is read-only. Nobody writes it then, so it can be read as a slice.
-    #[inline]
-    fn read_only(&self) -> Option<&Buffer> {
-        match &self.backing {
-            Backing::Buffer(buffer) if buffer.is_read_only() => Some(buffer),
-            _ => None,
         }
     }
 
@@ -177,9 +196,9 @@ impl Region {
     /// ragged ends of the program's own memory.
     #[inline]
     fn word_around(&self, offset: usize) -> Option<(&AtomicU64, usize)> {
-        let address = self.memory.address + offset;
+        let address = self.live.memory.address + offset;
         let word = Span::new(address & !7, 8);
-        if !self.padded.contains(word) {
+        if !self.live.padded.contains(word) {
             return None;
         }
         // SAFETY: the word is aligned, lives as long as `self`, and is only ever accessed whole.
@@ -188,17 +207,17 @@ impl Region {
 
     /// A byte that `word_around` has no word for.
     fn byte(&self, offset: usize) -> &AtomicU8 {
-        assert!(offset < self.len);
+        assert!(offset < self.live.len);
         // SAFETY: the byte lives as long as `self`, and is only ever accessed alone.
-        unsafe { AtomicU8::from_ptr(self.padded.skip(offset).pointer()) }
+        unsafe { AtomicU8::from_ptr(self.live.padded.skip(offset).pointer()) }
     }
 
     #[inline]
     fn check(&self, offset: usize, len: usize) {
         assert!(
-            Span::new(0, self.len).contains(Span::new(offset, len)),
+            Span::new(0, self.live.len).contains(Span::new(offset, len)),
             "{len} bytes at {offset} are outside a region of {} bytes",
-            self.len
+            self.live.len
         );
     }
 
@@ -208,7 +227,7 @@ impl Region {
     /// If the range is not within the region.
     pub fn read(&self, mut offset: usize, mut into: &mut [u8]) {
         self.check(offset, into.len());
-        if let Some(bytes) = self.read_only() {
+        if let Some(bytes) = self.live.read_only() {
             return into.copy_from_slice(&bytes[offset..offset + into.len()]);
         }
         while !into.is_empty() {
@@ -233,7 +252,7 @@ impl Region {
     /// If the range is not within the region, or the region is read-only.
     pub fn write(&self, mut offset: usize, mut from: &[u8]) {
         self.check(offset, from.len());
-        assert!(self.read_only().is_none(), "the region is read-only");
+        assert!(self.live.read_only().is_none(), "the region is read-only");
         while !from.is_empty() {
             let Some((word, skip)) = self.word_around(offset) else {
                 self.byte(offset).store(from[0], Release);
@@ -261,7 +280,7 @@ impl Region {
     #[inline]
     pub fn load(&self, offset: usize) -> u64 {
         let word = self.aligned_word(offset);
-        match self.read_only() {
+        match self.live.read_only() {
             Some(bytes) => {
                 u64::from_le_bytes(*bytes[offset..].first_chunk().expect("it is checked"))
             }
@@ -276,7 +295,7 @@ impl Region {
     /// As [`load`](Self::load) does, or if the region is read-only.
     #[inline]
     pub fn atomic(&self, offset: usize) -> &AtomicU64 {
-        assert!(self.read_only().is_none(), "the region is read-only");
+        assert!(self.live.read_only().is_none(), "the region is read-only");
         self.aligned_word(offset)
     }
 
@@ -290,7 +309,32 @@ impl Region {
     }
 }
 
+impl LiveRegion {
+    /// The buffer, if it is read-only. Nobody writes it then, so it can be read as a slice.
+    #[inline]
+    pub(crate) fn read_only(&self) -> Option<&Buffer> {
+        match &self.backing {
+            Backing::Buffer(buffer) if buffer.is_read_only() => Some(buffer),
+            _ => None,
+        }
+    }
+}
+
+/// A batch may keep the memory for longer, but peers lose their access now.
 impl Drop for Region {
+    fn drop(&mut self) {
+        if Arc::strong_count(&self.live) > 1 {
+            let live = self.live.clone();
+            self.live.ptag.nic().tear_down(move || {
+                let closed = live.ptag.attributes(Access::NONE);
+                // SAFETY: this only takes rights away.
+                let _ = unsafe { provider::set_memory_attributes(live.memory, closed) };
+            });
+        }
+    }
+}
+
+impl Drop for LiveRegion {
     fn drop(&mut self) {
         let (memory, ptag) = (self.memory, self.ptag.clone());
         let backing = std::mem::replace(&mut self.backing, Backing::Gone);
@@ -311,6 +355,6 @@ impl Drop for Region {
 
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Region").field("len", &self.len).field("remote", &self.remote()).finish()
+        f.debug_struct("Region").field("len", &self.len()).field("remote", &self.remote()).finish()
     }
 }

@@ -2,7 +2,8 @@
 
 use crate::provider::MemHandle;
 
-/// A place in a peer's memory. The peer checks each use, so a wrong one does no harm.
+/// A place in a peer's memory. The peer checks each use, and ends a reliable connection if one is
+/// wrong. A [`RemoteRegion`](crate::RemoteRegion) also has the length and rights, so that this side can check first.
 #[doc(alias = "VIP_ADDRESS_SEGMENT")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RemoteAddress {

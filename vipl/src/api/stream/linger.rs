@@ -63,7 +63,7 @@ impl Wake for Lingering {
             let Poll::Ready(found) = provider::poll(vi, WorkQueue::Send, Some(&waker)) else {
                 return;
             };
-            if found.ok().and_then(dequeued).is_none() {
+            if found.ok().and_then(|found| dequeued(vi, found)).is_none() {
                 break;
             }
         }

@@ -130,7 +130,10 @@ impl io::Read for StreamReader {
 impl io::BufRead for StreamReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if matches!(self.state, ReadState::Waiting) {
-            let done = waited(provider::wait(self.live.handle, WorkQueue::Recv, self.timeout))?;
+            let done = waited(
+                self.live.handle,
+                provider::wait(self.live.handle, WorkQueue::Recv, self.timeout),
+            )?;
             self.accept(done);
         }
         self.unread()

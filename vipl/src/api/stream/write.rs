@@ -114,9 +114,10 @@ impl StreamWriter {
     ) -> Poll<io::Result<()>> {
         while self.in_flight > count {
             let done = match wait {
-                Wait::Block => {
-                    waited(provider::wait(self.live.handle, WorkQueue::Send, self.timeout))
-                }
+                Wait::Block => waited(
+                    self.live.handle,
+                    provider::wait(self.live.handle, WorkQueue::Send, self.timeout),
+                ),
                 Wait::Wake(context) => ready!(self.live.poll_next(WorkQueue::Send, context)),
             };
             self.on_sent(done?);

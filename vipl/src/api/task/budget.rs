@@ -55,6 +55,15 @@ pub(crate) async fn spend() {
     std::future::poll_fn(|context| budget.poll(context, || Poll::Ready(()))).await
 }
 
+/// Goes on once the other tasks have had their turn.
+pub(crate) async fn take_turns() {
+    let mut has_yielded = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) { Poll::Ready(()) } else { yield_now(context) }
+    })
+    .await
+}
+
 /// Has the task polled again once the others have had their turn.
 pub(crate) fn yield_now<T>(context: &Context<'_>) -> Poll<T> {
     context.waker().wake_by_ref();

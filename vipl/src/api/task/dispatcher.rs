@@ -132,7 +132,7 @@ impl Dispatcher {
                 Look::Arm => provider::poll(self.vi, self.queue, Some(&self.clone().into())),
             };
             let Poll::Ready(found) = polled else { return Ok(()) };
-            let Some(done) = dequeued(found?) else { return Ok(()) };
+            let Some(done) = dequeued(self.vi, found?) else { return Ok(()) };
             // This runs a waker, or drops a buffer's owner. A panic there must not leave `calls` raised.
             contain(|| self.on_finished(done.ticket(), done.check()));
         }

@@ -5,3 +5,4 @@ pub(crate) mod budget;
 pub(crate) mod dispatcher;
 pub(crate) mod spin;
 pub(crate) mod waiter;
+pub(crate) mod workers;

@@ -26,6 +26,12 @@ pub fn begin_disconnect(vi: Handle) -> Result<()> {
     with_vi(vi, Vi::drive_disconnect)
 }
 
+/// Like `begin_disconnect`, but it pushes nothing out, and so is usually over on return.
+pub(crate) fn abort(vi: Handle) -> Result<()> {
+    with_attempt(vi, Vi::begin_disconnect)?;
+    with_vi(vi, Vi::abort)
+}
+
 /// Says whether the disconnect has ended, or has `waker` called when it may have.
 pub fn poll_disconnected(vi: Handle, waker: &Waker) -> Poll<Result<()>> {
     with_vi(vi, |vi| poll_idle(vi, waker))?.map(Ok)

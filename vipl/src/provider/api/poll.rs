@@ -12,8 +12,9 @@ use crate::provider::vi::{Demand, Dequeued, Probed, Vi, with_vi};
 use crate::provider::wait::{block_on_vi, spin, timed_out};
 use crate::via::attributes::WorkQueue;
 use crate::via::close_reason::CloseReason;
-use crate::via::error::Result;
+use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
+use crate::via::status::Fault;
 
 #[inline]
 fn poll_vi<T>(
@@ -107,6 +108,12 @@ pub(crate) fn has_unfinished_sends(vi: Handle) -> bool {
 
 pub(crate) fn close_reason(vi: Handle) -> Option<CloseReason> {
     with_vi(vi, |vi| vi.close_reason()).ok()?
+}
+
+/// See `Vi::explain`.
+#[cold]
+pub(crate) fn explain(vi: Handle, fault: Fault) -> Error {
+    with_vi(vi, |vi| vi.explain(fault)).unwrap_or_else(|_| fault.into())
 }
 
 /// It may last as long as the connection, so it leaves the data and the pipe's wake-ups to others.

@@ -13,7 +13,7 @@ use crate::os::park::Wait;
 use crate::transport::Failure;
 use crate::via::attributes::WorkQueue;
 use crate::via::close_reason::CloseReason;
-use crate::via::error::{Error, Result};
+use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::status::Fault;
 
 /// What the next message would meet.
@@ -75,7 +75,7 @@ impl Vi {
             match vi.connection.link() {
                 _ if !vi.endpoint.recv.is_empty() => Some(Ok(Probed::ReceivePosted)),
                 Some(link) => link.waiting_len().map(Probed::Held).map(Ok),
-                None => (!is_connecting).then(|| Err(Fault::Flushed.into())),
+                None => (!is_connecting).then(|| Err(vi.explain(Fault::Flushed))),
             }
         });
         self.completions.awaited.message |= polled.is_pending() && waker.is_some();
@@ -112,6 +112,25 @@ impl Vi {
             End::Lost(Failure::FdClosed) => CloseReason::FdClosed,
             End::Lost(Failure::OutOfMemory) => CloseReason::OutOfMemory,
         })
+    }
+
+    /// The error of a descriptor that has failed, with the peer and why the connection has ended.
+    pub(crate) fn explain(&self, fault: Fault) -> Error {
+        let connected = self.connection.remote().map(|remote| &remote.peer.address);
+        let Some(peer) = connected.or(self.last_peer.as_ref()) else { return fault.into() };
+        let reason = self.close_reason();
+        let text = match reason {
+            None => format!("{fault}, on the connection to {peer}"),
+            Some(reason) if fault == Fault::Flushed => {
+                format!("the descriptor was flushed, as the connection to {peer} is over: {reason}")
+            }
+            Some(CloseReason::Fault(cause) | CloseReason::PeerFault(cause)) if cause == fault => {
+                format!("{fault}, which has ended the connection to {peer}")
+            }
+            Some(reason) => format!("{fault}; the connection to {peer} is over: {reason}"),
+        };
+        let error = Error::new(ErrorKind::Descriptor, text).with_fault(fault);
+        error.with_close_reason(reason).with_peer(peer.host(), peer.discriminator())
     }
 
     pub(crate) fn poll_end(&mut self, waker: &Waker) -> Poll<Result<CloseReason>> {

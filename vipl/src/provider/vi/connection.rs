@@ -282,6 +282,17 @@ impl Connection {
         }
     }
 
+    /// Has a disconnect that has begun wait for nothing but the peer's direct copy.
+    pub(super) fn abort(&mut self) {
+        if let Self::Disconnecting { remains, timeout, .. } = self {
+            timeout.is_aborted = true;
+            if let Remains::Lingering(_, linger) = remains {
+                linger.abort();
+            }
+            remains.advance_linger();
+        }
+    }
+
     /// Ends it without touching any descriptor, and gives what is left to tell the peer.
     pub(super) fn abandon(&mut self, endpoint: &Endpoint, device: &Device) -> Option<Linger> {
         if let Some(attempt) = self.attempt() {

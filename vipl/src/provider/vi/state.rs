@@ -53,6 +53,8 @@ pub(crate) struct Vi {
     /// When the state last changed, and why the last connection ended, until the next attempt.
     pub(crate) since: Instant,
     pub(crate) end: Option<End>,
+    /// Once it is idle again, who was at the other end, until the next attempt.
+    pub(super) last_peer: Option<Address>,
     pub(super) loss_report: Option<LossReport>,
     /// A peer request whose result has not been collected. It outlives its attempt.
     pub(crate) peer_request: Option<ConnectResult>,
@@ -112,6 +114,7 @@ impl Vi {
             timer: None,
             since: Instant::now(),
             end: None,
+            last_peer: None,
             loss_report: None,
             peer_request: None,
             epoch: 0,
@@ -252,6 +255,7 @@ impl Vi {
         let attempt = PendingAttempt { id, result: result.clone() };
         self.transition(|connection| *connection = Connection::Connecting(attempt));
         (self.peer_request, self.end, self.endpoint.faults) = Default::default();
+        self.last_peer = None;
         self.owner.context.device.mailbox.command(command);
         result
     }
@@ -409,12 +413,24 @@ impl Vi {
             self.on_link_ending();
         }
         if let Some(Remains::Nothing | Remains::Closed(_)) = self.connection.remains() {
+            if let Some(remote) = self.connection.remote() {
+                self.last_peer = Some(remote.peer.address.clone());
+            }
             self.transition(|connection| *connection = Connection::Idle);
             self.peer_request = None;
             self.endpoint.flush(WorkQueue::Send);
             self.endpoint.flush(WorkQueue::Recv);
         }
         self.publish();
+    }
+
+    /// A disconnect that pushes nothing out.
+    pub(crate) fn abort(&mut self) {
+        self.connection.abort();
+        self.advance_disconnect();
+        if self.connection.is_disconnecting() {
+            self.watch();
+        }
     }
 
     /// Ends everything without touching any descriptor, and gives what is left to tell the peer.
