@@ -1,15 +1,12 @@
-//! System calls and threads, wrapped so that the library stays a good guest in its process.
+//! System calls, threads and locks.
 
 pub(crate) mod biased;
-pub(crate) mod caller;
 pub(crate) mod cross_memory;
 pub(crate) mod driver;
 mod event_fd;
-mod exit;
 pub(crate) mod fence;
-pub(crate) mod fork;
 pub(crate) mod futex;
-pub(crate) mod heap;
+mod guest;
 pub(crate) mod interfaces;
 pub(crate) mod limits;
 pub(crate) mod mapping;
@@ -28,16 +25,17 @@ pub(crate) mod readiness;
 pub(crate) mod removal;
 pub(crate) mod socket;
 pub(crate) mod span;
-#[cfg(feature = "stderr-log")]
-pub(crate) mod stderr;
 pub(crate) mod sync;
-pub(crate) mod thread;
-pub(crate) mod unwind;
 #[cfg(feature = "verbs")]
 mod userfault;
 pub(crate) mod wiped;
 
 use std::io;
+
+use self::guest::exit;
+#[cfg(feature = "stderr-log")]
+pub(crate) use self::guest::stderr;
+pub(crate) use self::guest::{caller, fork, heap, thread, unwind};
 
 /// The user that the kernel will name to our peers.
 pub(crate) fn user_id() -> u32 {

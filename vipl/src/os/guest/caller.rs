@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use rustix::thread::{NanosleepRelativeResult, nanosleep};
 
-use super::futex::timespec;
+use crate::os::futex::timespec;
 
 /// One thread's record. It is never freed, but passes to the next thread that gets the same id.
 #[repr(align(128))]
@@ -23,7 +23,7 @@ pub(crate) struct Caller {
     /// 0 until a thread claims it.
     thread: AtomicUsize,
     /// The addresses of the biased locks that the thread is inside, or 0.
-    pub(super) entered: [AtomicU64; 2],
+    pub(in crate::os) entered: [AtomicU64; 2],
     /// Each call under way adds 1, and 1 more while it sleeps. So this is odd while a call is at work.
     depth: AtomicU32,
     defers_cancel: AtomicBool,
@@ -118,7 +118,7 @@ impl Caller {
 
     /// Runs a sleep under no lock, during which a signal handler may make calls. `sleep` is told
     /// whether it is itself part of such a call.
-    pub(super) fn while_asleep(&self, sleep: impl FnOnce(bool)) {
+    pub(in crate::os) fn while_asleep(&self, sleep: impl FnOnce(bool)) {
         let depth = self.depth.load(Relaxed);
         if depth.is_multiple_of(2) {
             return sleep(false);

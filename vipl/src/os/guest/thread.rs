@@ -16,9 +16,10 @@ use std::sync::{Arc, OnceLock};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::futex::Parker;
+use super::heap;
 use super::unwind::contain;
-use super::{heap, limits};
+use crate::os::futex::Parker;
+use crate::os::limits;
 
 /// What a thread is for.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use super::caller::sleep;
 use super::fork::our_fds;
-use super::socket::{TcpInfo, queued};
+use crate::os::socket::{TcpInfo, queued};
 
 /// The bounds are those of a disconnect.
 const WITHOUT_PROGRESS: Duration = Duration::from_secs(1);
@@ -91,7 +91,7 @@ fn most_unacknowledged(socket: BorrowedFd<'_>, info: &TcpInfo) -> u64 {
 
 /// Holds a progress thread still during that wait. The program's posted buffers may have been on the
 /// stack of `main`, or have been freed by its destructors.
-pub(super) fn stop_if_exiting() {
+pub(in crate::os) fn stop_if_exiting() {
     while IS_EXITING.load(Relaxed) {
         sleep(LOOK_EVERY);
     }
