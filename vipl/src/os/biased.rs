@@ -1,5 +1,5 @@
-//! A mutex that costs a thread which uses it alone no atomic operation. Those are most of the time
-//! that a short message takes.
+//! A mutex that needs no atomic operation while only one thread uses it. Atomic operations would
+//! otherwise be most of the time that a short message takes.
 //!
 //! After a long run of locks, a thread is given the bias. It then enters by noting the lock in its
 //! own `Caller` and checking that it still has the bias. Any other thread takes the mutex, withdraws
@@ -21,7 +21,7 @@ struct History {
     /// Who took the mutex last, and how many times in a row.
     last: Option<&'static Caller>,
     streak: u32,
-    /// Its bias has been withdrawn, but it may still be inside.
+    /// A thread whose bias has been withdrawn, but which may still be inside.
     leaving: Option<&'static Caller>,
 }
 
@@ -82,10 +82,11 @@ impl<T> BiasedLock<T> {
         } else {
             return None;
         };
-        (other.load(Relaxed) != self.address()).then(|| {
-            place.store(self.address(), Release);
-            Entry::Bias(place)
-        })
+        if other.load(Relaxed) == self.address() {
+            return None;
+        }
+        place.store(self.address(), Release);
+        Some(Entry::Bias(place))
     }
 
     /// Locks, if this thread has the bias.
@@ -138,8 +139,9 @@ impl<T> BiasedLock<T> {
         Some(Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
     }
 
-    /// For a brief look now and then, at this lock and others, `crowd` in all. A thread that loses
-    /// its bias to this soon has it back: the fewer fences a round of looks can cost, the sooner.
+    /// For the progress thread, which looks at `crowd` such locks at each tick. That withdraws the
+    /// bias, so its owner gets it back after a shorter streak than usual. Each withdrawal costs a
+    /// heavy fence, so the streak is longer in a larger crowd.
     pub(crate) fn try_lock(&self, crowd: usize) -> Option<Guard<'_, T>> {
         let mut history = self.mutex.try_lock()?;
         if let Some(owner) = self.bias_owner() {
@@ -148,8 +150,10 @@ impl<T> BiasedLock<T> {
             }
             history.streak = STREAK - STREAK.div_ceil(1024 / crowd.clamp(1, 64) as u32);
         }
-        self.is_vacant(&mut history)
-            .then(|| Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
+        if !self.is_vacant(&mut history) {
+            return None;
+        }
+        Some(Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
     }
 
     /// Withdraws any bias, and says whether nobody is inside.
@@ -160,7 +164,9 @@ impl<T> BiasedLock<T> {
             fence::heavy();
             history.leaving = Some(owner);
         }
-        history.leaving.take_if(|owner| !self.is_entered_by(owner));
+        if history.leaving.is_some_and(|owner| !self.is_entered_by(owner)) {
+            history.leaving = None;
+        }
         history.leaving.is_none()
     }
 }

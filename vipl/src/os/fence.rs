@@ -1,5 +1,5 @@
-//! A pair of fences of which one is free, because the other has the kernel run a full fence on every
-//! thread of this process that is running.
+//! An asymmetric pair of fences. The light one costs nothing, because the heavy one has the kernel run
+//! a full fence on every running thread of this process.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};

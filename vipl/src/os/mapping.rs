@@ -123,11 +123,11 @@ impl Mapping {
 
     /// Frees the whole pages of a range, in every process. They read as zeros afterwards.
     pub(crate) fn release(&self, offset: usize, len: usize) {
-        let remove = || self.advise(self.0.skip(offset).take(len), MmapAdvise::MADV_REMOVE);
-        if remove().is_err() {
-            // An `mlockall` since it was mapped has locked them.
+        let range = self.0.skip(offset).take(len);
+        if self.advise(range, MmapAdvise::MADV_REMOVE).is_err() {
+            // The program has called `mlockall` since the file was mapped, which locked the pages.
             self.unlock();
-            let _ = remove();
+            let _ = self.advise(range, MmapAdvise::MADV_REMOVE);
         }
     }
 

@@ -95,10 +95,10 @@ pub(super) fn exchange<T>(
         let count = socket.receive(&mut buffer)?;
         let mut rest = &buffer[..count];
         while let Ok((header, _)) = Header::read_from_prefix(rest) {
-            let is_last = matches!(header.kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR);
-            let Some(body) =
-                rest.get(size_of::<Header>()..header.len as usize).filter(|_| !is_last)
-            else {
+            if matches!(header.kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR) {
+                return Ok(found);
+            }
+            let Some(body) = rest.get(size_of::<Header>()..header.len as usize) else {
                 return Ok(found);
             };
             found.extend(parse(body));

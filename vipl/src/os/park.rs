@@ -55,9 +55,9 @@ pub(crate) struct Sleepers(Vec<(Waker, Wait)>);
 /// How a sleeper waits for the items of a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Wait {
-    /// Any item wakes it. A task may never be polled again, so it must wait like this.
+    /// Every item wakes the sleeper. Tasks wait like this, since a woken task may never be polled again.
     Shared,
-    /// It is sure to look once it is woken, so each item wakes only one such.
+    /// The sleeper is sure to look once it is woken, so each item wakes only one sleeper of this kind.
     Exclusive,
 }
 

@@ -12,7 +12,7 @@ pub(crate) struct PipeSocket {
     /// What the poller is to report while the socket is not delegated.
     interest: Interest,
     is_delegated: bool,
-    /// It stays once the events are reclaimed, and goes with the socket.
+    /// The registration outlasts `reclaim`, so that delegating again is cheap.
     driver: Option<Arc<dyn Driver>>,
 }
 
@@ -39,16 +39,18 @@ impl PipeSocket {
     /// Keeps the poller from reporting it, if `driver` is still the one that has it.
     pub(crate) fn delegate(&mut self, driver: &Arc<dyn Driver>) -> bool {
         let has_it = self.driver.as_ref().is_some_and(|known| Arc::ptr_eq(known, driver));
-        if has_it && !std::mem::replace(&mut self.is_delegated, true) {
+        if has_it && !self.is_delegated {
+            self.is_delegated = true;
             self.watched.watch(QUIET);
         }
         has_it
     }
 
-    /// The poller then reports any input that is still unread.
+    /// Has the poller watch the socket again. It then reports any input that is still unread.
     #[inline]
     pub(crate) fn reclaim(&mut self) {
-        if std::mem::take(&mut self.is_delegated) {
+        if self.is_delegated {
+            self.is_delegated = false;
             self.watched.watch(self.interest);
         }
     }

@@ -38,8 +38,8 @@ pub(crate) fn has_spare_descriptors() -> bool {
 #[derive(Debug)]
 pub(crate) struct Poller {
     epoll: Fd,
-    /// It is always readable, so it makes one event each time that it is registered anew. Unlike a
-    /// write, that does no harm to a file of the program's that has taken its number.
+    /// An eventfd that is always readable, so that each change of its registration makes one event.
+    /// Unlike a write, that does no harm to a file of the program's that has taken its number.
     interrupt: Flag,
     /// Where `wait` sleeps once the fds are gone.
     parker: Parker,
@@ -60,7 +60,7 @@ impl Poller {
         super::fork::without_fork(|| (0..count).map(copy).collect::<io::Result<Vec<_>>>().is_ok())
     }
 
-    /// Ends the current or next `wait`. If it then `is_closed`, a current one may never end.
+    /// Ends the current or next `wait`. If the program has closed our fds, a current one may never end.
     pub(crate) fn interrupt(&self) {
         if epoll::modify(&self.epoll, &self.interrupt, EventData::new_u64(INTERRUPT), EDGE).is_err()
         {
@@ -74,7 +74,7 @@ impl Poller {
         !self.epoll.is_ours()
     }
 
-    /// Finds out whether it has, without waking anybody.
+    /// Finds out whether the program has closed the fds, without waking anybody.
     pub(crate) fn check(&self) {
         self.epoll.check();
     }

@@ -6,24 +6,22 @@ use super::fork::Fd;
 
 /// The abstract Unix socket names that start with `prefix`.
 pub(crate) fn abstract_names(prefix: &str) -> Vec<String> {
-    let name = |line: String| Some(line.rsplit_once(" @")?.1.to_owned());
-    lines("thread-self/net/unix", 64 << 10)
-        .filter_map(name)
-        .filter(|name| name.starts_with(prefix))
-        .collect()
+    let open = || std::fs::File::open("/proc/thread-self/net/unix").map(Into::into);
+    let Ok(file) = Fd::open(open) else { return Vec::new() };
+    let mut names = Vec::new();
+    for line in BufReader::with_capacity(64 << 10, Reader(file)).split(b'\n').map_while(Result::ok) {
+        if let Some((_, name)) = String::from_utf8_lossy(&line).rsplit_once(" @")
+            && name.starts_with(prefix)
+        {
+            names.push(name.to_owned());
+        }
+    }
+    names
 }
 
-fn lines(table: &str, buffer: usize) -> impl Iterator<Item = String> + use<> {
-    let file = Fd::open(|| std::fs::File::open(format!("/proc/{table}")).map(Into::into));
-    let lines = file
-        .into_iter()
-        .flat_map(move |file| BufReader::with_capacity(buffer, Table(file)).split(b'\n'));
-    lines.map_while(Result::ok).map(|line| String::from_utf8_lossy(&line).into_owned())
-}
+struct Reader(Fd);
 
-struct Table(Fd);
-
-impl Read for Table {
+impl Read for Reader {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         Ok(rustix::io::read(&self.0, bytes)?)
     }

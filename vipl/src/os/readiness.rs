@@ -6,7 +6,8 @@ use std::sync::Arc;
 use super::event_fd::Flag;
 use super::park::{Sleepers, Wakeups};
 
-/// It lives under the lock of its queue, so a look at the queue and a change here are one step.
+/// Who must hear that a queue is not empty. It is kept under the queue's lock, so that a look at the
+/// queue and a change here are one step.
 #[derive(Debug, Default)]
 pub(crate) struct Readiness {
     pub(crate) sleepers: Sleepers,

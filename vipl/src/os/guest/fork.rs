@@ -1,5 +1,6 @@
-//! What a forked child may keep: nothing. Its copies of our file descriptors are closed, so that
-//! peers still notice when the parent dies, and our state is abandoned without being dropped.
+//! The library's fds and statics, of which a forked child keeps none. The child's copies of our fds
+//! are closed, so that peers still notice when the parent dies. Our state is abandoned without being
+//! dropped.
 
 use std::io;
 use std::marker::PhantomData;
@@ -23,7 +24,7 @@ static FD_EPOCH: AtomicU32 = AtomicU32::new(0);
 static OWNED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 static OWNED_WORDS: AtomicUsize = AtomicUsize::new(0);
 
-/// Counts threads that are opening or closing a descriptor (low half) and forking (high half).
+/// Counts threads that are opening or closing an fd (low half) and forking (high half).
 static GATE: AtomicU32 = AtomicU32::new(0);
 const FORKING: u32 = 1 << 16;
 
@@ -36,7 +37,8 @@ pub(crate) fn is_child() -> bool {
     generation() != 0
 }
 
-/// Handlers that the program installs later then run outside ours, and so may call the library.
+/// Our fork handlers are installed at load. The program's then run before our `prepare` and after our
+/// `child`, and so may call the library.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = watch_forks;
@@ -76,15 +78,15 @@ extern "C" fn child() {
     }
 }
 
-/// It takes no lock and allocates nothing, so it works in a forked child and in a signal handler.
+/// Lists our fds without a lock or an allocation, as a forked child and a signal handler must.
 pub(super) fn our_fds() -> impl Iterator<Item = RawFd> {
     let is_ours = |&fd: &usize| OWNED[fd / 64].load(Relaxed) >> (fd % 64) & 1 == 1;
     (0..OWNED_WORDS.load(Relaxed) * 64).filter(is_ours).map(|fd| fd as RawFd)
 }
 
-/// Runs `work` while no fork can happen, so that a child sees none of the descriptors that it has
-/// open for a moment, and a descriptor and its bit change together. It must not be nested.
-/// Nothing in it is a cancellation point.
+/// Runs `work` while no fork can happen. A child then inherits no fd that `work` has open for a moment,
+/// and finds each fd in step with its bit in `OWNED`. Calls must not be nested. Nothing in `work` is a
+/// cancellation point.
 pub(crate) fn without_fork<T>(work: impl FnOnce() -> T) -> T {
     watch_forks();
     while GATE.fetch_add(1, AcqRel) >= FORKING {
@@ -144,7 +146,7 @@ fn moved_up(fd: OwnedFd, first: RawFd) -> io::Result<OwnedFd> {
     Err(Errno::MFILE.into())
 }
 
-/// The signal for asynchronous I/O, which we never turn on, serves to mark a file as ours.
+/// We mark a file as ours by setting its signal for asynchronous I/O, which we never turn on.
 const F_SETSIG: i32 = 10;
 const F_GETSIG: i32 = 11;
 const MARK: i32 = 61;
@@ -174,7 +176,7 @@ impl Fd {
         without_fork(|| Self::track(open()?, true))
     }
 
-    /// Runs a call that yields a value and may bring a descriptor with it.
+    /// Runs a call that gives a value, and may give an fd with it.
     pub(crate) fn receive<T>(
         receive: impl FnOnce() -> io::Result<(T, Option<OwnedFd>)>,
     ) -> io::Result<(T, Option<Self>)> {
@@ -211,18 +213,20 @@ impl Fd {
             -1 => io::Error::last_os_error().raw_os_error() == Some(libc::EBADF),
             _ => true,
         };
-        // Closing an fd that it was given says nothing about the others.
+        // A program that closes an fd which it was given may well have left the others alone.
         if is_closed && !self.is_lent {
             self.disown_all();
         }
         !is_closed
     }
 
-    /// The program has closed this descriptor, and so probably all. Their numbers may now be its
-    /// own files', so none is used or closed again.
+    /// The program has closed this fd, and so probably all of ours. Its own files may have taken
+    /// their numbers, so we use or close none of them again.
     pub(crate) fn disown_all(&self) {
         if FD_EPOCH.compare_exchange(self.epoch, self.epoch + 1, Relaxed, Relaxed).is_ok() {
-            OWNED[..OWNED_WORDS.load(Relaxed)].iter().for_each(|word| word.store(0, Relaxed));
+            for word in &OWNED[..OWNED_WORDS.load(Relaxed)] {
+                word.store(0, Relaxed);
+            }
         }
     }
 }
@@ -236,7 +240,7 @@ impl AsFd for Fd {
 }
 
 impl AsRawFd for Fd {
-    /// Every system call gives EBADF for one that is no longer ours.
+    /// An fd that is no longer ours gets a number for which every system call gives EBADF.
     #[inline]
     fn as_raw_fd(&self) -> RawFd {
         if self.is_ours() { self.fd } else { RawFd::MAX }
@@ -248,7 +252,7 @@ impl Drop for Fd {
         if self.check() {
             without_fork(|| {
                 mark(self.fd, false);
-                // SAFETY: the descriptor is ours, and this is its last use.
+                // SAFETY: the fd is ours, and this is its last use.
                 unsafe { close(self.fd) };
             });
         }

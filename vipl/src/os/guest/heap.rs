@@ -39,7 +39,8 @@ pub(crate) fn fallibly<T, E>(allocate: impl FnOnce() -> Result<T, E>) -> io::Res
 /// An empty vector with room for `len` items.
 pub(crate) fn with_capacity<T>(len: usize) -> io::Result<Vec<T>> {
     let mut items = Vec::new();
-    fallibly(|| items.try_reserve_exact(len)).map(|()| items)
+    fallibly(|| items.try_reserve_exact(len))?;
+    Ok(items)
 }
 
 pub(crate) fn zeroed(len: usize) -> io::Result<Vec<u8>> {
@@ -56,7 +57,8 @@ pub(crate) fn reserve<T>(items: &mut VecDeque<T>) -> io::Result<()> {
 
 /// Like `check`, if that many bytes more are needed at once.
 pub(crate) fn check_for(bytes: usize) -> io::Result<()> {
-    with_capacity::<u8>(HEADROOM + bytes).map(|room| drop(std::hint::black_box(room)))
+    std::hint::black_box(with_capacity::<u8>(HEADROOM + bytes)?);
+    Ok(())
 }
 
 /// Whether there is memory for another object.

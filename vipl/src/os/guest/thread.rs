@@ -67,6 +67,7 @@ pub(crate) fn spawn(
     heap::check()?;
     // The kernel keeps 15 bytes of a name.
     let name = CString::new(&name[..name.len().min(15)])?;
+    // The thread waits until it has been given its cores and priority, and so cannot end before that.
     let start = Arc::new((AtomicBool::new(false), Parker::default()));
     let own_start = start.clone();
     let body = Box::new(move || {
@@ -80,8 +81,8 @@ pub(crate) fn spawn(
     });
 
     let mut blocked = SigSet::all();
-    // These come from the thread's own acts. The kernel kills a thread that has them blocked, past
-    // any handler of a crash reporter, a sandbox or a debugger.
+    // The thread's own faults raise these. If they were blocked, the kernel would kill the process
+    // without calling the handler of a crash reporter, a sandbox or a debugger.
     use Signal::{SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP};
     for own in [SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGSYS, SIGTRAP] {
         blocked.remove(own);

@@ -69,8 +69,9 @@ impl Scheduling {
     }
 }
 
-/// Moves a thread that the caller has just started, and that cannot end meanwhile. One that
-/// `preempts` never spins, and so may rank above a real-time thread whose core it has to share.
+/// Sets the cores and priority of a thread that the caller has just started, and that cannot end
+/// meanwhile. A thread that `preempts` never spins, and so may rank above a real-time thread whose core
+/// it has to share.
 pub(super) fn place(thread: libc::pthread_t, preempts: bool) {
     let (Some(starter), Some(main)) = (Scheduling::of(THIS_THREAD), Scheduling::of(main_thread()))
     else {
