@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use rustix::thread::futex::{self, Flags, Wait, WaitFlags, WaitPtr, WaitvFlags};
-use rustix::time::{ClockId, Timespec, clock_gettime};
+use rustix::thread::futex::{self, ClockId, Flags, Timespec, Wait, WaitFlags, WaitPtr, WaitvFlags};
 
 use super::caller::Caller;
 use super::event_fd::Flag;
+use super::read_clock;
 
 /// Waiting on two words needs Linux 5.16, and a sandbox may forbid it.
 static IS_REFUSED: AtomicBool = AtomicBool::new(false);
@@ -111,7 +111,7 @@ impl Parker {
         theirs.val = value.into();
         theirs.uaddr = WaitPtr::new(shared.as_ptr().cast());
         theirs.flags = WaitFlags::SIZE_U32;
-        let until = limit.map(|limit| clock_gettime(ClockId::Monotonic) + limit);
+        let until = limit.map(|limit| timespec(read_clock(libc::CLOCK_MONOTONIC)) + limit);
         match futex::waitv(&[ours, theirs], WaitvFlags::empty(), until.as_ref(), ClockId::Monotonic)
         {
             Ok(_) | Err(Errno::AGAIN | Errno::TIMEDOUT | Errno::INTR) => {}

@@ -31,6 +31,7 @@ mod userfault;
 pub(crate) mod wiped;
 
 use std::io;
+use std::time::Duration;
 
 use self::guest::exit;
 #[cfg(feature = "stderr-log")]
@@ -40,6 +41,15 @@ pub(crate) use self::guest::{caller, fork, heap, thread, unwind};
 /// The user that the kernel will name to our peers.
 pub(crate) fn user_id() -> u32 {
     rustix::process::geteuid().as_raw()
+}
+
+/// rustix's own `clock_gettime` calls `dlsym` at its first use. That would wait for good on a thread of
+/// ours while a plugin's constructor, which holds the loader's lock, waits for that thread.
+fn read_clock(clock: libc::clockid_t) -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes one `timespec`.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// Bytes that nobody else can predict.

@@ -9,7 +9,8 @@ pub(crate) fn abstract_names(prefix: &str) -> Vec<String> {
     let open = || std::fs::File::open("/proc/thread-self/net/unix").map(Into::into);
     let Ok(file) = Fd::open(open) else { return Vec::new() };
     let mut names = Vec::new();
-    for line in BufReader::with_capacity(64 << 10, Reader(file)).split(b'\n').map_while(Result::ok) {
+    for line in BufReader::with_capacity(64 << 10, Reader(file)).split(b'\n').map_while(Result::ok)
+    {
         if let Some((_, name)) = String::from_utf8_lossy(&line).rsplit_once(" @")
             && name.starts_with(prefix)
         {

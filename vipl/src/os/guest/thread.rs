@@ -14,12 +14,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::heap;
 use super::unwind::contain;
 use crate::os::futex::Parker;
-use crate::os::limits;
+use crate::os::{limits, read_clock};
 
 /// What a thread is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -173,7 +172,7 @@ fn thread_local_bytes() -> usize {
 
 /// How much processor time the calling thread has used.
 pub(crate) fn cpu_time() -> std::time::Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    read_clock(libc::CLOCK_THREAD_CPUTIME_ID)
 }
 
 /// Asks for short time slices, with which the calling thread preempts a spinning one as soon as it
