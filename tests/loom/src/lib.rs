@@ -10,18 +10,21 @@ mod os;
 mod transport {
     pub(crate) use crate::record;
 }
+mod via {
+    pub(crate) use crate::handle;
+}
 
 #[path = "../../../vipl/src/transport/shm/doorbell.rs"]
 mod doorbell;
 #[path = "../../../vipl/src/transport/shm/grant_table.rs"]
 mod grant_table;
 #[path = "../../../vipl/src/via/handle.rs"]
-mod handle;
+pub(crate) mod handle;
 #[path = "../../../vipl/src/transport/record.rs"]
 pub(crate) mod record;
 #[path = "../../../vipl/src/transport/shm/ring.rs"]
 mod ring;
-#[path = "../../../vipl/src/via/slots.rs"]
+#[path = "../../../vipl/src/via/tables/slots.rs"]
 mod slots;
 #[path = "../../../vipl/src/os/span.rs"]
 mod span;

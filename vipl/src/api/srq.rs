@@ -7,7 +7,7 @@ use crate::api::descriptor;
 use crate::api::refused::check_unshared;
 use crate::provider::{self, Handle};
 use crate::via::error::Result;
-use crate::via::pins::TRUSTED;
+use crate::via::tables::pins::TRUSTED;
 use crate::{Descriptor, Nic, Ptag, Refused, WorkQueue};
 
 /// One pool of receives for many VIs, so that memory need not grow with the number of peers.

@@ -18,8 +18,8 @@ use crate::transport::tcp::TcpPipe;
 use crate::transport::{AnyPipe, Flush};
 use crate::via::descriptor::{ControlSegment, Segment, control};
 use crate::via::path::Path;
-use crate::via::pins::{Pins, TRUSTED};
 use crate::via::region::{self, Backing, Region};
+use crate::via::tables::pins::{Pins, TRUSTED};
 use crate::{Access, Reliability, ViAttributes, WorkQueue};
 
 const GUARD: u8 = 0xA5;

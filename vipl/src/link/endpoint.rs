@@ -7,9 +7,9 @@ use crate::via::attributes::{Reliability, ViAttributes, WorkQueue};
 use crate::via::descriptor::{CheckedDescriptor, DescriptorAddress};
 use crate::via::error::ErrorCode;
 use crate::via::path::{Path, unlikely};
-use crate::via::pins::Pins;
 use crate::via::queue::{Posted, Queue};
 use crate::via::status::{Fault, Operation, Status};
+use crate::via::tables::pins::Pins;
 
 /// A shared receive queue, as a VI sees it.
 pub(crate) trait ReceivePool: Send {

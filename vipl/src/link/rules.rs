@@ -13,10 +13,10 @@ use crate::via::descriptor::{CheckedDescriptor, DescriptorAddress, control};
 use crate::via::error::ErrorCode;
 use crate::via::limits::MAX_SEGMENTS;
 use crate::via::path::{Path, unlikely};
-use crate::via::pins::Pins;
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
 use crate::via::status::{Fault, Operation, Status};
+use crate::via::tables::pins::Pins;
 
 /// How many of its segments may be read. With too many, none is: it fails for its format.
 #[inline(always)]

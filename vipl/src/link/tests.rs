@@ -20,9 +20,9 @@ use crate::via::descriptor::{ControlSegment, DescriptorAddress, Segment, control
 use crate::via::error::ErrorCode;
 use crate::via::handle::Handle;
 use crate::via::path::Path;
-use crate::via::pins::Pins;
 use crate::via::region::{self, Backing, MemHandle, Region};
 use crate::via::status::{Fault, Status};
+use crate::via::tables::pins::Pins;
 
 const MAX_TRANSFER: usize = 6000;
 const DESCRIPTORS: usize = 64;

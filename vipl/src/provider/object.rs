@@ -12,7 +12,7 @@ use crate::os::fork::PerProcess;
 use crate::os::heap;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
-use crate::via::slots::{Locked, Slots};
+use crate::via::tables::slots::{Locked, Slots};
 
 /// Where an object is in its NIC's tables.
 #[derive(Clone)]

@@ -10,8 +10,8 @@ use super::object::{Object, Owner, object};
 use crate::link::endpoint::ReceivePool;
 use crate::os::heap;
 use crate::via::handle::Handle;
-use crate::via::pins::Pins;
 use crate::via::queue::Posted;
+use crate::via::tables::pins::Pins;
 
 /// A handler for `VipxSrqNotify`. It gets the NIC.
 pub type LowWaterHandler = Box<dyn FnOnce(Handle) + Send>;

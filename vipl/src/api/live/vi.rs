@@ -10,7 +10,7 @@ use crate::api::task::spin::SpinPolicy;
 use crate::api::task::waiter::{Waiter, watch, watch_spinning};
 use crate::provider::{self, Attempt, Dequeued, DescriptorAddress, Handle, Probed, ViQueues};
 use crate::via::error::{Error, ErrorKind, Result};
-use crate::via::pins::TRUSTED;
+use crate::via::tables::pins::TRUSTED;
 use crate::{Completion, Cq, Descriptor, Fault, Ptag, Refused, Srq, ViAttributes, WorkQueue};
 
 /// What a VI keeps alive.

@@ -15,8 +15,8 @@ use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::limits::{MAX_CQS, MAX_QUEUE_DEPTH};
 use crate::via::path::Path;
-use crate::via::pins::Pins;
 use crate::via::region::MemHandle;
+use crate::via::tables::pins::Pins;
 
 /// `VipxCreateSrq`.
 pub fn create_srq(nic: Handle, ptag: Handle) -> Result<Handle> {

@@ -20,7 +20,7 @@ use crate::transport::await_active_copies;
 use crate::via::attributes::ViState;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
-use crate::via::slots::Locked;
+use crate::via::tables::slots::Locked;
 
 const TARGET: &str = "vipl::teardown";
 

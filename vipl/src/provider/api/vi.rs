@@ -11,7 +11,7 @@ use crate::via::attributes::{Access, ViAttributes, ViState};
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 use crate::via::limits::MAX_VIS;
-use crate::via::pins::Pins;
+use crate::via::tables::pins::Pins;
 
 /// What a VI's work queues are bound to, for life. Each may be null.
 #[derive(Clone, Copy, Debug, Default)]

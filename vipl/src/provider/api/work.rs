@@ -17,8 +17,8 @@ use crate::via::descriptor::{DescriptorAddress, control};
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
 use crate::via::path::{Path, unlikely};
-use crate::via::pins::Pins;
 use crate::via::region::MemHandle;
+use crate::via::tables::pins::Pins;
 
 /// The commonest cases of `post`, in code to be inlined. False if `post` itself is needed.
 ///

@@ -25,8 +25,8 @@ use crate::transport::Failure;
 use crate::via::attributes::{Transport, ViAttributes, ViState, WorkQueue};
 use crate::via::error::{Error, ErrorCode, Result, warn_once};
 use crate::via::handle::Handle;
-use crate::via::slots::Locked;
 use crate::via::status::Operation;
+use crate::via::tables::slots::Locked;
 
 /// How long the receives of a VI whose peer has disconnected stay posted, on a CQ that is still busy.
 /// Programs in the style of MPI die on a flushed receive while they finish a last barrier.

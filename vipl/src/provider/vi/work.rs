@@ -14,10 +14,10 @@ use crate::via::descriptor::{CheckedDescriptor, DescriptorAddress};
 use crate::via::error::{Error, ErrorCode, Result};
 use crate::via::limits::MAX_QUEUE_DEPTH;
 use crate::via::path::Path;
-use crate::via::pins::TRUSTED;
 use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
 use crate::via::status::{Operation, Status};
+use crate::via::tables::pins::TRUSTED;
 
 // A queue's room doubles, so one that has room is below its limit.
 const _: () = assert!(MAX_QUEUE_DEPTH.is_power_of_two());

@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use crossbeam::utils::CachePadded;
 
-use super::handle::{Handle, SLOTS};
 use crate::os::biased::{BiasedLock, Guard};
 use crate::os::sync::{AtomicU64, Lock, Ordering};
+use crate::via::handle::{Handle, SLOTS};
 
 const CHUNK: usize = 1 << 10;
 const CHUNKS: usize = SLOTS / CHUNK;

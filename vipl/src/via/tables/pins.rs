@@ -6,13 +6,13 @@
 
 use rustc_hash::FxHashMap;
 
-use super::attributes::Access;
-use super::descriptor::{ALIGNMENT, CheckedDescriptor, DescriptorAddress};
-use super::error::is_new_warning;
-use super::handle::Handle;
-use super::path::Path;
-use super::region::{self, MemHandle, Region};
 use crate::os::span::Span;
+use crate::via::attributes::Access;
+use crate::via::descriptor::{ALIGNMENT, CheckedDescriptor, DescriptorAddress};
+use crate::via::error::is_new_warning;
+use crate::via::handle::Handle;
+use crate::via::path::Path;
+use crate::via::region::{self, MemHandle, Region};
 
 /// Stands for the region of a descriptor that the safe API made, and vouches for.
 pub(crate) const TRUSTED: u64 = u64::MAX;
