@@ -38,14 +38,14 @@ macro_rules! plain {
     )*};
 }
 
-/// A time-out. `None` never expires.
+/// A timeout. `None` never expires.
 pub(crate) type Timeout = Option<Duration>;
 
 /// The program's own pointer, on its way to one of its handlers.
 #[derive(Clone, Copy)]
-pub(crate) struct Context(usize);
+pub(crate) struct UserContext(usize);
 
-impl Context {
+impl UserContext {
     pub(crate) fn pointer(self) -> VIP_PVOID {
         ptr::with_exposed_provenance_mut(self.0)
     }
@@ -58,9 +58,9 @@ plain! {
     VIP_ULONG => Timeout: |ms| (ms < VIP_INFINITE).then(|| Duration::from_millis(ms));
     VIP_PVOID => Handle: handle_of;
     VIP_PVOID => usize: |pointer: VIP_PVOID| pointer.expose_provenance();
-    VIP_PVOID => Context: |pointer: VIP_PVOID| Context(pointer.expose_provenance());
-    *mut VIP_DESCRIPTOR => Option<DescriptorAddress>: |pointer: *mut VIP_DESCRIPTOR| (!pointer.is_null()).then(|| DescriptorAddress(pointer.expose_provenance()));
-    *mut VIPX_ATOMIC_DESCRIPTOR => Option<DescriptorAddress>: |pointer: *mut VIPX_ATOMIC_DESCRIPTOR| (!pointer.is_null()).then(|| DescriptorAddress(pointer.expose_provenance()));
+    VIP_PVOID => UserContext: |pointer: VIP_PVOID| UserContext(pointer.expose_provenance());
+    *mut VIP_DESCRIPTOR => Option<DescriptorAddress>: descriptor_of;
+    *mut VIPX_ATOMIC_DESCRIPTOR => Option<DescriptorAddress>: descriptor_of;
     VIP_ERROR_HANDLER => VIP_ERROR_HANDLER: std::convert::identity;
     VIP_VI_CALLBACK => VIP_VI_CALLBACK: std::convert::identity;
     VIP_CQ_CALLBACK => VIP_CQ_CALLBACK: std::convert::identity;
@@ -76,6 +76,11 @@ pub(crate) fn handle_of(pointer: *mut c_void) -> Handle {
 #[inline]
 pub(crate) fn pointer_of(handle: Handle) -> *mut c_void {
     ptr::without_provenance_mut(handle.into_raw() as usize)
+}
+
+#[inline]
+fn descriptor_of<T>(pointer: *mut T) -> Option<DescriptorAddress> {
+    if pointer.is_null() { None } else { Some(DescriptorAddress(pointer.expose_provenance())) }
 }
 
 #[inline]
@@ -167,7 +172,8 @@ impl Place<VIP_NET_ADDRESS> {
 
     pub(crate) fn host(&self) -> Result<SocketAddr> {
         let len = self.length(0);
-        provider::check_host_len(len).and_then(|()| provider::host_from_bytes(self.bytes(4, len)))
+        provider::check_host_len(len)?;
+        provider::host_from_bytes(self.bytes(4, len))
     }
 
     /// The host's own bytes are not looked at: programs leave them unset in a local address.
@@ -176,8 +182,8 @@ impl Place<VIP_NET_ADDRESS> {
         if host_len > 64 {
             provider::check_host_len(host_len)?;
         }
-        Discriminator::check_len(len)
-            .and_then(|()| Discriminator::new(self.bytes(4 + host_len, len)))
+        Discriminator::check_len(len)?;
+        Discriminator::new(self.bytes(4 + host_len, len))
     }
 
     pub(crate) fn address(&self) -> Result<Address> {
@@ -203,8 +209,11 @@ pub(crate) type Text = Option<Vec<u8>>;
 
 impl FromC<*const c_char> for Text {
     unsafe fn from_c(text: *const c_char) -> Self {
+        if text.is_null() {
+            return None;
+        }
         // SAFETY: as the caller promises.
-        (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes().to_vec())
+        Some(unsafe { CStr::from_ptr(text) }.to_bytes().to_vec())
     }
 }
 
@@ -223,15 +232,9 @@ fn access_of(write: VIP_BOOLEAN, read: VIP_BOOLEAN) -> Access {
 impl VIP_VI_ATTRIBUTES {
     pub(crate) fn decode(self) -> Result<(ViAttributes, Handle)> {
         let access = access_of(self.EnableRdmaWrite, self.EnableRdmaRead);
-        Ok((
-            provider::vi_attributes(
-                self.ReliabilityLevel,
-                self.MaxTransferSize as usize,
-                self.QoS.addr(),
-                access,
-            )?,
-            handle_of(self.Ptag),
-        ))
+        let (level, size) = (self.ReliabilityLevel, self.MaxTransferSize as usize);
+        let attributes = ViAttributes::from_vipl(level, size, self.QoS.addr(), access)?;
+        Ok((attributes, handle_of(self.Ptag)))
     }
 
     pub(crate) fn encode(attributes: ViAttributes, ptag: Handle) -> Self {

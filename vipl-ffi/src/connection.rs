@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use vipl::Result;
-use vipl::provider::{self, Handle, RequestInfo};
+use vipl::provider::{self, Attempt, Handle, RequestInfo};
 
 use crate::boundary::*;
 use crate::call::export;
@@ -59,7 +59,8 @@ export! {
         attributes: *mut VIP_VI_ATTRIBUTES => Pointer<_>,
     ) {
         let attributes = attributes.needed()?;
-        let peer = connecting(|| provider::connect(vi, local.needed()?.discriminator()?, remote.needed()?.address()?, timeout))?;
+        let (local, remote) = (local.needed()?.discriminator()?, remote.needed()?.address()?);
+        let peer = connecting(|| Attempt::start(vi, false, local, remote, timeout)?.wait())?;
         attributes.set(VIP_VI_ATTRIBUTES::of_peer(peer));
         Ok(())
     }
@@ -67,7 +68,8 @@ export! {
     /// Starts to connect a VI to a peer that does the same.
     fn VipConnectPeerRequest(vi: VIP_VI_HANDLE => Handle, local: *mut VIP_NET_ADDRESS => NetAddress, remote: *mut VIP_NET_ADDRESS => NetAddress, timeout: VIP_ULONG => Timeout) {
         tsan::release(Order::Connections);
-        provider::connect_peer(vi, local.needed()?.discriminator()?, remote.needed()?.address()?, timeout)
+        let (local, remote) = (local.needed()?.discriminator()?, remote.needed()?.address()?);
+        Attempt::start(vi, true, local, remote, timeout).map(drop)
     }
 
     /// Looks for the result of a peer request.
@@ -108,7 +110,7 @@ export! {
         wait(remote, attributes, conn, || provider::listener_wait(listener, timeout))
     }
 
-    /// Gives a descriptor that is readable when a listener has a request.
+    /// Gives an fd that is readable when a listener has a request.
     fn VipxListenerEventFd(listener: VIPX_LISTENER_HANDLE => Handle, fd: *mut c_int => Pointer<_>) {
         let fd = fd.needed()?;
         provider::listener_event(listener).map(|event| fd.set(event))

@@ -57,7 +57,7 @@ export! {
     }
 
     /// Has the next entry given to a handler.
-    fn VipCQNotify(cq: VIP_CQ_HANDLE => Handle, context: VIP_PVOID => Context, handler: VIP_CQ_CALLBACK => VIP_CQ_CALLBACK) {
+    fn VipCQNotify(cq: VIP_CQ_HANDLE => Handle, context: VIP_PVOID => UserContext, handler: VIP_CQ_CALLBACK => VIP_CQ_CALLBACK) {
         let handler = handler.ok_or_else(null_pointer)?;
         let call = move |nic, vi, queue| {
             tsan::after_completion(vi, queue, true);
@@ -68,7 +68,7 @@ export! {
         provider::cq_notify(cq, Box::new(call))
     }
 
-    /// Gives a descriptor that is readable when a completion queue has an entry.
+    /// Gives an fd that is readable when a completion queue has an entry.
     fn VipxCQEventFd(cq: VIP_CQ_HANDLE => Handle, fd: *mut c_int => Pointer<_>) {
         let fd = fd.needed()?;
         provider::cq_event(cq).map(|event| fd.set(event))

@@ -42,14 +42,16 @@ export! {
         let (hosts, given) = (provider::known_hosts(nic)?, list.get());
         let room = if given.ADAddrArray.is_null() { 0 } else { given.NumAdAddrs as usize };
         let places = (0..room.min(hosts.len())).map(|index| list.entry(index)).collect::<Result<Vec<_>, _>>()?;
-        places.iter().zip(&hosts).for_each(|(place, &host)| place.set_address(host, &[], own));
+        for (place, &host) in places.iter().zip(&hosts) {
+            place.set_address(host, &[], own);
+        }
         let count = if room == 0 { hosts.len() } else { places.len() };
         list.set(VIP_AUTODISCOVERY_LIST { NumAdAddrs: count as VIP_ULONG, ..given });
         Ok(())
     }
 
     /// Sets the handler for errors that no descriptor can report.
-    fn VipErrorCallback(nic: VIP_NIC_HANDLE => Handle, context: VIP_PVOID => Context, handler: VIP_ERROR_HANDLER => VIP_ERROR_HANDLER) {
+    fn VipErrorCallback(nic: VIP_NIC_HANDLE => Handle, context: VIP_PVOID => UserContext, handler: VIP_ERROR_HANDLER => VIP_ERROR_HANDLER) {
         let handler = handler.map(|handler| -> ErrorHandler {
             Arc::new(move |report| {
                 tsan::acquire(Order::Connections);
@@ -63,7 +65,11 @@ export! {
 
     /// Releases every socket, mapping and thread of the library, for a checkpoint.
     fn VipxSuspend(timeout: VIP_ULONG => Timeout, absence: VIP_ULONG => Timeout) {
-        let absence = absence.map_or(Duration::MAX, |absence| if absence.is_zero() { provider::DEFAULT_ABSENCE } else { absence });
+        let absence = match absence {
+            None => Duration::MAX,
+            Some(Duration::ZERO) => provider::DEFAULT_ABSENCE,
+            Some(absence) => absence,
+        };
         tsan::destroying(|| provider::suspend(timeout, absence))
     }
 
@@ -94,9 +100,9 @@ fn error_descriptor(report: ErrorReport) -> VIP_ERROR_DESCRIPTOR {
 fn describe(info: &provider::NicInfo) -> VIP_NIC_ATTRIBUTES {
     let number = |part: &str| part.parse::<VIP_ULONG>().unwrap_or_default();
     let (address, mut name) = (provider::lasting_host_bytes(info.host), [0; 64]);
-    name.iter_mut()
-        .zip(info.name.bytes().take(63))
-        .for_each(|(place, byte)| *place = byte as VIP_CHAR);
+    for (place, byte) in name.iter_mut().zip(info.name.bytes().take(63)) {
+        *place = byte as VIP_CHAR;
+    }
     VIP_NIC_ATTRIBUTES {
         Name: name,
         HardwareVersion: 1,

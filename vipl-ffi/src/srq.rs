@@ -15,7 +15,7 @@ export! {
         call::data("VipxPostSrqRecv", || {
             tsan::release(Order::SharedReceives);
             // SAFETY: as the crate's contract says of registered memory.
-            unsafe { provider::srq_post(srq, descriptor.ok_or_else(null_pointer)?, region) }
+            unsafe { provider::srq_post(srq, descriptor.ok_or_else(null_pointer)?, region.into()) }
         })
     }
 }
@@ -61,7 +61,7 @@ export! {
     }
 
     /// Has a handler called once, when fewer receives than a level are left.
-    fn VipxSrqNotify(srq: VIPX_SRQ_HANDLE => Handle, level: VIP_ULONG => usize, context: VIP_PVOID => Context, handler: VIPX_SRQ_CALLBACK => VIPX_SRQ_CALLBACK) {
+    fn VipxSrqNotify(srq: VIPX_SRQ_HANDLE => Handle, level: VIP_ULONG => usize, context: VIP_PVOID => UserContext, handler: VIPX_SRQ_CALLBACK => VIPX_SRQ_CALLBACK) {
         let handler = handler.ok_or_else(null_pointer)?;
         // SAFETY: the program gave this handler for this context.
         let call = move |nic| tsan::handler(srq, || unsafe { handler(context.pointer(), pointer_of(nic), pointer_of(srq)) });

@@ -124,8 +124,10 @@ impl Known {
 fn tell(hook: Option<unsafe extern "C" fn(*const u64)>, order: Order) {
     let address = known(|known| known.address(order));
     switch(&HOOKS.ignore_sync, false);
-    // SAFETY: the sanitizer only uses the address as a name.
-    hook.inspect(|hook| unsafe { hook(address) });
+    if let Some(hook) = hook {
+        // SAFETY: the sanitizer only uses the address as a name.
+        unsafe { hook(address) };
+    }
     switch(&HOOKS.ignore_sync, true);
 }
 
@@ -184,16 +186,17 @@ pub(crate) fn before_post(vi: Handle, queue: WorkQueue) {
     }
 }
 
-/// The copy may be made later, by any thread. The first moment that it could be stands for it.
+/// Tells the sanitizer that a send's buffers are read now, which is the earliest that they can be.
 #[inline(always)]
 pub(crate) fn will_send(sources: impl FnOnce() -> Vec<Range<usize>>) {
     #[cold]
     #[inline(never)]
     fn tell(sources: Vec<Range<usize>>) {
+        let Some(read) = HOOKS.read else { return };
         switch(&HOOKS.ignore_writes, false);
         for range in &sources {
             // SAFETY: the sanitizer only takes note of the range.
-            HOOKS.read.inspect(|read| unsafe { read(range.start, range.len()) });
+            unsafe { read(range.start, range.len()) };
         }
         switch(&HOOKS.ignore_writes, true);
     }

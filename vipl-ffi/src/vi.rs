@@ -50,7 +50,9 @@ export! {
         tsan::acquire(Order::Connections);
         state.set(info.state as VIP_VI_STATE);
         attributes.set(VIP_VI_ATTRIBUTES::encode(info.attributes, info.ptag));
-        empty.iter().zip(info.depths).for_each(|(empty, depth)| empty.set((depth == 0).into()));
+        for (empty, depth) in empty.iter().zip(info.depths) {
+            empty.set((depth == 0).into());
+        }
         Ok(())
     }
 

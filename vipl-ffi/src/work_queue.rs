@@ -25,9 +25,11 @@ fn post<const IS_SEND: bool>(
     region: VIP_MEM_HANDLE,
 ) -> VIP_RETURN {
     let (name, queue) = if IS_SEND { ("VipPostSend", Send) } else { ("VipPostRecv", Recv) };
-    // SAFETY: as the crate's contract says of registered memory.
-    let inline =
-        || unsafe { provider::post_inline(vi, queue, descriptor?, region) }.then_some(VIP_SUCCESS);
+    let inline = || {
+        // SAFETY: as the crate's contract says of registered memory.
+        let is_posted = unsafe { provider::post_inline(vi, queue, descriptor?, region.into()) };
+        is_posted.then_some(VIP_SUCCESS)
+    };
     call::inline(name, inline).unwrap_or_else(|| {
         unlikely();
         post_in_full::<IS_SEND>(vi, descriptor.map_or(0, |it| it.0), region)
@@ -38,7 +40,7 @@ fn post_atomic(vi: Handle, descriptor: Posting, region: VIP_MEM_HANDLE) -> VIP_R
     call::data("VipxPostAtomic", || {
         tsan::before_post(vi, Send);
         // SAFETY: as the crate's contract says of registered memory.
-        unsafe { provider::post_atomic(vi, descriptor.ok_or_else(null_pointer)?, region) }
+        unsafe { provider::post_atomic(vi, descriptor.ok_or_else(null_pointer)?, region.into()) }
     })
 }
 
@@ -51,15 +53,17 @@ fn post_in_full<const IS_SEND: bool>(
 ) -> VIP_RETURN {
     let (name, queue) = if IS_SEND { ("VipPostSend", Send) } else { ("VipPostRecv", Recv) };
     call::data(name, || {
-        let descriptor =
-            (address != 0).then_some(DescriptorAddress(address)).ok_or_else(null_pointer)?;
+        if address == 0 {
+            return Err(null_pointer());
+        }
+        let descriptor = DescriptorAddress(address);
         if queue == Send {
             // SAFETY: as the crate's contract says of registered memory.
             tsan::will_send(move || unsafe { provider::sources(vi, descriptor, region) });
         }
         tsan::before_post(vi, queue);
         // SAFETY: as the crate's contract says of registered memory.
-        unsafe { provider::post(vi, queue, descriptor, region) }
+        unsafe { provider::post(vi, queue, descriptor, region.into()) }
     })
 }
 
@@ -84,7 +88,9 @@ fn dequeue(
     look: impl FnOnce() -> Result<Dequeued>,
 ) -> VIP_RETURN {
     // Programs loop until the pointer is null, whatever the code.
-    output.optional().inspect(|output| output.set(descriptor_pointer(None)));
+    if let Some(output) = output.optional() {
+        output.set(descriptor_pointer(None));
+    }
     call::data(name, || {
         let (output, found) = (output.needed()?, look()?);
         if let Dequeued::Done(_, status) = found {
@@ -115,7 +121,12 @@ fn wait(vi: Handle, queue: WorkQueue, timeout: Timeout, output: Output) -> VIP_R
     dequeue(name, (vi, queue), output, || provider::wait(vi, queue, timeout))
 }
 
-fn notify(vi: Handle, queue: WorkQueue, context: Context, handler: VIP_VI_CALLBACK) -> Result<()> {
+fn notify(
+    vi: Handle,
+    queue: WorkQueue,
+    context: UserContext,
+    handler: VIP_VI_CALLBACK,
+) -> Result<()> {
     let handler = handler.ok_or_else(null_pointer)?;
     let call = move |nic, descriptor, status: Status| {
         let (nic, descriptor) = (pointer_of(nic), descriptor_pointer(Some(descriptor)));
@@ -175,21 +186,21 @@ export! {
 
 export! {
     /// Has the next completion of the send queue given to a handler.
-    fn VipSendNotify(vi: VIP_VI_HANDLE => Handle, context: VIP_PVOID => Context, handler: VIP_VI_CALLBACK => VIP_VI_CALLBACK) {
+    fn VipSendNotify(vi: VIP_VI_HANDLE => Handle, context: VIP_PVOID => UserContext, handler: VIP_VI_CALLBACK => VIP_VI_CALLBACK) {
         notify(vi, Send, context, handler)
     }
 
     /// Has the next completion of the receive queue given to a handler.
-    fn VipRecvNotify(vi: VIP_VI_HANDLE => Handle, context: VIP_PVOID => Context, handler: VIP_VI_CALLBACK => VIP_VI_CALLBACK) {
+    fn VipRecvNotify(vi: VIP_VI_HANDLE => Handle, context: VIP_PVOID => UserContext, handler: VIP_VI_CALLBACK => VIP_VI_CALLBACK) {
         notify(vi, Recv, context, handler)
     }
 
-    /// Gives a descriptor that is readable when the head of the send queue has finished.
+    /// Gives an fd that is readable when the head of the send queue has finished.
     fn VipxSendEventFd(vi: VIP_VI_HANDLE => Handle, fd: *mut c_int => Pointer<_>) {
         event(vi, Send, fd)
     }
 
-    /// Gives a descriptor that is readable when the head of the receive queue has finished.
+    /// Gives an fd that is readable when the head of the receive queue has finished.
     fn VipxRecvEventFd(vi: VIP_VI_HANDLE => Handle, fd: *mut c_int => Pointer<_>) {
         event(vi, Recv, fd)
     }

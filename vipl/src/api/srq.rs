@@ -82,7 +82,7 @@ impl Srq {
             return Err(Refused::new(work, error));
         }
         // SAFETY: the descriptor is whole, and it and its buffers stay leaked until it is dequeued.
-        let post = |address| unsafe { provider::srq_post_in(self.0.handle, address, TRUSTED) };
+        let post = |address| unsafe { provider::srq_post(self.0.handle, address, TRUSTED) };
         work.post(WorkQueue::Recv, post).map(drop)
     }
 

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::link::endpoint::{Endpoint, Leniency};
 use crate::link::linger::DrainTimeout;
-use crate::link::{End, Link, Read, admit};
+use crate::link::{End, Link, ReadLimit, admit};
 use crate::os::fork::Fd;
 use crate::os::poller::{Poller, Watched};
 use crate::os::socket::Socket;
@@ -174,7 +174,10 @@ pub fn frames(input: &[u8]) -> usize {
             21..=25 => arena.post(&mut endpoint, WorkQueue::Recv, 0, 2 * len),
             26..=28 => {
                 arena.post(&mut endpoint, WorkQueue::Send, (fields[0] % 16).into(), len);
-                link.push(&mut endpoint, if cut & 2 != 0 { Flush::Deferred } else { Flush::Now });
+                link.push(
+                    &mut endpoint,
+                    || if cut & 2 != 0 { Flush::Deferred } else { Flush::Now },
+                );
             }
             29 => {
                 now += Duration::from_millis(60);
@@ -194,8 +197,13 @@ pub fn frames(input: &[u8]) -> usize {
         }
         let piece = if cut < 96 { unsent.len().min(cut.into()) } else { unsent.len() };
         unsent.drain(..theirs.send(&unsent[..piece]).unwrap_or(0));
-        link.on_event();
-        link.progress(&mut endpoint, if cut & 1 != 0 { Read::Drain } else { Read::OneMessage });
+        if let Some(pipe) = link.pipe() {
+            pipe.on_event();
+        }
+        link.progress(
+            &mut endpoint,
+            if cut & 1 != 0 { ReadLimit::Drain } else { ReadLimit::OneMessage },
+        );
         let _ = theirs.receive(&mut [0; 4096]);
         successes += arena.reap(&mut endpoint);
     }

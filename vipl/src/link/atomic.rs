@@ -28,12 +28,13 @@ fn operation_of(control: u16) -> Option<Operation> {
 pub(crate) fn admit_atomic(posted: Posted, descriptor: CheckedDescriptor) -> Result<Operation> {
     let operation = operation_of(descriptor.control())
         .ok_or_else(|| Error::parameter("the descriptor's control field names no atomic"))?;
-    match (posted.segments == SEGMENTS).then(|| descriptor.segment(0).address) {
-        Some(address) if !address.is_multiple_of(WORD as u64) => Err(Error::parameter(format!(
-            "the address of an atomic must be a multiple of 8, and {address:#x} is not"
-        ))),
-        _ => Ok(operation),
+    if posted.segments == SEGMENTS && !descriptor.segment(0).address.is_multiple_of(WORD as u64) {
+        let address = descriptor.segment(0).address;
+        let why =
+            format!("the address of an atomic must be a multiple of 8, and {address:#x} is not");
+        return Err(Error::parameter(why));
     }
+    Ok(operation)
 }
 
 /// Checks one that is on the send queue, and lists its operands. It gives the request, and the

@@ -33,8 +33,12 @@ pub(super) fn update_protection(pipe: &mut AnyPipe, endpoint: &Endpoint) {
 
 /// Ends direct access in both directions, for good.
 pub(super) fn end_direct_access(pipe: &mut AnyPipe) {
-    pipe.key_exchange().into_iter().for_each(|pipe| pipe.set_protection(None));
-    pipe.direct().into_iter().for_each(|pipe| pipe.revoke(None));
+    if let Some(pipe) = pipe.key_exchange() {
+        pipe.set_protection(None);
+    }
+    if let Some(pipe) = pipe.direct() {
+        pipe.revoke(None);
+    }
 }
 
 /// Where the next descriptor stands with direct access.
@@ -51,7 +55,7 @@ enum Route {
 }
 
 /// What the sender does next with a descriptor.
-pub(super) enum Step {
+pub(super) enum NextAction {
     /// Write the request to the pipe, with these further flags.
     Request(u8),
     /// Write this frame, and then call `on_asked`.
@@ -118,7 +122,7 @@ impl Initiator {
         request: &Header,
         local: &[Span],
         local_regions: &[MemHandle],
-    ) -> Step {
+    ) -> NextAction {
         let announce = request.needs_receive();
         let transfer = Transfer {
             opcode: match request.kind {
@@ -141,12 +145,12 @@ impl Initiator {
                 self.route = Route::Pipe;
                 self.request(0)
             }
-            Direct::NotYet => Step::Request(flag::ACKNOWLEDGE),
+            Direct::NotYet => NextAction::Request(flag::ACKNOWLEDGE),
             Direct::Done if announce => {
                 self.route = Route::Placed(flag::PLACED);
-                Step::Request(flag::PLACED)
+                NextAction::Request(flag::PLACED)
             }
-            Direct::Done => Step::Started(CompletesOn::Nothing),
+            Direct::Done => NextAction::Started(CompletesOn::Nothing),
             started @ (Direct::Started | Direct::BodyStarted) => {
                 let is_whole = matches!(started, Direct::Started);
                 self.announcement = if is_whole { flag::PLACED } else { flag::BODY_PLACED };
@@ -155,26 +159,32 @@ impl Initiator {
                     // The transfer itself counts as one.
                     self.acknowledgements_wanted = ACKNOWLEDGED_AFTER_RDMA + 1;
                 }
-                Step::Started(CompletesOn::Direct { announce: announce || !is_whole })
+                NextAction::Started(CompletesOn::Direct { announce: announce || !is_whole })
             }
-            Direct::Ask(question) if self.is_idle() => Step::Ask(Header {
+            Direct::Ask(question) if self.is_idle() => NextAction::Ask(Header {
                 kind: kind::ASK,
                 flags: request.kind,
                 immediate: question.into(),
                 ..*request
             }),
-            Direct::Ask(_) | Direct::Busy => Step::Wait,
+            Direct::Ask(_) | Direct::Busy => NextAction::Wait,
         }
     }
 
     #[inline(always)]
-    fn request(&self, flags: u8) -> Step {
-        Step::Request(flags | if self.acknowledgements_wanted != 0 { flag::ACKNOWLEDGE } else { 0 })
+    fn request(&self, flags: u8) -> NextAction {
+        NextAction::Request(
+            flags | if self.acknowledgements_wanted != 0 { flag::ACKNOWLEDGE } else { 0 },
+        )
     }
 
     /// What to do with a request without a call of `start`. `None` if that is worth making.
     #[inline(always)]
-    pub(super) fn rule_out(&self, request: &Header, in_flight: &InFlightQueue) -> Option<Step> {
+    pub(super) fn rule_out(
+        &self,
+        request: &Header,
+        in_flight: &InFlightQueue,
+    ) -> Option<NextAction> {
         let shortest = if request.kind == kind::SEND { DIRECT_SEND } else { 1 };
         match self.route {
             Route::Placed(flag) => Some(self.request(flag)),
@@ -182,7 +192,7 @@ impl Initiator {
             _ if request.len() < shortest => Some(self.request(0)),
             // Its announcement must not be overtaken.
             _ if in_flight.newest() == Some(CompletesOn::Direct { announce: true }) => {
-                Some(Step::Wait)
+                Some(NextAction::Wait)
             }
             _ => None,
         }

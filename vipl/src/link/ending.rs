@@ -6,7 +6,7 @@ use super::endpoint::Endpoint;
 use super::frame::{Header, kind};
 use super::linger::{DrainTimeout, LastFrames, Linger};
 use super::pause::Absence;
-use super::state::{Link, Origin, State};
+use super::state::{Link, LinkState, Origin};
 use crate::via::status::Fault;
 
 /// What a closed link has left to tell its peer.
@@ -20,24 +20,24 @@ pub(crate) struct Closed {
 impl Link {
     #[inline]
     pub(crate) fn is_ending(&self) -> bool {
-        !matches!(self.state, State::Open { .. } | State::Paused(_))
+        !matches!(self.state, LinkState::Open { .. } | LinkState::Paused(_))
     }
 
     /// Once this is set, the link must be closed.
     #[inline]
     pub(crate) fn end(&self) -> Option<End> {
-        if let State::Ended(end, _) = self.state { Some(end) } else { None }
+        if let LinkState::Ended(end, _) = self.state { Some(end) } else { None }
     }
 
     /// Why the peer is gone, while the link lasts only for messages that wait for receives.
     #[inline]
     pub(crate) fn peer_end(&self) -> Option<End> {
-        if let State::Draining(end) = self.state { Some(end) } else { None }
+        if let LinkState::Draining(end) = self.state { Some(end) } else { None }
     }
 
     /// Whether it is over but for a direct copy of the peer's.
     pub(crate) fn is_revoking(&self) -> bool {
-        matches!(self.state, State::Revoking { .. })
+        matches!(self.state, LinkState::Revoking { .. })
     }
 
     /// Ends it from this side. `end` is set as soon as the peer can touch no memory of ours.
@@ -45,9 +45,11 @@ impl Link {
     pub(crate) fn stop(&mut self, endpoint: &mut Endpoint, end: End) {
         self.ended_during = self.ended_during.or(self.state.announced_absence());
         match &mut self.state {
-            State::Open { .. } => return self.revoke(endpoint, end, Origin::Local),
-            State::Paused(_) | State::Draining(_) => self.state = State::Ended(end, None),
-            State::Revoking { .. } | State::Ended(..) => {}
+            LinkState::Open { .. } => return self.revoke(endpoint, end, Origin::Local),
+            LinkState::Paused(_) | LinkState::Draining(_) => {
+                self.state = LinkState::Ended(end, None)
+            }
+            LinkState::Revoking { .. } | LinkState::Ended(..) => {}
         }
         self.advance_end(endpoint);
     }
@@ -74,26 +76,27 @@ impl Link {
     fn revoke(&mut self, endpoint: &mut Endpoint, end: End, origin: Origin) {
         let mut pipe = self.state.take_pipe().expect("the link is open");
         direct::end_direct_access(&mut pipe);
-        (self.state, self.is_idle) = (State::Revoking { pipe, end, origin }, false);
+        (self.state, self.is_idle) = (LinkState::Revoking { pipe, end, origin }, false);
         self.advance_end(endpoint);
     }
 
     #[cold]
     pub(super) fn advance_end(&mut self, endpoint: &mut Endpoint) {
-        if let State::Revoking { end, origin, .. } = self.state
+        if let LinkState::Revoking { end, origin, .. } = self.state
             && !self.has_active_copy()
         {
             let pipe = self.state.take_pipe().filter(|_| origin == Origin::Local);
-            self.state = pipe.map_or(State::Draining(end), |pipe| State::Ended(end, Some(pipe)));
+            self.state =
+                pipe.map_or(LinkState::Draining(end), |pipe| LinkState::Ended(end, Some(pipe)));
             if origin == Origin::Peer {
                 self.sender.take_payload();
                 self.receiver.cut_short(endpoint);
             }
         }
-        if let State::Draining(end) = self.state {
+        if let LinkState::Draining(end) = self.state {
             self.flow.reads.clear();
             if self.receiver.unexpected.is_empty() || endpoint.needs_ack() {
-                self.state = State::Ended(end, None);
+                self.state = LinkState::Ended(end, None);
             } else {
                 self.flush_sends(endpoint, end);
             }

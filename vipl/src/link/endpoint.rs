@@ -12,7 +12,7 @@ use crate::via::status::{Fault, Operation, Status};
 use crate::via::tables::pins::Pins;
 
 /// A shared receive queue, as a VI sees it.
-pub(crate) trait ReceivePool: Send {
+pub(crate) trait SharedReceives: Send {
     /// If there is no descriptor, the VI is served again once there is.
     fn take(&mut self) -> Option<Posted>;
 }
@@ -60,7 +60,7 @@ pub(crate) struct Endpoint {
     pub(crate) leniency: Leniency,
     pub(crate) send: Queue,
     pub(crate) recv: Queue,
-    pub(crate) pool: Option<Box<dyn ReceivePool>>,
+    pub(crate) srq: Option<Box<dyn SharedReceives>>,
     pub(crate) pins: Pins,
     /// Raised, and not yet passed to the NIC.
     pub(crate) errors: Vec<AsyncError>,
@@ -70,16 +70,15 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub(crate) fn new(attributes: ViAttributes, leniency: Leniency, pins: Pins) -> Self {
-        let (send, recv, errors, counters) = Default::default();
         Self {
             attributes,
             leniency,
-            send,
-            recv,
-            pool: None,
+            send: Queue::default(),
+            recv: Queue::default(),
+            srq: None,
             pins,
-            errors,
-            counters,
+            errors: Vec::new(),
+            counters: Counters::default(),
             faults: Faults::default(),
         }
     }
@@ -121,25 +120,13 @@ impl Endpoint {
     /// The receive that the next message will consume.
     #[inline]
     pub(super) fn next_receive(&mut self) -> Option<Posted> {
-        self.recv.waiting(0).copied().or_else(|| {
-            let pool = self.pool.as_mut()?;
+        if self.recv.unfinished() == 0
+            && let Some(srq) = &mut self.srq
+        {
             self.recv.make_room().ok()?;
-            let posted = pool.take()?;
-            self.recv.push_in_room(posted);
-            Some(posted)
-        })
-    }
-
-    /// Completes the oldest unfinished descriptor of the send queue, which has succeeded.
-    #[inline(always)]
-    pub(super) fn complete_send(
-        &mut self,
-        descriptor: CheckedDescriptor,
-        operation: Operation,
-        length: u32,
-    ) {
-        let status = self.note_sent(descriptor, operation, length);
-        self.send.finish(status);
+            self.recv.push_in_room(srq.take()?);
+        }
+        self.recv.waiting(0).copied()
     }
 
     /// Queues a descriptor that has succeeded as it was posted. There is room, and none is unfinished.
@@ -151,14 +138,9 @@ impl Endpoint {
         operation: Operation,
         length: u32,
     ) {
-        let status = self.note_sent(descriptor, operation, length);
-        self.send.push_finished(Posted {
-            address: descriptor.address(),
-            region,
-            segments: 0,
-            operation,
-            status,
-        });
+        let (address, status) =
+            (descriptor.address(), self.note_sent(descriptor, operation, length));
+        self.send.push_finished(Posted { address, region, segments: 0, operation, status });
     }
 
     #[inline(always)]
@@ -213,7 +195,9 @@ impl Endpoint {
 
     #[cold]
     fn count_fault(&mut self, address: DescriptorAddress, status: Status) {
-        if let Some(fault) = status.fault().filter(|&fault| fault != Fault::Flushed) {
+        if let Some(fault) = status.fault()
+            && fault != Fault::Flushed
+        {
             self.counters.errors += 1;
             self.faults.ours.get_or_insert(fault);
             let vi = self.pins.vi();
@@ -249,20 +233,29 @@ impl Endpoint {
     /// Finishes the oldest unfinished descriptor of the send queue. False if it failed.
     #[inline(always)]
     pub(super) fn finish_send(&mut self, outcome: Result<u32, Fault>) -> bool {
-        let Ok(length) = outcome.map_err(|fault| self.fail(WorkQueue::Send, fault)) else {
+        let length = match outcome {
+            Ok(length) => length,
+            Err(fault) => {
+                self.fail(WorkQueue::Send, fault);
+                return false;
+            }
+        };
+        let Some((posted, descriptor)) = self.reopen_head(WorkQueue::Send, None) else {
             return false;
         };
-        self.reopen_head(WorkQueue::Send, None)
-            .map(|(posted, descriptor)| self.complete_send(descriptor, posted.operation, length))
-            .is_some()
+        let status = self.note_sent(descriptor, posted.operation, length);
+        self.send.finish(status);
+        true
     }
 
     /// Finishes the oldest unfinished receive. False if it failed.
     #[inline]
     pub(super) fn finish_recv(&mut self, status: Status, length: u32, immediate: u32) -> bool {
-        self.reopen_head(WorkQueue::Recv, status.fault())
-            .map(|(_, descriptor)| self.complete_recv(descriptor, status, length, immediate))
-            .is_some_and(|()| status.is_ok())
+        let Some((_, descriptor)) = self.reopen_head(WorkQueue::Recv, status.fault()) else {
+            return false;
+        };
+        self.complete_recv(descriptor, status, length, immediate);
+        status.is_ok()
     }
 
     fn fail(&mut self, queue: WorkQueue, fault: Fault) {

@@ -1,4 +1,4 @@
-//! Flow control and acknowledgements: the counts that both routes keep, and what is owed to the
+//! Flow control and acknowledgements: the counts that sending and receiving keep, and what is owed to the
 //! peer. They outlive a pipe.
 
 use std::collections::VecDeque;
@@ -109,7 +109,7 @@ impl Flow {
     pub(super) fn owe_answer(&mut self, answer: Answer) -> Result<(), Malformed> {
         // The peer also needs to know how many of its requests have landed.
         self.is_ack_due = true;
-        self.answer.replace(answer).map_or(Ok(()), |_| Err(Malformed))
+        if self.answer.replace(answer).is_some() { Err(Malformed) } else { Ok(()) }
     }
 
     /// Refuses the next request, which ends the connection.
@@ -160,13 +160,8 @@ impl Flow {
 
     /// The last frame of a connection: one of that kind, unless a request was refused.
     pub(super) fn last_frame(&self, kind: u8) -> Header {
-        self.refused.map_or_else(
-            || self.report(kind),
-            |(request, fault)| Header {
-                number: request.into(),
-                region: Status::new(Operation::Send, Some(fault)).0.into(),
-                ..Header::new(kind::BREAK)
-            },
-        )
+        let Some((request, fault)) = self.refused else { return self.report(kind) };
+        let region = Status::new(Operation::Send, Some(fault)).0.into();
+        Header { number: request.into(), region, ..Header::new(kind::BREAK) }
     }
 }

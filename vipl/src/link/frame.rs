@@ -57,7 +57,7 @@ impl Header {
         Self { kind, ..Self::default() }
     }
 
-    /// It goes as whole words, which spares the processor a stall.
+    /// Stores whole words. Copying fields that were just stored one by one would stall the processor.
     ///
     /// # Safety
     /// `room` is writable, and holds a header.
@@ -79,11 +79,12 @@ impl Header {
     /// The record is readable.
     #[inline]
     pub(super) unsafe fn parse(record: Span) -> Option<(Self, Span)> {
-        (record.len >= HEADER).then(|| {
-            // SAFETY: any bytes are a header. The read is volatile so that it happens only once.
-            let words = unsafe { record.pointer().cast::<Unaligned>().read_volatile() };
-            (zerocopy::transmute!({ words.0 }), record.skip(HEADER))
-        })
+        if record.len < HEADER {
+            return None;
+        }
+        // SAFETY: any bytes are a header. The read is volatile so that it happens only once.
+        let words = unsafe { record.pointer().cast::<Unaligned>().read_volatile() };
+        Some((zerocopy::transmute!({ words.0 }), record.skip(HEADER)))
     }
 
     #[inline]
@@ -172,7 +173,7 @@ impl Header {
     }
 }
 
-/// The address is not checked yet, and may be any.
+/// The peer's address has not been checked yet and could overflow, so only its alignment is used.
 #[inline(always)]
 fn last_word_len(remote: Span) -> usize {
     Span::new(remote.address % 8, remote.len).split_last_word().1.len

@@ -83,7 +83,9 @@ impl InFlightQueue {
                 CompletesOn::Ack => is_acknowledged,
                 CompletesOn::Departure(position) => {
                     // Asking may cost a system call, so it is done once.
-                    if let Some(pipe) = pipe.take_if(|_| position > self.departed) {
+                    if position > self.departed
+                        && let Some(pipe) = pipe.take()
+                    {
                         self.departed = pipe.departed();
                     }
                     position <= self.departed || is_acknowledged

@@ -29,17 +29,15 @@ use self::endpoint::Endpoint;
 use self::frame::{HEADER, Malformed};
 pub(crate) use self::pause::Absence;
 use self::pause::Pause;
-use self::recv::{Context, PeerEvent};
-pub(crate) use self::recv::{Polled, Read};
+use self::recv::{Parts, PeerEvent};
+pub(crate) use self::recv::{Polled, ReadLimit};
 pub(crate) use self::rules::admit;
 use self::send::Sender;
 pub(crate) use self::state::Link;
-use self::state::State;
+use self::state::LinkState;
 use crate::os::park::{Deadline, earliest};
-use crate::os::pipe_socket::PipeSocket;
-use crate::transport::{
-    AnyPipe, CallerWakeup, Failure, Flush, InlinePipe, Interest, RailReport, SelectiveWakeup,
-};
+
+use crate::transport::{AnyPipe, Failure, Flush, InlinePipe, Interest};
 use crate::via::descriptor::CheckedDescriptor;
 use crate::via::path::Path;
 use crate::via::queue::Posted;
@@ -49,7 +47,7 @@ use crate::via::region::MemHandle;
 impl Link {
     pub(crate) fn new(pipe: AnyPipe) -> Self {
         let mut link = Self {
-            state: State::Paused(Absence::default()),
+            state: LinkState::Paused(Absence::default()),
             is_idle: false,
             timed_output: None,
             ended_during: None,
@@ -66,7 +64,7 @@ impl Link {
         self.timed_output = batched.as_ref().is_none_or(|it| !it.keeps_time()).then_some(0);
         self.sender.asks_for_acks = batched.is_some_and(|it| it.is_slow_to_depart());
         self.sender.awaits_room = false;
-        self.state = State::Open { pipe, pause: None };
+        self.state = LinkState::Open { pipe, pause: None };
     }
 
     /// See `Sender::post_inline`.
@@ -78,7 +76,7 @@ impl Link {
         flush: Flush,
         path: Path,
     ) -> bool {
-        let (true, State::Open { pipe, .. }) = (self.is_idle, &mut self.state) else {
+        let (true, LinkState::Open { pipe, .. }) = (self.is_idle, &mut self.state) else {
             return false;
         };
         let Some(pipe) = pipe.inline() else { return false };
@@ -88,28 +86,30 @@ impl Link {
     /// Looks for one short message, for the oldest unfinished receive.
     #[inline(always)]
     pub(crate) fn poll_inline(&mut self, endpoint: &mut Endpoint, path: Path) -> Polled {
-        let (true, State::Open { pipe, .. }) = (self.is_idle, &mut self.state) else {
+        let (true, LinkState::Open { pipe, .. }) = (self.is_idle, &mut self.state) else {
             return Polled::Unknown;
         };
         let Some(pipe) = pipe.inline() else { return Polled::Unknown };
         recv::poll_inline(endpoint, &mut self.flow, pipe, path)
     }
 
-    /// Starts what has been queued.
+    /// Starts what has been queued. If the pipe's flush is costly, `flush` decides whether it can wait.
     #[inline]
-    pub(crate) fn push(&mut self, endpoint: &mut Endpoint, flush: Flush) {
-        match (&mut self.state, flush) {
-            (State::Open { pipe, pause: None }, Flush::Deferred) => {
-                self.sender.transmit(endpoint, &mut self.flow, pipe);
-            }
-            _ => _ = self.send(endpoint),
+    pub(crate) fn push(&mut self, endpoint: &mut Endpoint, flush: impl FnOnce() -> Flush) {
+        if let LinkState::Open { pipe, pause: None } = &mut self.state
+            && pipe.batched().is_some()
+            && flush() == Flush::Deferred
+        {
+            self.sender.transmit(endpoint, &mut self.flow, pipe);
+        } else {
+            self.send(endpoint);
         }
         self.end_turn(endpoint);
     }
 
     /// Does a bounded amount of work in both directions, and says whether there was any.
     #[inline(always)]
-    pub(crate) fn progress(&mut self, endpoint: &mut Endpoint, read: Read) -> bool {
+    pub(crate) fn progress(&mut self, endpoint: &mut Endpoint, read: ReadLimit) -> bool {
         let mut worked = self.receive(endpoint, read).unwrap_or_else(|Malformed| {
             self.stop(endpoint, End::Lost(Failure::Malformed));
             true
@@ -122,22 +122,24 @@ impl Link {
     }
 
     #[inline(always)]
-    fn receive(&mut self, endpoint: &mut Endpoint, read: Read) -> Result<bool, Malformed> {
+    fn receive(&mut self, endpoint: &mut Endpoint, read: ReadLimit) -> Result<bool, Malformed> {
         let landed = self.flow.landed();
-        let mut link = Context { endpoint, flow: &mut self.flow, sender: &mut self.sender };
+        let mut link = Parts { endpoint, flow: &mut self.flow, sender: &mut self.sender };
         let (pipe, pause) = match &mut self.state {
-            State::Open { pipe, pause } => (pipe, pause),
-            State::Paused(_) | State::Draining(_) => {
+            LinkState::Open { pipe, pause } => (pipe, pause),
+            LinkState::Paused(_) | LinkState::Draining(_) => {
                 return self.receiver.deliver_unexpected(&mut link, None);
             }
-            State::Revoking { .. } | State::Ended(..) => return Ok(false),
+            LinkState::Revoking { .. } | LinkState::Ended(..) => return Ok(false),
         };
-        // What was deferred must not wait for a read.
+        // Deferred sends go first, since the peer may be waiting for them.
         pipe.flush();
-        // The peer's pause may lie behind a request that waits.
-        let read = if pause.is_some() { Read::Drain } else { read };
+        // The peer's `PAUSE` may be behind a message that waits for a receive.
+        let read = if pause.is_some() { ReadLimit::Drain } else { read };
         let (worked, event) = self.receiver.poll(&mut link, pipe, read)?;
-        if let Some(pipe) = pipe.published_grants().filter(|_| self.flow.landed() != landed) {
+        if self.flow.landed() != landed
+            && let Some(pipe) = pipe.published_grants()
+        {
             pipe.set_landed(self.flow.landed());
         }
         match event {
@@ -156,8 +158,8 @@ impl Link {
     fn send(&mut self, endpoint: &mut Endpoint) -> bool {
         let Self { state, flow, sender, .. } = self;
         let (pipe, pause) = match state {
-            State::Open { pipe, pause } => (pipe, pause),
-            State::Paused(_) => {
+            LinkState::Open { pipe, pause } => (pipe, pause),
+            LinkState::Paused(_) => {
                 return sender.in_flight.complete_ready(endpoint, flow.acknowledged(), None);
             }
             _ => return false,
@@ -168,7 +170,10 @@ impl Link {
         };
         pipe.flush();
         worked |= sender.in_flight.complete_ready(endpoint, flow.acknowledged(), pipe.batched());
-        worked | (pause.is_some_and(|pause| pause.is_mutual()) && self.let_pipe_go(endpoint))
+        if pause.is_some_and(|pause| pause.is_mutual()) {
+            worked |= self.let_pipe_go(endpoint);
+        }
+        worked
     }
 
     /// Whether there is anything to write, or any descriptor of the send queue to finish.
@@ -177,7 +182,7 @@ impl Link {
         endpoint.send.unfinished() != 0
             || self.flow.owes_peer()
             || self.sender.is_writing()
-            || !matches!(self.state, State::Open { pause: None, .. })
+            || !matches!(self.state, LinkState::Open { pause: None, .. })
     }
 
     #[inline]
@@ -185,57 +190,48 @@ impl Link {
         let has_fault = self.sender.in_flight.has_failed() || self.flow.has_refused();
         self.is_idle = !has_fault && !self.has_output(endpoint) && self.receiver.is_idle();
         match self.state {
-            State::Open { pause: None, .. } if has_fault => self.end_for_fault(endpoint),
+            LinkState::Open { pause: None, .. } if has_fault => self.end_for_fault(endpoint),
             // A pausing link waits for its next pipe, so that the peer hears of any fault.
-            State::Open { .. } | State::Paused(_) | State::Ended(..) => {}
-            State::Revoking { .. } | State::Draining(_) => self.advance_end(endpoint),
+            LinkState::Open { .. } | LinkState::Paused(_) | LinkState::Ended(..) => {}
+            LinkState::Revoking { .. } | LinkState::Draining(_) => self.advance_end(endpoint),
         }
     }
 }
 
+/// Writes our `PAUSE` once nothing of ours is half done, and says whether it did.
 fn write_pause(sender: &mut Sender, pipe: &mut AnyPipe, pause: &mut Pause) -> bool {
-    let is_due = !sender.is_writing() && sender.direct.is_idle();
-    let frame = pause.unsent_frame().filter(|_| is_due);
-    let is_sent = frame.is_some_and(|frame| sender.write_control(pipe, frame, &[]));
-    is_sent.then(|| pause.on_sent()).is_some()
+    let is_due = !pause.is_sent() && !sender.is_writing() && sender.direct.is_idle();
+    if !is_due || !sender.write_control(pipe, pause.frame(), &[]) {
+        return false;
+    }
+    pause.on_sent();
+    true
 }
 
 /// What the provider needs in order to drive it.
 impl Link {
     pub(crate) fn has_pipe(&self) -> bool {
-        matches!(self.state, State::Open { .. })
+        matches!(self.state, LinkState::Open { .. })
     }
 
     #[inline]
-    pub(crate) fn has_read_ahead(&mut self) -> bool {
-        self.state.pipe().and_then(AnyPipe::batched).is_some_and(|pipe| pipe.has_read_ahead())
+    pub(crate) fn pipe(&mut self) -> Option<&mut AnyPipe> {
+        self.state.pipe()
     }
 
-    /// Whether each flush and each poll of its pipe is costly.
+    /// Whether arming the pipe earlier no longer covers its work: a send now waits for the pipe, or
+    /// the pipe holds input that no event will announce.
     #[inline]
-    pub(crate) fn is_batched(&mut self) -> bool {
-        self.state.pipe().and_then(AnyPipe::batched).is_some()
+    pub(crate) fn needs_rearming(&mut self) -> bool {
+        !self.interest().is_empty()
+            || self.pipe().and_then(AnyPipe::batched).is_some_and(|pipe| pipe.has_read_ahead())
     }
 
-    pub(crate) fn selective_wakeup(&mut self) -> Option<&mut dyn SelectiveWakeup> {
-        self.state.pipe()?.selective_wakeup()
-    }
-
-    pub(crate) fn socket(&mut self) -> Option<&mut PipeSocket> {
-        self.state.pipe()?.socket()
-    }
-
-    pub(crate) fn caller_wakeup(&mut self) -> Option<&mut dyn CallerWakeup> {
-        self.state.pipe()?.caller_wakeup()
-    }
-
-    pub(crate) fn rails(&mut self) -> Vec<RailReport> {
-        self.state.pipe().map_or_else(Vec::new, |pipe| pipe.rails())
-    }
-
-    /// How many RDMA operations the peer has sent through the pipe that consume no receive.
-    pub(crate) fn one_sided(&self) -> u32 {
-        self.receiver.one_sided()
+    /// Counts the peer's RDMA operations that consumed no receive, and that only an armed pipe
+    /// reports. A pipe with selective wake-ups reports them even while it is disarmed.
+    pub(crate) fn one_sided_needing_arming(&mut self) -> u32 {
+        let is_selective = self.pipe().and_then(AnyPipe::selective_wakeup).is_some();
+        if is_selective { 0 } else { self.receiver.one_sided }
     }
 
     /// Whether a message is waiting for a receive.
@@ -253,7 +249,7 @@ impl Link {
     /// once. A pipe in shared memory must also have room for all of it, and reports when it may have.
     pub(crate) fn has_room_for(&mut self, len: usize, credit: usize) -> bool {
         self.sender.awaits_room = false;
-        let State::Open { pipe, pause: None } = &mut self.state else { return false };
+        let LinkState::Open { pipe, pause: None } = &mut self.state else { return false };
         if !self.flow.has_credit_for(credit) {
             return false;
         }
@@ -267,7 +263,7 @@ impl Link {
     #[inline]
     pub(crate) fn interest(&self) -> Interest {
         match self.state {
-            State::Open { pause: Some(pause), .. } if pause.is_mutual() => {
+            LinkState::Open { pause: Some(pause), .. } if pause.is_mutual() => {
                 self.sender.interest() | Interest::DEPARTURE
             }
             _ => self.sender.interest(),
@@ -281,39 +277,30 @@ impl Link {
         self.state.pipe().is_some_and(|pipe| pipe.arm(interest))
     }
 
-    pub(crate) fn disarm(&mut self) {
-        self.state.pipe().into_iter().for_each(AnyPipe::disarm);
-    }
-
-    /// Keeps the promise of `Flush::Deferred`.
-    pub(crate) fn flush(&mut self) {
-        self.state.pipe().into_iter().for_each(|pipe| pipe.flush());
-    }
-
-    pub(crate) fn on_event(&mut self) {
-        self.state.pipe().into_iter().for_each(|pipe| pipe.on_event());
-    }
-
     /// Does what depends on time, and says when that is next needed. Progress must follow.
     pub(crate) fn handle_timeout(&mut self, endpoint: &Endpoint, now: Instant) -> Deadline {
         self.timed_output = Some(self.pipe_output());
         let (pipe, absence, is_mutual) = match &mut self.state {
-            State::Open { pipe, pause: Some(pause) } => {
+            LinkState::Open { pipe, pause: Some(pause) } => {
                 (Some(pipe), pause.absence, pause.is_mutual())
             }
-            State::Open { pipe, pause: None } => (Some(pipe), Absence::default(), false),
-            State::Paused(absence) => (None, *absence, true),
-            State::Draining(_) => (None, Absence::default(), false),
-            State::Revoking { .. } | State::Ended(..) => return Some(now),
+            LinkState::Open { pipe, pause: None } => (Some(pipe), Absence::default(), false),
+            LinkState::Paused(absence) => (None, *absence, true),
+            LinkState::Draining(_) => (None, Absence::default(), false),
+            LinkState::Revoking { .. } | LinkState::Ended(..) => return Some(now),
         };
-        // The time that we are away does not count against a message that waits.
-        let rnr =
-            (!absence.is_ours()).then(|| self.receiver.unexpected.handle_timeout(endpoint, now));
-        let own = pipe.and_then(|pipe| {
-            let deadline = pipe.handle_timeout(now);
-            if pipe.failure().is_some() && !is_mutual { Some(now) } else { deadline }
-        });
-        earliest(rnr.flatten(), own)
+        let mut next = None;
+        if let Some(pipe) = pipe {
+            next = pipe.handle_timeout(now);
+            if pipe.failure().is_some() && !is_mutual {
+                next = Some(now);
+            }
+        }
+        // The time that we are away does not count against a message that waits for a receive.
+        if !absence.is_ours() {
+            next = earliest(next, self.receiver.unexpected.handle_timeout(endpoint, now));
+        }
+        next
     }
 
     /// Whether nothing is queued, owed or half done.
@@ -334,7 +321,7 @@ impl Link {
         batched.map_or(self.sender.bulk_written(), |pipe| pipe.written())
     }
 
-    /// A number that changes while output gets anywhere.
+    /// A number that changes whenever output makes progress, for the timeout of a disconnect.
     pub(crate) fn output_mark(&self, endpoint: &Endpoint) -> u64 {
         let departed = self.sender.in_flight.departed;
         self.sender.bulk_written() + self.flow.requests() + departed + endpoint.counters.sent
@@ -344,11 +331,7 @@ impl Link {
     pub(crate) fn relies_on(&mut self, region: MemHandle) -> bool {
         self.sender.reads_from(region)
             || self.receiver.writes_to(region)
-            || self
-                .state
-                .pipe()
-                .and_then(AnyPipe::direct)
-                .is_some_and(|pipe| pipe.relies_on(region))
+            || self.pipe().and_then(AnyPipe::direct).is_some_and(|pipe| pipe.relies_on(region))
     }
 
     /// Stops touching one region or all, lets `release` give up the pins, and then carries on with
@@ -370,19 +353,16 @@ impl Link {
             pipe.revoke(region);
         }
         release(endpoint);
-        if let State::Open { pipe, .. } = &mut self.state {
+        if let LinkState::Open { pipe, .. } = &mut self.state {
             direct::update_protection(pipe, endpoint);
         }
-        let mut link = Context { endpoint, flow: &mut self.flow, sender: &mut self.sender };
+        let mut link = Parts { endpoint, flow: &mut self.flow, sender: &mut self.sender };
         self.receiver.on_unpinned(&mut link);
     }
 
     /// Whether the peer is still copying under a grant that has been revoked.
     pub(crate) fn has_active_copy(&mut self) -> bool {
-        self.state
-            .pipe()
-            .and_then(AnyPipe::published_grants)
-            .is_some_and(|pipe| pipe.has_active_copy())
+        self.pipe().and_then(AnyPipe::published_grants).is_some_and(|pipe| pipe.has_active_copy())
     }
 }
 
@@ -392,37 +372,39 @@ impl Link {
     pub(crate) fn pause(&mut self, absence: Duration) {
         self.is_idle = false;
         match &mut self.state {
-            State::Open { pause, .. } => pause.get_or_insert_default().absence.ours = Some(absence),
-            State::Paused(paused) => paused.ours = Some(absence),
+            LinkState::Open { pause, .. } => {
+                pause.get_or_insert_default().absence.ours = Some(absence)
+            }
+            LinkState::Paused(paused) => paused.ours = Some(absence),
             _ => {}
         }
     }
 
     /// If it waits for another pipe: who is away, and for how long.
     pub(crate) fn absence(&self) -> Option<Absence> {
-        if let State::Paused(absence) = self.state { Some(absence) } else { None }
+        if let LinkState::Paused(absence) = self.state { Some(absence) } else { None }
     }
 
     /// Carries on over a new pipe.
     pub(crate) fn resume(&mut self, mut pipe: AnyPipe) {
         if self.absence().is_some() {
-            pipe.published_grants()
-                .into_iter()
-                .for_each(|pipe| pipe.set_landed(self.flow.landed()));
+            if let Some(pipe) = pipe.published_grants() {
+                pipe.set_landed(self.flow.landed());
+            }
             self.receiver.unexpected.restart_wait();
             self.open(pipe);
         }
     }
 
-    /// Both sides have paused. Says whether there is more to do.
+    /// Both sides have paused. Drops the pipe once its output has left, and says whether it has.
     #[cold]
     fn let_pipe_go(&mut self, endpoint: &mut Endpoint) -> bool {
-        let State::Open { pipe, pause: Some(pause) } = &mut self.state else { return false };
+        let LinkState::Open { pipe, pause: Some(pause) } = &mut self.state else { return false };
         let is_on_its_way = pipe.batched().is_some_and(|pipe| pipe.departed() < pipe.written());
         if is_on_its_way && pipe.failure().is_none() {
             return false;
         }
-        self.state = State::Paused(pause.absence);
+        self.state = LinkState::Paused(pause.absence);
         self.flow.answer = None;
         self.sender.direct.on_pipe_gone();
         self.sender.in_flight.on_all_departed();

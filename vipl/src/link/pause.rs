@@ -26,10 +26,11 @@ impl Absence {
     }
 }
 
+/// Which of the two `PAUSE` frames have crossed the pipe.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Step {
+enum Exchanged {
     #[default]
-    Begun,
+    Nothing,
     Sent,
     Heard,
     Mutual,
@@ -38,34 +39,33 @@ enum Step {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Pause {
     pub(super) absence: Absence,
-    step: Step,
+    exchanged: Exchanged,
 }
 
 impl Pause {
     pub(super) fn is_mutual(&self) -> bool {
-        self.step == Step::Mutual
+        self.exchanged == Exchanged::Mutual
     }
 
     pub(super) fn is_sent(&self) -> bool {
-        matches!(self.step, Step::Sent | Step::Mutual)
+        matches!(self.exchanged, Exchanged::Sent | Exchanged::Mutual)
     }
 
-    /// Our frame, unless it has been sent.
-    pub(super) fn unsent_frame(&self) -> Option<Header> {
+    pub(super) fn frame(&self) -> Header {
         let ours = self.absence.ours.unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX);
-        matches!(self.step, Step::Begun | Step::Heard)
-            .then(|| Header { number: ours.into(), ..Header::new(kind::PAUSE) })
+        Header { number: ours.into(), ..Header::new(kind::PAUSE) }
     }
 
     pub(super) fn on_sent(&mut self) {
-        self.step = if self.step == Step::Heard { Step::Mutual } else { Step::Sent };
+        self.exchanged =
+            if self.exchanged == Exchanged::Heard { Exchanged::Mutual } else { Exchanged::Sent };
     }
 
     pub(super) fn on_heard(&mut self, absence: Duration) -> Result<(), Malformed> {
-        self.step = match self.step {
-            Step::Begun => Step::Heard,
-            Step::Sent => Step::Mutual,
-            Step::Heard | Step::Mutual => return Err(Malformed),
+        self.exchanged = match self.exchanged {
+            Exchanged::Nothing => Exchanged::Heard,
+            Exchanged::Sent => Exchanged::Mutual,
+            Exchanged::Heard | Exchanged::Mutual => return Err(Malformed),
         };
         self.absence.theirs = absence;
         Ok(())

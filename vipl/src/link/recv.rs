@@ -1,7 +1,7 @@
-//! The receive route: reads frames from the pipe, and gives them their effect.
+//! The receive path: reads frames from the pipe, and gives them their effect.
 //!
 //! A short message for a plain receive is delivered by `ShortReceive`, the first branch of the
-//! route. Any other frame is matched by its header, and concluded once its last byte is in.
+//! path. Any other frame is matched by its header, and concluded once its last byte is in.
 
 use std::time::Duration;
 
@@ -42,7 +42,7 @@ pub(crate) enum Polled {
 
 /// How far a poll reads.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Read {
+pub(crate) enum ReadLimit {
     /// The caller will poll again.
     OneMessage,
     /// The caller is about to stop polling, so no request may be left waiting in the pipe.
@@ -55,8 +55,8 @@ pub(super) enum PeerEvent {
     Ended(End),
 }
 
-/// The other parts of the link, which frames act on.
-pub(super) struct Context<'a> {
+/// The parts of the link that frames act on, besides the receiver itself.
+pub(super) struct Parts<'a> {
     pub(super) endpoint: &'a mut Endpoint,
     pub(super) flow: &'a mut Flow,
     pub(super) sender: &'a mut Sender,
@@ -122,16 +122,18 @@ pub(super) fn poll_inline<P: InlinePipe + PublishedGrants>(
             take_inline(endpoint, flow, pipe, receive, record)
         }
         Found::Record(record) => {
+            // Rebuilding it here keeps it in registers for the branch above.
             let ShortReceive { descriptor, buffer } = receive;
-            take_apart(endpoint, flow, pipe, ShortReceive { descriptor, buffer }, record)
+            take_long(endpoint, flow, pipe, ShortReceive { descriptor, buffer }, record)
         }
         Found::Nothing => Polled::Empty,
         Found::Unknown => Polled::Unknown,
     }
 }
 
+/// Not inlined, so that the code for short messages stays small.
 #[inline(never)]
-fn take_apart(
+fn take_long(
     endpoint: &mut Endpoint,
     flow: &mut Flow,
     pipe: &mut (impl InlinePipe + PublishedGrants),
@@ -155,7 +157,7 @@ fn take_inline(
         return Polled::Unknown;
     }
     let is_bulk = inline.len == 0 && header.payload_len() != 0;
-    let bulk = is_bulk.then(|| pipe.peek_bulk(header.len())).flatten();
+    let bulk = if is_bulk { pipe.peek_bulk(header.len()) } else { None };
     // SAFETY: likewise for the bulk bytes.
     if !unsafe { receive.deliver(endpoint, flow, &header, bulk.unwrap_or(inline)) } {
         return Polled::Unknown;
@@ -201,17 +203,13 @@ pub(super) struct Receiver {
     discarded: Vec<u8>,
 
     /// How many requests have taken effect that consume no receive. It wraps.
-    one_sided: u32,
+    pub(super) one_sided: u32,
 }
 
 impl Receiver {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.partial.is_none() && self.unexpected.is_idle() && !self.direct.has_granted_receive()
-    }
-
-    pub(super) fn one_sided(&self) -> u32 {
-        self.one_sided
     }
 
     pub(super) fn writes_to(&self, region: MemHandle) -> bool {
@@ -222,9 +220,9 @@ impl Receiver {
     #[inline(always)]
     pub(super) fn poll(
         &mut self,
-        link: &mut Context<'_>,
+        link: &mut Parts<'_>,
         pipe: &mut AnyPipe,
-        read: Read,
+        read: ReadLimit,
     ) -> Result<(bool, Option<PeerEvent>), Malformed> {
         let mut worked =
             !self.unexpected.is_empty() && self.deliver_unexpected(link, Some(pipe))?;
@@ -241,14 +239,13 @@ impl Receiver {
             };
             worked |= has_read;
             if self.partial.is_some() {
-                let failure = pipe.failure().filter(|_| !has_read);
-                if let Some(failure) = failure {
+                if !has_read && let Some(failure) = pipe.failure() {
                     return Ok((true, Some(PeerEvent::Ended(End::Lost(failure)))));
                 }
                 break;
             }
             // Reading on would delay this message, and use up the receives before they are reposted.
-            if read == Read::OneMessage && link.endpoint.counters.received != received {
+            if read == ReadLimit::OneMessage && link.endpoint.counters.received != received {
                 break;
             }
         }
@@ -256,18 +253,18 @@ impl Receiver {
     }
 
     /// Whether to read on past a request that waits for a receive.
-    fn must_pass(&mut self, link: &Context<'_>, read: Read) -> bool {
+    fn must_pass(&mut self, link: &Parts<'_>, read: ReadLimit) -> bool {
         self.unexpected.is_overdue()
-            || read == Read::Drain
+            || read == ReadLimit::Drain
             || link.sender.awaits_peer(link.endpoint, link.flow)
     }
 
     #[inline(always)]
     fn read_record(
         &mut self,
-        link: &mut Context<'_>,
+        link: &mut Parts<'_>,
         pipe: &mut AnyPipe,
-        read: Read,
+        read: ReadLimit,
     ) -> Result<Taken, Malformed> {
         if !self.unexpected.is_empty() && !self.must_pass(link, read) {
             return Ok(Taken::Nothing);
@@ -295,11 +292,11 @@ impl Receiver {
     #[inline(never)]
     fn take_record(
         &mut self,
-        link: &mut Context<'_>,
+        link: &mut Parts<'_>,
         pipe: &mut AnyPipe,
         header: Header,
         inline: Span,
-        read: Read,
+        read: ReadLimit,
     ) -> Result<Taken, Malformed> {
         let is_bulk = inline.len != header.payload_len();
         let longest = link.endpoint.attributes.max_transfer_size;
@@ -332,25 +329,24 @@ impl Receiver {
         // SAFETY: the target is pinned or our own, and the record is still lent.
         unsafe { self.target.cursor.scatter(inline) };
         pipe.consume(is_bulk);
-        match is_bulk {
-            true => {
-                let remaining = header.payload_len();
-                self.partial = Some(PartialFrame { header, remaining, destination });
-            }
-            false => self.on_complete(link, pipe, header, destination)?,
+        if is_bulk {
+            self.partial =
+                Some(PartialFrame { header, remaining: header.payload_len(), destination });
+        } else {
+            self.on_complete(link, pipe, header, destination)?;
         }
         Ok(Taken::Record)
     }
 
     #[inline]
-    fn must_wait(&mut self, link: &mut Context<'_>, request: &Header) -> bool {
+    fn must_wait(&mut self, link: &mut Parts<'_>, request: &Header) -> bool {
         !link.flow.has_refused() && self.unexpected.must_wait(link.endpoint, request)
     }
 
     /// Matches a request or a reply, and lists where its payload goes. The list is empty unless it
     /// is accepted.
     #[inline]
-    fn match_frame(&mut self, link: &mut Context<'_>, header: &Header) -> Result<Match, Malformed> {
+    fn match_frame(&mut self, link: &mut Parts<'_>, header: &Header) -> Result<Match, Malformed> {
         self.target.clear();
         let matched = match header.kind {
             kind::REPLY => link.sender.match_reply(link.endpoint, header, &mut self.target)?,
@@ -365,10 +361,10 @@ impl Receiver {
             }
             (Match::Accepted, kind::WRITE) => {
                 let (body, last) = header.remote().split_last_word();
-                match header.has(flag::BODY_PLACED) {
-                    true if !self.direct.had_grant_for(header) => return Err(Malformed),
-                    true => {}
-                    false => self.target.cursor.push(body),
+                if !header.has(flag::BODY_PLACED) {
+                    self.target.cursor.push(body);
+                } else if !self.direct.had_grant_for(header) {
+                    return Err(Malformed);
                 }
                 self.target.cursor.push(Span::of_mut(&mut self.last_word[..last.len]));
                 self.target.regions.push(header.region.get());
@@ -385,7 +381,7 @@ impl Receiver {
 
     /// Says whether any bytes had come.
     #[inline(never)]
-    fn read_bulk(&mut self, link: &mut Context<'_>, pipe: &mut AnyPipe) -> Result<bool, Malformed> {
+    fn read_bulk(&mut self, link: &mut Parts<'_>, pipe: &mut AnyPipe) -> Result<bool, Malformed> {
         let Some(partial) = &mut self.partial else { return Ok(false) };
         if self.target.cursor.remaining() == 0 {
             self.discarded.resize(partial.remaining.min(DISCARD_CHUNK), 0);
@@ -407,7 +403,7 @@ impl Receiver {
     #[inline]
     fn on_complete(
         &mut self,
-        link: &mut Context<'_>,
+        link: &mut Parts<'_>,
         pipe: &mut AnyPipe,
         header: Header,
         destination: Destination,
@@ -430,12 +426,12 @@ impl Receiver {
     #[inline]
     fn conclude(
         &mut self,
-        link: &mut Context<'_>,
-        mut pipe: Option<&mut AnyPipe>,
+        link: &mut Parts<'_>,
+        pipe: Option<&mut AnyPipe>,
         request: &Header,
         matched: Match,
     ) -> Result<(), Malformed> {
-        let Context { endpoint, flow, .. } = link;
+        let Parts { endpoint, flow, .. } = link;
         match (request.kind, matched) {
             (_, Match::Ignored) => return Ok(()),
             (kind::SEND, _) => self.direct.revoke_receive(pipe),
@@ -447,7 +443,9 @@ impl Receiver {
             (kind::WRITE, _) if request.has(flag::PLACED) => {}
             (_, Match::Accepted) => {
                 // The peer may go directly as soon as it sees an effect of this request.
-                pipe.iter_mut().for_each(|pipe| self.direct.offer(endpoint, pipe, request));
+                if let Some(pipe) = pipe {
+                    self.direct.offer(endpoint, pipe, request);
+                }
                 match request.atomic() {
                     Some(atomic) => {
                         // SAFETY: the word is pinned, and was found aligned and writable for the peer.
@@ -475,7 +473,7 @@ impl Receiver {
     #[cold]
     pub(super) fn deliver_unexpected(
         &mut self,
-        link: &mut Context<'_>,
+        link: &mut Parts<'_>,
         mut pipe: Option<&mut AnyPipe>,
     ) -> Result<bool, Malformed> {
         // A frame may be half-way into the target.
@@ -498,12 +496,12 @@ impl Receiver {
 
     fn on_control(
         &mut self,
-        link: &mut Context<'_>,
+        link: &mut Parts<'_>,
         pipe: &mut AnyPipe,
         header: &Header,
         payload: Span,
     ) -> Result<Option<PeerEvent>, Malformed> {
-        let (Context { endpoint, flow, sender }, number) = (link, header.number.get());
+        let (Parts { endpoint, flow, sender }, number) = (link, header.number.get());
         match header.kind {
             kind::ACK => flow.on_report(header)?,
             kind::CLOSE => {
@@ -526,7 +524,7 @@ impl Receiver {
                 return Ok(Some(PeerEvent::Ended(End::BrokenThere)));
             }
             kind::PAUSE => return Ok(Some(PeerEvent::Paused(Duration::from_millis(number)))),
-            // Direct access must not pass a request that waits, nor wait for it: the pipe would not.
+            // A direct transfer would overtake the requests that wait here, so the pipe must be used.
             kind::ASK if !self.unexpected.is_empty() || flow.has_refused() => {
                 flow.owe_answer(Answer::UsePipe)?
             }
@@ -538,18 +536,19 @@ impl Receiver {
         Ok(None)
     }
 
+    /// The frame that is arriving, if its payload goes into the program's memory.
+    fn take_accepted_frame(&mut self) -> Option<PartialFrame> {
+        self.partial.take_if(|it| matches!(it.destination, Destination::Matched(Match::Accepted)))
+    }
+
     /// Pins have been taken away, perhaps in the middle of a frame, which is then matched again.
-    pub(super) fn on_unpinned(&mut self, link: &mut Context<'_>) {
-        let is_accepted = |frame: &mut PartialFrame| {
-            matches!(frame.destination, Destination::Matched(Match::Accepted))
-        };
-        let Some(frame) = self.partial.take_if(is_accepted) else { return };
+    pub(super) fn on_unpinned(&mut self, link: &mut Parts<'_>) {
+        let Some(frame) = self.take_accepted_frame() else { return };
         let matched = self.match_frame(link, &frame.header).unwrap_or(Match::Ignored);
-        match matched {
-            Match::Accepted => {
-                self.target.cursor.advance(frame.header.payload_len() - frame.remaining)
-            }
-            _ => self.target.clear(),
+        if matched == Match::Accepted {
+            self.target.cursor.advance(frame.header.payload_len() - frame.remaining);
+        } else {
+            self.target.clear();
         }
         self.partial = Some(PartialFrame { destination: Destination::Matched(matched), ..frame });
     }
@@ -557,13 +556,9 @@ impl Receiver {
     /// The rest of the current frame will never come.
     pub(super) fn cut_short(&mut self, endpoint: &mut Endpoint) {
         self.target.clear();
-        if let Some(PartialFrame {
-            header,
-            destination: Destination::Matched(Match::Accepted),
-            ..
-        }) = self.partial.take()
-        {
-            rules::cut_short(endpoint, &header);
+        if let Some(frame) = self.take_accepted_frame() {
+            rules::cut_short(endpoint, &frame.header);
         }
+        self.partial = None;
     }
 }

@@ -165,10 +165,12 @@ pub(super) struct Room {
 impl Room {
     #[inline(always)]
     pub(super) fn takes(self, length: usize) -> Result<(), Fault> {
-        match self {
-            Self { len, .. } if length > len => Err(Fault::Length),
-            Self { is_covered: false, .. } => Err(Fault::Protection),
-            _ => Ok(()),
+        if length > self.len {
+            Err(Fault::Length)
+        } else if !self.is_covered {
+            Err(Fault::Protection)
+        } else {
+            Ok(())
         }
     }
 }
@@ -305,7 +307,7 @@ pub(super) fn conclude(endpoint: &mut Endpoint, request: &Header, matched: Match
     };
     let status = recv_status(request, fault);
     let succeeded = endpoint.finish_recv(status, request.length.get(), request.immediate.get());
-    (!succeeded).then_some(refusal)
+    if succeeded { None } else { Some(refusal) }
 }
 
 /// The connection has ended in the middle of a frame that was accepted.

@@ -1,4 +1,4 @@
-//! The send route: turns descriptors, and what is owed to the peer, into frames.
+//! The send path: turns descriptors, and what is owed to the peer, into frames.
 //!
 //! A descriptor that is being posted first tries `post_inline`. Otherwise it is queued, and
 //! `transmit` starts it when its turn comes. Both apply `rules::check_send`.
@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::atomic;
 use super::buffers::Buffers;
-use super::direct::{Initiator, Step, update_protection};
+use super::direct::{Initiator, NextAction, update_protection};
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
 use super::frame::{HEADER, Header, Malformed, flag, kind};
@@ -60,9 +60,10 @@ struct ShortSend {
 }
 
 impl ShortSend {
-    /// Like `finish`, but the payload may also follow as bulk bytes, by way of `cursor`.
+    /// Like `finish`, for a longer payload, which may follow as bulk bytes by way of `cursor`. It is
+    /// not inlined, so that the code for short messages stays small.
     #[inline(never)]
-    fn finish_apart(
+    fn finish_long(
         self,
         endpoint: &mut Endpoint,
         flow: &mut Flow,
@@ -113,12 +114,8 @@ impl ShortSend {
     #[inline(always)]
     fn complete(&self, endpoint: &mut Endpoint, flow: &mut Flow) {
         flow.on_request_sent(&self.request);
-        endpoint.post_completed(
-            self.descriptor,
-            self.region,
-            Operation::Send,
-            self.data.len as u32,
-        );
+        let length = self.data.len as u32;
+        endpoint.post_completed(self.descriptor, self.region, Operation::Send, length);
     }
 }
 
@@ -141,13 +138,8 @@ impl Sender {
             (Operation::Send, 1) if !endpoint.needs_ack() && flow.has_credit() => {}
             (Operation::RdmaWrite, 2) => {
                 // Passing a whole `Posted` would put it on the stack, and slow sends too.
-                return self.write_inline(
-                    endpoint,
-                    flow,
-                    pipe,
-                    (descriptor.address(), posted.region),
-                    path,
-                );
+                let place = (descriptor.address(), posted.region);
+                return self.write_inline(endpoint, flow, pipe, place, path);
             }
             (Operation::FetchAdd | Operation::CompareSwap, _) if path == Path::General => {
                 return self.atomic_inline(endpoint, flow, pipe, posted, descriptor);
@@ -158,14 +150,10 @@ impl Sender {
         let checked = rules::check_send(endpoint, posted, descriptor, path, |_, span| data = span);
         let Ok(rules::Work { request, .. }) = checked else { return false };
         let region = posted.region;
+        // Each branch builds its own `ShortSend`, so that the short one stays in registers.
         if data.len > P::SHORT - HEADER {
-            return ShortSend { region, descriptor, request, data }.finish_apart(
-                endpoint,
-                flow,
-                pipe,
-                &mut self.staging.cursor,
-                (flush, path),
-            );
+            let send = ShortSend { region, descriptor, request, data };
+            return send.finish_long(endpoint, flow, pipe, &mut self.staging.cursor, (flush, path));
         }
         ShortSend { region, descriptor, request, data }.finish(endpoint, flow, pipe, flush, path)
     }
@@ -179,36 +167,20 @@ impl Sender {
         (address, region): (DescriptorAddress, u64),
         path: Path,
     ) -> bool {
-        let posted = Posted {
-            address,
-            region,
-            segments: 2,
-            operation: Operation::RdmaWrite,
-            status: Status(0),
-        };
+        let operation = Operation::RdmaWrite;
+        let posted = Posted { address, region, segments: 2, operation, status: Status(0) };
         let Ok(descriptor) = rules::reopen(endpoint, posted, path) else { return false };
-        let (mut region, mut data) = (0, Span::EMPTY);
-        let list = |handle, span| (region, data) = (handle, span);
+        let mut local = (0, Span::EMPTY);
+        let list = |handle, span| local = (handle, span);
         let Ok(work) = rules::check_send(endpoint, posted, descriptor, path, list) else {
             return false;
         };
         let request = &work.request;
-        if request.needs_receive()
-            || (path == Path::Inline && !pipe.is_mapped(request.region.get()))
-            || self.direct.rule_out(request, &self.in_flight).is_some()
-        {
-            return false;
-        }
-        // SAFETY: the buffer is pinned, and such a pipe is done with it on return.
-        let step = unsafe { self.direct.start(pipe, flow, request, &[data], &[region]) };
-        let is_done = matches!(step, Step::Started(_));
+        let is_done = !request.needs_receive()
+            && (path == Path::General || pipe.is_mapped(request.region.get()))
+            && self.transfer_at_once(flow, pipe, request, local);
         if is_done {
-            endpoint.post_completed(
-                descriptor,
-                posted.region,
-                Operation::RdmaWrite,
-                data.len as u32,
-            );
+            endpoint.post_completed(descriptor, region, operation, request.length.get());
         }
         is_done
     }
@@ -228,17 +200,29 @@ impl Sender {
         else {
             return false;
         };
-        if self.direct.rule_out(&request, &self.in_flight).is_some() {
-            return false;
-        }
-        // SAFETY: the descriptor is pinned, and such a pipe is done with it on return.
-        let step = unsafe { self.direct.start(pipe, flow, &request, &[operands], &[0]) };
-        let is_done = matches!(step, Step::Started(_));
+        let is_done = self.transfer_at_once(flow, pipe, &request, (0, operands));
         if is_done {
-            endpoint.send.push_in_room(posted);
-            endpoint.complete_send(descriptor, posted.operation, request.length.get());
+            let length = request.length.get();
+            endpoint.post_completed(descriptor, posted.region, posted.operation, length);
         }
         is_done
+    }
+
+    /// Does a request by direct access, if the pipe can. Its one local buffer has been checked.
+    #[inline(always)]
+    fn transfer_at_once(
+        &mut self,
+        flow: &Flow,
+        pipe: &mut impl PublishedGrants,
+        request: &Header,
+        (region, data): (MemHandle, Span),
+    ) -> bool {
+        if self.direct.rule_out(request, &self.in_flight).is_some() {
+            return false;
+        }
+        // SAFETY: the buffer is pinned, and such a pipe is done with it on return.
+        let next = unsafe { self.direct.start(pipe, flow, request, &[data], &[region]) };
+        matches!(next, NextAction::Started(_))
     }
 
     /// Writes what can be written, without flushing. Says whether anything was.
@@ -262,7 +246,7 @@ impl Sender {
             }
             worked = true;
         }
-        // Stopping early counts as blocked, so that a pipe with room is reported at once.
+        // Work is left, so ask to hear of room. If the pipe has some, that event comes at once.
         self.is_blocked = true;
         worked
     }
@@ -303,7 +287,10 @@ impl Sender {
     ) -> bool {
         if flow.owes_report() {
             let written = self.write_control(pipe, flow.report(kind::ACK), &[]);
-            return written.then(|| flow.on_report_sent()).is_some();
+            if written {
+                flow.on_report_sent();
+            }
+            return written;
         }
         if let Some(answer) = &flow.answer {
             let key = match answer {
@@ -321,8 +308,9 @@ impl Sender {
         }
         // The region may have gone since the request was accepted.
         if !rules::permits(endpoint, Access::READ, &read) {
-            let refusal = rules::conclude(endpoint, &read, Match::Forbidden);
-            refusal.inspect(|&fault| flow.refuse_read(request, fault));
+            if let Some(fault) = rules::conclude(endpoint, &read, Match::Forbidden) {
+                flow.refuse_read(request, fault);
+            }
             return true;
         }
         self.staging.clear();
@@ -365,7 +353,7 @@ impl Sender {
         if self.is_halted || self.in_flight.has_failed() || self.direct.is_asking() {
             return false;
         }
-        // Without memory it waits for an earlier one, and takes that one's place.
+        // If the list cannot grow, the descriptor waits until an earlier one has left it.
         let started = &mut self.in_flight.started;
         if !started.is_empty() && heap::reserve(started).is_err() {
             return false;
@@ -382,28 +370,34 @@ impl Sender {
             return false;
         }
         let (request, Buffers { cursor, regions }) = (work.request, &self.staging);
-        let step = self.direct.rule_out(&request, &self.in_flight).unwrap_or_else(|| {
+        let next = self.direct.rule_out(&request, &self.in_flight).unwrap_or_else(|| {
             update_protection(pipe, endpoint);
             // A device's atomics need not be atomic with the processor's, so none is asked.
             let pipe = match request.atomic() {
                 Some(_) => pipe.published_grants().map(|pipe| pipe as &mut dyn DirectAccess),
                 None => pipe.direct(),
             };
-            pipe.map_or(Step::Request(0), |pipe| {
+            pipe.map_or(NextAction::Request(0), |pipe| {
                 // SAFETY: the buffers are pinned, and `Link::unpin` tells the pipe before a pin goes.
                 unsafe { self.direct.start(pipe, flow, &request, cursor.rest(), regions) }
             })
         });
-        match step {
-            Step::Request(flags) => {
+        match next {
+            NextAction::Request(flags) => {
                 let flags = request.flags | flags;
                 self.write_request(endpoint, flow, pipe, Header { flags, ..request })
             }
-            Step::Ask(ask) => self.write_frame(pipe, ask).then(|| self.direct.on_asked()).is_some(),
-            Step::Started(completes_on) => {
+            NextAction::Ask(ask) => {
+                let written = self.write_frame(pipe, ask);
+                if written {
+                    self.direct.on_asked();
+                }
+                written
+            }
+            NextAction::Started(completes_on) => {
                 self.started(completes_on, None, Ok(request.length.get()))
             }
-            Step::Wait => false,
+            NextAction::Wait => false,
         }
     }
 
@@ -430,10 +424,12 @@ impl Sender {
         }
         flow.on_request_sent(&request);
         self.reads += usize::from(is_read);
-        let completes_on = match (is_read, self.is_writing()) {
-            (true, _) => CompletesOn::Reply,
-            (_, true) => CompletesOn::Payload,
-            _ => once_written(endpoint, pipe),
+        let completes_on = if is_read {
+            CompletesOn::Reply
+        } else if self.is_writing() {
+            CompletesOn::Payload
+        } else {
+            once_written(endpoint, pipe)
         };
         self.started(completes_on, Some(flow.requests()), Ok(request.length.get()))
     }

@@ -14,7 +14,7 @@ pub(super) enum Origin {
     Peer,
 }
 
-pub(super) enum State {
+pub(super) enum LinkState {
     Open {
         pipe: AnyPipe,
         pause: Option<Pause>,
@@ -33,7 +33,7 @@ pub(super) enum State {
     Ended(End, Option<AnyPipe>),
 }
 
-impl State {
+impl LinkState {
     pub(super) fn pipe(&mut self) -> Option<&mut AnyPipe> {
         match self {
             Self::Open { pipe, .. } | Self::Revoking { pipe, .. } => Some(pipe),
@@ -63,10 +63,11 @@ impl State {
 }
 
 pub(crate) struct Link {
-    pub(super) state: State,
-    /// Nothing is ahead of the next send or message. Each turn of the general path works it out.
+    pub(super) state: LinkState,
+    /// Nothing is ahead of the next send or message, so the inline path may run. Set by `end_turn`.
     pub(super) is_idle: bool,
-    /// The pipe's count of output when it last looked at its timers. `None` if it must anyway.
+    /// The pipe's count of output at the last `handle_timeout`. `None` if the pipe needs a first call
+    /// even without output.
     pub(super) timed_output: Option<u64>,
     /// Set if this side ended the link during a pause, so that the peer must be told on a new pipe.
     pub(super) ended_during: Option<Absence>,

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::endpoint::{Counters, Endpoint, Leniency};
 use super::frame::{Header, flag, kind};
-use super::{End, Link, Polled, Read, admit};
+use super::{End, Link, Polled, ReadLimit, admit};
 use crate::os::fork::Fd;
 use crate::os::poller::{Poller, Watched};
 use crate::os::socket::Socket;
@@ -131,11 +131,11 @@ impl Host {
         } else {
             endpoint.queue(queue).make_room().unwrap();
             endpoint.queue(queue).push_in_room(admitted.0);
-            link.push(endpoint, Flush::Now);
+            link.push(endpoint, || Flush::Now);
         }
     }
 
-    fn poll(&mut self, read: Read) -> bool {
+    fn poll(&mut self, read: ReadLimit) -> bool {
         match self.first.map(|path| self.link.poll_inline(&mut self.endpoint, path)) {
             Some(Polled::Received) => self.inline_hits[1] += 1,
             _ => return self.link.progress(&mut self.endpoint, read),
@@ -172,7 +172,7 @@ impl Drop for Host {
 }
 
 fn settle(hosts: &mut [Host; 2]) {
-    while hosts[0].poll(Read::Drain) | hosts[1].poll(Read::Drain) {}
+    while hosts[0].poll(ReadLimit::Drain) | hosts[1].poll(ReadLimit::Drain) {}
     for host in hosts {
         host.link.handle_timeout(&host.endpoint, Instant::now());
     }
@@ -282,8 +282,8 @@ fn a_stream_of_bulk_bytes_takes_the_inline_path_once_its_pages_are_timed() {
                 let room = receiver.segment(0, MAX_TRANSFER);
                 receiver.post(WorkQueue::Recv, ControlSegment::default(), &[room]);
                 // After a rewind, the ring may not have had room for the whole batch.
-                sender.poll(Read::Drain);
-                receiver.poll(Read::OneMessage);
+                sender.poll(ReadLimit::Drain);
+                receiver.poll(ReadLimit::OneMessage);
                 assert!(receiver.endpoint.recv.pop().unwrap().status.is_ok());
                 assert!(sender.endpoint.send.pop().unwrap().status.is_ok());
                 let sent = sender.read(data.span());
@@ -320,7 +320,7 @@ fn claim_placed(kind: u8, after_a_true_write: bool) -> Option<End> {
         ..Header::new(kind)
     };
     assert!(claim.put_with(&mut **initiator.link.state.pipe().unwrap(), &[]));
-    while target.poll(Read::Drain) {}
+    while target.poll(ReadLimit::Drain) {}
     assert_eq!(target.endpoint.recv.has_finished(), target.link.end().is_none());
     target.link.end()
 }

@@ -29,7 +29,7 @@ enum RnrWait {
 #[derive(Debug, Default)]
 pub(super) struct Unexpected {
     queue: VecDeque<(Header, Vec<u8>)>,
-    /// That of the queue, and of a request that is arriving for it.
+    /// How much of the window the queue holds, with any request that is still arriving for it.
     cost: u32,
     wait: RnrWait,
     /// The length that the request which waits needs of its receive.
@@ -63,7 +63,7 @@ impl Unexpected {
         (self.wait, self.polls) = (RnrWait::None, 0);
     }
 
-    /// Whether a request has to wait. If not, it takes effect now, for better or worse.
+    /// Whether a request has to wait. If not, it takes effect or fails now.
     #[inline]
     pub(super) fn must_wait(&mut self, endpoint: &mut Endpoint, request: &Header) -> bool {
         if !request.needs_receive() {
@@ -91,9 +91,11 @@ impl Unexpected {
         if self.cost >= WINDOW {
             return Err(Malformed);
         }
-        let payload =
+        let room =
             heap::reserve(&mut self.queue).and_then(|()| heap::zeroed(request.payload_len()));
-        Ok(payload.ok().inspect(|_| self.cost += request.cost()))
+        let Ok(payload) = room else { return Ok(None) };
+        self.cost += request.cost();
+        Ok(Some(payload))
     }
 
     pub(super) fn push(&mut self, request: Header, payload: Vec<u8>) {

@@ -9,7 +9,7 @@ use crate::link::endpoint::Leniency;
 use crate::os::sync::Lock;
 use crate::via::handle::Handle;
 
-pub(crate) struct Context {
+pub(crate) struct NicContext {
     pub(crate) nic: Handle,
     pub(crate) device: Arc<Device>,
     pub(crate) leniency: Leniency,

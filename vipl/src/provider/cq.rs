@@ -33,7 +33,7 @@ pub(crate) struct Cq {
     /// The VIs that a poll visits, each with `total` at its last visit. The others are armed.
     active: Vec<(Handle, u64)>,
     next_visit: usize,
-    /// While it is polled busily, it is watched in place of the VIs that it has disarmed.
+    /// While it is polled busily, the progress thread watches it instead of the VIs that it has disarmed.
     pub(crate) arming: Arming,
     pub(crate) empty_polls: u32,
     /// How many of its VIs are connected.
@@ -53,10 +53,11 @@ pub(crate) fn reserve(entries: &mut VecDeque<Entry>, size: usize) -> Result<()> 
             let more = size.saturating_sub(entries.len());
             heap::fallibly(|| entries.try_reserve(more)).map_err(Error::memory)
         }
-        _ => Err(Error::resource(format!(
-            "a completion queue has at most {MAX_CQ_ENTRIES} entries, not {size}"
-        ))
-        .logged()),
+        _ => {
+            let why =
+                format!("a completion queue has at most {MAX_CQ_ENTRIES} entries, not {size}");
+            Err(Error::resource(why).logged())
+        }
     }
 }
 
@@ -187,11 +188,12 @@ impl Cq {
 
     pub(crate) fn deactivate(&mut self, vi: Handle) {
         // It was visited a moment ago, so it is usually just before the next one.
-        let near = self
-            .next_visit
-            .checked_sub(1)
-            .filter(|&index| self.active.get(index).is_some_and(|entry| entry.0 == vi));
-        if let Some(index) = near.or_else(|| self.active.iter().position(|entry| entry.0 == vi)) {
+        let last = self.next_visit.wrapping_sub(1);
+        let index = match self.active.get(last) {
+            Some(entry) if entry.0 == vi => Some(last),
+            _ => self.active.iter().position(|entry| entry.0 == vi),
+        };
+        if let Some(index) = index {
             self.active.swap_remove(index);
             self.next_visit = index;
         }

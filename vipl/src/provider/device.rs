@@ -28,10 +28,10 @@ pub struct NicInfo {
 
 impl NicInfo {
     pub(crate) fn of(config: &DeviceConfig) -> Self {
-        let name = config
-            .rdma_port
-            .as_ref()
-            .map_or_else(|| config.interface.clone(), |(device, port)| format!("{device}:{port}"));
+        let name = match &config.rdma_port {
+            Some((device, port)) => format!("{device}:{port}"),
+            None => config.interface.clone(),
+        };
         Self { name, host: config.host }
     }
 }

@@ -27,7 +27,7 @@ pub(crate) enum Task {
 pub(crate) struct Reader {
     pub(crate) thread: Thread,
     pub(crate) poller: Arc<Poller>,
-    /// Starts a thread that takes over. If the program closes the poller's descriptors, nothing can
+    /// Starts a thread that takes over. If the program closes the poller's fds, nothing can
     /// wake the one that sleeps in it.
     pub(crate) successor: Option<Box<dyn Fn() -> io::Result<Thread> + Send>>,
 }
@@ -69,9 +69,9 @@ impl Mailbox {
         }
     }
 
-    /// Looks whether the program has closed the device's descriptors. If so, the progress thread
+    /// Looks whether the program has closed the device's fds. If so, the progress thread
     /// ends its connections.
-    pub(crate) fn check_descriptors(&self) -> io::Result<()> {
+    pub(crate) fn check_fds(&self) -> io::Result<()> {
         let Some(reader) = &mut *self.reader.lock() else { return Ok(()) };
         reader.poller.check();
         reader.replace_if_stranded();
@@ -87,7 +87,8 @@ impl Mailbox {
         self.reader.lock().as_ref()?;
         self.send(Task::Stop);
         let reader = self.reader.lock().take()?;
-        (!reader.poller.is_closed() || reader.successor.is_none()).then_some(reader.thread)
+        let is_stranded = reader.poller.is_closed() && reader.successor.is_some();
+        if is_stranded { None } else { Some(reader.thread) }
     }
 
     pub(crate) fn command(&self, command: Command) {

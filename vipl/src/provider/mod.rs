@@ -22,7 +22,7 @@ mod srq;
 mod vi;
 mod wait;
 
-pub use self::api::connect::{Attempt, accept, connect, connect_peer, peer_done, peer_wait};
+pub use self::api::connect::{Attempt, accept, peer_done, peer_wait};
 pub use self::api::cq::{cq_done, cq_event, cq_notify, cq_poll, cq_wait, create_cq, resize_cq};
 pub use self::api::disconnect::{begin_disconnect, disconnect, poll_disconnected};
 pub use self::api::host_info::{HostInfo, host_info};
@@ -35,17 +35,17 @@ pub use self::api::memory::{
 };
 pub use self::api::name_service::{known_hosts, name_of, names_init, names_shutdown, resolve};
 pub use self::api::nic::{open_nic, query_nic, set_error_handler};
+pub use self::api::poll::wait;
 pub use self::api::ptag::{create_ptag, destroy_ptag};
 pub use self::api::srq::{create_srq, srq_len, srq_notify, srq_post, srq_reclaim};
 pub use self::api::suspend::{DEFAULT_ABSENCE, resume, suspend};
 pub use self::api::teardown::{close_nic, destroy_cq, destroy_srq, destroy_vi};
 pub use self::api::vi::{
     ConnectionEnd, ViQueues, connection_end, create_vi, query_vi, set_user_data, set_vi_attributes,
-    user_data, vi_attributes,
+    user_data,
 };
 pub use self::api::work::{
     done, done_inline, forget_waker, notify, post, post_atomic, post_inline, queue_event, sources,
-    wait,
 };
 pub use self::cq::CqHandler;
 pub use self::device::NicInfo;
@@ -77,8 +77,8 @@ pub(crate) use self::api::poll::{
     check_can_wait, close_reason, done_or_flush, explain, has_unfinished_sends, poll, poll_closed,
     poll_probe, poll_room, probe, take_finished, wait_closed, wait_for_room,
 };
-pub(crate) use self::api::srq::srq_post_in;
+
 pub(crate) use self::api::teardown::{PendingReports, destroy_vi_with};
 pub(crate) use self::api::vi::vi_state;
-pub(crate) use self::api::work::{post_atomic_in, post_in};
+
 pub(crate) use self::vi::{Demand, Probed};

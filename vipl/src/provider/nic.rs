@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use slab::Slab;
 
-use super::context::Context;
+use super::context::NicContext;
 use super::cq::Cq;
 use super::device::Device;
 use super::listener::{Listener, Request};
@@ -26,7 +26,7 @@ use crate::via::handle::Handle;
 use crate::via::region::{self, MemHandle};
 
 pub(super) struct Nic {
-    pub(super) context: Arc<Context>,
+    pub(super) context: Arc<NicContext>,
     /// Its place in the registry.
     pub(super) key: usize,
     /// The NIC mutex.
@@ -108,8 +108,10 @@ impl RegionEntry {
     /// Nobody holds a pin any more.
     pub(super) fn discard(self) {
         region::remove(self.handle);
-        // A peer may be slow to drop its own mapping.
-        self.allocation.inspect(|mapping| mapping.release(0, mapping.span().len));
+        // Unmapping alone would not free the pages while a peer still has them mapped.
+        if let Some(mapping) = self.allocation {
+            mapping.release(0, mapping.span().len);
+        }
     }
 }
 
@@ -123,9 +125,15 @@ impl Tables {
     }
 
     fn for_each_count(&mut self, uses: Uses, change: impl Fn(&mut usize)) {
-        uses.cqs.into_iter().flatten().for_each(|key| change(&mut self.cqs[key].users));
-        uses.srq.into_iter().for_each(|key| change(&mut self.srqs[key].users));
-        uses.ptag.into_iter().for_each(|key| change(&mut self.ptags[key].users));
+        for key in uses.cqs.into_iter().flatten() {
+            change(&mut self.cqs[key].users);
+        }
+        if let Some(key) = uses.srq {
+            change(&mut self.srqs[key].users);
+        }
+        if let Some(key) = uses.ptag {
+            change(&mut self.ptags[key].users);
+        }
     }
 
     pub(super) fn vis(&self) -> impl Iterator<Item = &Owned<Vi>> {
@@ -134,13 +142,10 @@ impl Tables {
 }
 
 pub(super) fn check_limit(count: usize, limit: usize, what: &str) -> Result<()> {
-    match count <= limit {
-        true => Ok(()),
-        false => {
-            Err(Error::resource(format!("the NIC has reached its limit of {limit} {what}"))
-                .logged())
-        }
+    if count <= limit {
+        return Ok(());
     }
+    Err(Error::resource(format!("the NIC has reached its limit of {limit} {what}")).logged())
 }
 
 fn closed() -> Error {
@@ -161,7 +166,8 @@ impl Nic {
 
     /// Takes the NIC mutex.
     pub(super) fn tables(&self) -> Result<Guard<'_, Tables>> {
-        Some(self.tables.lock()).filter(|tables| !tables.is_closed).ok_or_else(closed)
+        let tables = self.tables.lock();
+        if tables.is_closed { Err(closed()) } else { Ok(tables) }
     }
 
     /// Makes an object, and gives it to a new entry of one of this NIC's tables.
@@ -182,25 +188,25 @@ impl Nic {
     /// An object's key in this NIC's tables, whose mutex is held.
     pub(super) fn key_of<T: Child>(&self, handle: Handle) -> Result<usize> {
         let object = T::lock(handle)?;
-        match object.owner().context.nic == self.context.nic {
-            true => Ok(object.owner().key),
-            false => {
-                Err(Error::parameter(format!("the {} belongs to another NIC handle", T::KIND)))
-            }
+        if object.owner().context.nic != self.context.nic {
+            return Err(Error::parameter(format!("the {} belongs to another NIC handle", T::KIND)));
         }
+        Ok(object.owner().key)
+    }
+
+    /// Likewise for a handle that may be null.
+    pub(super) fn optional_key<T: Child>(&self, handle: Handle) -> Result<Option<usize>> {
+        if handle.is_null() { Ok(None) } else { self.key_of::<T>(handle).map(Some) }
     }
 
     /// Likewise for the tag that a new object names.
     pub(super) fn ptag_key(&self, ptag: Handle) -> Result<Option<usize>> {
-        let invalid = |text: String| Error::new(ErrorKind::InvalidPtag, text);
-        match (ptag.is_null(), self.context.leniency) {
-            (true, Leniency::Lenient { .. }) => Ok(None),
-            (true, Leniency::Strict) => {
-                Err(invalid("a null protection tag is not allowed with VIPL_STRICT".into())
-                    .logged())
-            }
-            _ => self.key_of::<Ptag>(ptag).map(Some).map_err(|error| invalid(error.to_string())),
+        if ptag.is_null() && matches!(self.context.leniency, Leniency::Strict) {
+            let why = "a null protection tag is not allowed with VIPL_STRICT";
+            return Err(Error::new(ErrorKind::InvalidPtag, why).logged());
         }
+        self.optional_key::<Ptag>(ptag)
+            .map_err(|why| Error::new(ErrorKind::InvalidPtag, why.to_string()))
     }
 
     pub(super) fn vis(&self) -> Vec<Handle> {

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::context::Context;
+use super::context::NicContext;
 use crate::os::fork::PerProcess;
 use crate::os::heap;
 use crate::via::error::{Error, Result};
@@ -17,7 +17,7 @@ use crate::via::tables::slots::{Locked, Slots};
 /// Where an object is in its NIC's tables.
 #[derive(Clone)]
 pub(crate) struct Owner {
-    pub(crate) context: Arc<Context>,
+    pub(crate) context: Arc<NicContext>,
     pub(crate) key: usize,
 }
 

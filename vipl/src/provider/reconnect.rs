@@ -84,7 +84,7 @@ struct Farewell {
 }
 
 #[derive(Default)]
-struct Lists {
+struct FarewellLists {
     /// Those that have no pipe yet.
     waiting: Vec<Farewell>,
     /// Those that have one, each with its NIC handle.
@@ -93,7 +93,7 @@ struct Lists {
 
 /// The farewells of one device. They outlive a suspension, and end with the device's last close.
 #[derive(Default)]
-pub(crate) struct Farewells(Lock<Lists>);
+pub(crate) struct Farewells(Lock<FarewellLists>);
 
 impl Farewells {
     /// Takes over the closed connection's search, as the peer may be about to answer it.

@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 
 use super::handlers::Notify;
 use super::object::{Object, Owner, object};
-use crate::link::endpoint::ReceivePool;
+use crate::link::endpoint::SharedReceives;
 use crate::os::heap;
 use crate::via::handle::Handle;
 use crate::via::queue::Posted;
@@ -32,8 +32,15 @@ object!(child Srq, "shared receive queue");
 
 impl Srq {
     pub(super) fn new(owner: Owner, pins: Pins) -> Self {
-        let (descriptors, starved, is_starved, low_water, notify) = Default::default();
-        Self { owner, pins, descriptors, starved, is_starved, low_water, notify }
+        Self {
+            owner,
+            pins,
+            descriptors: VecDeque::new(),
+            starved: VecDeque::new(),
+            is_starved: FxHashSet::default(),
+            low_water: Vec::new(),
+            notify: Notify::default(),
+        }
     }
 
     /// Makes room for another handler, also for when all of them fall due.
@@ -62,8 +69,12 @@ impl Srq {
 
     /// The next starved VI, if there is a descriptor for it.
     pub(super) fn next_to_serve(&mut self) -> Option<Handle> {
-        self.descriptors.front()?;
-        self.starved.pop_front().inspect(|vi| _ = self.is_starved.remove(vi))
+        if self.descriptors.is_empty() {
+            return None;
+        }
+        let vi = self.starved.pop_front()?;
+        self.is_starved.remove(&vi);
+        Some(vi)
     }
 }
 
@@ -73,7 +84,7 @@ pub(super) struct SrqBinding {
     pub(super) vi: Handle,
 }
 
-impl ReceivePool for SrqBinding {
+impl SharedReceives for SrqBinding {
     fn take(&mut self) -> Option<Posted> {
         let mut srq = Srq::find(self.srq)?;
         let posted = srq.descriptors.pop_front();

@@ -15,7 +15,7 @@ use super::vi::{Vi, with_vi};
 use crate::os::caller::Caller;
 use crate::os::futex::Parker;
 use crate::os::park::{Deadline, Wakeups};
-use crate::transport::WaitSource;
+use crate::transport::{Sleeper, WaitSource};
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 
@@ -80,14 +80,15 @@ struct Reference {
 }
 
 impl Reference {
-    /// Only a caller that is still to be woken takes one, so none appears on a VI that is drained.
+    /// A caller that has already been woken takes none. So after a disconnect has woken the callers,
+    /// none of them can make a destroy fail.
     fn take(vi: Handle, waker: &Waker) -> Option<Self> {
         let (nic, key) = Nic::of::<Vi>(vi).ok()?;
         let mut tables = nic.tables().ok()?;
         let epoch = Vi::find(vi).filter(|vi| vi.completions.has_sleeper(waker))?.epoch;
         tables.vis[key].refs.blocked.push(Caller::current());
         drop(tables);
-        let _ = nic.context.device.mailbox.check_descriptors();
+        let _ = nic.context.device.mailbox.check_fds();
         Some(Self { vi, nic, key, epoch })
     }
 }
@@ -120,14 +121,17 @@ pub(super) fn block_on_vi<T>(
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let is_last = left == Some(Duration::ZERO);
         let (polled, epoch) = with_vi(handle, |vi| {
-            // Whatever we find ourselves needs no wake-up.
+            // So that the work below does not wake this very thread.
             vi.completions.forget_sleeper(&waker);
-            source.take().inspect(|source| vi.take_back(source, |_| false));
+            if let Some(source) = source.take() {
+                vi.take_back(&source, |_| false);
+            }
             let polled = poll(vi, &waker);
             match polled {
                 Poll::Pending if is_last => vi.completions.forget_sleeper(&waker),
-                Poll::Pending if vi.lends_socket() && !parker.can_poll() => {}
-                Poll::Pending => source = vi.lend(),
+                Poll::Pending => {
+                    source = vi.lend(Sleeper { parker: &parker, has_several_pipes: false })
+                }
                 Poll::Ready(_) => {}
             }
             (polled, vi.epoch)

@@ -23,7 +23,7 @@ pub(crate) use self::direct::{
 pub use self::pipe::RailReport;
 pub(crate) use self::pipe::{
     Batched, CallerWakeup, Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags,
-    SelectiveWakeup, WaitSource,
+    SelectiveWakeup, Sleeper, WaitSource,
 };
 pub(crate) use self::record::Found;
 pub(crate) use self::shm::{await_active_copies, await_peer};

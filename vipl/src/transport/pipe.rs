@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use super::record::Found;
+use crate::os::futex::Parker;
 use crate::os::mapping::Mapping;
 use crate::os::park::Deadline;
 use crate::os::socket::Socket;
@@ -84,6 +85,9 @@ bitflags::bitflags! {
 pub(crate) trait Pipe: Send {
     /// The longest record.
     fn record_limit(&self) -> usize;
+
+    /// Whether a poll that finds nothing costs only a few loads, and so far less than arming.
+    fn is_cheap_to_poll(&self) -> bool;
 
     /// Room for the next record, writable until the next call.
     fn reserve(&mut self, len: usize) -> Option<Span>;
@@ -194,11 +198,19 @@ pub(crate) trait SelectiveWakeup {
 
 /// A pipe that can wake one sleeping caller directly, in place of the progress thread.
 pub(crate) trait CallerWakeup {
-    /// The pipe must be armed. `None` if another caller has it.
-    fn lend(&mut self) -> Option<WaitSource>;
+    /// The pipe must be armed. `None` if another caller has it, or this one cannot sleep on it.
+    fn lend(&mut self, sleeper: Sleeper<'_>) -> Option<WaitSource>;
 
     /// The wake-up may have been used, so the pipe no longer counts as armed.
     fn take_back(&mut self, source: &WaitSource);
+}
+
+/// A caller that is about to sleep.
+#[derive(Clone, Copy)]
+pub(crate) struct Sleeper<'a> {
+    pub(crate) parker: &'a Parker,
+    /// It sleeps on several pipes at once, which it can do only with sockets.
+    pub(crate) has_several_pipes: bool,
 }
 
 /// What a caller sleeps on, without the VI's lock.

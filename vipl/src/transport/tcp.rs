@@ -17,7 +17,7 @@ use self::watch::{CHECK_EVERY, DeliveryWatch, Sample};
 use super::NetworkPipe;
 use super::cipher::Ciphers;
 use super::pipe::{
-    Batched, CallerWakeup, Failure, Interest, Pipe, RailReport, RecordFlags, WaitSource,
+    Batched, CallerWakeup, Failure, Interest, Pipe, RailReport, RecordFlags, Sleeper, WaitSource,
 };
 use crate::os::heap;
 use crate::os::park::Deadline;
@@ -231,6 +231,10 @@ impl Pipe for TcpPipe {
         RECORD_LIMIT
     }
 
+    fn is_cheap_to_poll(&self) -> bool {
+        false
+    }
+
     fn reserve(&mut self, len: usize) -> Option<Span> {
         if self.staged.len() + PREFIX + len > STAGING {
             self.flush();
@@ -395,8 +399,11 @@ impl NetworkPipe for TcpPipe {
 }
 
 impl CallerWakeup for TcpPipe {
-    fn lend(&mut self) -> Option<WaitSource> {
-        if !self.lent.is_empty() || !self.interest.contains(EpollFlags::IN) {
+    fn lend(&mut self, sleeper: Sleeper<'_>) -> Option<WaitSource> {
+        if !self.lent.is_empty()
+            || !self.interest.contains(EpollFlags::IN)
+            || !sleeper.parker.can_poll()
+        {
             return None;
         }
         self.lent = self.interest - QUIET;

@@ -187,24 +187,20 @@ const SERVICE_DFC: u16 = 0x8000;
 
 impl ViAttributes {
     /// Reads VIPL's encoding. `VIP_SERVICE_ACK` has no known meaning, and is ignored.
-    pub(crate) fn from_vipl(
+    #[doc(hidden)]
+    pub fn from_vipl(
         level: u16,
         max_transfer_size: usize,
         qos: usize,
         access: Access,
     ) -> Result<Self> {
-        let reliability =
-            Reliability::from_bit(level & !(SERVICE_ACK | SERVICE_DFC)).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::InvalidReliability,
-                    format!("the reliability level {level:#x} is not one of 1, 2 and 4"),
-                )
-            })?;
+        let Some(reliability) = Reliability::from_bit(level & !(SERVICE_ACK | SERVICE_DFC)) else {
+            let why = format!("the reliability level {level:#x} is not one of 1, 2 and 4");
+            return Err(Error::new(ErrorKind::InvalidReliability, why));
+        };
         if qos != 0 {
-            return Err(Error::new(
-                ErrorKind::InvalidQos,
-                "no quality of service is defined: pass 0",
-            ));
+            let why = "no quality of service is defined: pass 0";
+            return Err(Error::new(ErrorKind::InvalidQos, why));
         }
         Ok(Self { reliability, max_transfer_size, access, flow_control: level & SERVICE_DFC != 0 })
     }

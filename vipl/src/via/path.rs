@@ -1,7 +1,7 @@
 //! Which branch of the data path a step belongs to.
 
-/// It is always a constant, in code that is inlined. So the inline path compiles to straight code
-/// with no calls, and still shares each rule with the general one.
+/// Every argument of this type is a constant, and its function is inlined. So the inline path compiles
+/// to straight code with no calls, and still shares each rule with the general one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Path {
     /// Give up, with nothing changed, rather than fill a cache, grow a queue or wrap a ring.

@@ -149,8 +149,8 @@ pub(crate) fn with<T>(handle: MemHandle, work: impl FnOnce(&mut Region) -> T) ->
 }
 
 pub(crate) fn remove(handle: MemHandle) {
-    if slot(handle).is_some_and(|slot| slot.lock().take_if(|(found, _)| *found == handle).is_some())
-    {
+    let Some(slot) = slot(handle) else { return };
+    if slot.lock().take_if(|(found, _)| *found == handle).is_some() {
         TABLE.get().used.lock()[level_of(handle)] -= 1;
     }
 }

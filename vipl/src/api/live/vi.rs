@@ -148,9 +148,12 @@ impl LiveVi {
         // SAFETY: the descriptor is whole, and it and its buffers stay leaked until it is dequeued.
         descriptor.post(queue, |address| unsafe {
             if is_atomic {
-                provider::post_atomic_in(self.handle, address, TRUSTED)
+                provider::post_atomic(self.handle, address, TRUSTED)
+            } else if provider::post_inline(self.handle, queue, address, TRUSTED) {
+                Ok(())
             } else {
-                provider::post_in(self.handle, queue, address, TRUSTED)
+                provider::unlikely();
+                provider::post(self.handle, queue, address, TRUSTED)
             }
         })
     }

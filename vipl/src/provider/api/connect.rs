@@ -37,14 +37,16 @@ impl Attempt {
     ) -> Result<Self> {
         with_attempt(handle, |vi| {
             if timeout == Some(Duration::ZERO) {
-                return Err(Error::parameter("a connection request needs a time-out above 0"));
+                return Err(Error::parameter("a connection request needs a timeout above 0"));
             }
             vi.check_idle()?;
             let (id, mode) = (new_id(), if is_peer { Mode::Peer } else { Mode::Client });
             let (attributes, deadline) = (vi.endpoint.attributes, deadline_after(timeout));
             let params = ConnectParams { vi: handle, attributes, mode, local, remote, deadline };
             let result = vi.begin_attempt(id, Command::Connect(id, params));
-            vi.peer_request = is_peer.then(|| result.clone());
+            if is_peer {
+                vi.peer_request = Some(result.clone());
+            }
             Ok(Self { vi: handle, id, result })
         })?
     }
@@ -92,13 +94,11 @@ impl Attempt {
 }
 
 fn poll_result(outcome: &ConnectResult, vi: &mut Vi, waker: &Waker) -> Poll<Result<ViAttributes>> {
-    outcome.get().cloned().map_or_else(
-        || {
-            vi.completions.changes.add(waker);
-            Poll::Pending
-        },
-        Poll::Ready,
-    )
+    if let Some(result) = outcome.get() {
+        return Poll::Ready(result.clone());
+    }
+    vi.completions.changes.add(waker);
+    Poll::Pending
 }
 
 fn wait_for(vi: Handle, outcome: &ConnectResult) -> Result<ViAttributes> {
@@ -107,29 +107,9 @@ fn wait_for(vi: Handle, outcome: &ConnectResult) -> Result<ViAttributes> {
     outcome.get().cloned().unwrap_or_else(|| waited.and(Err(stale(Vi::KIND))))
 }
 
-/// `VipConnectRequest`.
-pub fn connect(
-    vi: Handle,
-    local: Discriminator,
-    remote: Address,
-    timeout: Option<Duration>,
-) -> Result<ViAttributes> {
-    Attempt::start(vi, false, local, remote, timeout)?.wait()
-}
-
 /// `VipConnectAccept`.
 pub fn accept(request: Handle, vi: Handle) -> Result<()> {
     Attempt::accept(request, vi)?.wait().map(drop)
-}
-
-/// `VipConnectPeerRequest`.
-pub fn connect_peer(
-    vi: Handle,
-    local: Discriminator,
-    remote: Address,
-    timeout: Option<Duration>,
-) -> Result<()> {
-    Attempt::start(vi, true, local, remote, timeout).map(drop)
 }
 
 fn peer_request(vi: Handle) -> Result<ConnectResult> {
@@ -143,9 +123,10 @@ fn collect(
     outcome: &ConnectResult,
     result: Result<ViAttributes>,
 ) -> Result<ViAttributes> {
-    result.inspect_err(|_| {
+    if result.is_err() {
         let _ = with_vi(vi, |vi| vi.peer_request.take_if(|current| Arc::ptr_eq(current, outcome)));
-    })
+    }
+    result
 }
 
 /// `VipConnectPeerDone`. `None` means that the request is still pending.

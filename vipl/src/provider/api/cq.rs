@@ -20,7 +20,7 @@ use crate::provider::policy::spin::ends_turn;
 use crate::provider::process::Blocked;
 use crate::provider::vi::{Vi, Visit, with_vi};
 use crate::provider::wait::{sleep, spin, timed_out, yield_if_due};
-use crate::transport::WaitSource;
+use crate::transport::{Sleeper, WaitSource};
 use crate::via::attributes::WorkQueue;
 use crate::via::error::Result;
 use crate::via::handle::Handle;
@@ -41,7 +41,7 @@ pub fn resize_cq(cq: Handle, size: usize) -> Result<()> {
 }
 
 /// Visits each active VI at most once, until `take` finds an entry. With a waker or an event
-/// descriptor the VIs are armed, and an empty queue is sure to be reported when it fills. It also
+/// fd the VIs are armed, and an empty queue is sure to be reported when it fills. It also
 /// says how many polls in a row have been in vain.
 #[inline]
 fn sweep(
@@ -59,15 +59,20 @@ fn sweep(
         if let Some(entry) = take(&mut cq) {
             return Ok((Some(entry), 0));
         }
-        let Some((vi, cost)) = (visits != 0).then(|| cq.next_visit(arms)).flatten() else { break };
+        if visits == 0 {
+            break;
+        }
         visits -= 1;
-        let visit = match arms {
-            true => Visit::Arm,
-            false if cq.count_visit(handle) => Visit::PollAndDisarm,
-            false => Visit::Poll,
+        let Some((vi, cost)) = cq.next_visit(arms) else { break };
+        let visit = if arms {
+            Visit::Arm
+        } else if cq.count_visit(handle) {
+            Visit::PollAndDisarm
+        } else {
+            Visit::Poll
         };
         if !arms && !ends_turn(cq.empty_polls.wrapping_add(1)) {
-            // This is against the lock order, but neither waits.
+            // This takes the VI after the CQ, against the lock order. That is safe, as it never waits.
             let locked = Vi::enter(vi).or_else(|| Vi::try_lock(vi, cq.active_len()));
             match locked.map_or(Polled::Unknown, |mut vi| vi.visit_inline(handle, cost)) {
                 Polled::Received => {
@@ -89,7 +94,9 @@ fn sweep(
         }
     }
     cq.readiness.lower();
-    waker.inspect(|&(waker, wait)| cq.readiness.sleepers.add_as(waker, wait));
+    if let Some((waker, wait)) = waker {
+        cq.readiness.sleepers.add_as(waker, wait);
+    }
     cq.empty_polls = cq.empty_polls.wrapping_add(1);
     Ok((None, cq.empty_polls))
 }
@@ -109,14 +116,14 @@ pub fn cq_done(cq: Handle) -> Result<Option<(Handle, WorkQueue)>> {
 
 /// Takes an entry. If there is none, any `waker` is called when there may be one.
 pub fn cq_poll(cq: Handle, waker: Option<&Waker>) -> Poll<Result<(Handle, WorkQueue)>> {
-    sweep(cq, waker.map(|waker| (waker, Wait::Shared)), pop)
-        .map(|(entry, _)| entry)
-        .transpose()
-        .map_or(Poll::Pending, Poll::Ready)
+    let (entry, _) = sweep(cq, waker.map(|waker| (waker, Wait::Shared)), pop)?;
+    entry.map_or(Poll::Pending, |entry| Poll::Ready(Ok(entry)))
 }
 
 pub(crate) fn forget_cq_waker(cq: Handle, waker: &Waker) {
-    Cq::find(cq).into_iter().for_each(|mut cq| cq.readiness.sleepers.remove(waker));
+    if let Some(mut cq) = Cq::find(cq) {
+        cq.readiness.sleepers.remove(waker);
+    }
 }
 
 /// `VipCQWait`.
@@ -127,7 +134,7 @@ pub fn cq_wait(cq: Handle, timeout: Option<Duration>) -> Result<(Handle, WorkQue
     }
     if timeout != Some(Duration::ZERO) {
         let device = Cq::lock(cq)?.owner.context.device.clone();
-        let _ = device.mailbox.check_descriptors();
+        let _ = device.mailbox.check_fds();
     }
     block_on_cq(cq, deadline_after(timeout))?.ok_or_else(|| timed_out("a completion"))
 }
@@ -142,11 +149,12 @@ fn block_on_cq(handle: Handle, deadline: Deadline) -> Result<Option<Entry>> {
             return Ok(Some(entry));
         }
         let is_last = left == Some(Duration::ZERO);
-        let sockets = if is_last { Vec::new() } else { borrow_sockets(handle, &parker) };
+        let mut sockets = Vec::new();
         if !is_last {
+            sockets = borrow_sockets(handle, &parker);
             sleep(&parker, sockets.iter().map(|(_, socket)| socket), left);
         }
-        // Whatever we find ourselves needs no wake-up.
+        // So that the work below does not wake this very thread.
         let is_alone = Cq::find(handle).is_some_and(|mut cq| {
             cq.readiness.sleepers.remove(&waker);
             !cq.readiness.has_audience()
@@ -154,7 +162,7 @@ fn block_on_cq(handle: Handle, deadline: Deadline) -> Result<Option<Entry>> {
         for (vi, socket) in sockets {
             let _ = with_vi(vi, |vi| vi.take_back(&socket, |cq| cq == handle && is_alone));
         }
-        // An entry may have used up its wake-up on us.
+        // An entry wakes only one sleeper. If that was this one, it must not time out without the entry.
         if is_last {
             return Ok(pop(&mut *Cq::lock(handle)?));
         }
@@ -163,12 +171,14 @@ fn block_on_cq(handle: Handle, deadline: Deadline) -> Result<Option<Entry>> {
 
 /// The only sleeper of a CQ with few active VIs waits on their sockets itself.
 fn borrow_sockets(handle: Handle, parker: &Parker) -> Vec<(Handle, WaitSource)> {
-    let cq =
-        Cq::find(handle).filter(|cq| cq.active_len() <= FEW && cq.readiness.sleepers.len() == 1);
-    let active: Vec<_> = cq.map(|cq| cq.active().collect()).unwrap_or_default();
-    let borrow =
-        |vi: &mut Vi| (vi.lends_socket() && parker.can_poll()).then(|| vi.lend()).flatten();
-    active.into_iter().filter_map(|vi| Some((vi, with_vi(vi, borrow).ok()??))).collect()
+    let active: Vec<_> = match Cq::find(handle) {
+        Some(cq) if cq.active_len() <= FEW && cq.readiness.sleepers.len() == 1 => {
+            cq.active().collect()
+        }
+        _ => Vec::new(),
+    };
+    let lend = |vi: &mut Vi| vi.lend(Sleeper { parker, has_several_pipes: true });
+    active.into_iter().filter_map(|vi| Some((vi, with_vi(vi, lend).ok()??))).collect()
 }
 
 /// `VipCQNotify`.

@@ -40,7 +40,7 @@ pub fn poll_disconnected(vi: Handle, waker: &Waker) -> Poll<Result<()>> {
 /// `VipDisconnect`.
 pub fn disconnect(vi: Handle) -> Result<()> {
     let (nic, key) = Nic::of::<Vi>(vi)?;
-    let _ = nic.context.device.mailbox.check_descriptors();
+    let _ = nic.context.device.mailbox.check_fds();
     begin_disconnect(vi)?;
     // From here on, a dead handle means that another thread has finished the job.
     let _ = block_on_vi(vi, None, poll_idle);

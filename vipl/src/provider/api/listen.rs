@@ -51,7 +51,10 @@ fn open(nic: Handle, discriminator: Discriminator, room: usize) -> Result<Handle
             Poll::Pending
         })
     });
-    failure.map_or(Ok(handle), |failure| close_listener(handle).and(Err(failure)))
+    match failure {
+        Some(failure) => close_listener(handle).and(Err(failure)),
+        None => Ok(handle),
+    }
 }
 
 /// `VipxListen`: waits on a discriminator until the listener is closed.
@@ -80,22 +83,23 @@ pub fn listener_poll(handle: Handle, waker: Option<&Waker>) -> Poll<Result<Reque
     let nic = Nic::find(nic).map_err(|_| stale(Listener::KIND))?;
     let taken = backlog.with(|contents| {
         contents.failure.take_if(|_| contents.failure_may_be_over && has_spare_descriptors());
-        // A close kills the handle first, and then wakes the sleepers under this lock.
-        let closed = || (!Listener::is_live(handle)).then(|| stale(Listener::KIND));
-        let taken = contents
-            .requests
-            .pop_front()
-            .map(Ok)
-            .or_else(|| contents.failure.take().or_else(closed).map(Err));
-        if taken.is_none() {
-            contents.readiness.lower();
-            waker.inspect(|waker| contents.readiness.sleepers.add(waker));
+        if let Some(pending) = contents.requests.pop_front() {
+            return Poll::Ready(Ok(pending));
         }
-        taken
+        if let Some(failure) = contents.failure.take() {
+            return Poll::Ready(Err(failure));
+        }
+        // A close kills the handle first, and then wakes the sleepers under this lock.
+        if !Listener::is_live(handle) {
+            return Poll::Ready(Err(stale(Listener::KIND)));
+        }
+        contents.readiness.lower();
+        if let Some(waker) = waker {
+            contents.readiness.sleepers.add(waker);
+        }
+        Poll::Pending
     });
-    taken.map_or(Poll::Pending, |taken| {
-        Poll::Ready(taken.and_then(|pending| hand_over(&nic, pending)))
-    })
+    taken.map(|taken| hand_over(&nic, taken?))
 }
 
 fn hand_over(nic: &Nic, pending: ConnectRequest) -> Result<RequestInfo> {
@@ -117,14 +121,13 @@ pub fn forget_listener_waker(handle: Handle, waker: &Waker) {
 
 fn wait_until(handle: Handle, deadline: Deadline) -> Result<RequestInfo> {
     let device = Listener::lock(handle)?.owner.context.device.clone();
-    device
-        .mailbox
-        .check_descriptors()
-        .map_err(|error| Error::system("wait for a request", &error))?;
+    device.mailbox.check_fds().map_err(|error| Error::system("wait for a request", &error))?;
     let (_blocked, mut used) = (Blocked::new(), None);
     let result =
         block_until(deadline, |waker| listener_poll(handle, Some(used.insert(waker.clone()))));
-    used.inspect(|waker| forget_listener_waker(handle, waker));
+    if let Some(waker) = used {
+        forget_listener_waker(handle, &waker);
+    }
     result.unwrap_or_else(|| Err(timed_out("a connection request")))
 }
 

@@ -68,10 +68,10 @@ fn check_len(len: usize) -> Result<()> {
     match len as u64 {
         0 => Err(Error::parameter("a region cannot be empty")),
         1..=MAX_REGION_BYTES => Ok(()),
-        _ => Err(Error::resource(format!(
-            "a region has at most {MAX_REGION_BYTES} bytes, not {len}"
-        ))
-        .logged()),
+        _ => {
+            let why = format!("a region has at most {MAX_REGION_BYTES} bytes, not {len}");
+            Err(Error::resource(why).logged())
+        }
     }
 }
 
@@ -122,12 +122,14 @@ impl Memory {
         let nic = Nic::find(self.nic)?;
         let mut tables = nic.tables()?;
         let found = region::with(self.handle, |region| {
-            let is_named = region
-                .span
-                .take(if exact { 1 } else { usize::MAX })
-                .contains(Span::new(self.address, 1));
-            (is_named && region.nic == self.nic && !region.retired)
-                .then(|| work(&nic, &mut tables, region))
+            let starts = if exact { region.span.take(1) } else { region.span };
+            if region.nic != self.nic
+                || region.retired
+                || !starts.contains(Span::new(self.address, 1))
+            {
+                return None;
+            }
+            Some(work(&nic, &mut tables, region))
         });
         found.flatten().unwrap_or_else(|| {
             Err(Error::parameter("no region of this NIC handle has that address and memory handle"))
@@ -153,7 +155,8 @@ fn unpin(handle: MemHandle) {
 fn remove(memory: Memory, is_allocation: bool) -> Result<()> {
     let entry = memory.with(true, |_, tables, region| {
         if tables.regions[region.key].allocation.is_some() != is_allocation {
-            return Err(Error::parameter("memory from VipxAllocMem goes to VipxFreeMem, and other memory to VipDeregisterMem").logged());
+            let why = "memory from VipxAllocMem goes to VipxFreeMem, and other memory to VipDeregisterMem";
+return Err(Error::parameter(why).logged());
         }
         region.retired = true;
         let entry = tables.regions.remove(region.key);

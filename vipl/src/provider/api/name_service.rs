@@ -47,24 +47,17 @@ pub(crate) fn resolver(nic: Handle) -> Result<Arc<Names>> {
 /// `VipNSGetHostByName`. It gives only addresses that fit the NIC's address length.
 pub fn resolve(nic: Handle, name: &str, index: usize) -> Result<SocketAddr> {
     let (names, own) = (started(nic)?, query_nic(nic)?.host);
-    let found = names
-        .resolve(name)?
-        .into_iter()
-        .filter(|address| address.is_ipv4() || own.is_ipv6())
-        .nth(index);
-    found.ok_or_else(|| match index {
-        0 => Error::new(
-            ErrorKind::NameService,
-            format!(
-                "{name:?} has only IPv6 addresses; set VIPL_DEVICE to an IPv6 address of this host"
-            ),
-        )
-        .logged(),
-        _ => Error::new(
-            ErrorKind::NameService,
-            format!("{name:?} has no address with index {index}"),
-        ),
-    })
+    let mut usable = names.resolve(name)?.into_iter().filter(|it| it.is_ipv4() || own.is_ipv6());
+    if let Some(address) = usable.nth(index) {
+        return Ok(address);
+    }
+    if index != 0 {
+        let why = format!("{name:?} has no address with index {index}");
+        return Err(Error::new(ErrorKind::NameService, why));
+    }
+    let cure = "set VIPL_DEVICE to an IPv6 address of this host";
+    let why = format!("{name:?} has only IPv6 addresses; {cure}");
+    Err(Error::new(ErrorKind::NameService, why).logged())
 }
 
 /// `VipNSGetHostByAddr`.
@@ -74,11 +67,6 @@ pub fn name_of(nic: Handle, address: SocketAddr) -> Result<String> {
 
 /// `VIP_SMI_AUTODISCOVERY`: the hosts of the hosts file.
 pub fn known_hosts(nic: Handle) -> Result<Vec<SocketAddr>> {
-    let mut seen = rustc_hash::FxHashSet::default();
-    Ok(resolver(nic)?
-        .hosts
-        .iter()
-        .map(|host| host.address)
-        .filter(|&address| seen.insert(address))
-        .collect())
+    let (names, mut seen) = (resolver(nic)?, rustc_hash::FxHashSet::default());
+    Ok(names.hosts.iter().map(|host| host.address).filter(|&it| seen.insert(it)).collect())
 }

@@ -6,7 +6,7 @@ use crate::connect::device::DeviceConfig;
 use crate::link::endpoint::Leniency;
 use crate::os::heap;
 use crate::os::sync::Lock;
-use crate::provider::context::Context;
+use crate::provider::context::NicContext;
 use crate::provider::device::{Device, NicInfo};
 use crate::provider::handlers::{ErrorHandler, HandlerThreads};
 use crate::provider::mailbox::Mailbox;
@@ -27,10 +27,9 @@ pub fn open_nic(name: &str) -> Result<Handle> {
 pub(crate) fn open_nic_with(name: &str, overrides: &Overrides) -> Result<Handle> {
     heap::check().map_err(Error::memory)?;
     let config = DeviceConfig::with_settings(name, Settings::read(overrides)?)?;
-    let leniency = match config.settings.strict {
-        true => Leniency::Strict,
-        false => Leniency::Lenient { rnr_timeout: config.settings.rnr_timeout },
-    };
+    let rnr_timeout = config.settings.rnr_timeout;
+    let leniency =
+        if config.settings.strict { Leniency::Strict } else { Leniency::Lenient { rnr_timeout } };
     for kind in TRANSPORTS.iter().filter(|kind| config.settings.transports.has(kind.transport)) {
         if let Some(preload) = kind.preload {
             preload();
@@ -40,13 +39,13 @@ pub(crate) fn open_nic_with(name: &str, overrides: &Overrides) -> Result<Handle>
     // Before the progress thread starts, as this is quick only while there is one thread.
     crate::os::fence::register();
     let mut registry = REGISTRY.get().lock();
-    // Each is checked before a new device can get the numbers of descriptors that were closed.
-    let sound = registry.devices().filter(|device| device.mailbox.check_descriptors().is_ok());
+    // If the program has closed a device's fds, that must be noticed before a new one reuses the numbers.
+    let sound = registry.devices().filter(|device| device.mailbox.check_fds().is_ok());
     let known = sound.filter(|device| *device.config.lock() == config).last().cloned();
     let device = known.map_or_else(|| start_device(name, config), Ok)?;
     let key = registry.nics.vacant_key();
     let made = Owned::new(|nic| {
-        let context = Arc::new(Context {
+        let context = Arc::new(NicContext {
             nic,
             device: device.clone(),
             leniency,
@@ -66,7 +65,9 @@ pub(crate) fn open_nic_with(name: &str, overrides: &Overrides) -> Result<Handle>
         Err(error) => {
             let is_unused = !registry.has(&device);
             drop(registry);
-            is_unused.then(|| progress::stop(&device));
+            if is_unused {
+                progress::stop(&device);
+            }
             Err(error)
         }
     }
@@ -91,7 +92,7 @@ pub fn query_nic(nic: Handle) -> Result<NicInfo> {
 /// `VipErrorCallback`. Without a handler, errors are only logged.
 pub fn set_error_handler(nic: Handle, handler: Option<ErrorHandler>) -> Result<()> {
     let nic = Nic::find(nic)?;
-    let (tables, Context { errors, threads, .. }) = (nic.tables()?, &*nic.context);
+    let (tables, NicContext { errors, threads, .. }) = (nic.tables()?, &*nic.context);
     if handler.is_some() {
         check_awake().and_then(|()| errors.start(threads))?;
     }

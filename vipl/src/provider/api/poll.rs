@@ -1,4 +1,4 @@
-//! The waits of the safe API. Each `poll_*` never blocks: without a waker it only does a turn of
+//! Waiting on a VI. Each `poll_*` never blocks: without a waker it only does a turn of
 //! work, and with one it has that called when there may be a result.
 
 use std::ops::ControlFlow::{Break, Continue};
@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::work::forget_waker;
-use crate::os::park::{block_until, deadline_after};
+use crate::os::park::{Wait, block_until, deadline_after};
 use crate::provider::process::Blocked;
 use crate::provider::vi::{Demand, Dequeued, Probed, Vi, with_vi};
 use crate::provider::wait::{block_on_vi, spin, timed_out};
@@ -43,10 +43,11 @@ fn poll_vi<T>(
 /// From now on, a task that waits on the VI is woken by its executor's I/O driver where it can be.
 #[cfg(feature = "tokio")]
 pub(crate) fn use_driver(vi: Handle, register: crate::os::driver::Register) {
-    let _ = with_vi(vi, |vi| vi.register_with_driver = Some(register));
+    let _ = with_vi(vi, |vi| vi.use_driver(register));
 }
 
 /// Spins, and then sleeps, until `poll` is ready.
+#[inline]
 fn block<T>(
     handle: Handle,
     timeout: Option<Duration>,
@@ -63,9 +64,16 @@ fn block<T>(
     })
 }
 
+/// `VipSendWait` and `VipRecvWait`. The result is never `NotDone`.
+pub fn wait(vi: Handle, queue: WorkQueue, timeout: Option<Duration>) -> Result<Dequeued> {
+    block(vi, timeout, "a descriptor", |vi, waker| {
+        vi.poll_completion(queue, waker, Wait::Exclusive)
+    })
+}
+
 /// Like `wait`.
 pub(crate) fn poll(vi: Handle, queue: WorkQueue, waker: Option<&Waker>) -> Poll<Result<Dequeued>> {
-    poll_vi(vi, waker, |vi, waker| vi.poll_completion(queue, waker))
+    poll_vi(vi, waker, |vi, waker| vi.poll_completion(queue, waker, Wait::Shared))
 }
 
 /// Fails if `wait` would, so that the caller need post nothing.
@@ -121,7 +129,9 @@ pub(crate) fn wait_closed(vi: Handle, timeout: Option<Duration>) -> Result<Close
     let (_blocked, mut used) = (Blocked::new(), None);
     let result =
         block_until(deadline_after(timeout), |waker| poll_closed(vi, used.insert(waker.clone())));
-    used.inspect(|waker| forget_waker(vi, waker));
+    if let Some(waker) = used {
+        forget_waker(vi, &waker);
+    }
     result.unwrap_or_else(|| Err(timed_out("the end of the connection")))
 }
 

@@ -8,7 +8,7 @@ use crate::provider::handlers::Job;
 use crate::provider::nic::{Counted, Nic, Uses, check_limit};
 use crate::provider::object::Object;
 use crate::provider::srq::{LowWaterHandler, Srq};
-use crate::provider::vi::{Vi, with_vi};
+use crate::provider::vi::{Vi, queue_is_full, with_vi};
 use crate::via::attributes::WorkQueue;
 use crate::via::descriptor::DescriptorAddress;
 use crate::via::error::{Error, Result};
@@ -16,6 +16,7 @@ use crate::via::handle::Handle;
 use crate::via::limits::{MAX_CQS, MAX_QUEUE_DEPTH};
 use crate::via::path::Path;
 use crate::via::region::MemHandle;
+
 use crate::via::tables::pins::Pins;
 
 /// `VipxCreateSrq`.
@@ -34,27 +35,10 @@ pub fn create_srq(nic: Handle, ptag: Handle) -> Result<Handle> {
 ///
 /// # Safety
 /// As for `post`.
-pub unsafe fn srq_post(
-    srq: Handle,
-    descriptor: DescriptorAddress,
-    region: MemHandle,
-) -> Result<()> {
-    // SAFETY: as the caller promises.
-    unsafe { srq_post_in(srq, descriptor, region.into()) }
-}
-
-/// # Safety
-/// As for `post_in`.
-pub(crate) unsafe fn srq_post_in(
-    handle: Handle,
-    descriptor: DescriptorAddress,
-    region: u64,
-) -> Result<()> {
+pub unsafe fn srq_post(handle: Handle, descriptor: DescriptorAddress, region: u64) -> Result<()> {
     let mut srq = Srq::lock(handle)?;
     if srq.descriptors.len() == MAX_QUEUE_DEPTH {
-        return Err(Error::resource(format!(
-            "the queue already holds {MAX_QUEUE_DEPTH} descriptors"
-        )));
+        return Err(queue_is_full());
     }
     heap::reserve(&mut srq.descriptors).map_err(Error::memory)?;
     let admitted = admit(&mut srq.pins, descriptor, region, WorkQueue::Recv, Path::General);
@@ -85,9 +69,8 @@ pub fn srq_len(srq: Handle) -> Result<usize> {
 pub fn srq_notify(handle: Handle, level: usize, handler: LowWaterHandler) -> Result<()> {
     let srq = &mut *Srq::lock(handle)?;
     if !(1..=MAX_QUEUE_DEPTH).contains(&level) {
-        return Err(Error::parameter(format!(
-            "the low-water level {level} is not from 1 to {MAX_QUEUE_DEPTH}"
-        )));
+        let why = format!("the low-water level {level} is not from 1 to {MAX_QUEUE_DEPTH}");
+        return Err(Error::parameter(why));
     }
     srq.reserve_handler().map_err(Error::memory)?;
     srq.notify.start(&srq.owner.context.threads, "vipl-notify-srq", move |_| next_call(handle))?;

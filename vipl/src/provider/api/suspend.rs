@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::teardown::{finish_close, leave_device};
+use crate::connect::backlog::Backlog;
 use crate::connect::device::DeviceConfig;
 use crate::connect::request::Command;
 use crate::link::linger::LONGEST_DRAIN;
@@ -12,7 +13,7 @@ use crate::os::park::{Deadline, deadline_after};
 use crate::os::sync::Guard;
 use crate::provider::device::Device;
 use crate::provider::handlers::is_in_handler;
-use crate::provider::listener::Listener;
+
 use crate::provider::mailbox::Task;
 use crate::provider::nic::{Nic, REGISTRY, all_nics, vis_of};
 use crate::provider::process::{PROCESS, check_awake, is_awake};
@@ -25,53 +26,57 @@ use crate::via::settings::Settings;
 /// How long peers wait for a suspended process, unless it says otherwise.
 pub const DEFAULT_ABSENCE: Duration = Duration::from_secs(600);
 
-/// Why a NIC cannot let go of its threads and descriptors now.
+/// Why a NIC cannot let go of its threads and fds now.
 fn obstacle(nic: &Nic) -> Option<&'static str> {
-    const NOTIFY: &str = "a Notify is pending";
-    const EVENT: &str = "an event descriptor has been handed out";
     let tables = nic.tables.lock();
-    let either = |notify: bool, event: bool| notify.then_some(NOTIFY).or(event.then_some(EVENT));
-    let vis = tables.vis().filter_map(|vi| {
+    let (mut has_notify, mut has_event, mut is_connecting) = (false, false, false);
+    for vi in tables.vis() {
         let vi = vi.lock();
-        let mut queues = vi.completions.queues.iter();
-        let queue = queues.find_map(|it| either(it.notify.is_pending(), it.readiness.has_event()));
-        queue.or(vi.connection.attempt().map(|_| "a connection attempt is under way"))
-    });
-    let cqs = tables.cqs.iter().filter_map(|(_, entry)| {
+        is_connecting |= vi.connection.attempt().is_some();
+        for queue in &vi.completions.queues {
+            has_notify |= queue.notify.is_pending();
+            has_event |= queue.readiness.has_event();
+        }
+    }
+    for (_, entry) in &tables.cqs {
         let cq = entry.object.lock();
-        either(cq.notify.is_pending(), cq.readiness.has_event())
-    });
-    let srqs = tables
-        .srqs
-        .iter()
-        .filter_map(|(_, entry)| either(entry.object.lock().has_handlers(), false));
-    let listeners = tables.listeners.iter().filter_map(|(_, listener)| {
-        either(false, listener.lock().backlog.with(|contents| contents.readiness.has_event()))
-    });
-    let memory = tables.regions.iter().filter_map(|(_, entry)| {
-        entry.allocation.as_ref().map(|_| "memory from VipxAllocMem exists")
-    });
-    let requests =
-        tables.requests.iter().map(|_| "a connection request has not been accepted or rejected");
-    vis.chain(cqs).chain(srqs).chain(listeners).chain(memory).chain(requests).next()
+        has_notify |= cq.notify.is_pending();
+        has_event |= cq.readiness.has_event();
+    }
+    has_notify |= tables.srqs.iter().any(|(_, entry)| entry.object.lock().has_handlers());
+    for (_, listener) in &tables.listeners {
+        has_event |= listener.lock().backlog.with(|contents| contents.readiness.has_event());
+    }
+    let has_allocation = tables.regions.iter().any(|(_, entry)| entry.allocation.is_some());
+    let obstacles = [
+        (has_notify, "a Notify is pending"),
+        (has_event, "an event descriptor has been handed out"),
+        (is_connecting, "a connection attempt is under way"),
+        (has_allocation, "memory from VipxAllocMem exists"),
+        (!tables.requests.is_empty(), "a connection request has not been accepted or rejected"),
+    ];
+    obstacles.into_iter().find(|&(is_there, _)| is_there).map(|(_, why)| why)
 }
 
 fn check_suspendable(nics: &[Arc<Nic>]) -> Result<()> {
-    let blocked = PROCESS.get().has_blocked_calls().then_some("a call is blocked");
-    let handler = is_in_handler().then_some("the caller is a handler");
-    match handler.or(blocked).or_else(|| nics.iter().find_map(|nic| obstacle(nic))) {
-        Some(why) => Err(Error::resource(format!("cannot suspend while {why}")).logged()),
-        None => Ok(()),
-    }
+    let why = if is_in_handler() {
+        "the caller is a handler"
+    } else if PROCESS.get().has_blocked_calls() {
+        "a call is blocked"
+    } else if let Some(why) = nics.iter().find_map(|nic| obstacle(nic)) {
+        why
+    } else {
+        return Ok(());
+    };
+    Err(Error::resource(format!("cannot suspend while {why}")).logged())
 }
 
 /// `VipxSuspend`. `absence` is how long each peer then waits for this process to come back.
 pub fn suspend(timeout: Option<Duration>, absence: Duration) -> Result<()> {
     let (process, deadline) = (PROCESS.get(), deadline_after(timeout));
     if absence < Duration::from_millis(1) {
-        return Err(Error::parameter(
-            "peers must wait at least a millisecond for a suspended process",
-        ));
+        let why = "peers must wait at least a millisecond for a suspended process";
+        return Err(Error::parameter(why));
     }
     // Checked before the flag is set too, so that a refusal disturbs no other thread.
     check_awake()?;
@@ -85,14 +90,16 @@ pub fn suspend(timeout: Option<Duration>, absence: Duration) -> Result<()> {
         return Err(error);
     }
     await_active_copies(|_| true);
-    nics.iter().for_each(|nic| join_handler_threads(nic));
-    devices().iter().for_each(|device| progress::stop(device));
-    // Those callers have been hung up on, and will connect again.
-    nics.iter().for_each(|nic| {
-        for_each_listener(nic, |listener| {
-            listener.backlog.with(|contents| contents.requests.clear())
-        })
-    });
+    for nic in &nics {
+        join_handler_threads(nic);
+    }
+    for device in devices() {
+        progress::stop(&device);
+    }
+    // The requesters have been hung up on, and will connect again.
+    for backlog in nics.iter().flat_map(|nic| backlogs(nic)) {
+        backlog.with(|contents| contents.requests.clear());
+    }
     Ok(())
 }
 
@@ -159,10 +166,16 @@ fn join_handler_threads(nic: &Nic) {
     nic.context.errors.take_thread();
     let tables = nic.tables.lock();
     for vi in tables.vis() {
-        vi.lock().completions.queues.iter_mut().for_each(|queue| queue.notify.thread = None);
+        for queue in &mut vi.lock().completions.queues {
+            queue.notify.thread = None;
+        }
     }
-    tables.cqs.iter().for_each(|(_, entry)| entry.object.lock().notify.thread = None);
-    tables.srqs.iter().for_each(|(_, entry)| entry.object.lock().notify.thread = None);
+    for (_, cq) in &tables.cqs {
+        cq.object.lock().notify.thread = None;
+    }
+    for (_, srq) in &tables.srqs {
+        srq.object.lock().notify.thread = None;
+    }
 }
 
 fn devices() -> Vec<Arc<Device>> {
@@ -172,8 +185,13 @@ fn devices() -> Vec<Arc<Device>> {
     devices
 }
 
-fn for_each_listener(nic: &Nic, work: impl Fn(&Listener)) {
-    nic.tables.lock().listeners.iter().for_each(|(_, listener)| work(&listener.lock()));
+fn backlogs(nic: &Nic) -> Vec<Arc<Backlog>> {
+    nic.tables
+        .lock()
+        .listeners
+        .iter()
+        .map(|(_, listener)| listener.lock().backlog.clone())
+        .collect()
 }
 
 /// `VipxResume`. It reads the settings again, and returns while the VIs reconnect. If it fails, the
@@ -200,9 +218,9 @@ pub fn resume() -> Result<()> {
         return Err(error);
     }
     for nic in &nics {
-        for_each_listener(nic, |listener| {
-            nic.context.device.mailbox.command(Command::Listen(listener.backlog.clone()))
-        });
+        for backlog in backlogs(nic) {
+            nic.context.device.mailbox.command(Command::Listen(backlog));
+        }
     }
     carry_on(&nics, transition);
     Ok(())
@@ -226,17 +244,17 @@ fn read_config(device: &Device) -> Result<DeviceConfig> {
 
 fn restart(nics: &[Arc<Nic>], devices: &[Arc<Device>]) -> Result<()> {
     let configs = devices.iter().map(|device| read_config(device)).collect::<Result<Vec<_>>>()?;
+    for nic in nics {
+        for (_, cq) in &nic.tables.lock().cqs {
+            cq.object.lock().arming = Default::default();
+        }
+    }
     for (device, config) in devices.iter().zip(configs) {
         // The old thread's lists and timers went with it, and mail for it is out of date.
         device.mailbox.receiver.try_iter().for_each(drop);
         device.farewells.on_new_thread();
-        vis_of(device).into_iter().for_each(|vi| _ = with_vi(vi, Vi::on_new_thread));
-        for nic in nics.iter().filter(|nic| Arc::ptr_eq(&nic.context.device, device)) {
-            nic.tables
-                .lock()
-                .cqs
-                .iter()
-                .for_each(|(_, cq)| cq.object.lock().arming = Default::default());
+        for vi in vis_of(device) {
+            let _ = with_vi(vi, Vi::on_new_thread);
         }
         *device.config.lock() = config;
         // Under the registry's lock, so that a device whose last handle was just closed stays stopped.
@@ -245,9 +263,13 @@ fn restart(nics: &[Arc<Nic>], devices: &[Arc<Device>]) -> Result<()> {
             progress::start(device)?;
         }
     }
-    nics.iter().try_for_each(|nic| {
-        let Ok(_tables) = nic.tables() else { return Ok(()) };
-        let errors = &nic.context.errors;
-        if errors.has_handler() { errors.start(&nic.context.threads) } else { Ok(()) }
-    })
+    for nic in nics {
+        // Under the NIC mutex, so that a handle that is being closed gets no thread.
+        if let Ok(_tables) = nic.tables()
+            && nic.context.errors.has_handler()
+        {
+            nic.context.errors.start(&nic.context.threads)?;
+        }
+    }
+    Ok(())
 }

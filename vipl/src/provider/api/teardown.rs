@@ -29,30 +29,27 @@ const LINGER_LOOK: Duration = Duration::from_micros(200);
 
 /// Steps 2 to 4 of `VipDestroyVi`.
 fn check_destroyable(refs: &RefCount, vi: &Vi) -> Result<()> {
-    let (callers, send, recv) =
-        (refs.blocked.len() + refs.woken.len(), vi.endpoint.send.len(), vi.endpoint.recv.len());
-    let state = vi.connection.state();
-    Err(if refs.attempts != 0 {
-        Error::resource(
-            "the VI is referenced: a connection attempt is under way; disconnect it first",
+    let (callers, state) = (refs.blocked.len() + refs.woken.len(), vi.connection.state());
+    let referenced =
+        |by: &str| Err(Error::resource(format!("the VI is referenced: {by}; disconnect it first")));
+    if refs.attempts != 0 {
+        return referenced("a connection attempt is under way");
+    }
+    if callers != 0 {
+        return referenced(&format!("{callers} callers are blocked on it"));
+    }
+    let why = if state != ViState::Idle || vi.connection.is_disconnecting() {
+        format!("the VI is not idle: its state is {state:?}; disconnect it first")
+    } else if let left @ 1.. = vi.endpoint.send.len() {
+        format!("the VI's send queue still holds {left} descriptors; dequeue them first")
+    } else if let left @ 1.. = vi.endpoint.recv.len() {
+        format!(
+            "the VI's receive queue still holds {left} descriptors; disconnect, and dequeue them first"
         )
-    } else if callers != 0 {
-        Error::resource(format!(
-            "the VI is referenced: {callers} callers are blocked on it; disconnect it first"
-        ))
-    } else if state != ViState::Idle || vi.connection.is_disconnecting() {
-        Error::state(format!("the VI is not idle: its state is {:?}; disconnect it first", state))
-    } else if send != 0 {
-        Error::state(format!(
-            "the VI's send queue still holds {send} descriptors; dequeue them first"
-        ))
-    } else if recv != 0 {
-        Error::state(format!(
-            "the VI's receive queue still holds {recv} descriptors; disconnect, and dequeue them first"
-        ))
     } else {
         return Ok(());
-    })
+    };
+    Err(Error::state(why))
 }
 
 /// `VipDestroyVi`. The steps are those of docs/architecture.md.
@@ -101,7 +98,7 @@ pub(crate) fn destroy_vi_with(handle: Handle, reports: PendingReports) -> Result
     Ok(())
 }
 
-/// Its waiters then find the handle dead. No lock is held.
+/// Wakes the waiters of a VI whose handle is dead. No lock may be held.
 fn wake_all(vi: &mut Vi) {
     vi.completions.wake_all();
     drop(std::mem::take(&mut vi.completions.woken));
@@ -156,15 +153,19 @@ pub fn destroy_srq(handle: Handle) -> Result<()> {
 pub fn close_nic(handle: Handle) -> Result<()> {
     let _span = debug_span!(target: TARGET, "close", nic = %handle).entered();
     let nic = retire_nic(handle)?;
-    let _ = nic.context.device.mailbox.check_descriptors();
+    let _ = nic.context.device.mailbox.check_fds();
     nic.context.errors.await_last_reports(Vi::is_live);
     let (context, closed) = (&nic.context, Tables { is_closed: true, ..Default::default() });
     let mut tables = std::mem::replace(&mut *nic.tables.lock(), closed);
     debug!(target: TARGET, vis = tables.vis.len(), regions = tables.regions.len(), "closing");
     tables.releases.release(&mut Wakeups::default());
-    context.threads.all().iter().for_each(|thread| thread.cancel());
+    for thread in context.threads.all() {
+        thread.cancel();
+    }
 
-    tables.listeners.drain().for_each(|listener| listener.into_inner().close());
+    for listener in tables.listeners.drain() {
+        listener.into_inner().close();
+    }
     for pending in tables.requests.drain().filter_map(|request| request.into_inner().pending) {
         context.device.mailbox.command(Command::Cancel(pending.id));
     }
@@ -173,14 +174,20 @@ pub fn close_nic(handle: Handle) -> Result<()> {
     let vis: Vec<_> = vis.map(|vi| abandon_vi(vi, &mut lingering)).collect();
     let srqs: Vec<_> = tables.srqs.drain().map(|entry| entry.object.into_inner()).collect();
     let mut cqs: Vec<_> = tables.cqs.drain().map(|entry| entry.object.into_inner()).collect();
-    cqs.iter_mut().for_each(|cq| cq.readiness.nudge(&mut Wakeups::default()));
+    for cq in &mut cqs {
+        cq.readiness.nudge(&mut Wakeups::default());
+    }
 
     context.threads.cancel_and_join(context.threads.all());
     // Handlers that never ran may own objects of the program's, so they go under no lock.
     drop((vis, cqs, srqs, context.errors.replace_handler(None)));
     await_active_copies(|copy| copy.nic == handle);
-    tables.regions.drain().for_each(|region| region.discard());
-    tables.ptags.drain().for_each(|entry| drop(entry.object.into_inner()));
+    for region in tables.regions.drain() {
+        region.discard();
+    }
+    for entry in tables.ptags.drain() {
+        entry.object.into_inner();
+    }
     while !lingering.is_empty() {
         std::thread::sleep(LINGER_LOOK);
         lingering.retain_mut(|linger| !linger.advance());

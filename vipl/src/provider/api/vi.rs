@@ -7,7 +7,7 @@ use crate::provider::object::Object;
 use crate::provider::srq::{Srq, SrqBinding};
 use crate::provider::vi::{Vi, ViInfo, with_vi};
 use crate::transport::await_peer;
-use crate::via::attributes::{Access, ViAttributes, ViState};
+use crate::via::attributes::{ViAttributes, ViState};
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 use crate::via::limits::MAX_VIS;
@@ -24,16 +24,6 @@ pub struct ViQueues {
     pub srq: Handle,
 }
 
-/// Reads `VIP_VI_ATTRIBUTES`.
-pub fn vi_attributes(
-    level: u16,
-    max_transfer_size: usize,
-    qos: usize,
-    access: Access,
-) -> Result<ViAttributes> {
-    ViAttributes::from_vipl(level, max_transfer_size, qos, access)
-}
-
 /// `VipCreateVi`.
 pub fn create_vi(
     nic: Handle,
@@ -43,9 +33,8 @@ pub fn create_vi(
 ) -> Result<Handle> {
     let nic = Nic::find(nic)?;
     let mut tables = nic.tables()?;
-    let cq_key = |cq: Handle| (!cq.is_null()).then(|| nic.key_of::<Cq>(cq)).transpose();
-    let cqs = [cq_key(queues.send_cq)?, cq_key(queues.recv_cq)?];
-    let srq = (!queues.srq.is_null()).then(|| nic.key_of::<Srq>(queues.srq)).transpose()?;
+    let cqs = [nic.optional_key::<Cq>(queues.send_cq)?, nic.optional_key::<Cq>(queues.recv_cq)?];
+    let srq = nic.optional_key::<Srq>(queues.srq)?;
     attributes.validate()?;
     let uses = Uses { cqs, srq, ptag: nic.ptag_key(ptag)? };
     if srq.is_some_and(|srq| tables.srqs[srq].uses.ptag != uses.ptag) {
@@ -60,7 +49,9 @@ pub fn create_vi(
     let make = |vi, owner| {
         let pins = Pins::new(vi, nic.context.nic, ptag);
         let mut endpoint = Endpoint::new(attributes, nic.context.leniency, pins);
-        endpoint.pool = srq.map(|_| Box::new(SrqBinding { srq: queues.srq, vi }) as _);
+        if srq.is_some() {
+            endpoint.srq = Some(Box::new(SrqBinding { srq: queues.srq, vi }));
+        }
         Vi::new(vi, owner, endpoint, [queues.send_cq, queues.recv_cq])
     };
     let entry = |vi| ViEntry { vi: Some(vi), uses, refs: RefCount::default() };
@@ -70,10 +61,8 @@ pub fn create_vi(
 }
 
 fn other_tag_than_srq() -> Error {
-    Error::new(
-        ErrorKind::InvalidPtag,
-        "a VI must have the protection tag of its shared receive queue",
-    )
+    let why = "a VI must have the protection tag of its shared receive queue";
+    Error::new(ErrorKind::InvalidPtag, why)
 }
 
 /// `VipQueryVi`.

@@ -3,20 +3,19 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::task::{Poll, Waker};
-use std::time::Duration;
 
-use crate::os::park::{Wait, deadline_after};
+use crate::os::park::Wait;
 use crate::os::readiness::Readiness;
 use crate::provider::handlers::Job;
 use crate::provider::object::Object;
 use crate::provider::process::check_awake;
 use crate::provider::vi::{Dequeued, Vi, ViHandler, with_vi};
-use crate::provider::wait::{block_on_vi, spin, timed_out, yield_if_due};
+use crate::provider::wait::yield_if_due;
 use crate::via::attributes::WorkQueue;
 use crate::via::descriptor::{DescriptorAddress, control};
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
-use crate::via::path::{Path, unlikely};
+use crate::via::path::Path;
 use crate::via::region::MemHandle;
 use crate::via::tables::pins::Pins;
 
@@ -29,81 +28,36 @@ pub unsafe fn post_inline(
     vi: Handle,
     queue: WorkQueue,
     descriptor: DescriptorAddress,
-    region: MemHandle,
+    region: u64,
 ) -> bool {
     // A closure here would be shared by both queues, and not inlined.
     let Some(mut vi) = Vi::enter(vi) else { return false };
-    vi.post_inline(queue, descriptor, region.into())
+    vi.post_inline(queue, descriptor, region)
 }
 
-/// `VipPostSend` and `VipPostRecv`.
+/// `VipPostSend` and `VipPostRecv`. `region` is a `MemHandle`, or `TRUSTED`, with which every refusal
+/// is an error and changes nothing.
 ///
 /// # Safety
-/// If the descriptor lies in `region`, it may be read and written until it is dequeued.
-#[inline(always)]
+/// If the descriptor lies in `region`, it may be read and written until it is dequeued. A trusted
+/// descriptor is whole and aligned.
+#[inline(never)]
 pub unsafe fn post(
     vi: Handle,
     queue: WorkQueue,
     descriptor: DescriptorAddress,
-    region: MemHandle,
-) -> Result<()> {
-    post_general(vi, descriptor, region.into(), queue)
-}
-
-/// Like `post_inline`, and then `post`. With `TRUSTED` for a region, every refusal is an error, and changes nothing.
-///
-/// # Safety
-/// As for `post`. A trusted descriptor is whole and aligned.
-#[inline(always)]
-pub(crate) unsafe fn post_in(
-    vi: Handle,
-    queue: WorkQueue,
-    descriptor: DescriptorAddress,
     region: u64,
 ) -> Result<()> {
-    if let Some(mut vi) = Vi::enter(vi)
-        && vi.post_inline(queue, descriptor, region)
-    {
-        return Ok(());
-    }
-    unlikely();
-    post_general(vi, descriptor, region, queue)
-}
-
-#[inline(never)]
-fn post_general(
-    vi: Handle,
-    descriptor: DescriptorAddress,
-    region: u64,
-    queue: WorkQueue,
-) -> Result<()> {
-    with_vi(vi, |vi| vi.post(queue, descriptor, region))?
+    with_vi(vi, |vi| vi.post(queue, descriptor, region, false))?
 }
 
 /// `VipxPostAtomic`.
 ///
 /// # Safety
 /// As for `post`.
-pub unsafe fn post_atomic(
-    vi: Handle,
-    descriptor: DescriptorAddress,
-    region: MemHandle,
-) -> Result<()> {
-    // SAFETY: as the caller promises.
-    unsafe { post_atomic_in(vi, descriptor, region.into()) }
-}
-
-/// Is to `post_atomic` as `post_in` is to `post`.
-///
-/// # Safety
-/// As for `post_in`.
 #[inline(never)]
-pub(crate) unsafe fn post_atomic_in(
-    vi: Handle,
-    descriptor: DescriptorAddress,
-    region: u64,
-) -> Result<()> {
-    with_vi(vi, |vi| vi.post_atomic(descriptor, region))?
+pub unsafe fn post_atomic(vi: Handle, descriptor: DescriptorAddress, region: u64) -> Result<()> {
+    with_vi(vi, |vi| vi.post(WorkQueue::Send, descriptor, region, true))?
 }
 
 /// The ranges that a send or an RDMA write would read, if it were posted now.
@@ -143,22 +97,6 @@ pub fn done(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
     Ok(found)
 }
 
-/// `VipSendWait` and `VipRecvWait`. The result is never `NotDone`.
-pub fn wait(vi: Handle, queue: WorkQueue, timeout: Option<Duration>) -> Result<Dequeued> {
-    let look =
-        || match with_vi(vi, |vi| vi.check_unbound(queue).map(|()| vi.done_while_waiting(queue))) {
-            Ok(Ok(Dequeued::NotDone)) => None,
-            Ok(result) => Some(result),
-            Err(error) => Some(Err(error)),
-        };
-    spin(timeout, look).unwrap_or_else(|| {
-        block_on_vi(vi, deadline_after(timeout), |vi, waker| {
-            vi.poll_queue(queue, waker, Wait::Exclusive)
-        })?
-        .ok_or_else(|| timed_out("a descriptor"))
-    })
-}
-
 /// Takes back a waker that is no longer waiting.
 pub fn forget_waker(vi: Handle, waker: &Waker) {
     let _ = with_vi(vi, |vi| vi.completions.forget_sleeper(waker));
@@ -181,18 +119,18 @@ fn next_call(handle: Handle, queue: WorkQueue, waker: &Waker) -> Poll<Option<Job
         if !vi.completions.of(queue).notify.is_pending() {
             return Poll::Pending;
         }
-        let Poll::Ready(Dequeued::Done(descriptor, status)) =
-            vi.poll_queue(queue, waker, Wait::Shared)
+        let Poll::Ready(Ok(Dequeued::Done(descriptor, status))) =
+            vi.poll_completion(queue, Some(waker), Wait::Shared)
         else {
             // An empty queue may yet be posted to.
             vi.completions.of(queue).readiness.sleepers.add(waker);
             return Poll::Pending;
         };
-        let (nic, handler) =
-            (vi.owner.context.nic, vi.completions.of(queue).notify.handlers.pop_front());
-        Poll::Ready(
-            handler.map(|handler| Box::new(move || handler(nic, descriptor, status)) as Job),
-        )
+        let nic = vi.owner.context.nic;
+        let Some(handler) = vi.completions.of(queue).notify.handlers.pop_front() else {
+            return Poll::Ready(None);
+        };
+        Poll::Ready(Some(Box::new(move || handler(nic, descriptor, status)) as Job))
     });
     next.unwrap_or(Poll::Ready(None))
 }
@@ -207,7 +145,6 @@ pub fn queue_event(vi: Handle, queue: WorkQueue) -> Result<RawFd> {
 
 pub(super) fn event_fd(readiness: &mut Readiness) -> Result<RawFd> {
     check_awake()?;
-    let flag =
-        readiness.event().map_err(|error| Error::system("make an event descriptor", &error))?;
+    let flag = readiness.event().map_err(|error| Error::system("make an event fd", &error))?;
     Ok(flag.as_fd().as_raw_fd())
 }

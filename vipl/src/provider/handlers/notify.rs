@@ -36,10 +36,12 @@ impl<H> Notify<H> {
         Ok(())
     }
 
-    /// While it has no handler, the thread waits for this and not for its queue.
+    /// Wakes the thread, which does not wait on its queue while it has no handler.
     pub(crate) fn push(&mut self, handler: H) {
         self.handlers.push_back(handler);
-        self.thread.iter().for_each(|thread| thread.wake());
+        if let Some(thread) = &self.thread {
+            thread.wake();
+        }
     }
 
     pub(crate) fn is_pending(&self) -> bool {

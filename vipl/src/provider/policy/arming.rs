@@ -1,8 +1,8 @@
 //! Who moves a VI's data: its callers while they poll, and the progress thread when they do not.
 //!
 //! A VI is *armed*, so that its pipe wakes the progress thread, or it is *watched*, so that the
-//! thread visits it at each tick. It is often both, and never neither. Only a CQ that is busy with
-//! many VIs is watched in their place, by this same policy, so that a tick need not visit them all.
+//! thread visits it at each tick. It is always at least one of the two, with one exception. A CQ that
+//! is busy with many VIs is watched instead of those VIs, so that a tick need not visit them all.
 
 use std::time::{Duration, Instant};
 
@@ -25,14 +25,14 @@ const LONGEST_HOLD: u16 = 1024;
 pub(crate) const ROUNDS: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Mode {
+enum ArmingMode {
     #[default]
     Armed,
     /// Armed, however much it is polled.
     Passive { ticks_left: u16 },
     /// Not armed, so its peer makes no system call to wake anyone.
     Polled,
-    /// Likewise, and its CQ is watched for it.
+    /// Not armed, and its CQ is watched instead of it.
     PolledByCq,
 }
 
@@ -56,7 +56,7 @@ pub(crate) enum Action {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Arming {
-    mode: Mode,
+    mode: ArmingMode,
     watch: Watch,
     /// Since the last tick, or since it was last armed.
     polls: u32,
@@ -69,17 +69,17 @@ pub(crate) struct Arming {
 impl Arming {
     #[inline(always)]
     pub(crate) fn is_armed(&self) -> bool {
-        !matches!(self.mode, Mode::Polled | Mode::PolledByCq)
+        !matches!(self.mode, ArmingMode::Polled | ArmingMode::PolledByCq)
     }
 
     /// Whether it is unarmed, and so sure of a tick of its own.
     #[inline(always)]
     pub(crate) fn is_polled(&self) -> bool {
-        self.mode == Mode::Polled
+        self.mode == ArmingMode::Polled
     }
 
     pub(crate) fn is_polled_by_cq(&self) -> bool {
-        self.mode == Mode::PolledByCq
+        self.mode == ArmingMode::PolledByCq
     }
 
     pub(crate) fn is_watched(&self) -> bool {
@@ -108,8 +108,8 @@ impl Arming {
     pub(crate) fn on_poll(&mut self, found_work: bool, now: impl FnOnce() -> Instant) -> Action {
         self.polls = self.polls.saturating_add(if found_work { FRUITFUL_POLL } else { 1 });
         match self.mode {
-            Mode::Armed | Mode::Passive { .. } if self.polls >= BUSY => {
-                self.disarm(Mode::Polled, now)
+            ArmingMode::Armed | ArmingMode::Passive { .. } if self.polls >= BUSY => {
+                self.disarm(ArmingMode::Polled, now)
             }
             _ => Action::None,
         }
@@ -118,22 +118,24 @@ impl Arming {
     /// A CQ that is busy, and watched, polls it.
     pub(crate) fn on_cq_poll(&mut self, now: impl FnOnce() -> Instant) -> Action {
         match self.mode {
-            Mode::PolledByCq => Action::None,
-            _ => self.disarm(Mode::PolledByCq, now),
+            ArmingMode::PolledByCq => Action::None,
+            _ => self.disarm(ArmingMode::PolledByCq, now),
         }
     }
 
     #[cold]
-    fn disarm(&mut self, unarmed: Mode, now: impl FnOnce() -> Instant) -> Action {
-        if self.missed_at.take().is_some_and(|at| now() - at < PROMPT) && self.mode == Mode::Armed {
+    fn disarm(&mut self, unarmed: ArmingMode, now: impl FnOnce() -> Instant) -> Action {
+        if self.missed_at.take().is_some_and(|at| now() - at < PROMPT)
+            && self.mode == ArmingMode::Armed
+        {
             self.hold = (self.hold * 4).clamp(SHORTEST_HOLD, LONGEST_HOLD);
-            self.mode = Mode::Passive { ticks_left: self.hold };
+            self.mode = ArmingMode::Passive { ticks_left: self.hold };
         }
-        if let Mode::Passive { .. } = self.mode {
+        if let ArmingMode::Passive { .. } = self.mode {
             return Action::Watch;
         }
         self.mode = unarmed;
-        if unarmed == Mode::Polled { Action::DisarmAndWatch } else { Action::Disarm }
+        if unarmed == ArmingMode::Polled { Action::DisarmAndWatch } else { Action::Disarm }
     }
 
     /// A tick has finished a descriptor of an unarmed VI, whose caller was not held up in a poll.
@@ -150,7 +152,7 @@ impl Arming {
     /// A caller that slept in place of the progress thread is awake, and will probably be back
     /// before long. Unless this disarms, the pipe must be armed again.
     pub(crate) fn on_caller_woken(&mut self, now: impl FnOnce() -> Instant) -> Action {
-        self.disarm(Mode::Polled, now)
+        self.disarm(ArmingMode::Polled, now)
     }
 
     /// The callers have stopped polling, or are about to.
@@ -158,21 +160,21 @@ impl Arming {
         self.polls = 0;
         // Its CQ may no longer be watched, and it is served until its pipe is armed.
         if self.is_polled_by_cq() {
-            self.mode = Mode::Armed;
+            self.mode = ArmingMode::Armed;
         }
     }
 
     /// Nothing is left to do, and the pipe is armed.
     pub(crate) fn on_armed(&mut self) {
         if !self.is_armed() {
-            self.mode = Mode::Armed;
+            self.mode = ArmingMode::Armed;
         }
     }
 
     /// The progress thread did one-sided work, on a pipe that cannot be armed for that alone.
     pub(crate) fn on_one_sided_work(&mut self) {
         if self.is_armed() {
-            self.mode = Mode::Passive { ticks_left: PASSIVE_TICKS };
+            self.mode = ArmingMode::Passive { ticks_left: PASSIVE_TICKS };
         }
     }
 
@@ -184,8 +186,10 @@ impl Arming {
             self.hold = self.hold.saturating_sub(self.hold / 16 + 1);
         }
         self.mode = match self.mode {
-            Mode::Passive { ticks_left: 1 } => Mode::Armed,
-            Mode::Passive { ticks_left } => Mode::Passive { ticks_left: ticks_left - 1 },
+            ArmingMode::Passive { ticks_left: 1 } => ArmingMode::Armed,
+            ArmingMode::Passive { ticks_left } => {
+                ArmingMode::Passive { ticks_left: ticks_left - 1 }
+            }
             mode => mode,
         };
         !is_busy
@@ -235,7 +239,9 @@ mod tests {
 
         fn tick(&mut self) {
             if self.is_ticked {
-                self.policy.on_tick().then(|| self.arm());
+                if self.policy.on_tick() {
+                    self.arm();
+                }
                 self.policy.end_tick();
                 self.is_ticked = self.policy.is_watched();
             }
@@ -323,8 +329,8 @@ mod tests {
         let mut vi = Model::default();
         assert_eq!(ticks_held(&mut vi, PROMPT), 0);
         let holds = [(); 6].map(|()| ticks_held(&mut vi, PROMPT / 10));
-        assert!(holds[0] == SHORTEST_HOLD.into() && holds.is_sorted(), "{holds:?}");
-        assert_eq!(holds[5], LONGEST_HOLD.into());
+        assert!(holds[0] == usize::from(SHORTEST_HOLD) && holds.is_sorted(), "{holds:?}");
+        assert_eq!(holds[5], usize::from(LONGEST_HOLD));
     }
 
     #[test]
@@ -336,6 +342,6 @@ mod tests {
             vi.tick();
             !vi.is_disarmed
         });
-        assert_eq!(armed_ticks.count(), PASSIVE_TICKS.into());
+        assert_eq!(armed_ticks.count(), usize::from(PASSIVE_TICKS));
     }
 }

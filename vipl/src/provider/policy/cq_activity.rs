@@ -8,8 +8,8 @@ const IDLENESS_LIMIT: u32 = 1024;
 /// CQ sleeps on their sockets itself.
 pub(crate) const FEW: usize = 8;
 
-/// A visit that makes a system call costs as much as this many plain ones.
-const BATCHED_WEIGHT: u32 = 8;
+/// A visit to a pipe that is not cheap to poll, such as a socket, costs as much as this many plain ones.
+const DEAR_POLL: u32 = 8;
 
 /// What a fruitless visit adds to a VI's idleness.
 #[derive(Clone, Copy)]
@@ -21,14 +21,14 @@ impl VisitCost {
     pub(crate) fn new(entries: u64, active: usize, arms: bool) -> Self {
         Self(match active {
             ..=FEW => (entries != 0).into(),
-            // It is armed anyway, and each sleep would visit the whole crowd again.
+            // The visit arms it anyway, and dropping it spares each later sleep a visit.
             _ if arms => 4 * active as u32,
             _ => 1,
         })
     }
 
-    pub(crate) fn batched(self) -> Self {
-        Self(self.0 * BATCHED_WEIGHT)
+    pub(crate) fn of_dear_poll(self) -> Self {
+        Self(self.0 * DEAR_POLL)
     }
 }
 
@@ -79,7 +79,7 @@ mod tests {
     fn a_silent_vi_is_given_up_the_sooner_the_more_it_costs() {
         let beside_a_busy_one = VisitCost::new(1, 2, false);
         assert_eq!(visits_until_quiet(beside_a_busy_one), Some(1024));
-        assert_eq!(visits_until_quiet(beside_a_busy_one.batched()), Some(128));
+        assert_eq!(visits_until_quiet(beside_a_busy_one.of_dear_poll()), Some(128));
         assert_eq!(visits_until_quiet(VisitCost::new(0, 256, true)), Some(1));
     }
 }

@@ -1,5 +1,5 @@
 //! When to spin, yield, arm, tick and sleep. Nothing here has a clock, a lock or a pipe: each part
-//! is told what happened, and says what to do. Every constant that tunes progress stands here.
+//! is told what happened, and says what to do.
 
 pub(super) mod arming;
 pub(super) mod batching;

@@ -121,7 +121,9 @@ fn describe_vi(vi: &mut Vi, manager: &ConnectionManager) -> String {
         "vi\t{}\t{:?}\t{:?}\t{transport}\t{peer}\t{note}\t{numbers}\t{lasted}\t{end}\n",
         vi.handle, info.state, info.attributes.reliability
     );
-    for rail in vi.connection.link().map(Link::rails).unwrap_or_default() {
+    for rail in
+        vi.connection.link().and_then(Link::pipe).map(|pipe| pipe.rails()).unwrap_or_default()
+    {
         let RailReport { path, state, bytes_sent, bytes_received } = rail;
         let _ = writeln!(text, "rail\t{path}\t{state}\t{bytes_sent}\t{bytes_received}");
     }

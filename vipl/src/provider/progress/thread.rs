@@ -33,25 +33,9 @@ pub(super) const PATIENCE: Duration = Duration::from_millis(1);
 
 pub(crate) fn start(device: &Arc<Device>) -> Result<()> {
     let poller = Poller::new().map_err(|error| Error::system("make an epoll instance", &error))?;
-    let progress = Progress {
-        device: device.clone(),
-        manager: ConnectionManager::new(device.config.lock().clone(), poller.clone()),
-        stat: StatPort::open(&poller)
-            .map_err(|error| Error::system("open the socket for `vipl stat`", &error))?,
-        poller: poller.clone(),
-        watched: Vec::new(),
-        watched_cqs: Vec::new(),
-        visits: 0,
-        unfinished: Vec::new(),
-        postponed: BTreeSet::new(),
-        postponed_outcomes: Vec::new(),
-        has_farewells: false,
-        timers: BTreeSet::new(),
-        next_tick: None,
-        period: TickPeriod::default(),
-        threads: 0,
-        has_descriptors: true,
-    };
+    let stat = StatPort::open(&poller)
+        .map_err(|error| Error::system("open the socket for `vipl stat`", &error))?;
+    let progress = ProgressLoop::new(device, &poller, stat);
     let (shared, own_poller) = (Arc::new(Lock::new(Some(progress))), poller.clone());
     let start = move || start_thread(shared.clone(), own_poller.clone());
     // Under the lock, so that mail that the new thread misses finds the reader.
@@ -70,7 +54,10 @@ pub(crate) fn stop(device: &Device) {
 
 /// The state is `None` once it has stopped. It is locked except during the sleep, so that a
 /// successor can take it over.
-fn start_thread(state: Arc<Lock<Option<Progress>>>, poller: Arc<Poller>) -> io::Result<Thread> {
+fn start_thread(
+    state: Arc<Lock<Option<Box<ProgressLoop>>>>,
+    poller: Arc<Poller>,
+) -> io::Result<Thread> {
     spawn("vipl-progress", Role::Progress, move || {
         request_short_slices();
         let own = state.lock().as_mut().map(|progress| {
@@ -98,7 +85,7 @@ fn start_thread(state: Arc<Lock<Option<Progress>>>, poller: Arc<Poller>) -> io::
     })
 }
 
-struct Progress {
+struct ProgressLoop {
     device: Arc<Device>,
     poller: Arc<Poller>,
     manager: ConnectionManager,
@@ -119,14 +106,37 @@ struct Progress {
     /// How many threads have run it. Only the last goes on.
     threads: u32,
     /// False once the connections have been told that the program has closed them.
-    has_descriptors: bool,
+    has_fds: bool,
 }
 
-impl Progress {
+impl ProgressLoop {
+    /// It is large, so it is boxed in a frame of its own: the caller may have a very small stack.
+    #[inline(never)]
+    fn new(device: &Arc<Device>, poller: &Arc<Poller>, stat: StatPort) -> Box<Self> {
+        Box::new(Self {
+            device: device.clone(),
+            manager: ConnectionManager::new(device.config.lock().clone(), poller.clone()),
+            stat,
+            poller: poller.clone(),
+            watched: Vec::new(),
+            watched_cqs: Vec::new(),
+            visits: 0,
+            unfinished: Vec::new(),
+            postponed: BTreeSet::new(),
+            postponed_outcomes: Vec::new(),
+            has_farewells: false,
+            timers: BTreeSet::new(),
+            next_tick: None,
+            period: TickPeriod::default(),
+            threads: 0,
+            has_fds: true,
+        })
+    }
+
     /// Handles the events of the last sleep and all else that is due. Says until when to sleep, or
     /// `None` if it is time to stop.
     fn turn(&mut self, tokens: &mut Vec<Token>) -> Option<Deadline> {
-        if self.poller.is_closed() && std::mem::take(&mut self.has_descriptors) {
+        if self.poller.is_closed() && std::mem::take(&mut self.has_fds) {
             tokens.extend(vis_of(&self.device).into_iter().map(|vi| vi.0));
         }
         // One by one, so that a panic loses none of the others.
@@ -143,7 +153,9 @@ impl Progress {
                 self.unfinished.extend(self.manager.troubled.drain(..).map(Handle));
             }
         }
-        self.read_mail().then_some(())?;
+        if !self.read_mail() {
+            return None;
+        }
         let now = Instant::now();
         if self.next_tick.take_if(|at| now >= *at).is_some() {
             self.period.on_tick(std::mem::take(&mut self.visits), cpu_time);
@@ -155,7 +167,7 @@ impl Progress {
         while let Some(&(at, vi)) = self.timers.first().filter(|(at, _)| *at <= now) {
             self.timers.remove(&(at, vi));
             self.visit(vi, now, |vi| {
-                vi.timer = None;
+                *vi.timer() = None;
                 MoreWork::No
             });
         }
@@ -249,7 +261,9 @@ impl Progress {
         cq.arming.end_tick();
         let (stays, active): (_, Vec<_>) = (cq.arming.is_watched(), cq.active().collect());
         drop(cq);
-        active.into_iter().for_each(|vi| self.visit(vi, now, Vi::on_cq_unpolled));
+        for vi in active {
+            self.visit(vi, now, Vi::on_cq_unpolled);
+        }
         stays
     }
 
@@ -278,9 +292,11 @@ impl Progress {
         if work(vi) == MoreWork::Yes {
             self.unfinished.push(vi.handle);
         }
-        let next = vi.handle_timeout(now).map(|at| at.max(now + TICK));
-        if let Some(at) = next.filter(|&at| vi.timer.is_none_or(|timer| at < timer)) {
-            vi.timer.replace(at).map(|old| self.timers.remove(&(old, vi.handle)));
+        let Some(at) = vi.handle_timeout(now).map(|at| at.max(now + TICK)) else { return };
+        if vi.timer().is_none_or(|timer| at < timer) {
+            if let Some(old) = vi.timer().replace(at) {
+                self.timers.remove(&(old, vi.handle));
+            }
             self.timers.insert((at, vi.handle));
         }
     }

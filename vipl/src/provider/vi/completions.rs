@@ -71,14 +71,13 @@ impl Completions {
 
     /// Its CQs, each once.
     pub(super) fn cqs(&self) -> impl Iterator<Item = Handle> + use<> {
-        let [send, recv] = self.queues.each_ref().map(|binding| binding.cq);
-        [Some(send), (recv != send).then_some(recv)]
+        let (send, recv) = (self.queues[0].cq, self.queues[1].cq);
+        [send, if recv == send { Handle::NULL } else { recv }]
             .into_iter()
-            .flatten()
             .filter(|cq| !cq.is_null())
     }
 
-    /// Whether that CQ's polls visit the VI. If both queues have it, the send queue speaks for both.
+    /// Whether that CQ's polls visit the VI. If both queues have that CQ, the send queue's field is used.
     #[inline(always)]
     pub(super) fn activity(&mut self, cq: Handle) -> &mut CqActivity {
         &mut self.queues[usize::from(self.queues[0].cq != cq)].activity
@@ -108,11 +107,15 @@ impl Completions {
 
     pub(crate) fn forget_sleeper(&mut self, waker: &Waker) {
         self.changes.remove(waker);
-        self.queues.iter_mut().for_each(|queue| queue.readiness.sleepers.remove(waker));
+        for queue in &mut self.queues {
+            queue.readiness.sleepers.remove(waker);
+        }
     }
 
     pub(crate) fn wake_all(&mut self) {
         self.changes.release(&mut self.woken);
-        self.queues.iter_mut().for_each(|queue| queue.readiness.nudge(&mut self.woken));
+        for queue in &mut self.queues {
+            queue.readiness.nudge(&mut self.woken);
+        }
     }
 }

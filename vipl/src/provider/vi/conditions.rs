@@ -32,40 +32,48 @@ impl Vi {
         waker: Option<&Waker>,
         check: impl Fn(&mut Self) -> Option<T>,
     ) -> Poll<T> {
-        let found = check(self).or_else(|| {
-            match waker {
-                None => {
-                    self.arming.on_wait();
-                    self.poll();
-                }
-                Some(_) => self.arm(),
-            }
-            check(self)
-        });
-        if let (None, Some(waker)) = (&found, waker) {
+        if let Some(found) = check(self) {
+            return Poll::Ready(found);
+        }
+        if waker.is_some() {
+            self.arm();
+        } else {
+            self.wakeup.on_wait();
+            self.poll();
+        }
+        if let Some(found) = check(self) {
+            return Poll::Ready(found);
+        }
+        if let Some(waker) = waker {
             self.completions.of(queue).readiness.sleepers.add(waker);
         }
-        found.map_or(Poll::Pending, Poll::Ready)
+        Poll::Pending
     }
 
+    #[inline]
     pub(crate) fn poll_completion(
         &mut self,
         queue: WorkQueue,
         waker: Option<&Waker>,
+        wait: Wait,
     ) -> Poll<Result<Dequeued>> {
         self.check_unbound(queue)?;
-        match waker {
-            Some(waker) => self.poll_queue(queue, waker, Wait::Shared).map(Ok),
-            None => match self.done_while_waiting(queue) {
-                Dequeued::NotDone => Poll::Pending,
-                found => Poll::Ready(Ok(found)),
-            },
+        let found = match waker {
+            Some(_) => self.dequeue(queue, Self::arm),
+            None => self.done_while_waiting(queue),
+        };
+        if !matches!(found, Dequeued::NotDone) {
+            return Poll::Ready(Ok(found));
         }
+        if let Some(waker) = waker {
+            self.completions.of(queue).readiness.sleepers.add_as(waker, wait);
+        }
+        Poll::Pending
     }
 
     pub(crate) fn poll_probe(&mut self, waker: Option<&Waker>) -> Poll<Result<Probed>> {
         self.check_unbound(WorkQueue::Recv)?;
-        if self.endpoint.pool.is_some() {
+        if self.endpoint.srq.is_some() {
             let why =
                 "this VI takes its receives from a shared receive queue, which gets each message";
             return Poll::Ready(Err(Error::state(why)));
@@ -75,7 +83,8 @@ impl Vi {
             match vi.connection.link() {
                 _ if !vi.endpoint.recv.is_empty() => Some(Ok(Probed::ReceivePosted)),
                 Some(link) => link.waiting_len().map(Probed::Held).map(Ok),
-                None => (!is_connecting).then(|| Err(vi.explain(Fault::Flushed))),
+                None if is_connecting => None,
+                None => Some(Err(vi.explain(Fault::Flushed))),
             }
         });
         self.completions.awaited.message |= polled.is_pending() && waker.is_some();

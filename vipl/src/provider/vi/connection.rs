@@ -13,7 +13,7 @@ use crate::link::{Closed, End, Link};
 use crate::provider::device::Device;
 use crate::provider::mailbox::Mailbox;
 use crate::provider::reconnect::{PipeSearch, Rendezvous};
-use crate::transport::Failure;
+use crate::transport::{AnyPipe, Failure};
 use crate::via::attributes::{Transport, ViAttributes, ViState};
 use crate::via::error::{Error, Result, warn_once};
 use crate::via::handle::Handle;
@@ -207,6 +207,11 @@ impl Connection {
         self.established().map(|open| &mut open.link)
     }
 
+    #[inline]
+    pub(super) fn pipe(&mut self) -> Option<&mut AnyPipe> {
+        self.link()?.pipe()
+    }
+
     pub(super) fn linger(&mut self) -> Option<&mut Linger> {
         if let Remains::Lingering(_, linger) = self.remains()? { Some(linger) } else { None }
     }
@@ -228,7 +233,7 @@ impl Connection {
         std::mem::replace(self, Self::Idle)
     }
 
-    /// There is no attempt.
+    /// The caller has dealt with any attempt.
     fn take_remains(&mut self) -> Remains {
         match self.take() {
             Self::Connected(open) => Remains::Link(open),
@@ -248,18 +253,18 @@ impl Connection {
             }
             other => return *self = other,
         };
-        let result = result.map(|request::Connection { pipe, transport, peer }| {
-            let span = debug_span!(target: TARGET, "connection", %vi, peer = %peer.address);
-            debug!(target: TARGET, parent: &span, %transport, "connected");
-            let (attributes, remote) = (peer.attributes, Remote { transport, peer, span });
-            *self = Self::Connected(Established {
-                link: Link::new(pipe),
-                remote,
-                search: PipeSearch::Off,
-            });
-            attributes
-        });
-        let _ = attempt.result.set(result);
+        let request::Connection { pipe, transport, peer } = match result {
+            Ok(connection) => connection,
+            Err(error) => {
+                let _ = attempt.result.set(Err(error));
+                return;
+            }
+        };
+        let span = debug_span!(target: TARGET, "connection", %vi, peer = %peer.address);
+        debug!(target: TARGET, parent: &span, %transport, "connected");
+        let _ = attempt.result.set(Ok(peer.attributes));
+        let (link, remote) = (Link::new(pipe), Remote { transport, peer, span });
+        *self = Self::Connected(Established { link, remote, search: PipeSearch::Off });
     }
 
     /// Enters the Error state, unless our own disconnect is about to make the VI idle.
@@ -273,10 +278,12 @@ impl Connection {
         };
     }
 
-    /// Any attempt has been ended.
+    /// The caller has ended any attempt.
     pub(super) fn begin_disconnect(&mut self) {
         if !self.is_disconnecting() {
-            self.remote().inspect(|it| debug!(target: TARGET, parent: &it.span, "disconnecting"));
+            if let Some(remote) = self.remote() {
+                debug!(target: TARGET, parent: &remote.span, "disconnecting");
+            }
             let (reported, remains) = (self.state(), self.take_remains());
             *self = Self::Disconnecting { reported, remains, timeout: DrainTimeout::new() };
         }

@@ -1,36 +1,26 @@
 //! A VI, and what happens when its descriptors finish or its connection changes state.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::completions::{Awaited, Completions, Demand};
-use super::connection::{ConnectResult, Connection, PendingAttempt, Remains, TARGET};
+use super::connection::{ConnectResult, Connection, PendingAttempt, TARGET};
+use super::wakeup::Wakeup;
 use crate::connect::address::Address;
 use crate::connect::id::Id;
 use crate::connect::request::{self, Command};
 use crate::link::End;
-use crate::link::endpoint::{AsyncError, Endpoint};
-use crate::link::linger::{DrainTimeout, Linger};
-use crate::os::driver::Register;
-use crate::os::park::Deadline;
+use crate::link::endpoint::{AsyncError, Endpoint, Faults};
 use crate::provider::cq::Cq;
 use crate::provider::handlers::ErrorReport;
-use crate::provider::mailbox::Task;
+use crate::provider::mailbox::Mailbox;
 use crate::provider::object::{Object, Owner, object};
-use crate::provider::policy::arming::Arming;
-use crate::provider::policy::batching::Batching;
 use crate::provider::policy::cq_activity::CqActivity;
 use crate::provider::policy::loss_report::LossReport;
 use crate::provider::process::check_awake;
-use crate::transport::Failure;
 use crate::via::attributes::{Transport, ViAttributes, ViState, WorkQueue};
-use crate::via::error::{Error, ErrorCode, Result, warn_once};
+use crate::via::error::{Error, ErrorCode, Result};
 use crate::via::handle::Handle;
-use crate::via::status::Operation;
 use crate::via::tables::slots::Locked;
-
-/// How long the receives of a VI whose peer has disconnected stay posted, on a CQ that is still busy.
-/// Programs in the style of MPI die on a flushed receive while they finish a last barrier.
-const FLUSH_DELAY: Duration = Duration::from_secs(1);
 
 /// Aligned, so that two threads on two VIs share no cache line.
 #[repr(align(128))]
@@ -38,18 +28,12 @@ pub(crate) struct Vi {
     pub(crate) handle: Handle,
     pub(crate) owner: Owner,
     pub(crate) endpoint: Endpoint,
-    /// Only this folder changes its state.
+    /// Only this directory changes its state.
     pub(crate) connection: Connection,
     pub(crate) completions: Completions,
-    pub(super) arming: Arming,
-    pub(super) batching: Batching,
+    pub(super) wakeup: Wakeup,
+    /// How many polls in a row have found nothing.
     pub(super) empty_polls: u32,
-    /// Set if its tasks' executor has an I/O driver to wake them.
-    pub(crate) register_with_driver: Option<Register>,
-    /// Set while such a task arms it. Whoever else arms it needs the progress thread.
-    pub(super) keeps_driver: bool,
-    /// When the progress thread's timer for this VI fires.
-    pub(crate) timer: Deadline,
     /// When the state last changed, and why the last connection ended, until the next attempt.
     pub(crate) since: Instant,
     pub(crate) end: Option<End>,
@@ -106,12 +90,8 @@ impl Vi {
             endpoint,
             connection: Connection::Idle,
             completions: Completions::new(cqs),
-            arming: Arming::default(),
-            batching: Batching::default(),
+            wakeup: Wakeup::default(),
             empty_polls: 0,
-            register_with_driver: None,
-            keeps_driver: false,
-            timer: None,
             since: Instant::now(),
             end: None,
             last_peer: None,
@@ -132,12 +112,8 @@ impl Vi {
         }
     }
 
-    /// Has the progress thread visit it at each tick, for as long as things happen.
-    #[inline]
-    pub(super) fn watch(&mut self) {
-        if self.arming.watch() {
-            self.owner.context.device.mailbox.send(Task::Watch(self.handle));
-        }
+    pub(super) fn mailbox(&self) -> &Mailbox {
+        &self.owner.context.device.mailbox
     }
 
     /// Makes known what the link has finished or raised, and acts if it is ending.
@@ -179,9 +155,9 @@ impl Vi {
         match self.endpoint.queue(queue).take_completions() {
             0 => {}
             count if self.completions.of(queue).cq.is_null() => {
-                // With nothing more to come, those who get none must hear that the queue is empty.
+                // After the last completion every sleeper is woken, so that the rest find the queue empty.
                 let is_last =
-                    self.endpoint.queue(queue).unfinished() == 0 && self.endpoint.pool.is_none();
+                    self.endpoint.queue(queue).unfinished() == 0 && self.endpoint.srq.is_none();
                 self.completions.raise(queue, if is_last { usize::MAX } else { count })
             }
             count => self.publish_to_cq(queue, count),
@@ -196,16 +172,17 @@ impl Vi {
             cq.push((self.handle, queue), count, Self::is_live);
             cq.readiness.raise_for(count, &mut self.completions.woken);
         }
-        if self.connection.link().is_some()
-            && std::mem::replace(self.completions.activity(handle), CqActivity::BUSY)
-                == CqActivity::Quiet
-        {
-            cq.activate(self.handle, Self::is_live);
+        if self.connection.link().is_some() {
+            let activity = self.completions.activity(handle);
+            if *activity == CqActivity::Quiet {
+                cq.activate(self.handle, Self::is_live);
+            }
+            *activity = CqActivity::BUSY;
         }
     }
 
     #[cold]
-    fn publish_errors(&mut self) {
+    pub(super) fn publish_errors(&mut self) {
         let (context, vi) = (&self.owner.context, self.handle);
         for AsyncError { code, operation, descriptor } in self.endpoint.errors.drain(..) {
             self.endpoint.counters.errors += u64::from(code != ErrorCode::ConnectionLost);
@@ -214,7 +191,7 @@ impl Vi {
     }
 
     /// Takes a step of the connection, and tells all who depend on the state.
-    fn transition(&mut self, step: impl FnOnce(&mut Connection)) {
+    pub(super) fn transition(&mut self, step: impl FnOnce(&mut Connection)) {
         let from = self.connection.state();
         step(&mut self.connection);
         let to = self.connection.state();
@@ -223,8 +200,8 @@ impl Vi {
             self.since = Instant::now();
         }
         self.completions.wake_all();
-        if self.endpoint.pool.is_some() {
-            // No flush tells an event loop that its queue will now stay empty.
+        if self.endpoint.srq.is_some() {
+            // Such a VI may have no receive to flush, so nothing else would wake an event loop.
             self.completions.raise(WorkQueue::Recv, usize::MAX);
         }
         let change =
@@ -239,24 +216,25 @@ impl Vi {
 impl Vi {
     pub(crate) fn check_idle(&self) -> Result<()> {
         check_awake()?;
-        match (&self.connection, self.connection.state()) {
-            (Connection::Idle, _) => Ok(()),
-            (_, state) => {
-                Err(Error::state(format!("the VI's state is {state:?}; disconnect it first")))
-            }
+        if let Connection::Idle = self.connection {
+            return Ok(());
         }
+        let state = self.connection.state();
+        Err(Error::state(format!("the VI's state is {state:?}; disconnect it first")))
     }
 
     /// The VI is idle.
     pub(crate) fn begin_attempt(&mut self, id: Id, command: Command) -> ConnectResult {
-        // Any later, it would seem to be about the new connection.
+        // If it were reported later, the loss would seem to be that of the new connection.
         self.report_delayed_loss();
         let result = ConnectResult::default();
         let attempt = PendingAttempt { id, result: result.clone() };
         self.transition(|connection| *connection = Connection::Connecting(attempt));
-        (self.peer_request, self.end, self.endpoint.faults) = Default::default();
+        self.peer_request = None;
+        self.end = None;
         self.last_peer = None;
-        self.owner.context.device.mailbox.command(command);
+        self.endpoint.faults = Faults::default();
+        self.mailbox().command(command);
         result
     }
 
@@ -280,164 +258,25 @@ impl Vi {
         self.connection.established().is_some_and(|open| open.search.id() == Some(id))
     }
 
+    /// Its search for a new pipe has ended.
+    pub(crate) fn on_reconnected(&mut self, result: Result<request::Connection>) {
+        if let Some(open) = self.connection.established() {
+            open.on_reconnected(&mut self.endpoint, result);
+        }
+        self.after_outcome();
+    }
+
+    /// An attempt has ended, and the VI may have a new pipe.
+    pub(crate) fn after_outcome(&mut self) {
+        self.arm();
+        self.publish();
+        self.reconnect();
+    }
+
     pub(crate) fn cancel_attempt(&mut self, why: Error) {
         if let Some(id) = self.connection.attempt().map(|attempt| attempt.id) {
-            self.owner.context.device.mailbox.command(Command::Cancel(id));
+            self.mailbox().command(Command::Cancel(id));
             self.end_attempt(id, Err(why));
         }
-    }
-}
-
-/// Ending.
-impl Vi {
-    /// The program has posted something that could not even be queued.
-    #[cold]
-    pub(super) fn fail(&mut self) {
-        match self.connection.link() {
-            Some(link) => link.stop(&mut self.endpoint, End::BrokenHere),
-            None => {
-                self.transition(Connection::fail);
-                self.flush_if_failed();
-            }
-        }
-        self.publish();
-    }
-
-    #[cold]
-    fn on_link_ending(&mut self) {
-        let Some(link) = self.connection.link() else { return };
-        // An orderly end comes after the messages that were pushed out before it. A loss does not
-        // wait for them.
-        let end = link.end().or(link.peer_end().filter(|&end| end != End::Closed));
-        if self.end.is_none() && link.peer_end().is_some() {
-            self.end = link.peer_end();
-            self.completions.wake_all();
-        }
-        if link.is_revoking() {
-            self.watch();
-        }
-        if let (Some(end), Connection::Connected(_)) = (end, &self.connection) {
-            self.on_connection_lost(end);
-        }
-        let timeout = match self.connection {
-            Connection::Disconnecting { timeout, .. } => timeout,
-            _ => DrainTimeout::new(),
-        };
-        let (endpoint, device) = (&mut self.endpoint, &self.owner.context.device);
-        if self.connection.remains().is_some_and(|it| it.close_link(endpoint, device, timeout)) {
-            self.end = self.end.or(end);
-            self.flush_if_failed();
-            self.completions.wake_all();
-            self.watch();
-        }
-    }
-
-    fn on_connection_lost(&mut self, end: End) {
-        self.transition(Connection::fail);
-        self.end = self.end.or(Some(end));
-        self.watch();
-        let (now, is_lenient) = (Instant::now(), !self.endpoint.is_strict());
-        let is_cq_busy = || self.completions.cqs().filter_map(Cq::find).any(|cq| cq.connected != 0);
-        if let (End::Closed, Connection::Error { flush_at, .. }) = (end, &mut self.connection) {
-            *flush_at = (is_lenient && is_cq_busy()).then(|| now + FLUSH_DELAY);
-        }
-        let has_left = matches!(end, End::Closed | End::Lost(Failure::HungUp));
-        if let Some(remote) = self.connection.remote() {
-            let (vi, peer, _span) = (self.handle, &remote.peer.address, remote.span.enter());
-            match has_left {
-                true => {
-                    tracing::info!(target: TARGET, "VI {vi}: the connection to {peer} is over: {end}")
-                }
-                false => warn_once!(target: TARGET, "the connection to {peer} is lost: {end}"),
-            }
-        }
-        if end == End::Lost(Failure::Device) {
-            self.endpoint.raise(ErrorCode::Catastrophic, Operation::Send, None);
-        }
-        // Even with no message here: one may just have been dequeued, or be on another VI.
-        if has_left && is_lenient {
-            self.loss_report = Some(LossReport::new(now));
-        } else {
-            self.report_loss();
-        }
-    }
-
-    /// Whether the program has still to take some message that has arrived.
-    pub(super) fn has_messages(&mut self) -> bool {
-        self.endpoint.recv.holds_success()
-            || self.connection.link().is_some_and(|link| link.awaits_receive())
-    }
-
-    pub(super) fn report_loss(&mut self) {
-        self.endpoint.raise(ErrorCode::ConnectionLost, Operation::Send, None);
-    }
-
-    /// Reports at once a loss whose report was being held back.
-    pub(crate) fn report_delayed_loss(&mut self) {
-        if self.loss_report.take().is_some() {
-            self.report_loss();
-            self.publish_errors();
-        }
-    }
-
-    /// Flushes what the Error state does not keep posted.
-    pub(super) fn flush_if_failed(&mut self) {
-        let keeps_receives = match self.connection {
-            Connection::Error { remains: Remains::Link(_), .. } => return,
-            Connection::Error { flush_at, .. } => flush_at.is_some(),
-            Connection::FailedWhileConnecting(_) => false,
-            _ => return,
-        };
-        self.endpoint.flush(WorkQueue::Send);
-        if !keeps_receives {
-            self.endpoint.flush(WorkQueue::Recv);
-        }
-    }
-
-    /// Takes the next steps of a disconnect: push out the sends, wait for the peer's direct copy,
-    /// tell the peer, and flush the rest.
-    pub(super) fn advance_disconnect(&mut self) {
-        let Connection::Disconnecting { remains, timeout, .. } = &mut self.connection else {
-            return;
-        };
-        if let Remains::Link(open) = remains {
-            open.reconnect(&self.endpoint, &self.owner.context.device.mailbox);
-            // While we are suspended there is no pipe to wait for, and the sends go in a farewell.
-            if open.can_send()
-                && open.link.has_output(&self.endpoint)
-                && !timeout.has_expired(open.link.output_mark(&self.endpoint))
-            {
-                return;
-            }
-            open.link.stop(&mut self.endpoint, End::Disconnected);
-            self.on_link_ending();
-        }
-        if let Some(Remains::Nothing | Remains::Closed(_)) = self.connection.remains() {
-            if let Some(remote) = self.connection.remote() {
-                self.last_peer = Some(remote.peer.address.clone());
-            }
-            self.transition(|connection| *connection = Connection::Idle);
-            self.peer_request = None;
-            self.endpoint.flush(WorkQueue::Send);
-            self.endpoint.flush(WorkQueue::Recv);
-        }
-        self.publish();
-    }
-
-    /// A disconnect that pushes nothing out.
-    pub(crate) fn abort(&mut self) {
-        self.connection.abort();
-        self.advance_disconnect();
-        if self.connection.is_disconnecting() {
-            self.watch();
-        }
-    }
-
-    /// Ends everything without touching any descriptor, and gives what is left to tell the peer.
-    pub(crate) fn abandon(&mut self) -> Option<Linger> {
-        let mut linger = self.connection.abandon(&self.endpoint, &self.owner.context.device);
-        linger.take_if(Linger::advance);
-        self.endpoint.pins.release_all();
-        linger
     }
 }

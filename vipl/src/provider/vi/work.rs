@@ -1,11 +1,9 @@
 //! Posting descriptors on a VI, and taking them back.
 
-use std::task::{Poll, Waker};
-
 use super::connection::Connection;
 use super::state::Vi;
 use crate::link::{Polled, admit, admit_atomic};
-use crate::os::park::Wait;
+
 use crate::provider::policy::batching::SENDS_PER_POLL;
 use crate::provider::policy::spin::ends_turn;
 use crate::transport::Flush;
@@ -19,7 +17,7 @@ use crate::via::region::MemHandle;
 use crate::via::status::{Operation, Status};
 use crate::via::tables::pins::TRUSTED;
 
-// A queue's room doubles, so one that has room is below its limit.
+// The inline path checks only for room. A queue grows by doubling, so that also keeps it within its limit.
 const _: () = assert!(MAX_QUEUE_DEPTH.is_power_of_two());
 
 /// What a look at the head of a work queue found.
@@ -31,6 +29,10 @@ pub enum Dequeued {
     Empty,
     /// The head had finished, well or not, and has left the queue.
     Done(DescriptorAddress, Status),
+}
+
+pub(crate) fn queue_is_full() -> Error {
+    Error::resource(format!("the queue already holds {MAX_QUEUE_DEPTH} descriptors"))
 }
 
 /// Posting.
@@ -50,10 +52,10 @@ impl Vi {
                     && self.completions.of(queue).is_quiet()
                     && !self.is_due_to_poll()
             }
-            WorkQueue::Recv => self.endpoint.pool.is_none(),
+            WorkQueue::Recv => self.endpoint.srq.is_none(),
         };
-        // With earlier sends still to dequeue it is a stream, and an unarmed VI is soon served.
-        let is_stream = !self.endpoint.send.is_empty() && self.arming.is_polled();
+        // A program with earlier sends still to dequeue is streaming, so waking the peer can wait.
+        let is_stream = !self.endpoint.send.is_empty() && self.wakeup.is_polled();
         let flush = if is_stream { Flush::Deferred } else { Flush::Now };
         let is_posted = is_plain
             && admit(&mut self.endpoint.pins, address, region, queue, Path::Inline)
@@ -83,29 +85,38 @@ impl Vi {
             return open.link.post_inline(&mut self.endpoint, admitted, flush, path);
         }
         let can_queue = !open.link.awaits_receive() && self.endpoint.recv.has_room();
-        can_queue.then(|| self.endpoint.recv.push_in_room(admitted.0)).is_some()
+        if can_queue {
+            self.endpoint.recv.push_in_room(admitted.0);
+        }
+        can_queue
     }
 
+    /// With `is_atomic`, the descriptor must name an atomic. If it does not, or its word is misaligned,
+    /// that is an error and changes nothing.
     #[inline(always)]
     pub(crate) fn post(
         &mut self,
         queue: WorkQueue,
         address: DescriptorAddress,
         region: u64,
+        is_atomic: bool,
     ) -> Result<()> {
-        if queue == WorkQueue::Recv && self.endpoint.pool.is_some() {
-            return Err(Error::state(
-                "this VI takes its receives from a shared receive queue; post them there",
-            ));
+        if queue == WorkQueue::Recv && self.endpoint.srq.is_some() {
+            let why = "this VI takes its receives from a shared receive queue; post them there";
+            return Err(Error::state(why));
         }
         if self.endpoint.queue(queue).len() == MAX_QUEUE_DEPTH {
             return self.refuse(queue, address, region, ErrorCode::ViOverrun);
         }
         self.endpoint.queue(queue).make_room().map_err(Error::memory)?;
-        let Some(admitted) = admit(&mut self.endpoint.pins, address, region, queue, Path::General)
+        let Some(mut admitted) =
+            admit(&mut self.endpoint.pins, address, region, queue, Path::General)
         else {
             return self.refuse(queue, address, region, ErrorCode::PostDescriptor);
         };
+        if is_atomic {
+            admitted.0.operation = admit_atomic(admitted.0, admitted.1)?;
+        }
         let polls = queue == WorkQueue::Send && self.is_due_to_poll();
         if self.try_post(queue, admitted, Flush::Now, Path::General) {
             self.publish_queue(queue);
@@ -120,33 +131,6 @@ impl Vi {
             (WorkQueue::Recv, Some(link)) if link.awaits_receive() => self.deliver_waiting(),
             (WorkQueue::Recv, Some(_)) => {}
             (_, None) => self.post_unconnected(),
-        }
-        Ok(())
-    }
-
-    /// Like `post`. A refusal that only an atomic can meet is an error, and changes nothing.
-    pub(crate) fn post_atomic(&mut self, address: DescriptorAddress, region: u64) -> Result<()> {
-        let queue = WorkQueue::Send;
-        if self.endpoint.send.len() == MAX_QUEUE_DEPTH {
-            return self.refuse(queue, address, region, ErrorCode::ViOverrun);
-        }
-        self.endpoint.send.make_room().map_err(Error::memory)?;
-        let Some((posted, descriptor)) =
-            admit(&mut self.endpoint.pins, address, region, queue, Path::General)
-        else {
-            return self.refuse(queue, address, region, ErrorCode::PostDescriptor);
-        };
-        let posted = Posted { operation: admit_atomic(posted, descriptor)?, ..posted };
-        let is_linked = self.connection.link().is_some();
-        if self.try_post(queue, (posted, descriptor), Flush::Now, Path::General) {
-            self.publish_queue(queue);
-            return Ok(());
-        }
-        self.endpoint.send.push_in_room(posted);
-        if is_linked {
-            self.push()
-        } else {
-            self.post_unconnected()
         }
         Ok(())
     }
@@ -168,9 +152,7 @@ impl Vi {
         code: ErrorCode,
     ) -> Result<()> {
         if region == TRUSTED {
-            return Err(Error::resource(format!(
-                "the queue already holds {MAX_QUEUE_DEPTH} descriptors"
-            )));
+            return Err(queue_is_full());
         }
         if code == ErrorCode::PostDescriptor {
             self.endpoint.pins.report_misplaced(address, region as MemHandle);
@@ -216,7 +198,7 @@ impl Vi {
 
     /// `look` does the work, if the head has not finished yet.
     #[inline(always)]
-    fn dequeue(&mut self, queue: WorkQueue, look: impl FnOnce(&mut Self)) -> Dequeued {
+    pub(super) fn dequeue(&mut self, queue: WorkQueue, look: impl FnOnce(&mut Self)) -> Dequeued {
         if !self.endpoint.queue(queue).has_finished() {
             look(self);
         }
@@ -225,7 +207,7 @@ impl Vi {
         }
         self.completions.of(queue).readiness.lower();
         let may_draw = queue == WorkQueue::Recv
-            && self.endpoint.pool.is_some()
+            && self.endpoint.srq.is_some()
             && self.connection.link().is_some();
         if self.endpoint.queue(queue).is_empty() && !may_draw {
             Dequeued::Empty
@@ -256,34 +238,16 @@ impl Vi {
     #[inline]
     pub(crate) fn done_while_waiting(&mut self, queue: WorkQueue) -> Dequeued {
         if !self.endpoint.queue(queue).has_finished() {
-            self.arming.on_wait();
+            self.wakeup.on_wait();
         }
         self.done_inline(queue, Path::General).unwrap_or_else(|| self.done_general(queue))
     }
 
-    /// Dequeues, or arms and has `waker` called when there may be something.
-    pub(crate) fn poll_queue(
-        &mut self,
-        queue: WorkQueue,
-        waker: &Waker,
-        wait: Wait,
-    ) -> Poll<Dequeued> {
-        match self.dequeue(queue, Self::arm) {
-            Dequeued::NotDone => {
-                self.completions.of(queue).readiness.sleepers.add_as(waker, wait);
-                Poll::Pending
-            }
-            found => Poll::Ready(found),
-        }
-    }
-
     #[inline]
     pub(crate) fn check_unbound(&mut self, queue: WorkQueue) -> Result<()> {
-        match self.completions.of(queue).cq.is_null() {
-            true => Ok(()),
-            false => {
-                Err(Error::resource("this work queue is bound to a completion queue; wait on that"))
-            }
+        if self.completions.of(queue).cq.is_null() {
+            return Ok(());
         }
+        Err(Error::resource("this work queue is bound to a completion queue; wait on that"))
     }
 }

@@ -33,7 +33,7 @@ use self::ring::{Corrupt, Reader, SHORT, Writer};
 use super::direct::{Direct, DirectAccess, Grant, Opcode, PublishedGrants, Transfer};
 use super::pipe::{
     CallerWakeup, Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags, SelectiveWakeup,
-    WaitSource, WaitWord,
+    Sleeper, WaitSource, WaitWord,
 };
 use super::record::Found;
 use crate::os::fork::Fd;
@@ -211,6 +211,10 @@ impl ShmPipe {
 impl Pipe for ShmPipe {
     fn record_limit(&self) -> usize {
         RECORD_LIMIT
+    }
+
+    fn is_cheap_to_poll(&self) -> bool {
+        true
     }
 
     #[inline(always)]
@@ -455,9 +459,11 @@ impl SelectiveWakeup for ShmPipe {
 }
 
 impl CallerWakeup for ShmPipe {
-    fn lend(&mut self) -> Option<WaitSource> {
-        let is_free = self.caller == 0 && futex::can_sleep_on_shared_word();
-        let value = is_free.then(|| self.doorbell.add_caller()).flatten()?;
+    fn lend(&mut self, sleeper: Sleeper<'_>) -> Option<WaitSource> {
+        if self.caller != 0 || sleeper.has_several_pipes || !futex::can_sleep_on_shared_word() {
+            return None;
+        }
+        let value = self.doorbell.add_caller()?;
         self.caller = CALLER;
         let Channel { memory, side, .. } = &self.channel;
         Some(WaitSource::Word(WaitWord { memory: memory.clone(), offset: side.doorbell(), value }))

@@ -83,6 +83,10 @@ impl Pipe for VerbsPipe {
         SMALL - PREFIX
     }
 
+    fn is_cheap_to_poll(&self) -> bool {
+        false
+    }
+
     fn reserve(&mut self, len: usize) -> Option<Span> {
         self.reserved = self.room(PREFIX + len, PREFIX + len)?;
         Some(self.reserved.skip(PREFIX).take(len))

@@ -95,10 +95,12 @@ impl Pins {
 
     #[cold]
     fn recall(&mut self, handle: MemHandle) -> bool {
-        self.find(handle).map(|pin| self.recent[handle as usize % RECENT] = pin).is_some()
+        let Some(pin) = self.find(handle) else { return false };
+        self.recent[handle as usize % RECENT] = pin;
+        true
     }
 
-    /// Whether this VI may touch `span` through that region. Nothing is needed to touch nothing.
+    /// Whether this VI may touch `span` through that region. An empty span needs no region.
     #[inline(always)]
     pub(crate) fn covers(&mut self, handle: MemHandle, span: Span, path: Path) -> bool {
         span.len == 0 || self.get(handle, path).is_some_and(|pin| pin.span.contains(span))
@@ -185,6 +187,8 @@ impl Pins {
     }
 
     pub(crate) fn release_all(&mut self) {
-        self.handles().into_iter().for_each(|handle| self.release(handle));
+        for handle in self.handles() {
+            self.release(handle);
+        }
     }
 }

@@ -25,7 +25,7 @@ struct Slot<T> {
 type Chunk<T> = Box<[CachePadded<Slot<T>>; CHUNK]>;
 
 pub(crate) struct Slots<T> {
-    /// Most processes need no more than this, which is one load nearer. It stands for chunk 0.
+    /// Chunk 0, which is all that most processes need. Keeping it apart saves a load in each lookup.
     first: Chunk<T>,
     chunks: Box<[OnceLock<Chunk<T>>; CHUNKS]>,
     indices: Lock<slab::Slab<()>>,
@@ -67,7 +67,10 @@ impl<T> Slots<T> {
     /// Stores the object that `make` builds around its new handle, unless every slot is taken.
     pub(crate) fn insert(&self, make: impl FnOnce(Handle) -> T) -> Option<Handle> {
         let mut indices = self.indices.lock();
-        let index = (indices.len() < SLOTS).then(|| indices.insert(()))?;
+        if indices.len() == SLOTS {
+            return None;
+        }
+        let index = indices.insert(());
         let slot = self.first.get(index).unwrap_or_else(|| {
             &self.chunks[index / CHUNK].get_or_init(|| on_heap(free))[index % CHUNK]
         });

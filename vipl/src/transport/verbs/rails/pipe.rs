@@ -162,6 +162,10 @@ impl Pipe for RailsPipe {
         LONGEST - PREFIX
     }
 
+    fn is_cheap_to_poll(&self) -> bool {
+        false
+    }
+
     fn reserve(&mut self, len: usize) -> Option<Span> {
         if !self.stripe.notices.is_empty() {
             self.write_notices()?;

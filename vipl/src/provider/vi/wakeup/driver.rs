@@ -6,22 +6,38 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::state::Vi;
 use crate::os::driver::{Driver, Watching};
+use crate::provider::vi::state::Vi;
+use crate::transport::AnyPipe;
 use crate::via::attributes::Access;
 
 impl Vi {
+    #[cfg(feature = "tokio")]
+    pub(crate) fn use_driver(&mut self, register: crate::os::driver::Register) {
+        self.wakeup.driver = Some(register);
+    }
+
+    /// Has the poller hear of the pipe again, if a driver did in its place.
+    pub(super) fn reclaim_events(&mut self) {
+        if self.wakeup.driver.is_some()
+            && let Some(socket) = self.connection.pipe().and_then(AnyPipe::socket)
+        {
+            socket.reclaim();
+        }
+    }
+
     /// The driver that can wake `waker`, if there is one. It wakes one task, and only for input.
     pub(crate) fn driver_for(&mut self, waker: &Waker) -> Option<Arc<dyn Driver>> {
-        let register = self.register_with_driver?;
+        let register = self.wakeup.driver?;
         self.completions.forget_sleeper(waker);
         // The peer's RDMA should not have to wait for a tick while no task is waiting.
         if self.endpoint.attributes.access != Access::NONE
             || !self.completions.queues.iter().all(|queue| queue.is_quiet())
+            || !self.connection.link()?.interest().is_empty()
         {
             return None;
         }
-        self.connection.link().filter(|link| link.interest().is_empty())?.socket()?.driver(register)
+        self.connection.pipe()?.socket()?.driver(register)
     }
 
     /// Runs `poll`, which arms and may add a sleeper, with the pipe's events left to `driver`.
@@ -32,19 +48,19 @@ impl Vi {
         poll: impl FnOnce(&mut Self) -> T,
     ) -> T {
         let is_alone = !self.completions.has_audience();
-        if let Some(link) = self.connection.link() {
+        if let Some(pipe) = self.connection.pipe() {
             if watching != Watching::Quiet {
-                link.on_event();
+                pipe.on_event();
             }
-            self.keeps_driver = is_alone
+            self.wakeup.keeps_driver = is_alone
                 && watching != Watching::Unable
-                && link.socket().is_some_and(|socket| socket.delegate(driver));
+                && pipe.socket().is_some_and(|socket| socket.delegate(driver));
         }
-        if self.keeps_driver {
+        if self.wakeup.keeps_driver {
             self.watch();
         }
         let polled = poll(self);
-        self.keeps_driver = false;
+        self.wakeup.keeps_driver = false;
         polled
     }
 }
