@@ -11,11 +11,10 @@ suite! {
         two_hundred_connections_fit_the_default_limit,
         so_they_do_without_shared_receive_queues,
         a_hundred_vis_share_a_few_domains_and_queues,
-        ordinary_memory_needs_no_cpu_at_the_target,
-        static_memory_needs_no_cpu_at_the_target,
+        zero_copy_needs_no_cpu_at_the_target,
+        nor_does_its_static_memory,
         allocated_memory_needs_no_cpu_at_the_target,
         allocated_memory_needs_none_even_if_the_source_is_staged,
-        zero_copy_needs_no_cpu_at_the_target_nor_userfaultfd,
         rdma_needs_no_cpu_after_a_message_has_been_received,
         a_large_send_is_not_copied,
     ]
@@ -35,6 +34,7 @@ fn registers_nothing_once_used(kind: fn(&Nic, usize) -> Segment) {
 }
 
 fn no_message_registers_memory() {
+    zero_copy();
     registers_nothing_once_used(Nic::target);
 }
 
@@ -43,11 +43,11 @@ fn no_message_registers_allocated_memory() {
 }
 
 fn no_message_registers_memory_that_is_staged() {
-    forbid_userfaultfd(REFUSED);
     registers_nothing_once_used(Nic::target);
 }
 
 fn a_region_is_pinned_once_and_unpinned_with_its_deregistration() {
+    zero_copy();
     const REGION: usize = 16 * MIB;
     both(RECEPTION, |end| {
         let vis = [(); 16].map(|()| end.join(end.nic.vi(RECEPTION)));
@@ -91,6 +91,7 @@ fn so_they_do_without_shared_receive_queues() {
 }
 
 fn a_hundred_vis_share_a_few_domains_and_queues() {
+    zero_copy();
     both(DELIVERY, |end| {
         let (cq, attributes) = (end.cq(), end.vi_attributes(DELIVERY));
         let vis = [(); 100].map(|()| end.join(end.vi_with(attributes, [cq; 2])));
@@ -130,12 +131,14 @@ fn with_a_stopped_target(kind: fn(&Nic, usize) -> Segment) {
     );
 }
 
-fn ordinary_memory_needs_no_cpu_at_the_target() {
+fn zero_copy_needs_no_cpu_at_the_target() {
+    zero_copy();
     limit_locked_memory(8 * MIB);
     with_a_stopped_target(Nic::target);
 }
 
-fn static_memory_needs_no_cpu_at_the_target() {
+fn nor_does_its_static_memory() {
+    zero_copy();
     static mut DATA: [u8; MIB] = [1; MIB];
     with_a_stopped_target(|nic, len| {
         nic.register(
@@ -148,22 +151,17 @@ fn static_memory_needs_no_cpu_at_the_target() {
 }
 
 fn allocated_memory_needs_no_cpu_at_the_target() {
+    zero_copy();
     with_a_stopped_target(Nic::allocated);
 }
 
 fn allocated_memory_needs_none_even_if_the_source_is_staged() {
-    forbid_userfaultfd(REFUSED);
     with_a_stopped_target(Nic::allocated);
-}
-
-fn zero_copy_needs_no_cpu_at_the_target_nor_userfaultfd() {
-    set("VIPL_ZERO_COPY", "1");
-    forbid_userfaultfd(REFUSED);
-    with_a_stopped_target(Nic::target);
 }
 
 /// Below Reliable Reception, nothing else would acknowledge the message.
 fn rdma_needs_no_cpu_after_a_message_has_been_received() {
+    zero_copy();
     connected(
         DELIVERY,
         |end| {
@@ -188,6 +186,7 @@ fn rdma_needs_no_cpu_after_a_message_has_been_received() {
 
 /// The device has its own way to pinned pages, where the processor would fault.
 fn a_large_send_is_not_copied() {
+    zero_copy();
     both(RECEPTION, |end| {
         let (head, body, inbox) =
             (end.memory(4 * KIB), end.memory(196 * KIB), end.memory(200 * KIB));

@@ -55,7 +55,7 @@ static const struct family {
 
 /* tests/guest/rig.rs has the same fields. The last three are of the latest connection. */
 struct {
-    _Atomic long reg_mr, alloc_pd, create_cq, create_qp, service_level, traffic_class, gid_index;
+    _Atomic long reg_mr, alloc_pd, create_cq, create_qp, timely_fork_init, service_level, traffic_class, gid_index;
 } fakehw_counts;
 
 static const struct family *family = families;
@@ -191,6 +191,12 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 enum ibv_fork_status ibv_is_fork_initialized(void)
 {
     return number_in("FAKEHW_OLD_KERNEL") ? IBV_FORK_DISABLED : REAL(ibv_is_fork_initialized)();
+}
+
+int ibv_fork_init(void)
+{
+    fakehw_counts.timely_fork_init += !fakehw_counts.alloc_pd && !fakehw_counts.create_cq;
+    return REAL(ibv_fork_init)();
 }
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device)

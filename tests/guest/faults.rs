@@ -13,6 +13,7 @@ suite! {
         a_sleeping_vi_is_woken_beside_one_that_is_polled,
         connections_that_end_in_mid_message_leave_the_shared_buffers_working,
         closing_leaves_no_verbs_object_and_no_thread,
+        closing_spares_files_that_have_taken_the_numbers_of_its_fds,
         a_device_is_deleted_under_traffic,
         rust_is_told_that_the_link_was_lost,
         rust_is_told_that_the_device_failed,
@@ -32,7 +33,10 @@ fn traffic_survives_packet_loss() {
         let retries =
             || counter("rxe0", "completer_retry_err") + counter("rxe1", "completer_retry_err");
         let before = retries();
-        both(RECEPTION, |end| exercise(end, Nic::target, &[8, 5000, 40 * KIB, 200 * KIB, 8]));
+        both(RECEPTION, |end| {
+            exercise(end, Nic::target, &[8, 40 * KIB]);
+            exercise(end, Nic::allocated, &[8, 5000, 200 * KIB, 8]);
+        });
         assert!(retries() > before, "no packet was sent again");
     });
 }
@@ -173,7 +177,7 @@ fn closing_leaves_no_verbs_object_and_no_thread() {
     between("rxe1", "rxe0");
     let before = shell("rdma resource");
     both(DELIVERY, |end| {
-        exercise(end, Nic::target, &[8, 100 * KIB]);
+        exercise(end, Nic::allocated, &[8, 100 * KIB]);
         assert_ne!(shell("rdma resource"), before);
         end.meet();
         ok!(VipCloseNic(end.handle));
@@ -181,6 +185,32 @@ fn closing_leaves_no_verbs_object_and_no_thread() {
         assert_eq!((shell("rdma resource"), pinned_bytes()), (before.clone(), 0));
         until("the threads to end", || vipl_tests::threads() == 1);
     });
+}
+
+/// The program closes every fd, as a daemon does, and then fills the table with files of its own.
+fn closing_spares_files_that_have_taken_the_numbers_of_its_fds() {
+    const LAST: i32 = 1000;
+    let nic = Nic::open();
+    let vis = [(); 2].map(|()| nic.vi(DELIVERY));
+    let own = nic.here("own");
+    for vi in vis {
+        ok!(VipConnectPeerRequest(vi.0, own.input(), own.input(), PATIENCE));
+    }
+    for vi in vis {
+        ok!(VipConnectPeerWait(vi.0, &mut Default::default()));
+    }
+    assert_eq!(call!(libc::syscall(libc::SYS_close_range, 3, LAST, 0)), 0);
+    for fd in 3..=LAST {
+        assert_eq!(call!(libc::memfd_create(c"own".as_ptr(), 0)), fd);
+    }
+    call!(VipCloseNic(nic.handle));
+    for fd in 3..=LAST {
+        assert_eq!(
+            call!(libc::lseek(fd, 0, libc::SEEK_END)),
+            0,
+            "fd {fd} was closed or written to"
+        );
+    }
 }
 
 fn a_device_is_deleted_under_traffic() {

@@ -17,6 +17,7 @@ suite! {
 
 fn withdrawn_by(withdraw: fn(&End, Segment)) {
     set("FAKEHW", "bnxt_re");
+    zero_copy();
     connected(
         RECEPTION,
         |end| withdraw_under_writes(end, true, drop),
@@ -61,6 +62,7 @@ fn nothing_lands_after_a_vi_changes_its_tag() {
 /// The receiver disconnects as soon as it sees the first bytes of a large send.
 fn nothing_lands_in_a_flushed_receive() {
     const LEN: usize = 8 * MIB;
+    zero_copy();
     connected(
         RECEPTION,
         |end| {
@@ -85,6 +87,7 @@ fn nothing_lands_in_a_flushed_receive() {
 
 /// The initiator is told that its queue pair leads nowhere, and so does not find out by retrying.
 fn reads_go_on_at_once_when_writes_are_withdrawn() {
+    zero_copy();
     connected(
         RECEPTION,
         |end| {

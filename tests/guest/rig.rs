@@ -52,6 +52,7 @@ pub struct Counts {
     pub alloc_pd: i64,
     pub create_cq: i64,
     pub create_qp: i64,
+    pub timely_fork_init: i64,
     pub service_level: i64,
     pub traffic_class: i64,
     pub gid_index: i64,
@@ -71,21 +72,10 @@ pub fn limit_locked_memory(bytes: usize) {
     assert_eq!(call!(libc::syscall(libc::SYS_capset, &header, &none)), 0);
 }
 
-/// Has a seccomp filter answer `userfaultfd` with `action`, as the profiles of containers do.
-pub fn forbid_userfaultfd(action: u32) {
-    let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, libc::SYS_userfaultfd as u32, 1),
-        step(libc::BPF_RET, action, 0),
-        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    assert_eq!(call!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)), 0);
-    assert_eq!(call!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program)), 0);
+/// Lets the NIC touch the test's ordinary memory.
+pub fn zero_copy() {
+    set("VIPL_ZERO_COPY", "1");
 }
-
-pub const REFUSED: u32 = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
 
 /// Runs `work` at both ends of a connection.
 pub fn both(level: u16, work: impl Fn(&End)) {

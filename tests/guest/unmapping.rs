@@ -1,4 +1,5 @@
-//! Programs replace the pages under a live registration. Data must then go by address.
+//! Programs replace the pages under a live registration. Data must then go by address, so such
+//! memory is never pinned.
 
 use std::os::fd::AsRawFd;
 
@@ -13,14 +14,15 @@ suite! {
         memory_is_discarded,
         the_heap_shrinks_and_grows,
         realloc_moves_a_block,
-        free_trims_the_heap_under_the_allocators_lock,
+        free_trims_the_heap,
         a_shared_file_is_never_pinned,
         a_system_v_segment_is_never_pinned,
-        an_overlapping_region_stays_watched,
+        an_overlapping_region_goes_by_address,
         a_fork_leaves_the_pages_with_the_parent,
         an_old_kernel_pins_nothing_that_a_fork_could_take,
-        a_sandbox_that_refuses_userfaultfd_stages,
-        a_sandbox_that_kills_for_userfaultfd_stages,
+        an_old_kernel_hides_the_queues_from_a_child,
+        a_sparse_region_stays_untouched,
+        a_static_array_is_a_target,
         writes_to_other_memory_land_once_meanwhile,
     ]
 }
@@ -60,19 +62,19 @@ fn at(address: *mut libc::c_void) -> Segment {
 }
 
 fn memory_is_unmapped_and_mapped_again() {
-    follows(Expected::Pinned, anonymous, 3, Segment::remap);
+    follows(Expected::Staged, anonymous, 3, Segment::remap);
 }
 
 fn memory_is_mapped_over() {
-    follows(Expected::Pinned, anonymous, 3, |memory| map_at(memory, libc::MAP_FIXED));
+    follows(Expected::Staged, anonymous, 3, |memory| map_at(memory, libc::MAP_FIXED));
 }
 
 fn one_page_is_replaced() {
-    follows(Expected::Pinned, anonymous, 2, |memory| memory.part(LEN - 2 * PAGE, PAGE).remap());
+    follows(Expected::Staged, anonymous, 2, |memory| memory.part(LEN - 2 * PAGE, PAGE).remap());
 }
 
 fn memory_is_moved() {
-    follows(Expected::Pinned, anonymous, 2, |memory| {
+    follows(Expected::Staged, anonymous, 2, |memory| {
         let (to, flags) = (anonymous().pointer(), libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
         assert_eq!(call!(libc::mremap(memory.pointer(), LEN, LEN, flags, to)), to);
         map_at(memory, libc::MAP_FIXED_NOREPLACE);
@@ -80,7 +82,7 @@ fn memory_is_moved() {
 }
 
 fn memory_is_discarded() {
-    follows(Expected::Pinned, anonymous, 3, |memory| {
+    follows(Expected::Staged, anonymous, 3, |memory| {
         assert_eq!(call!(libc::madvise(memory.pointer(), LEN, libc::MADV_DONTNEED)), 0);
     });
 }
@@ -95,7 +97,7 @@ fn the_heap_shrinks_and_grows() {
         }
         at(call!(libc::sbrk(LEN as isize)))
     };
-    follows(Expected::Pinned, make, 2, |memory| {
+    follows(Expected::Staged, make, 2, |memory| {
         call!(libc::sbrk(-(LEN as isize)));
         assert_eq!(call!(libc::sbrk(LEN as isize)), memory.pointer());
     });
@@ -105,7 +107,7 @@ fn the_heap_shrinks_and_grows() {
 fn realloc_moves_a_block() {
     call!(libc::mallopt(libc::M_MMAP_THRESHOLD, PART as i32));
     follows(
-        Expected::Pinned,
+        Expected::Staged,
         || at(call!(libc::malloc(LEN))),
         1,
         |memory| {
@@ -118,9 +120,7 @@ fn realloc_moves_a_block() {
     );
 }
 
-/// With one arena, whoever allocates before reading the event waits for the thread that caused it.
-fn free_trims_the_heap_under_the_allocators_lock() {
-    call!(libc::mallopt(libc::M_ARENA_MAX, 1));
+fn free_trims_the_heap() {
     call!(libc::mallopt(libc::M_MMAP_THRESHOLD, 16 * MIB as i32));
     both(RECEPTION, |end| {
         for round in 0..4 {
@@ -133,7 +133,6 @@ fn free_trims_the_heap_under_the_allocators_lock() {
     });
 }
 
-/// Nothing reports that a file has been truncated.
 fn a_shared_file_is_never_pinned() {
     let file = std::cell::OnceCell::new();
     let make = || {
@@ -147,7 +146,6 @@ fn a_shared_file_is_never_pinned() {
     });
 }
 
-/// Nor that a segment has been detached.
 fn a_system_v_segment_is_never_pinned() {
     let attach = |address: *mut libc::c_void| {
         let id = call!(libc::shmget(libc::IPC_PRIVATE, LEN, 0o600));
@@ -166,7 +164,7 @@ fn a_system_v_segment_is_never_pinned() {
     );
 }
 
-fn an_overlapping_region_stays_watched() {
+fn an_overlapping_region_goes_by_address() {
     both(RECEPTION, |end| {
         let first = end.target(LEN);
         let buffers = [first, end.register(first, end.ptag, true, true)]
@@ -188,27 +186,42 @@ fn fork_an_idle_child(_: Segment) {
 }
 
 fn a_fork_leaves_the_pages_with_the_parent() {
+    zero_copy();
     follows(Expected::Pinned, anonymous, 1, fork_an_idle_child);
 }
 
 fn an_old_kernel_pins_nothing_that_a_fork_could_take() {
     set("FAKEHW_OLD_KERNEL", "1");
-    set("VIPL_ZERO_COPY", "1");
+    zero_copy();
     follows(Expected::Staged, anonymous, 1, fork_an_idle_child);
 }
 
-fn a_sandbox_that_refuses_userfaultfd_stages() {
-    forbid_userfaultfd(REFUSED);
-    follows(Expected::Staged, anonymous, 2, Segment::remap);
+/// mlx5 keeps its queues in the heap, and libibverbs hides them only after `ibv_fork_init`.
+fn an_old_kernel_hides_the_queues_from_a_child() {
+    set("FAKEHW_OLD_KERNEL", "1");
+    both(DELIVERY, |_| assert_eq!((counts().timely_fork_init, counts().create_qp), (1, 1)));
 }
 
-fn a_sandbox_that_kills_for_userfaultfd_stages() {
-    forbid_userfaultfd(libc::SECCOMP_RET_KILL_PROCESS);
-    follows(Expected::Staged, anonymous, 1, Segment::remap);
+fn a_sparse_region_stays_untouched() {
+    const REGION: usize = 400 * MIB;
+    both(RECEPTION, |end| {
+        let region = end.target(REGION).tell(end.peer);
+        end.sent(end.write(Segment::hear(end.peer), &[end.memory(8).fill(1)]), WRITTEN);
+        end.meet();
+        region.part(0, 8).assert_holds(1);
+        let mut pages = vec![0u8; REGION / PAGE];
+        assert_eq!(call!(libc::mincore(region.pointer(), REGION, pages.as_mut_ptr())), 0);
+        // The one write may have touched a huge page.
+        assert!(pages.iter().filter(|&page| page & 1 == 1).count() * PAGE <= 2 * MIB);
+    });
 }
 
-/// Each unmapping stops the target's queue pair under a stream of writes. The target clears each
-/// word that it sees, so one that is lost or repeated shows.
+fn a_static_array_is_a_target() {
+    static mut ZEROS: [u8; LEN] = [0; LEN];
+    follows(Expected::Staged, || at((&raw mut ZEROS).cast()), 0, |_| ());
+}
+
+/// The target clears each word that it sees, so one that is lost or repeated shows.
 fn writes_to_other_memory_land_once_meanwhile() {
     const WORDS: usize = 400;
     connected(

@@ -24,7 +24,7 @@ pub const CHECKS: &[Check] = &[
         exercise(end, Nic::allocated, &SIZES)
     }),
     check("The last word of a write lands last", DELIVERY, the_last_word_lands_last),
-    check("RDMA into ordinary memory of a stopped target", RECEPTION, the_target_is_stopped),
+    check("RDMA into a stopped target", RECEPTION, the_target_is_stopped),
     check("Memory is replaced under a live registration", RECEPTION, memory_is_replaced),
     check("Nothing lands after a deregistration", RECEPTION, |end, is_client| {
         withdraw_under_writes(end, is_client, |target| end.deregister(target))
@@ -82,7 +82,7 @@ fn reap(end: &End, queue: Queue) {
 
 fn the_last_word_lands_last(end: &End, is_client: bool) {
     const LEN: usize = 20 * KIB;
-    let (target, source) = (end.target(LEN).tell(end.peer), end.memory(LEN));
+    let (target, source) = (end.allocated(LEN).tell(end.peer), end.allocated(LEN));
     let (write, mut round) =
         (end.rdma(VIP_CONTROL_OP_RDMAWRITE, Segment::hear(end.peer), &[source]), 0u64);
     let volley = || {
@@ -106,7 +106,7 @@ fn the_last_word_lands_last(end: &End, is_client: bool) {
 }
 
 fn the_target_is_stopped(end: &End, is_client: bool) {
-    let target = end.target(MIB).tell(end.peer);
+    let target = end.allocated(MIB).tell(end.peer);
     let remote = Segment::hear(end.peer);
     if is_client {
         end.sent(end.read(remote, &[end.memory(8)]), READ);
@@ -163,7 +163,7 @@ fn latency(end: &End, is_client: bool) {
 
 /// With no kind of RDMA, it is of sends.
 fn stream(end: &End, is_client: bool, rdma: Option<u16>, len: usize) {
-    let (memory, count) = (end.target(len).tell(end.peer), (8 * MIB / len).min(1000));
+    let (memory, count) = (end.allocated(len).tell(end.peer), (8 * MIB / len).min(1000));
     let remote = Segment::hear(end.peer);
     let work = |_| {
         rdma.map_or_else(|| end.descriptor(0, &[memory]), |kind| end.rdma(kind, remote, &[memory]))

@@ -18,18 +18,6 @@ pub(crate) fn locked_memory() -> usize {
     soft(Resource::Memlock).map_or(usize::MAX, |limit| limit as usize)
 }
 
-#[cfg(feature = "verbs")]
-pub(super) fn page_size() -> usize {
-    // SAFETY: it touches no memory.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-#[cfg(feature = "verbs")]
-pub(crate) fn physical_memory() -> usize {
-    // SAFETY: it touches no memory.
-    (unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize).saturating_mul(page_size())
-}
-
 /// Making a file longer than the limit raises SIGXFSZ, even if the file is only in memory.
 pub(super) fn check_file_size(len: usize) -> io::Result<()> {
     match soft(Resource::Fsize) {

@@ -10,10 +10,6 @@ mod guest;
 pub(crate) mod interfaces;
 pub(crate) mod limits;
 pub(crate) mod mapping;
-#[cfg(feature = "verbs")]
-mod maps;
-#[cfg(feature = "verbs")]
-pub(crate) mod memory_monitor;
 pub(crate) mod mptcp;
 pub(crate) mod netlink;
 pub(crate) mod park;
@@ -26,8 +22,6 @@ pub(crate) mod removal;
 pub(crate) mod socket;
 pub(crate) mod span;
 pub(crate) mod sync;
-#[cfg(feature = "verbs")]
-mod userfault;
 pub(crate) mod wiped;
 
 use std::io;

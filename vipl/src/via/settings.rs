@@ -87,7 +87,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "VIPL_ZERO_COPY",
         default: "0",
-        help: "on verbs, promise that no registered memory is unmapped, so that any can be pinned",
+        help: "on verbs, 1 spares the copies, if the program always deregisters memory before it frees it",
         parse: |settings, value| switch(value).map(|on| settings.verbs.zero_copy = on),
     },
     Setting {

@@ -109,12 +109,6 @@ fn mark(fd: RawFd, owned: bool) {
     }
 }
 
-/// Has a forked child close `fd`, which another library owns, or no longer do so.
-#[cfg(feature = "verbs")]
-pub(crate) fn close_in_child(fd: RawFd, close: bool) {
-    without_fork(|| mark(fd, close));
-}
-
 /// Runs a call with which another library opens descriptors, while 0 to 2 are not free.
 #[cfg(feature = "verbs")]
 pub(crate) fn above_standard_descriptors<T>(open: impl FnOnce() -> T) -> T {
@@ -228,6 +222,44 @@ impl Fd {
                 word.store(0, Relaxed);
             }
         }
+    }
+}
+
+/// An fd that another library opened and will close. Until then it is treated like one of ours.
+#[cfg(feature = "verbs")]
+pub(crate) struct ForeignFd(std::mem::ManuallyDrop<Fd>);
+
+#[cfg(feature = "verbs")]
+impl ForeignFd {
+    /// Moves the file up to our fds, makes it non-blocking, and writes its new number to `field`.
+    ///
+    /// # Safety
+    /// `field` holds an open fd, and the other library keeps that number nowhere else.
+    pub(crate) unsafe fn adopt(field: &mut RawFd) -> io::Result<Self> {
+        use std::os::fd::FromRawFd;
+        // SAFETY: as the caller promises. If this fails, the other library closes -1.
+        let take = || io::Result::Ok(unsafe { OwnedFd::from_raw_fd(std::mem::replace(field, -1)) });
+        let fd = Fd::open(take)?;
+        rustix::io::ioctl_fionbio(&fd, true)?;
+        *field = fd.as_raw_fd();
+        Ok(Self(std::mem::ManuallyDrop::new(fd)))
+    }
+
+    /// The other library is about to close it, so a forked child no longer does.
+    pub(crate) fn hand_back(&self) {
+        if self.is_ours() {
+            without_fork(|| mark(self.fd, false));
+        }
+    }
+}
+
+#[cfg(feature = "verbs")]
+impl std::ops::Deref for ForeignFd {
+    type Target = Fd;
+
+    #[inline]
+    fn deref(&self) -> &Fd {
+        &self.0
     }
 }
 

@@ -2,18 +2,17 @@
 //! direct transfer, for all the VIs with the same protection.
 //!
 //! A registration pins pages, and not addresses, and programs unmap and replace memory under a live
-//! region. So one is made only where the pages are known to stay, or the kernel says when they go.
-//! Only a VI with a pin on the region holds it, so it is gone by the time that the pins are.
+//! region. So one is made only where the pages are known to stay. Only a VI with a pin on the
+//! region holds the registration, so it is gone by the time that the pins are.
 
 use std::hash::Hash;
 use std::io;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
 use super::buffers::Budget;
 use super::sys::{Context, ForkSafety, Mr, Pd, Rights, explain};
-use crate::os::memory_monitor::{MemoryMonitor, Watch};
 use crate::os::span::Span;
 use crate::os::sync::Lock;
 use crate::transport::direct::Protection;
@@ -21,38 +20,23 @@ use crate::via::attributes::Access;
 use crate::via::error::warn_once;
 use crate::via::region::{self, Backing, MemHandle};
 
-/// What it takes for the device to be given a region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Treatment {
-    Pin,
-    PinAndWatch,
-    Stage(&'static str),
-}
-
+/// Which of the program's memory may be pinned.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Policy {
     pub(super) zero_copy: bool,
     pub(super) fork: ForkSafety,
-    /// Registering has never touched a range, so programs register more than they could back.
-    pub(super) longest_region: usize,
 }
 
 impl Policy {
-    fn treatment(self, backing: &Backing, len: usize) -> Treatment {
-        let stays = self.zero_copy || !matches!(backing, Backing::Unknown);
+    fn reason_to_stage(self, backing: &Backing) -> Option<&'static str> {
         match (backing, self.fork) {
             // A fork leaves a shared mapping as it is.
-            (Backing::File(_), _) => Treatment::Pin,
-            (_, ForkSafety::Unsafe) => {
-                Treatment::Stage("a fork would take its pages on this kernel")
+            (Backing::File(_), _) => None,
+            (Backing::Unknown, _) if !self.zero_copy => Some("VIPL_ZERO_COPY is not set"),
+            (_, ForkSafety::CopiedByKernel | ForkSafety::HiddenForProgram) => None,
+            (_, ForkSafety::HiddenForUs | ForkSafety::Unsafe) => {
+                Some("this kernel does not keep pinned pages through a fork")
             }
-            _ if stays => Treatment::Pin,
-            // Deregistering would then change whatever had come to be at that address.
-            (_, ForkSafety::NotInherited) => Treatment::Stage("ibv_fork_init is in force"),
-            _ if len > self.longest_region => {
-                Treatment::Stage("it is over a quarter of all memory")
-            }
-            _ => Treatment::PinAndWatch,
         }
     }
 }
@@ -60,13 +44,6 @@ impl Policy {
 pub(super) struct Registration {
     pub(super) mr: Mr,
     pub(super) rights: Rights,
-    pub(super) watch: Option<Watch>,
-}
-
-impl Registration {
-    pub(super) fn is_intact(&self) -> bool {
-        self.watch.as_ref().is_none_or(Watch::is_intact)
-    }
 }
 
 /// Values that live as long as somebody uses them.
@@ -78,14 +55,9 @@ impl<K: Hash + Eq, V> WeakMap<K, V> {
     }
 
     /// The lock is held while a value is made, so that no two threads make the same.
-    fn get_or_make<E>(
-        &self,
-        key: K,
-        is_good: impl FnOnce(&V) -> bool,
-        make: impl FnOnce() -> Result<V, E>,
-    ) -> Result<Arc<V>, E> {
+    fn get_or_make(&self, key: K, make: impl FnOnce() -> io::Result<V>) -> io::Result<Arc<V>> {
         let mut map = self.0.lock();
-        if let Some(value) = map.get(&key).and_then(Weak::upgrade).filter(|value| is_good(value)) {
+        if let Some(value) = map.get(&key).and_then(Weak::upgrade) {
             return Ok(value);
         }
         if map.len() == map.capacity() {
@@ -97,8 +69,8 @@ impl<K: Hash + Eq, V> WeakMap<K, V> {
     }
 }
 
-/// A key works on every queue pair of its protection domain, and some devices ignore a queue pair's
-/// own rights. So VIs share a domain only if both their tags and their enable bits are the same.
+/// An rkey works on every QP of its protection domain, and some devices ignore a QP's own rights.
+/// So VIs share a domain only if both their tags and their enable bits are the same.
 struct Domain {
     pd: Arc<Pd>,
     registrations: WeakMap<(MemHandle, u8), Registration>,
@@ -109,82 +81,33 @@ pub(super) struct Domains {
     context: Arc<Context>,
     pub(super) budget: Arc<Budget>,
     policy: Policy,
-    /// Kept, so that its thread does not come and go with each region.
-    monitor: OnceLock<Option<Arc<MemoryMonitor>>>,
     domains: WeakMap<Protection, Domain>,
-}
-
-/// Why a region has no registration.
-enum Refusal {
-    ForNow,
-    ForGood,
 }
 
 impl Domains {
     pub(super) fn new(context: &Arc<Context>, budget: &Arc<Budget>, policy: Policy) -> Arc<Self> {
         let (context, budget) = (context.clone(), budget.clone());
-        Arc::new(Self {
-            context,
-            budget,
-            policy,
-            monitor: OnceLock::new(),
-            domains: WeakMap::new(),
-        })
-    }
-
-    fn watch(&self, span: Span) -> Result<Watch, Refusal> {
-        let monitor = self.monitor.get_or_init(|| {
-            let report = |error: &io::Error| {
-                tracing::info!("ordinary memory is staged, as userfaultfd cannot be used: {error}");
-            };
-            MemoryMonitor::get().inspect_err(report).ok()
-        });
-        monitor.as_ref().ok_or(Refusal::ForGood)?.watch(span).map_err(|error| match error.kind() {
-            io::ErrorKind::WouldBlock => Refusal::ForNow,
-            _ => staged(span, &format!("it cannot be watched: {error}")),
-        })
-    }
-
-    fn register(
-        &self,
-        pd: &Arc<Pd>,
-        span: Span,
-        backing: &Backing,
-        access: Access,
-    ) -> Result<Registration, Refusal> {
-        // The watch comes first, so that no change can slip in between.
-        let watch = match self.policy.treatment(backing, span.len) {
-            Treatment::Pin => None,
-            Treatment::PinAndWatch => Some(self.watch(span)?),
-            Treatment::Stage(why) => return Err(staged(span, why)),
-        };
-        let mut rights = Rights::LOCAL_WRITE;
-        rights.set(Rights::REMOTE_WRITE, access.allows(Access::WRITE));
-        rights.set(Rights::REMOTE_READ, access.allows(Access::READ));
-        // SAFETY: the registration is dropped before the last pin on the region is.
-        let pin = |rights| unsafe { Mr::new(pd, span, rights) }.map(|mr| (mr, rights));
-        let is_fault = |error: &io::Error| error.raw_os_error() == Some(libc::EFAULT);
-        let pinned = pin(rights).or_else(|error| match watch {
-            // It may be constant. Watched memory could be made writable and get new pages unheard.
-            None if is_fault(&error) => pin(rights & Rights::REMOTE_READ),
-            _ => Err(error),
-        });
-        let (mr, rights) = pinned.map_err(|error| {
-            if !is_fault(&error) {
-                warn_once!(
-                    "{}",
-                    explain("data is copied, as the RDMA device cannot pin it", &error)
-                );
-            }
-            staged(span, &format!("it cannot be pinned: {error}"))
-        })?;
-        Ok(Registration { mr, rights, watch })
+        Arc::new(Self { context, budget, policy, domains: WeakMap::new() })
     }
 }
 
-fn staged(span: Span, why: &str) -> Refusal {
-    tracing::debug!("the region at {:#x} is staged, as {why}", span.address);
-    Refusal::ForGood
+fn register(pd: &Arc<Pd>, span: Span, access: Access) -> io::Result<Registration> {
+    let mut rights = Rights::LOCAL_WRITE;
+    rights.set(Rights::REMOTE_WRITE, access.allows(Access::WRITE));
+    rights.set(Rights::REMOTE_READ, access.allows(Access::READ));
+    // SAFETY: the registration is dropped before the last pin on the region is.
+    let pin = |rights| unsafe { Mr::new(pd, span, rights) }.map(|mr| Registration { mr, rights });
+    match pin(rights) {
+        // The memory may be constant.
+        Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {
+            pin(rights & Rights::REMOTE_READ)
+        }
+        Err(error) => {
+            warn_once!("{}", explain("data is copied, as the RDMA device cannot pin it", &error));
+            Err(error)
+        }
+        pinned => pinned,
+    }
 }
 
 /// One connection's view of the registrations. Only a miss takes a lock.
@@ -207,57 +130,45 @@ impl Cache {
     }
 
     fn domain(&mut self) -> io::Result<Arc<Domain>> {
+        if let Some(domain) = &self.domain {
+            return Ok(domain.clone());
+        }
         let protection = self.protection.ok_or(io::ErrorKind::NotConnected)?;
         let Domains { domains, context, .. } = &*self.domains;
-        let make = || Pd::new(context).map(|pd| Domain { pd, registrations: WeakMap::new() });
-        let domain = self
-            .domain
-            .take()
-            .map_or_else(|| domains.get_or_make(protection, |_| true, make), Ok)?;
-        Ok(self.domain.insert(domain).clone())
+        let make = || Ok(Domain { pd: Pd::new(context)?, registrations: WeakMap::new() });
+        Ok(self.domain.insert(domains.get_or_make(protection, make)?).clone())
     }
 
     pub(super) fn pd(&mut self) -> io::Result<Arc<Pd>> {
         Ok(self.domain()?.pd.clone())
     }
 
-    /// The registration of the pages that a region has now, if it allows `needed`. The VI has a pin
-    /// on the region.
+    /// The registration of a region, if it allows `needed`. The VI has a pin on the region.
     pub(super) fn get(&mut self, handle: MemHandle, needed: Rights) -> Option<Arc<Registration>> {
-        let registration = match self.held.get(&handle) {
-            Some(None) => return None,
-            Some(Some(registration)) if registration.is_intact() => registration.clone(),
-            Some(Some(_)) => {
-                self.drop_lost();
-                self.find(handle)?
-            }
-            None => self.find(handle)?,
-        };
-        registration.rights.contains(needed).then_some(registration)
+        if !self.held.contains_key(&handle) {
+            let found = self.find(handle);
+            self.held.insert(handle, found);
+        }
+        self.held[&handle].clone().filter(|registration| registration.rights.contains(needed))
     }
 
     #[cold]
     fn find(&mut self, handle: MemHandle) -> Option<Arc<Registration>> {
-        let (domain, protection) = (self.domain().ok()?, self.protection?);
+        let protection = self.protection?;
         let (span, backing, access) = region::with(handle, |region| {
             let access = region.access_for(protection.nic, protection.ptag)?;
             Some((region.span, region.backing.clone(), access.shared_with(protection.access)))
         })??;
-        let register = || self.domains.register(&domain.pd, span, &backing, access);
-        let key = (handle, access.bits());
-        let found = match domain.registrations.get_or_make(key, Registration::is_intact, register) {
-            Ok(registration) => Some(registration),
-            Err(Refusal::ForNow) => return None,
-            Err(Refusal::ForGood) => None,
+        let found = match self.domains.policy.reason_to_stage(&backing) {
+            Some(why) => Err(io::Error::other(why)),
+            None => self.domain().and_then(|domain| {
+                let make = || register(&domain.pd, span, access);
+                domain.registrations.get_or_make((handle, access.bits()), make)
+            }),
         };
-        self.held.insert(handle, found.clone());
-        found
-    }
-
-    /// Unpins the pages that the program has let go of.
-    pub(super) fn drop_lost(&mut self) {
-        let is_lost = |held: &Arc<Registration>| held.watch.as_ref().is_some_and(Watch::is_lost);
-        self.held.retain(|_, held| !held.as_ref().is_some_and(is_lost));
+        let log =
+            |why: &io::Error| tracing::debug!("the region at {:#x} is staged: {why}", span.address);
+        found.inspect_err(log).ok()
     }
 
     pub(super) fn has(&self, handle: MemHandle) -> bool {
@@ -274,27 +185,23 @@ impl Cache {
 
 #[cfg(test)]
 mod tests {
-    use super::ForkSafety::{CopiedByKernel, NotInherited, Unsafe};
+    use super::ForkSafety::{CopiedByKernel, HiddenForProgram, HiddenForUs};
     use super::*;
 
-    fn treatment(backing: Backing, zero_copy: bool, fork: ForkSafety, len: usize) -> Treatment {
-        Policy { zero_copy, fork, longest_region: 1 << 30 }.treatment(&backing, len)
+    fn is_pinned(backing: Backing, zero_copy: bool, fork: ForkSafety) -> bool {
+        Policy { zero_copy, fork }.reason_to_stage(&backing).is_none()
     }
 
     #[test]
-    fn ordinary_memory_is_watched_unless_the_program_vouches_for_it() {
-        assert_eq!(treatment(Backing::Unknown, false, CopiedByKernel, 1), Treatment::PinAndWatch);
-        assert_eq!(treatment(Backing::Unknown, true, CopiedByKernel, 1 << 40), Treatment::Pin);
-        assert_eq!(treatment(Backing::Stable, false, NotInherited, 1 << 40), Treatment::Pin);
+    fn ordinary_memory_is_staged_unless_the_program_vouches_for_it() {
+        assert!(!is_pinned(Backing::Unknown, false, CopiedByKernel));
+        assert!(is_pinned(Backing::Unknown, true, CopiedByKernel));
+        assert!(is_pinned(Backing::Stable, false, CopiedByKernel));
     }
 
     #[test]
-    fn what_a_fork_or_its_size_would_break_is_staged() {
-        let cases = [
-            treatment(Backing::Stable, true, Unsafe, 1),
-            treatment(Backing::Unknown, false, NotInherited, 1),
-            treatment(Backing::Unknown, false, CopiedByKernel, 1 << 40),
-        ];
-        assert!(cases.iter().all(|case| matches!(case, Treatment::Stage(_))), "{cases:?}");
+    fn a_child_lacks_none_of_the_programs_pages_unless_the_program_has_asked_for_that() {
+        assert!(!is_pinned(Backing::Stable, true, HiddenForUs));
+        assert!(is_pinned(Backing::Stable, false, HiddenForProgram));
     }
 }

@@ -63,11 +63,7 @@ impl OpenDevice {
         zero_copy: bool,
     ) -> io::Result<Self> {
         let context = Arc::new(Context::open(name)?);
-        let policy = Policy {
-            zero_copy,
-            fork: fork_safety(),
-            longest_region: limits::physical_memory() / 4,
-        };
+        let policy = Policy { zero_copy, fork: fork_safety() };
         let domains = Domains::new(&context, &Budget::new(limits::locked_memory()), policy);
         let flag = Arc::new(Flag::private()?);
         let removal = Removal::of(context.file())

@@ -105,10 +105,6 @@ impl Rail {
         if self.device.has_failed() {
             self.messages.failure = Some(Failure::Device);
         }
-        if self.target.is_stopped() {
-            self.close_target();
-            self.cache.drop_lost();
-        }
     }
 
     /// Whether the port has been found down since the last call.

@@ -9,7 +9,6 @@ use super::selection::{Selection, read_ports};
 use super::sys::{
     Capacity, CompletionChannel, Context, Cq, ForkSafety, Pd, QueuePair, explain, fork_safety,
 };
-use crate::os::memory_monitor::MemoryMonitor;
 use crate::os::{interfaces, limits};
 use crate::via::settings::{Settings, VerbsSettings};
 
@@ -49,15 +48,19 @@ pub(crate) fn survey(settings: VerbsSettings) -> Result<String, String> {
         return Err(obstacles.join("; "));
     }
     let staging = match fork_safety() {
-        ForkSafety::Unsafe => Some("this kernel does not keep pinned pages through a fork".into()),
+        ForkSafety::HiddenForUs => Some(
+            "only memory from VipxAllocMem is used directly, as this kernel or libibverbs does not \
+             keep pinned pages through a fork; set RDMAV_FORK_SAFE=1 if no forked child uses \
+             registered memory",
+        ),
         _ if settings.zero_copy => None,
-        ForkSafety::NotInherited => Some("RDMAV_FORK_SAFE is set".into()),
-        ForkSafety::CopiedByKernel => {
-            MemoryMonitor::get().err().map(|error| format!("userfaultfd cannot be used: {error}"))
-        }
+        _ => Some(
+            "a C program's ordinary memory is copied; set VIPL_ZERO_COPY=1 if the program always \
+             deregisters memory before it frees it",
+        ),
     };
     let notes = obstacles.into_iter().map(|why| format!("not used: {why}"));
-    let notes = notes.chain(staging.map(|why| format!("ordinary memory is copied, as {why}")));
+    let notes = notes.chain(staging.map(String::from));
     Ok([usable.join(", ")].into_iter().chain(notes).collect::<Vec<_>>().join("; "))
 }
 

@@ -2,48 +2,17 @@
 //! question, and again whenever the peer has had to make a new one of its own.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
 
 use super::address::PairName;
 use super::cache::{Cache, Registration};
 use super::sys::{Capacity, Path, QueuePair, Rights, Segment};
-use super::worker::{Inbox, Member, RoutedQueuePair, Serial};
-use crate::os::memory_monitor::{Listener, Subscription};
+use super::worker::{Member, RoutedQueuePair, Serial};
 use crate::transport::direct::{Grant, RemoteKey};
 use crate::via::attributes::Access;
 use crate::via::region::MemHandle;
 
-/// What the memory monitor can reach of a target.
-struct Responder {
-    queue_pair: RoutedQueuePair,
-    is_stopped: AtomicBool,
-    inbox: Arc<Inbox>,
-}
-
-impl Responder {
-    /// A refusal tells the peer exactly which transfers have happened, where silence does not.
-    fn stop(&self) {
-        if !self.is_stopped.swap(true, SeqCst) {
-            self.queue_pair.refuse_rdma();
-            self.queue_pair.stop();
-        }
-    }
-}
-
-/// The program may tell the peer to write as soon as it runs again, and that must not go to the old
-/// pages. Deregistering would free memory, which is not allowed here, so the queue pair stops.
-impl Listener for Responder {
-    fn before_unmap(&self) {
-        self.stop();
-        self.inbox.alert();
-    }
-}
-
 struct Open {
-    /// Set once the peer has a key to watched memory. First, so that `responder` is the last owner.
-    subscription: Option<Subscription>,
-    responder: Arc<Responder>,
+    queue_pair: RoutedQueuePair,
     name: PairName,
     /// The buffer of the next receive, while it is posted here.
     receive: Option<(MemHandle, Arc<Registration>)>,
@@ -65,11 +34,11 @@ pub(super) struct Target {
 
 impl Target {
     pub(super) fn serial(&self) -> Option<Serial> {
-        self.open().map(|open| open.responder.queue_pair.serial)
+        self.open().map(|open| open.queue_pair.serial)
     }
 
     pub(super) fn queue_pair(&self) -> Option<Arc<QueuePair>> {
-        self.open().map(|open| open.responder.queue_pair.queue_pair.clone())
+        self.open().map(|open| open.queue_pair.queue_pair.clone())
     }
 
     fn open(&self) -> Option<&Open> {
@@ -92,11 +61,11 @@ impl Target {
             true => (grant.access, open.post_receive(grant, registration).map(|()| 0)),
             false => (
                 grant.access.shared_with(access_of(registration.rights)),
-                open.key_of(&registration),
+                Some(registration.mr.remote_key),
             ),
         };
         // Even a denial names the queue pair, as the peer's is of no use with another.
-        let queue_pair = open.responder.queue_pair.number.into();
+        let queue_pair = open.queue_pair.number.into();
         Some(remote_key.map_or(RemoteKey { queue_pair, ..RemoteKey::default() }, |key| RemoteKey {
             address: (grant.span.address as u64).into(),
             len: (grant.span.len as u64).into(),
@@ -123,10 +92,7 @@ impl Target {
             let queue_pair = member.queue_pair(&cache.pd().ok()?, None, wanted).ok()?;
             let rights = Rights::REMOTE_WRITE | Rights::REMOTE_READ;
             queue_pair.connect(&name.path(path), name.queue_pair(), rights).ok()?;
-            let responder =
-                Responder { queue_pair, is_stopped: false.into(), inbox: member.inbox.clone() };
-            let responder = Arc::new(responder);
-            self.state = State::Open(Open { subscription: None, responder, name, receive: None });
+            self.state = State::Open(Open { queue_pair, name, receive: None });
         }
         if let State::Open(open) = &mut self.state { Some(open) } else { None }
     }
@@ -144,14 +110,11 @@ impl Target {
         posted.is_some_and(|(posted, _)| region.is_none_or(|region| region == *posted))
     }
 
-    pub(super) fn is_stopped(&self) -> bool {
-        self.open().is_some_and(|open| open.responder.is_stopped.load(SeqCst))
-    }
-
     /// When this returns, the peer can reach nothing through it. Gives its name, if it was open.
     pub(super) fn close(&mut self) -> Option<PairName> {
-        let &Open { name, ref responder, .. } = self.open()?;
-        responder.stop();
+        let &Open { name, ref queue_pair, .. } = self.open()?;
+        queue_pair.refuse_rdma();
+        queue_pair.stop();
         self.state = State::Closed(name);
         Some(name)
     }
@@ -163,18 +126,9 @@ impl Open {
         let into =
             self.receive.is_none().then(|| Segment::new(grant.span, registration.mr.local_key))?;
         // SAFETY: the queue pair is closed if the grant is revoked before the receive has ended.
-        unsafe { self.responder.queue_pair.post_receive(0, into) }.ok()?;
+        unsafe { self.queue_pair.post_receive(0, into) }.ok()?;
         self.receive = Some((grant.region, registration));
         Some(())
-    }
-
-    fn key_of(&mut self, registration: &Registration) -> Option<u32> {
-        if let (Some(watch), None) = (&registration.watch, &self.subscription) {
-            self.subscription = Some(watch.subscribe(self.responder.clone()));
-            // An event before the subscription has not stopped us.
-            watch.is_intact().then_some(())?;
-        }
-        Some(registration.mr.remote_key)
     }
 }
 

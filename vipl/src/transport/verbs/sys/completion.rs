@@ -7,9 +7,8 @@ use std::{io, ptr};
 use rdma_sys::*;
 
 use super::context::Context;
-use super::library::{ForeignFd, Owned, api};
-use crate::os::caller::uncancelled;
-use crate::os::fork::above_standard_descriptors;
+use super::library::{Owned, api};
+use crate::os::fork::{ForeignFd, above_standard_descriptors};
 use crate::os::socket::would_block;
 
 pub(crate) const POLL_BATCH: usize = 16;
@@ -45,14 +44,13 @@ pub(crate) struct CompletionChannel {
 impl CompletionChannel {
     pub(crate) fn new(context: &Arc<Context>) -> io::Result<Arc<Self>> {
         // SAFETY: the context is live, and the result keeps it.
-        unsafe {
-            let made = above_standard_descriptors(|| {
-                (api().ibv_create_comp_channel)(context.context.raw())
-            });
-            let channel = Owned::new(made, api().ibv_destroy_comp_channel)?;
-            let events = ForeignFd::new((*channel.raw()).fd);
-            Ok(Arc::new(Self { events, channel, context: context.clone() }))
-        }
+        let create = || unsafe { (api().ibv_create_comp_channel)(context.context.raw()) };
+        let commands = &context.context.commands;
+        let channel =
+            above_standard_descriptors(|| commands.create(create, api().ibv_destroy_comp_channel))?;
+        // SAFETY: libibverbs reads the number from this field at each use.
+        let events = unsafe { ForeignFd::adopt(&mut (*channel.raw()).fd) }?;
+        Ok(Arc::new(Self { events, channel, context: context.clone() }))
     }
 
     /// The number of a CQ that has reported. An error means that the device has failed.
@@ -70,9 +68,17 @@ impl CompletionChannel {
     }
 }
 
+impl Drop for CompletionChannel {
+    fn drop(&mut self) {
+        // If the program has closed the fd, this keeps libibverbs from closing its number.
+        self.events.check();
+        self.events.hand_back();
+    }
+}
+
 impl AsFd for CompletionChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.events.borrow()
+        self.events.as_fd()
     }
 }
 
@@ -91,13 +97,11 @@ impl Cq {
         let (context, number) =
             (channel.context.context.raw(), ptr::without_provenance_mut(number));
         // SAFETY: the context and the channel are live, and the result keeps them.
-        let made = unsafe {
+        let create = || unsafe {
             (api().ibv_create_cq)(context, entries as i32, number, channel.channel.raw(), 0)
         };
-        Ok(Arc::new(Self {
-            cq: Owned::new(made, api().ibv_destroy_cq)?,
-            _channel: channel.clone(),
-        }))
+        let cq = channel.channel.commands.create(create, api().ibv_destroy_cq)?;
+        Ok(Arc::new(Self { cq, _channel: channel.clone() }))
     }
 
     /// Passes on a batch of completions, and says how many. An error means that the device has failed.
@@ -129,6 +133,6 @@ impl Cq {
     /// Has the next completion cause one event.
     pub(crate) fn request_event(&self) {
         // SAFETY: the CQ is live.
-        uncancelled(|| unsafe { ibv_req_notify_cq(self.cq.raw(), 0) });
+        let _ = self.cq.commands.call_quickly(|| unsafe { ibv_req_notify_cq(self.cq.raw(), 0) });
     }
 }

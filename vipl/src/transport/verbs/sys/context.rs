@@ -5,17 +5,18 @@ use std::io;
 use std::mem::{MaybeUninit, zeroed};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use rdma_sys::*;
 
-use super::library::{ForeignFd, Owned, api, checked, is_installed};
+use super::library::{Commands, ForkSafety, Owned, api, checked, fork_safety, is_installed};
 use crate::os::caller::uncancelled;
-use crate::os::fork::above_standard_descriptors;
+use crate::os::fork::{ForeignFd, above_standard_descriptors};
 use crate::os::socket::would_block;
 
 /// The most that the device says it can do.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Limits {
     pub(crate) queue_depth: usize,
     pub(crate) segments: usize,
@@ -51,15 +52,20 @@ pub(crate) struct Context {
     /// The most inline data that is worth asking for. No query tells it.
     pub(super) inline_limit: AtomicU32,
     events: ForeignFd,
-    commands: ForeignFd,
     pub(super) context: Owned<ibv_context>,
 }
 
 const NO_DRIVER: &str = "libibverbs has no driver for it; install ibverbs-providers";
 
-fn open_device(name: &str) -> io::Result<Owned<ibv_context>> {
+const NOT_FORK_SAFE: &str = "a fork could take its queues from this process, as the kernel is \
+                             old and ibv_fork_init has failed; set RDMAV_FORK_SAFE=1";
+
+fn open_device(name: &str) -> io::Result<NonNull<ibv_context>> {
     if !is_installed() {
         return Err(io::ErrorKind::Unsupported.into());
+    }
+    if fork_safety() == ForkSafety::Unsafe {
+        return Err(io::Error::other(NOT_FORK_SAFE));
     }
     let mut count = 0;
     // SAFETY: the list has `count` devices, and is freed after its last use.
@@ -70,11 +76,33 @@ fn open_device(name: &str) -> io::Result<Owned<ibv_context>> {
         let device = devices.find(|&device| {
             CStr::from_ptr((api().ibv_get_device_name)(device)).to_bytes() == name.as_bytes()
         });
-        let context = device
-            .ok_or_else(|| why_unlisted(io::Error::other(NO_DRIVER)))
-            .and_then(|device| Owned::new((api().ibv_open_device)(device), api().ibv_close_device));
+        let context = match device {
+            Some(device) => {
+                NonNull::new((api().ibv_open_device)(device)).ok_or_else(io::Error::last_os_error)
+            }
+            None => Err(why_unlisted(io::Error::other(NO_DRIVER))),
+        };
         (api().ibv_free_device_list)(list.as_ptr());
         context
+    }
+}
+
+/// Takes charge of a context that has just been opened, and gives it with its fd for events.
+fn adopt(context: NonNull<ibv_context>) -> io::Result<(Owned<ibv_context>, ForeignFd)> {
+    let (raw, close) = (context.as_ptr(), api().ibv_close_device);
+    // SAFETY: libibverbs and its providers read both numbers from these fields at each use.
+    unsafe {
+        let commands = match ForeignFd::adopt(&mut (*raw).cmd_fd) {
+            Ok(fd) => Commands(Arc::new(fd)),
+            Err(error) => {
+                close(raw);
+                return Err(error);
+            }
+        };
+        let context = commands.create(|| raw, close)?;
+        let events =
+            ForeignFd::adopt(&mut (*raw).async_fd).inspect_err(|_| commands.0.hand_back())?;
+        Ok((context, events))
     }
 }
 
@@ -89,28 +117,30 @@ fn why_unlisted(otherwise: io::Error) -> io::Error {
 
 impl Context {
     pub(crate) fn open(name: &str) -> io::Result<Self> {
-        let context = uncancelled(|| above_standard_descriptors(|| open_device(name)))?;
+        let opened = || adopt(above_standard_descriptors(|| open_device(name))?);
+        let (context, events) = uncancelled(opened)?;
+        let mut opened =
+            Self { limits: Limits::default(), inline_limit: u32::MAX.into(), events, context };
         // SAFETY: all-zero is valid for the structure, and the context is live.
-        let (device, events, commands) = unsafe {
+        let device = unsafe {
             let mut device: ibv_device_attr = zeroed();
-            checked((api().ibv_query_device)(context.raw(), &mut device))?;
-            (device, (*context.raw()).async_fd, (*context.raw()).cmd_fd)
+            checked((api().ibv_query_device)(opened.context.raw(), &mut device))?;
+            device
         };
         let count = |limit: i32| usize::try_from(limit).unwrap_or(0);
-        let limits = Limits {
+        opened.limits = Limits {
             queue_depth: count(device.max_qp_wr),
             segments: count(device.max_sge),
             cq_entries: count(device.max_cqe),
             srq_depth: if device.max_srq > 0 { count(device.max_srq_wr) } else { 0 },
             reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(0, 16) as u8,
         };
-        let (events, commands) = (ForeignFd::new(events), ForeignFd::new(commands));
-        Ok(Self { limits, inline_limit: u32::MAX.into(), events, commands, context })
+        Ok(opened)
     }
 
     /// The device's node.
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
-        self.commands.borrow()
+        self.context.commands.0.as_fd()
     }
 
     pub(crate) fn port(&self, number: u8) -> io::Result<PortAttributes> {
@@ -119,7 +149,9 @@ impl Context {
         // SAFETY: all-zero is valid for the structure, of which the older one is a prefix.
         let port = unsafe {
             let mut port: ibv_port_attr = zeroed();
-            checked((api().ibv_query_port)(self.context.raw(), number, (&raw mut port).cast()))?;
+            let query =
+                || (api().ibv_query_port)(self.context.raw(), number, (&raw mut port).cast());
+            checked(self.context.commands.call(query)?)?;
             port
         };
         Ok(PortAttributes {
@@ -143,6 +175,9 @@ impl Context {
             IBV_EVENT_GID_CHANGE as u32,
             IBV_EVENT_PKEY_CHANGE as u32,
         ];
+        if !self.events.check() {
+            return DeviceEvent::Failed;
+        }
         let mut gravest = DeviceEvent::None;
         loop {
             let mut event = MaybeUninit::<ibv_async_event>::zeroed();
@@ -166,8 +201,17 @@ impl Context {
     }
 }
 
+impl Drop for Context {
+    fn drop(&mut self) {
+        // If the program has closed either fd, this keeps libibverbs from closing both.
+        self.events.check();
+        self.events.hand_back();
+        self.context.commands.0.hand_back();
+    }
+}
+
 impl AsFd for Context {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.events.borrow()
+        self.events.as_fd()
     }
 }

@@ -2,42 +2,41 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
 
+use libloading::os::unix::{Library, RTLD_NOW};
 use rdma_sys::*;
 
 use crate::os::caller::uncancelled;
-use crate::os::fork::close_in_child;
+use crate::os::fork::ForeignFd;
 
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+    (
+        $($name:ident($($argument:ty),*) $(-> $result:ty)?;)*
+        [optional]
+        $($optional:ident($($optional_argument:ty),*) -> $optional_result:ty;)*
+    ) => {
         pub(super) struct Functions {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            /// It came with rdma-core 35.
-            ibv_is_fork_initialized: Option<extern "C" fn() -> c_uint>,
+            $(pub(super) $optional: Option<unsafe extern "C" fn($($optional_argument),*) -> $optional_result>,)*
         }
 
         // Checks each signature against rdma-sys, and leaves no reference to the symbol.
-        const _: fn() -> Functions =
-            || Functions { $($name: rdma_sys::$name,)* ibv_is_fork_initialized: None };
+        const _: fn() -> Functions = || Functions { $($name: rdma_sys::$name,)* $($optional: None,)* };
 
         fn load() -> Option<Functions> {
-            Some(Functions {
-                // SAFETY: the library is never unloaded, and each symbol has the type checked above.
-                $($name: unsafe {
-                    std::mem::transmute::<NonNull<c_void>, unsafe extern "C" fn($($argument),*) $(-> $result)?>(
-                        find(concat!(stringify!($name), "\0"))?,
-                    )
-                },)*
-                // SAFETY: it takes nothing, and gives an `enum ibv_fork_status`.
-                ibv_is_fork_initialized: find("ibv_is_fork_initialized\0").map(|symbol| unsafe {
-                    std::mem::transmute::<NonNull<c_void>, extern "C" fn() -> c_uint>(symbol)
-                }),
-            })
+            // SAFETY: the library is never unloaded, and each symbol has the type of its man page.
+            unsafe {
+                let library = Library::open(Some("libibverbs.so.1"), RTLD_NOW).ok()?;
+                let library = std::mem::ManuallyDrop::new(library);
+                Some(Functions {
+                    $($name: *library.get(stringify!($name).as_bytes()).ok()?,)*
+                    $($optional: library.get(stringify!($optional).as_bytes()).ok().map(|found| *found),)*
+                })
+            }
         }
     };
 }
@@ -67,21 +66,17 @@ functions! {
     ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
-}
-
-/// `name` ends in a zero byte.
-fn find(name: &str) -> Option<NonNull<c_void>> {
-    // SAFETY: both strings end in a zero byte.
-    unsafe {
-        let library = NonNull::new(libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW))?;
-        NonNull::new(libc::dlsym(library.as_ptr(), name.as_ptr().cast()))
-    }
+    // Older versions of libibverbs lack some of these.
+    [optional]
+    ibv_fork_init() -> c_int;
+    ibv_is_fork_initialized() -> c_uint;
 }
 
 static FUNCTIONS: OnceLock<Option<Functions>> = OnceLock::new();
 
 pub(crate) fn is_installed() -> bool {
-    // Not within the cell's lock, for which a thread that has the loader's might wait.
+    // The load runs outside the cell's lock. A thread that holds the dynamic loader's lock may be
+    // waiting for the cell.
     if FUNCTIONS.get().is_none() {
         let _ = FUNCTIONS.set(load());
     }
@@ -92,7 +87,8 @@ pub(crate) fn is_installed() -> bool {
 pub(crate) fn preload() {
     const UNTRIED: u32 = 0;
     const DONE: u32 = u32::MAX;
-    /// Or the id of the process that is at it. Its forked child may find libibverbs locked for good.
+    /// Any other value is the pid of the process that is loading. If that process forks meanwhile,
+    /// its child may find libibverbs locked for good, and so must not try.
     static STATE: AtomicU32 = AtomicU32::new(UNTRIED);
     let own = std::process::id();
     let earlier = STATE.compare_exchange(UNTRIED, own, Acquire, Acquire).err();
@@ -117,17 +113,29 @@ pub(crate) enum ForkSafety {
     /// The child gets copies.
     CopiedByKernel,
     /// The program has asked libibverbs to keep them from the child.
-    NotInherited,
+    HiddenForProgram,
+    /// We have asked for that, to protect the device's queues. The program does not expect its child
+    /// to lack any of its own pages, so those are not pinned.
+    HiddenForUs,
     /// The parent's next write moves it to new pages, and the device stays with the child's.
     Unsafe,
 }
 
+/// Makes forks safe for the queues that providers keep in the heap, where the kernel does not. That
+/// works only before the first verbs object of the process exists.
 pub(crate) fn fork_safety() -> ForkSafety {
-    match api().ibv_is_fork_initialized.map(|status| status()) {
-        Some(2) => ForkSafety::CopiedByKernel,
-        Some(1) => ForkSafety::NotInherited,
-        _ => ForkSafety::Unsafe,
-    }
+    const IBV_FORK_ENABLED: c_uint = 1;
+    const IBV_FORK_UNNEEDED: c_uint = 2;
+    static FOUND: OnceLock<ForkSafety> = OnceLock::new();
+    // SAFETY: neither call takes an argument.
+    *FOUND.get_or_init(|| unsafe {
+        match (api().ibv_is_fork_initialized.map(|status| status()), api().ibv_fork_init) {
+            (Some(IBV_FORK_UNNEEDED), _) => ForkSafety::CopiedByKernel,
+            (Some(IBV_FORK_ENABLED), _) => ForkSafety::HiddenForProgram,
+            (_, Some(init)) if init() == 0 => ForkSafety::HiddenForUs,
+            _ => ForkSafety::Unsafe,
+        }
+    })
 }
 
 /// Providers give an error's number, its negative, or -1 with `errno`.
@@ -148,10 +156,45 @@ pub(crate) fn explain(what: &str, error: &io::Error) -> String {
     cure.map_or_else(|| format!("{what}: {error}"), |cure| format!("{what}: {error}; {cure}"))
 }
 
+/// The fd through which libibverbs gives a device its commands. A program that closes all fds may
+/// get that number for a file of its own, which libibverbs would then write to or close.
+#[derive(Clone)]
+pub(super) struct Commands(pub(super) Arc<ForeignFd>);
+
+impl Commands {
+    /// Makes a call into libibverbs, unless the program has closed the fd.
+    pub(super) fn call<T>(&self, call: impl FnOnce() -> T) -> io::Result<T> {
+        if self.0.check() { Ok(uncancelled(call)) } else { Err(closed()) }
+    }
+
+    /// Like `call`, for the data path. It makes no system call of its own, and so relies on an
+    /// earlier call having noticed.
+    #[inline]
+    pub(super) fn call_quickly<T>(&self, call: impl FnOnce() -> T) -> io::Result<T> {
+        if self.0.is_ours() { Ok(uncancelled(call)) } else { Err(closed()) }
+    }
+
+    pub(super) fn create<T>(
+        &self,
+        create: impl FnOnce() -> *mut T,
+        release: unsafe extern "C" fn(*mut T) -> c_int,
+    ) -> io::Result<Owned<T>> {
+        let object =
+            self.call(|| NonNull::new(create()).ok_or_else(io::Error::last_os_error))??;
+        Ok(Owned { object, release, commands: self.clone() })
+    }
+}
+
+#[cold]
+fn closed() -> io::Error {
+    io::Error::from_raw_os_error(libc::EBADF)
+}
+
 /// A verbs object, and the call that releases it.
 pub(super) struct Owned<T> {
     object: NonNull<T>,
     release: unsafe extern "C" fn(*mut T) -> c_int,
+    pub(super) commands: Commands,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -160,13 +203,6 @@ unsafe impl<T> Send for Owned<T> {}
 unsafe impl<T> Sync for Owned<T> {}
 
 impl<T> Owned<T> {
-    pub(super) fn new(
-        object: *mut T,
-        release: unsafe extern "C" fn(*mut T) -> c_int,
-    ) -> io::Result<Self> {
-        Ok(Self { object: NonNull::new(object).ok_or_else(io::Error::last_os_error)?, release })
-    }
-
     #[inline]
     pub(super) fn raw(&self) -> *mut T {
         self.object.as_ptr()
@@ -176,34 +212,10 @@ impl<T> Owned<T> {
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: each object holds what it was made from, so that is released after it.
-        if let Err(error) = checked(uncancelled(|| unsafe { (self.release)(self.raw()) })) {
+        let release = || checked(unsafe { (self.release)(self.raw()) });
+        if let Ok(Err(error)) = self.commands.call(release) {
             // The kernel still holds the object and its pages, until the context is closed.
             tracing::info!("the RDMA device refused to release an object: {error}");
         }
-    }
-}
-
-/// A descriptor that libibverbs owns. It does not block, and a forked child does not keep it.
-pub(super) struct ForeignFd(c_int);
-
-impl ForeignFd {
-    pub(super) fn new(fd: c_int) -> Self {
-        // SAFETY: this only sets a flag.
-        unsafe {
-            libc::fcntl(fd, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK)
-        };
-        close_in_child(fd, true);
-        Self(fd)
-    }
-
-    pub(super) fn borrow(&self) -> BorrowedFd<'_> {
-        // SAFETY: this is dropped before the object that owns the descriptor.
-        unsafe { BorrowedFd::borrow_raw(self.0) }
-    }
-}
-
-impl Drop for ForeignFd {
-    fn drop(&mut self) {
-        close_in_child(self.0, false);
     }
 }

@@ -8,7 +8,6 @@ use rdma_sys::*;
 
 use super::context::Context;
 use super::library::{Owned, api, checked};
-use crate::os::caller::uncancelled;
 use crate::os::span::Span;
 
 bitflags::bitflags! {
@@ -59,8 +58,9 @@ pub(crate) struct Pd {
 impl Pd {
     pub(crate) fn new(context: &Arc<Context>) -> io::Result<Arc<Self>> {
         // SAFETY: the context is live, and the result keeps it.
-        let made = uncancelled(|| unsafe { (api().ibv_alloc_pd)(context.context.raw()) });
-        Ok(Arc::new(Self { pd: Owned::new(made, api().ibv_dealloc_pd)?, context: context.clone() }))
+        let create = || unsafe { (api().ibv_alloc_pd)(context.context.raw()) };
+        let pd = context.context.commands.create(create, api().ibv_dealloc_pd)?;
+        Ok(Arc::new(Self { pd, context: context.clone() }))
     }
 }
 
@@ -79,9 +79,10 @@ impl Mr {
         let (start, rights) = (span.pointer().cast(), rights.bits() as c_int);
         // SAFETY: as the caller promises.
         unsafe {
-            let made = uncancelled(|| (api().ibv_reg_mr)(pd.pd.raw(), start, span.len, rights));
-            let mr = Owned::new(made, api().ibv_dereg_mr)?;
-            Ok(Self { local_key: (*made).lkey, remote_key: (*made).rkey, _mr: mr, _pd: pd.clone() })
+            let create = || (api().ibv_reg_mr)(pd.pd.raw(), start, span.len, rights);
+            let mr = pd.pd.commands.create(create, api().ibv_dereg_mr)?;
+            let ibv_mr { lkey, rkey, .. } = *mr.raw();
+            Ok(Self { local_key: lkey, remote_key: rkey, _mr: mr, _pd: pd.clone() })
         }
     }
 }
@@ -97,8 +98,8 @@ impl Srq {
         let attr = ibv_srq_attr { max_wr: depth as u32, max_sge: 1, srq_limit: 0 };
         let mut wanted = ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
         // SAFETY: the domain is live, and the result keeps it.
-        let made = unsafe { (api().ibv_create_srq)(pd.pd.raw(), &mut wanted) };
-        let srq = Owned::new(made, api().ibv_destroy_srq)?;
+        let create = || unsafe { (api().ibv_create_srq)(pd.pd.raw(), &mut wanted) };
+        let srq = pd.pd.commands.create(create, api().ibv_destroy_srq)?;
         Ok(Arc::new(Self { depth: depth.min(wanted.attr.max_wr as usize), srq, _pd: pd.clone() }))
     }
 

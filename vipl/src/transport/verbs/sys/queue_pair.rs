@@ -11,7 +11,6 @@ use rdma_sys::{ibv_qp_attr_mask as mask, *};
 use super::completion::Cq;
 use super::library::{Owned, api, checked};
 use super::memory::{Pd, Rights, Segment, Srq};
-use crate::os::caller::uncancelled;
 
 /// A device refuses more than it has, and does not say how much that is. These suit mlx5 and qedr,
 /// then irdma, bnxt_re and erdma, and then the first irdma.
@@ -98,13 +97,13 @@ impl QueuePair {
                 sq_sig_all: 0,
             };
             // SAFETY: the objects that are named are live, and the result keeps them.
-            let made =
-                uncancelled(|| unsafe { (api().ibv_create_qp)(pd.pd.raw(), &mut attributes) });
-            let (qp, given) = (Owned::new(made, api().ibv_destroy_qp)?, attributes.cap);
+            let create = || unsafe { (api().ibv_create_qp)(pd.pd.raw(), &mut attributes) };
+            let qp = pd.pd.commands.create(create, api().ibv_destroy_qp)?;
+            let given = attributes.cap;
             inline_limit.store(max_inline_data, Relaxed);
             Ok(Self {
                 // SAFETY: it has just been made.
-                number: unsafe { (*made).qp_num },
+                number: unsafe { (*qp.raw()).qp_num },
                 granted: Capacity {
                     sends: asked.max_send_wr.min(given.max_send_wr) as usize,
                     receives: asked.max_recv_wr.min(given.max_recv_wr) as usize,
@@ -119,12 +118,11 @@ impl QueuePair {
         sizes.find_map(|size| create(size).ok()).map_or_else(|| create(0), Ok)
     }
 
-    /// It neither allocates nor frees, in any provider.
     fn modify(&self, attributes: &mut ibv_qp_attr, fields: mask) -> io::Result<()> {
         // SAFETY: the queue pair is live.
-        checked(uncancelled(|| unsafe {
-            (api().ibv_modify_qp)(self.qp.raw(), attributes, fields.0 as c_int)
-        }))
+        let mut modify =
+            || unsafe { (api().ibv_modify_qp)(self.qp.raw(), attributes, fields.0 as c_int) };
+        self.qp.commands.call(|| checked(modify()))?
     }
 
     /// Makes it ready to send. Only the rights of memory regions protect memory: bnxt_re, irdma and
@@ -220,7 +218,7 @@ impl QueuePair {
         // SAFETY: the chain is whole, and the caller vouches for the memory.
         let post = || unsafe { ibv_post_send(self.qp.raw(), first, &mut ptr::null_mut()) };
         // On hfi1 and Soft-RoCE it is a `write`.
-        checked(uncancelled(post))
+        checked(self.qp.commands.call_quickly(post)?)
     }
 
     #[inline]
