@@ -9,6 +9,9 @@ use crate::via::atomic::{Atomic, Operands};
 
 pub(super) const HEADER: usize = size_of::<Header>();
 
+/// A send whose payload is in its record needs only its flags and its immediate data.
+pub(super) const SHORT_HEADER: usize = 8;
+
 /// The peer has broken the protocol.
 pub(super) struct Malformed;
 
@@ -27,6 +30,8 @@ pub(super) mod kind {
     pub(crate) const BREAK: u8 = 10;
     pub(crate) const FETCH_ADD: u8 = 11;
     pub(crate) const COMPARE_SWAP: u8 = 12;
+    /// Starts a short header, which is read as that of a `SEND`.
+    pub(super) const SHORT_SEND: u8 = 13;
 }
 
 pub(super) mod flag {
@@ -62,7 +67,7 @@ impl Header {
     /// # Safety
     /// `room` is writable, and holds a header.
     #[inline(always)]
-    pub(super) unsafe fn write(&self, room: Span) {
+    unsafe fn write(&self, room: Span) {
         let pair = |low: u32, high: U32| u64::from(low) | u64::from(high.get()) << 32;
         let words = [
             pair(u32::from(self.kind) | u32::from(self.flags) << 8, self.length),
@@ -73,18 +78,53 @@ impl Header {
         unsafe { room.pointer().cast::<[u64; 3]>().write_unaligned(words.map(u64::to_le)) }
     }
 
+    /// Writes the short header of a send.
+    ///
+    /// # Safety
+    /// `room` is writable, and holds a short header.
+    #[inline(always)]
+    pub(super) unsafe fn write_short(&self, room: Span) {
+        let word = u64::from(kind::SHORT_SEND)
+            | u64::from(self.flags) << 8
+            | u64::from(self.immediate.get()) << 32;
+        // SAFETY: as the caller promises.
+        unsafe { room.pointer().cast::<u64>().write_unaligned(word.to_le()) }
+    }
+
     /// Copies the header out of a record, and gives what follows it.
     ///
     /// # Safety
     /// The record is readable.
     #[inline]
     pub(super) unsafe fn parse(record: Span) -> Option<(Self, Span)> {
-        if record.len < HEADER {
+        // SAFETY: as the caller promises.
+        if let Some(short) = unsafe { Self::parse_short(record) } {
+            return Some(short);
+        }
+        // SAFETY: likewise.
+        let words = unsafe { read_once::<[u64; 3]>(record) }?;
+        Some((zerocopy::transmute!(words), record.skip(HEADER)))
+    }
+
+    /// Like `parse`, but only for a short header.
+    ///
+    /// # Safety
+    /// As for `parse`.
+    #[inline(always)]
+    pub(super) unsafe fn parse_short(record: Span) -> Option<(Self, Span)> {
+        // SAFETY: as the caller promises.
+        let word = u64::from_le(unsafe { read_once(record) }?);
+        if word as u8 != kind::SHORT_SEND {
             return None;
         }
-        // SAFETY: any bytes are a header. The read is volatile so that it happens only once.
-        let words = unsafe { record.pointer().cast::<Unaligned>().read_volatile() };
-        Some((zerocopy::transmute!({ words.0 }), record.skip(HEADER)))
+        let payload = record.skip(SHORT_HEADER);
+        let header = Self {
+            flags: (word >> 8) as u8,
+            length: (payload.len as u32).into(),
+            immediate: ((word >> 32) as u32).into(),
+            ..Self::new(kind::SEND)
+        };
+        Some((header, payload))
     }
 
     #[inline]
@@ -150,17 +190,19 @@ impl Header {
     /// has no room for it.
     #[inline(always)]
     pub(super) fn put(&self, pipe: &mut dyn Pipe, inline: usize, fill: impl FnOnce(Span)) -> bool {
-        let Some(room) = pipe.reserve(HEADER + inline) else { return false };
-        // SAFETY: the pipe has lent room for at least a header.
-        unsafe { self.write(room) };
-        fill(room.skip(HEADER));
+        let is_short = self.kind == kind::SEND && inline == self.len();
+        let header_len = if is_short { SHORT_HEADER } else { HEADER };
+        let Some(room) = pipe.reserve(header_len + inline) else { return false };
+        // SAFETY: the pipe has lent room for at least that header.
+        unsafe { if is_short { self.write_short(room) } else { self.write(room) } };
+        fill(room.skip(header_len));
         let one_sided =
             self.needs_reply() || (self.kind == kind::WRITE && !self.has(flag::IMMEDIATE));
         let mut flags = RecordFlags::empty();
         flags.set(RecordFlags::BULK, inline < self.payload_len());
         flags.set(RecordFlags::ONE_SIDED, one_sided);
         flags.set(RecordFlags::REPORT, self.kind == kind::ACK);
-        pipe.commit(HEADER + inline, flags);
+        pipe.commit(header_len + inline, flags);
         true
     }
 
@@ -179,6 +221,19 @@ fn last_word_len(remote: Span) -> usize {
     Span::new(remote.address % 8, remote.len).split_last_word().1.len
 }
 
-#[derive(Clone, Copy)]
-#[repr(C, packed)]
-struct Unaligned([u64; 3]);
+/// The start of a record, if it is long enough. The peer may change it, so it is read only once.
+///
+/// # Safety
+/// The record is readable.
+#[inline(always)]
+unsafe fn read_once<T: FromBytes + Copy>(record: Span) -> Option<T> {
+    #[derive(Clone, Copy)]
+    #[repr(C, packed)]
+    struct Unaligned<T>(T);
+
+    if record.len < size_of::<T>() {
+        return None;
+    }
+    // SAFETY: the record holds a `T`, and any bytes are one.
+    Some(unsafe { record.pointer().cast::<Unaligned<T>>().read_volatile() }.0)
+}

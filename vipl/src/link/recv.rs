@@ -12,7 +12,7 @@ use super::direct::Target;
 use super::end::End;
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
-use super::frame::{HEADER, Header, Malformed, flag, kind};
+use super::frame::{Header, Malformed, flag, kind};
 use super::rules::{self, Match};
 use super::send::Sender;
 use super::unexpected::Unexpected;
@@ -62,6 +62,14 @@ pub(super) struct Parts<'a> {
     pub(super) sender: &'a mut Sender,
 }
 
+/// What is known of a payload's length. It is always a constant, which picks the code that copies.
+#[derive(Clone, Copy)]
+enum Length {
+    /// Within the limit of `Span::copy_short`.
+    Short,
+    Any,
+}
+
 /// The next receive, if it has one buffer and nothing is wrong with it.
 struct ShortReceive {
     descriptor: CheckedDescriptor,
@@ -82,7 +90,7 @@ impl ShortReceive {
     /// Completes it, if the frame is a send whose whole payload this is, and fits.
     ///
     /// # Safety
-    /// `payload` is readable.
+    /// `payload` is readable, and no longer than `length` says.
     #[inline(always)]
     unsafe fn deliver(
         self,
@@ -90,6 +98,7 @@ impl ShortReceive {
         flow: &mut Flow,
         header: &Header,
         payload: Span,
+        length: Length,
     ) -> bool {
         let is_short = header.kind == kind::SEND
             && !header.has(flag::PLACED)
@@ -98,12 +107,36 @@ impl ShortReceive {
         if is_short {
             flow.on_request_landed(header);
             // SAFETY: the buffer is pinned, and the caller vouches for the payload.
-            unsafe { self.buffer.copy_from(payload) };
+            unsafe {
+                match length {
+                    Length::Short => self.buffer.copy_short(payload),
+                    Length::Any => _ = self.buffer.copy_from(payload),
+                }
+            }
             let (length, immediate) = (header.length.get(), header.immediate.get());
             let status = rules::recv_status(header, None);
             endpoint.complete_recv(self.descriptor, status, length, immediate);
         }
         is_short
+    }
+
+    /// Like `deliver`, unless the peer would then be owed a report.
+    ///
+    /// # Safety
+    /// As for `deliver`.
+    #[inline(always)]
+    unsafe fn deliver_inline(
+        self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        header: &Header,
+        payload: Span,
+        length: Length,
+    ) -> bool {
+        !header.has(flag::ACKNOWLEDGE)
+            && !flow.owes_credit()
+            // SAFETY: as the caller promises.
+            && unsafe { self.deliver(endpoint, flow, header, payload, length) }
     }
 }
 
@@ -117,49 +150,44 @@ pub(super) fn poll_inline<P: InlinePipe + PublishedGrants>(
 ) -> Polled {
     // First, so that this is done while the record's cache line is on its way.
     let Some(receive) = ShortReceive::next(endpoint, path) else { return Polled::Unknown };
-    match pipe.peek_inline(path) {
-        Found::Record(record) if (HEADER + 1..=P::SHORT).contains(&record.len) => {
-            take_inline(endpoint, flow, pipe, receive, record)
+    let record = match pipe.peek_inline(path) {
+        Found::Record(record) => record,
+        Found::Nothing => return Polled::Empty,
+        Found::Unknown => return Polled::Unknown,
+    };
+    if record.len <= P::SHORT
+        // SAFETY: the pipe lends the record until it is consumed.
+        && let Some((header, payload)) = unsafe { Header::parse_short(record) }
+    {
+        // SAFETY: likewise.
+        if !unsafe { receive.deliver_inline(endpoint, flow, &header, payload, Length::Short) } {
+            return Polled::Unknown;
         }
-        Found::Record(record) => {
-            // Rebuilding it here keeps it in registers for the branch above.
-            let ShortReceive { descriptor, buffer } = receive;
-            take_long(endpoint, flow, pipe, ShortReceive { descriptor, buffer }, record)
-        }
-        Found::Nothing => Polled::Empty,
-        Found::Unknown => Polled::Unknown,
+        pipe.set_landed(flow.landed());
+        pipe.consume_inline(record, None);
+        return Polled::Received;
     }
+    // Passing a whole `ShortReceive` would keep it on the stack, and slow the branch above.
+    take_long(endpoint, flow, pipe, receive.descriptor, receive.buffer, record)
 }
 
-/// Not inlined, so that the code for short messages stays small.
+/// The rest of `poll_inline` for a longer record, or one that bulk bytes follow.
 #[inline(never)]
 fn take_long(
     endpoint: &mut Endpoint,
     flow: &mut Flow,
     pipe: &mut (impl InlinePipe + PublishedGrants),
-    receive: ShortReceive,
-    record: Span,
-) -> Polled {
-    take_inline(endpoint, flow, pipe, receive, record)
-}
-
-#[inline(always)]
-fn take_inline(
-    endpoint: &mut Endpoint,
-    flow: &mut Flow,
-    pipe: &mut (impl InlinePipe + PublishedGrants),
-    receive: ShortReceive,
+    descriptor: CheckedDescriptor,
+    buffer: Span,
     record: Span,
 ) -> Polled {
     // SAFETY: the pipe lends the record until it is consumed.
     let Some((header, inline)) = (unsafe { Header::parse(record) }) else { return Polled::Unknown };
-    if header.has(flag::ACKNOWLEDGE) || flow.owes_credit() {
-        return Polled::Unknown;
-    }
     let is_bulk = inline.len == 0 && header.payload_len() != 0;
     let bulk = if is_bulk { pipe.peek_bulk(header.len()) } else { None };
+    let (receive, payload) = (ShortReceive { descriptor, buffer }, bulk.unwrap_or(inline));
     // SAFETY: likewise for the bulk bytes.
-    if !unsafe { receive.deliver(endpoint, flow, &header, bulk.unwrap_or(inline)) } {
+    if !unsafe { receive.deliver_inline(endpoint, flow, &header, payload, Length::Any) } {
         return Polled::Unknown;
     }
     pipe.set_landed(flow.landed());
@@ -280,7 +308,7 @@ impl Receiver {
             && !self.direct.has_granted_receive()
             && let Some(receive) = ShortReceive::next(link.endpoint, Path::General)
             // SAFETY: likewise.
-            && unsafe { receive.deliver(link.endpoint, link.flow, &header, inline) }
+            && unsafe { receive.deliver(link.endpoint, link.flow, &header, inline, Length::Any) }
         {
             self.unexpected.on_receive_found();
             pipe.consume(false);

@@ -12,7 +12,7 @@ use super::buffers::Buffers;
 use super::direct::{Initiator, NextAction, update_protection};
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
-use super::frame::{HEADER, Header, Malformed, flag, kind};
+use super::frame::{HEADER, Header, Malformed, SHORT_HEADER, flag, kind};
 use super::in_flight::{CompletesOn, InFlight, InFlightQueue};
 use super::rules::{self, Match};
 use crate::os::heap;
@@ -71,7 +71,11 @@ impl ShortSend {
         cursor: &mut Cursor,
         (flush, path): (Flush, Path),
     ) -> bool {
-        if self.finish(endpoint, flow, pipe, flush, path) {
+        let len = SHORT_HEADER + self.data.len;
+        if let Some(room) = pipe.reserve_inline(len, path) {
+            // SAFETY: the buffer is pinned, and the pipe has lent the room.
+            unsafe { room.skip(SHORT_HEADER).copy_from(self.data) };
+            self.commit(endpoint, flow, pipe, room, flush);
             return true;
         }
         let is_bulk = HEADER + self.data.len > pipe.record_limit();
@@ -88,7 +92,7 @@ impl ShortSend {
         true
     }
 
-    /// False if it needs more room than the pipe has at once.
+    /// For a short record. False if it needs more room than the pipe has at once.
     #[inline(always)]
     fn finish(
         &self,
@@ -98,17 +102,30 @@ impl ShortSend {
         flush: Flush,
         path: Path,
     ) -> bool {
-        let (Self { request, data, .. }, len) = (self, HEADER + self.data.len);
-        let Some(room) = pipe.reserve_inline(len, path) else { return false };
+        let Some(room) = pipe.reserve_inline(SHORT_HEADER + self.data.len, path) else {
+            return false;
+        };
         // SAFETY: the buffer is pinned, and the pipe has lent the room.
-        unsafe {
-            request.write(room);
-            Span::new(room.address + HEADER, data.len).copy_from(*data);
-        }
-        pipe.commit_inline(len);
-        self.complete(endpoint, flow);
-        pipe.flush_inline(len, flush);
+        unsafe { room.skip(SHORT_HEADER).copy_short(self.data) };
+        self.commit(endpoint, flow, pipe, room, flush);
         true
+    }
+
+    /// The payload is in `room` already, so the line that the peer polls is written last.
+    #[inline(always)]
+    fn commit(
+        &self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        pipe: &mut impl InlinePipe,
+        room: Span,
+        flush: Flush,
+    ) {
+        // SAFETY: the pipe has lent the room.
+        unsafe { self.request.write_short(room) };
+        pipe.commit_inline(room.len);
+        self.complete(endpoint, flow);
+        pipe.flush_inline(room.len, flush);
     }
 
     #[inline(always)]
@@ -151,7 +168,7 @@ impl Sender {
         let Ok(rules::Work { request, .. }) = checked else { return false };
         let region = posted.region;
         // Each branch builds its own `ShortSend`, so that the short one stays in registers.
-        if data.len > P::SHORT - HEADER {
+        if data.len > P::SHORT - SHORT_HEADER {
             let send = ShortSend { region, descriptor, request, data };
             return send.finish_long(endpoint, flow, pipe, &mut self.staging.cursor, (flush, path));
         }

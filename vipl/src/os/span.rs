@@ -66,22 +66,38 @@ impl Span {
     #[inline(always)]
     pub(crate) unsafe fn copy_from(self, from: Self) -> usize {
         let count = self.len.min(from.len);
-        let (to, from) = (self.pointer(), from.pointer());
         // SAFETY: every access is within the first `count` bytes of the two ranges.
         unsafe {
-            // Two words that may overlap are quicker than a call.
+            match count {
+                ..=32 => self.copy_short(Self::new(from.address, count)),
+                33..=PIECE => ptr::copy(from.pointer(), self.pointer(), count),
+                _ => copy_long(from.pointer(), self.pointer(), count),
+            }
+        }
+        count
+    }
+
+    /// Copies all of `from`, which has at most 128 bytes, without making a call.
+    ///
+    /// # Safety
+    /// As for `copy_from`, and `self` is long enough. Beyond 32 bytes, the two do not overlap.
+    #[inline(always)]
+    pub(crate) unsafe fn copy_short(self, from: Self) {
+        debug_assert!(from.len <= self.len.min(128));
+        let (to, count, from) = (self.pointer(), from.len, from.pointer());
+        // SAFETY: every access is within the first `count` bytes of the two ranges.
+        unsafe {
             match count {
                 8..=16 => copy_ends::<u64>(from, to, count),
-                33..=PIECE => ptr::copy(from, to, count),
+                33..=64 => copy_ends_apart::<32>(from, to, count),
                 17..=32 => copy_ends::<u128>(from, to, count),
+                65.. => copy_ends_apart::<64>(from, to, count),
                 4..8 => copy_ends::<u32>(from, to, count),
                 2..4 => copy_ends::<u16>(from, to, count),
                 1 => to.write(from.read()),
                 0 => {}
-                _ => copy_long(from, to, count),
             }
         }
-        count
     }
 
     /// Like `copy_from`, but stores straight to memory where the processor can.
@@ -294,6 +310,7 @@ impl Cursor {
         moved
     }
 }
+
 /// Up to this length, the C library copies with vector instructions.
 const PIECE: usize = 2048;
 
@@ -325,5 +342,19 @@ unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, count: usize) {
         let ends = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
         to.cast::<T>().write_unaligned(ends.0);
         to.add(last).cast::<T>().write_unaligned(ends.1);
+    }
+}
+
+/// Like `copy_ends`, with ends of `N` bytes, for ranges that do not overlap. The first end is stored
+/// last, since in a ring it shares its cache line with the word that the reader polls.
+///
+/// # Safety
+/// Both ranges are valid, and hold between `N` bytes and twice that.
+#[inline(always)]
+unsafe fn copy_ends_apart<const N: usize>(from: *const u8, to: *mut u8, count: usize) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        ptr::copy_nonoverlapping(from.add(count - N), to.add(count - N), N);
+        ptr::copy_nonoverlapping(from, to, N);
     }
 }

@@ -38,7 +38,7 @@ use super::pipe::{
 use super::record::Found;
 use crate::os::fork::Fd;
 use crate::os::futex;
-use crate::os::mapping::{Lines, Mapping, memory_file};
+use crate::os::mapping::{LINE, Lines, Mapping, memory_file};
 use crate::os::park::Deadline;
 use crate::os::pipe_socket::PipeSocket;
 use crate::os::poller::{QUIET, READABLE, Watched};
@@ -104,6 +104,8 @@ pub(crate) struct ShmPipe {
     non_temporal: NonTemporalPolicy,
     reader: Reader,
     backoff: PollBackoff,
+    /// The length of the last record that the inline path took. The next is probably as long.
+    last_len: usize,
     /// How far we had read when long records last filled the ring, and at the last bulk write.
     filled_at: Option<u64>,
     wrote_bulk_at: u64,
@@ -128,6 +130,7 @@ impl ShmPipe {
             non_temporal: NonTemporalPolicy::default(),
             reader: Reader::new(&rings.0, side.peer().rings()),
             backoff: PollBackoff::new(),
+            last_len: 0,
             filled_at: None,
             wrote_bulk_at: 0,
             doorbell: rings.doorbell(side),
@@ -361,7 +364,8 @@ impl Pipe for ShmPipe {
 }
 
 impl InlinePipe for ShmPipe {
-    const SHORT: usize = SHORT;
+    const SHORT: usize = SHORT + LINE;
+
     #[inline(always)]
     fn reserve_inline(&mut self, len: usize, path: Path) -> Option<Span> {
         match path {
@@ -399,7 +403,7 @@ impl InlinePipe for ShmPipe {
             self.flush();
         }
         // The peer may well answer, and the wait can be used to get ready for another record.
-        if flush == Flush::Now && len > SHORT {
+        if flush == Flush::Now && len > Self::SHORT {
             self.prepare(len);
         }
     }
@@ -414,6 +418,9 @@ impl InlinePipe for ShmPipe {
             }
         }
         self.report_room();
+        if self.last_len > SHORT {
+            self.reader.prefetch_second_line();
+        }
         match self.reader.look() {
             Found::Nothing if self.hung_up => Found::Unknown,
             Found::Nothing if self.backoff.is_stream() => {
@@ -443,6 +450,7 @@ impl InlinePipe for ShmPipe {
             self.reader.erase(record.len);
         }
         self.reader.pass(record.len);
+        self.last_len = record.len;
         if let Some(bulk) = bulk {
             self.reader.consume_bulk(bulk.len);
             self.report_bulk_room();
