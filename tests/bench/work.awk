@@ -34,7 +34,7 @@ END {
     print "\n| Message | Ping-pong, µs (p99) | To UCX | Stream, µs (p99) | To UCX | Exchange, µs (p99) | To UCX |\n|---|---|---|---|---|---|---|"
     for (i = 1; i <= row_count; i++) {
         split(row = rows[i], part, " ")
-        printf "| %s, %s |", part[1], size(part[2])
+        printf "| %s, %s |", part[1] == "allocated" ? "shm, `VipxAllocMem`" : part[1], size(part[2])
         for (p = 1; p <= 3; p++) {
             cell = row " " patterns[p]
             printf " %s (%s) | **%s** |", time(cell " ours"), time(cell " p99"),

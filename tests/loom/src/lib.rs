@@ -20,6 +20,8 @@ mod doorbell;
 mod grant_table;
 #[path = "../../../vipl/src/via/handle.rs"]
 pub(crate) mod handle;
+#[path = "../../../vipl/src/transport/shm/pull_slot.rs"]
+mod pull_slot;
 #[path = "../../../vipl/src/transport/record.rs"]
 pub(crate) mod record;
 #[path = "../../../vipl/src/transport/shm/ring.rs"]

@@ -128,6 +128,11 @@ impl Arena {
         let (flags, immediate) = (flags % 8, u32::from(c) << (a % 25));
         let has_payload = matches!((kind, flags & 4), (1 | 2, 0) | (5 | 6, _));
         let payload = vec![c; if has_payload { len } else { 0 }];
+        if kind == 1 && choice & 8 != 0 {
+            // A send with the short header.
+            let words = [8 + len as u32, u32::from_le_bytes([13, flags, 0, 0]), immediate];
+            return [words.map(u32::to_le_bytes).as_flattened(), &vec![c; len]].concat();
+        }
         let record = 24 + if choice & 4 == 0 { payload.len() as u32 } else { 0 };
         let words =
             [record, u32::from_le_bytes([kind, flags, 0, 0]), len as u32, immediate, region];

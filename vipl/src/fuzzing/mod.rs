@@ -3,6 +3,7 @@
 
 mod frames;
 mod handshake;
+mod pull;
 mod ring;
 mod sealed;
 

@@ -8,7 +8,8 @@ use crate::os::span::{Cursor, Span};
 use crate::transport::shm::ring::{Layout, Reader, Writer};
 
 /// A writer and a reader use a ring, which the input may scribble on. Neither ever reaches outside
-/// it, and until the first scribble, every record and bulk byte arrives whole and in order.
+/// it, and until the first scribble, every record and bulk byte arrives whole and in order. The input
+/// also drives `pulls`.
 pub fn ring(input: &[u8]) -> usize {
     const LAYOUT: Layout = Layout {
         lines_read: 0,
@@ -19,6 +20,7 @@ pub fn ring(input: &[u8]) -> usize {
         bulk: 2048,
         bulk_len: 256,
     };
+    super::pull::pulls(input);
     let file = memory_file(c"vipl-fuzz", 4096).expect("a memory file");
     let memory = Arc::new(Mapping::new(&file, 4096).expect("a mapping"));
     let records = memory.span().skip(LAYOUT.records).take(LAYOUT.lines as usize * 64);

@@ -14,6 +14,7 @@ use crate::transport::{
     AnyPipe, Direct, DirectAccess, Grant, Opcode, Protection, RemoteKey, Transfer,
 };
 use crate::via::attributes::Access;
+use crate::via::path::Path;
 use crate::via::region::{self, MemHandle};
 
 /// A shorter send is not worth asking the peer for its buffer.
@@ -38,6 +39,18 @@ pub(super) fn end_direct_access(pipe: &mut AnyPipe) {
     }
     if let Some(pipe) = pipe.direct() {
         pipe.revoke(None);
+    }
+}
+
+/// For a send whose frame is about to be written: lets the peer copy the payload itself, if it can map it.
+#[inline]
+pub(super) fn allow_pull(pipe: &mut AnyPipe, endpoint: &mut Endpoint, buffers: &Buffers) {
+    if let Some(pipe) = pipe.published_grants()
+        && let (&[payload], &[region]) = (buffers.cursor.rest(), &buffers.regions[..])
+        && let Some(pin) = endpoint.pins.get(region, Path::General)
+        && pin.is_file
+    {
+        pipe.allow_pull(region, pin.span, payload);
     }
 }
 

@@ -67,7 +67,7 @@ impl Link {
     pub(super) fn on_peer_ended(&mut self, endpoint: &mut Endpoint, end: End) {
         let Self { state, flow, sender, .. } = self;
         if let Some(pipe) = state.pipe() {
-            sender.direct.collect(pipe, &mut sender.in_flight);
+            sender.collect_last(endpoint, pipe);
             sender.in_flight.complete_ready(endpoint, flow.acknowledged(), pipe.batched());
         }
         self.revoke(endpoint, end, Origin::Peer);

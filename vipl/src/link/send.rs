@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::atomic;
 use super::buffers::Buffers;
-use super::direct::{Initiator, NextAction, update_protection};
+use super::direct::{Initiator, NextAction, allow_pull, update_protection};
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
 use super::frame::{HEADER, Header, Malformed, SHORT_HEADER, flag, kind};
@@ -295,6 +295,14 @@ impl Sender {
         written != 0
     }
 
+    /// The peer has ended the connection. Collects the transfers that were done before that.
+    pub(super) fn collect_last(&mut self, endpoint: &Endpoint, pipe: &mut AnyPipe) {
+        self.direct.collect(pipe, &mut self.in_flight);
+        if pipe.published_grants().is_some_and(|pipe| pipe.is_pulled()) {
+            self.write_payload(endpoint, pipe);
+        }
+    }
+
     /// Writes one frame that is owed to the peer.
     fn answer_peer(
         &mut self,
@@ -421,7 +429,7 @@ impl Sender {
     #[inline(always)]
     fn write_request(
         &mut self,
-        endpoint: &Endpoint,
+        endpoint: &mut Endpoint,
         flow: &mut Flow,
         pipe: &mut AnyPipe,
         mut request: Header,
@@ -435,6 +443,9 @@ impl Sender {
         }
         if request.has(flag::BODY_PLACED) {
             self.staging.cursor.advance(request.len() - request.payload_len());
+        }
+        if request.kind == kind::SEND {
+            allow_pull(pipe, endpoint, &self.staging);
         }
         if !self.write_frame(pipe, request) {
             return false;

@@ -1,5 +1,7 @@
 //! Two links in one thread. The inline path must give what the general path gives, faults included.
 
+mod pulls;
+
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -69,6 +71,20 @@ fn pair(attributes: ViAttributes, leniency: Leniency, first: Option<Path>) -> [H
     )
 }
 
+fn register(span: Span, backing: Backing) -> MemHandle {
+    let region = Region {
+        nic: Handle::NULL,
+        key: 0,
+        span,
+        attributes: MemAttributes { ptag: Handle::NULL, access: Access::READ_WRITE },
+        backing,
+        nic_has_several_tags: Default::default(),
+        retired: false,
+        pinned_by: Default::default(),
+    };
+    region::insert(region).unwrap()
+}
+
 impl Host {
     fn new(
         pipe: AnyPipe,
@@ -79,21 +95,11 @@ impl Host {
     ) -> Self {
         let bytes = std::array::from_fn(|at| (at % 251) as u8 ^ salt);
         let memory = Span::of_mut(&mut Box::leak(Box::new(Memory(bytes))).0);
-        let region = region::insert(Region {
-            nic: Handle::NULL,
-            key: 0,
-            span: memory,
-            attributes: MemAttributes { ptag: Handle::NULL, access: Access::READ_WRITE },
-            backing: Backing::Stable,
-            nic_has_several_tags: Default::default(),
-            retired: false,
-            pinned_by: Default::default(),
-        });
         let pins = Pins::new(Handle::NULL, Handle::NULL, Handle::NULL);
         let (endpoint, link) = (Endpoint::new(attributes, leniency, pins), Link::new(pipe));
         Self {
             memory,
-            region: region.unwrap(),
+            region: register(memory, Backing::Stable),
             endpoint,
             link,
             posted: 0,
@@ -194,7 +200,8 @@ impl Random {
 /// Posts a descriptor that is sound, or now and then has one thing wrong.
 fn post_any(random: &mut Random, host: &mut Host, peer: &Host) {
     let queue = random.pick(&[WorkQueue::Send, WorkQueue::Recv]);
-    let lengths = [0, 8, 8, 8, 33, 1056, 1057, 4192, 4193, MAX_TRANSFER];
+    let lengths =
+        [0, 8, 8, 8, 33, 48, 49, 65, 112, 113, 1056, 1057, 1073, 4208, 4209, MAX_TRANSFER];
     let length = if queue == WorkQueue::Recv { MAX_TRANSFER } else { random.pick(&lengths) };
     let mut head =
         ControlSegment { length: length as u32, immediate: random.0 as u32, ..Default::default() };
@@ -272,7 +279,7 @@ fn a_stream_of_bulk_bytes_takes_the_inline_path_once_its_pages_are_timed() {
         let ([sender, receiver], mut random, mut count) = (&mut hosts, Random(1), 0);
         for _ in 0..100 {
             let batch: Vec<_> = (0..=random.below(DESCRIPTORS))
-                .map(|_| sender.segment(random.below(2 * MAX_TRANSFER), 4193 + random.below(1800)))
+                .map(|_| sender.segment(random.below(2 * MAX_TRANSFER), 4209 + random.below(1780)))
                 .collect();
             for &data in &batch {
                 let head = ControlSegment { length: data.length, ..Default::default() };

@@ -51,6 +51,12 @@ impl Span {
         offset <= self.len && inner.len <= self.len - offset
     }
 
+    /// That many bytes from `offset` on, if they lie within it.
+    pub(crate) fn part(self, offset: usize, len: usize) -> Option<Self> {
+        let part = Self::new(self.address.wrapping_add(offset), len);
+        self.contains(part).then_some(part)
+    }
+
     /// Splits off the last word: the bytes from the last 8-byte boundary on.
     #[inline]
     pub(crate) fn split_last_word(self) -> (Self, Self) {

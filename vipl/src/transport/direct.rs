@@ -36,6 +36,13 @@ pub(crate) trait PublishedGrants: DirectAccess {
     /// The peer has used a region through the pipe, and may do so directly from now on.
     fn publish(&mut self, grant: Grant);
 
+    /// The next record's bulk bytes are `payload`, within a region that is a whole memory file. The peer
+    /// may copy them from there, and `Pipe::write_bulk` then only follows its progress.
+    fn allow_pull(&mut self, region: MemHandle, file: Span, payload: Span);
+
+    /// Whether the peer has copied all of that payload, so that `Pipe::write_bulk` would only finish it.
+    fn is_pulled(&self) -> bool;
+
     /// Whether the peer is still copying under a grant that has been revoked.
     fn has_active_copy(&mut self) -> bool;
 }

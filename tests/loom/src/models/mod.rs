@@ -3,6 +3,7 @@
 mod bias;
 mod grants;
 mod handles;
+mod pulls;
 mod rings;
 mod sleep;
 

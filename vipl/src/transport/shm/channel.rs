@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::grant_table::GrantTable;
 use super::layout::Side;
+use super::pull_slot::PullSlot;
 use crate::os::mapping::Mapping;
 use crate::os::socket::Socket;
 
@@ -24,6 +25,10 @@ impl Channel {
     /// Where the peer has mapped the file.
     pub(super) fn peer_mapping(&self) -> usize {
         self.memory.word(self.side.peer().mapped_at()).load(Relaxed) as usize
+    }
+
+    pub(super) fn pull_slot_of(&self, writer: Side) -> PullSlot {
+        PullSlot { memory: self.memory.clone(), offset: writer.pull_slot() }
     }
 
     pub(super) fn grants_of(&self, target: Side) -> GrantTable {

@@ -5,7 +5,7 @@ use super::ring::Layout;
 
 /// Processors fetch cache lines in pairs, so words that change independently are this far apart.
 const APART: usize = 128;
-const WORDS_PER_SIDE: usize = 8;
+const WORDS_PER_SIDE: usize = 16;
 
 const GRANTS: usize = 4096;
 
@@ -85,6 +85,11 @@ impl Side {
     /// Where this side tests that a kernel copy reaches the peer.
     pub(super) fn copy_test(self) -> usize {
         self.word(7)
+    }
+
+    /// The three words by which the peer pulls a payload of this side's.
+    pub(super) fn pull_slot(self) -> usize {
+        self.word(8)
     }
 
     /// The first of the grants that this side publishes.

@@ -10,6 +10,8 @@ mod grants;
 mod kernel_copy;
 mod layout;
 mod non_temporal;
+pub(crate) mod pull;
+pub(crate) mod pull_slot;
 mod remote;
 mod residency;
 pub(crate) mod ring;
@@ -26,7 +28,9 @@ use self::channel::Channel;
 use self::doorbell::{CALLER, Doorbell, INPUT, ONE_SIDED, ROOM};
 use self::grants::{FILE_NOTICE, Grants};
 pub(crate) use self::layout::Side;
-use self::non_temporal::NonTemporalPolicy;
+use self::non_temporal::{LAPS_PER_PULL, NonTemporalPolicy};
+use self::pull::{PullSource, Puller};
+use self::pull_slot::Extent;
 use self::remote::RemoteAccess;
 use self::residency::Residency;
 use self::ring::{Corrupt, Reader, SHORT, Writer};
@@ -39,7 +43,7 @@ use super::record::Found;
 use crate::os::fork::Fd;
 use crate::os::futex;
 use crate::os::mapping::{LINE, Lines, Mapping, memory_file};
-use crate::os::park::Deadline;
+use crate::os::park::{Deadline, earliest};
 use crate::os::pipe_socket::PipeSocket;
 use crate::os::poller::{QUIET, READABLE, Watched};
 use crate::os::socket::{Socket, would_block};
@@ -69,6 +73,9 @@ const CHUNKS_PER_CALL: usize = 16;
 
 /// The most bulk bytes on the inline path. Beyond that, the copy dwarfs the general path's cost.
 const LONGEST_INLINE: usize = 32 << 10;
+
+/// Two copies of a shorter payload stay in the cores' own caches, and overlap. A pull is then no quicker.
+const SHORTEST_PULL: usize = 256 << 10;
 
 // Going back to the start of the bulk ring leaves room for them.
 const _: () = assert!(LONGEST_INLINE <= layout::BULK_LEN / ring::REWIND_AFTER as usize);
@@ -119,6 +126,8 @@ pub(crate) struct ShmPipe {
     failure: Option<Failure>,
     grants: Grants,
     remote: RemoteAccess,
+    pull_source: PullSource,
+    puller: Puller,
     residency: Residency,
 }
 
@@ -141,6 +150,8 @@ impl ShmPipe {
             failure: None,
             grants: Grants::new(&channel),
             remote: RemoteAccess::new(&channel),
+            pull_source: PullSource::new(channel.pull_slot_of(side)),
+            puller: Puller::new(channel.pull_slot_of(side.peer())),
             residency: Residency::new(),
             channel,
             watched: PipeSocket::new(watched, READABLE),
@@ -169,6 +180,18 @@ impl ShmPipe {
             self.filled_at = read;
         }
         room
+    }
+
+    /// # Safety
+    /// The rest of `into` is writable, and not empty.
+    unsafe fn pull(&mut self, region: MemHandle, into: &mut Cursor) {
+        // SAFETY: the file stays mapped until the next event, and the caller vouches for `into`.
+        unsafe { self.puller.pull(self.remote.file(region), into, CHUNK) };
+        if self.puller.region().is_none() {
+            // The record has moved the bulk ring's position, which the writer must hear of.
+            self.reader.report_bulk_position();
+            self.signal(ROOM);
+        }
     }
 
     #[inline(never)]
@@ -245,6 +268,13 @@ impl Pipe for ShmPipe {
     }
 
     unsafe fn write_bulk(&mut self, from: &mut Cursor) {
+        if self.pull_source.is_pending() {
+            let polled = self.pull_source.poll(from);
+            self.checked(polled);
+            if self.pull_source.is_pending() || from.remaining() == 0 {
+                return;
+            }
+        }
         let is_long = from.remaining() >= CHUNK / 4;
         let read = self.reader.position();
         let part = match std::mem::replace(&mut self.wrote_bulk_at, read) != read {
@@ -292,6 +322,9 @@ impl Pipe for ShmPipe {
 
     #[inline(always)]
     fn consume(&mut self, bulk_follows: bool) {
+        if bulk_follows {
+            self.puller.start(self.reader.position());
+        }
         if self.reader.consume() {
             self.signal(ROOM);
         }
@@ -302,15 +335,20 @@ impl Pipe for ShmPipe {
 
     unsafe fn read_bulk(&mut self, into: &mut Cursor) {
         for _ in 0..CHUNKS_PER_CALL {
-            // SAFETY: as the caller promises.
+            if into.remaining() == 0 {
+                return;
+            }
+            if let Some(region) = self.puller.region() {
+                // SAFETY: as the caller promises.
+                unsafe { self.pull(region, into) };
+                continue;
+            }
+            // SAFETY: likewise.
             let read = unsafe { self.reader.read_bulk(into, CHUNK) };
             if !self.checked(read) {
                 return self.found_nothing();
             }
             self.report_bulk_room();
-            if into.remaining() == 0 {
-                return;
-            }
         }
     }
 
@@ -352,7 +390,7 @@ impl Pipe for ShmPipe {
                 self.channel.memory.release(start, (unused.end - unused.start) as usize);
             }
         }
-        self.residency.deadline()
+        earliest(self.residency.deadline(), self.pull_source.deadline(now))
     }
 
     fn linger(&mut self) -> usize {
@@ -503,6 +541,7 @@ impl DirectAccess for ShmPipe {
     }
 
     fn revoke(&mut self, region: Option<MemHandle>) {
+        self.pull_source.close();
         match region {
             Some(region) => self.grants.revoke(&self.channel, region),
             None => self.grants.revoke_all(&self.channel),
@@ -524,6 +563,25 @@ impl PublishedGrants for ShmPipe {
 
     fn publish(&mut self, grant: Grant) {
         self.grants.publish(&self.channel, grant);
+    }
+
+    fn allow_pull(&mut self, region: MemHandle, file: Span, payload: Span) {
+        // The ring lets a send complete while its reader is still asleep.
+        if payload.len >= SHORTEST_PULL
+            && !self.doorbell.is_armed(INPUT)
+            && self.non_temporal.allows_pull(self.writer.bulk_lap(), Instant::now)
+            && self.grants.share_file(&self.channel, region, file.len)
+            && self.reserve(SHORT).is_some()
+        {
+            let offset = payload.address - file.address;
+            let payload = Extent { region, offset, len: payload.len };
+            self.pull_source.start(self.writer.position(), payload);
+            self.writer.count_as_bulk(payload.len.min(LAPS_PER_PULL * layout::BULK_LEN));
+        }
+    }
+
+    fn is_pulled(&self) -> bool {
+        self.pull_source.is_complete()
     }
 
     fn has_active_copy(&mut self) -> bool {

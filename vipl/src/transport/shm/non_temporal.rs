@@ -1,12 +1,20 @@
 //! Chooses how a stream's bulk bytes are stored. Through the cache is quickest between cores that
 //! share one, and several times slower than straight to memory between cores that do not. Threads
 //! move, and a virtual machine hides where they are, so each way is tried now and then.
+//!
+//! A pull, too, pays only between cores that share a cache. Otherwise the sender's program must take
+//! each line of its buffer back from the distant core, which costs more than the copy that was saved.
 
 use std::time::{Duration, Instant};
 
 /// Each cycle of laps round the ring ends with a trial of the other way.
 const CYCLE: u64 = 64;
 const TRIAL: u64 = 3;
+
+/// Pulls may stand in for this many laps at the start of a cycle, each for at most `LAPS_PER_PULL`. The
+/// ring then has some laps to settle before it is timed.
+const PULLED_LAPS: u64 = 50;
+pub(super) const LAPS_PER_PULL: usize = 4;
 
 #[derive(Default)]
 pub(super) struct NonTemporalPolicy {
@@ -31,6 +39,10 @@ impl NonTemporalPolicy {
             }
         }
         self.bypasses_cache(lap)
+    }
+
+    pub(super) fn allows_pull(&mut self, lap: u64, now: impl FnOnce() -> Instant) -> bool {
+        !self.is_non_temporal(lap, now) && lap % CYCLE < PULLED_LAPS
     }
 
     fn record(&mut self, lap: u64, took: Duration) {
@@ -69,6 +81,7 @@ mod tests {
             };
             cycle();
             assert_eq!(cycle(), expected, "with laps of {micros:?}");
+            assert_eq!(non_temporal.allows_pull(lap, || now), expected == 3);
         }
     }
 }

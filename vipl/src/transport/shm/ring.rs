@@ -303,8 +303,18 @@ impl Writer {
         Ok(true)
     }
 
+    /// Where the next record goes, in lines.
+    pub(crate) fn position(&self) -> u64 {
+        self.position
+    }
+
     pub(crate) fn bulk_position(&self) -> u64 {
         self.bulk_position
+    }
+
+    /// Has bytes that went another way count towards `bulk_lap`.
+    pub(crate) fn count_as_bulk(&mut self, len: usize) {
+        self.bulk_bytes += len as u64;
     }
 
     /// How many times as many bulk bytes have been written as the ring holds.
@@ -497,6 +507,10 @@ impl Reader {
     #[inline]
     pub(crate) fn consume_bulk(&mut self, len: usize) {
         self.free_bulk(self.bulk_position.next_multiple_of(LINE as u64) + len as u64);
+    }
+
+    pub(crate) fn report_bulk_position(&mut self) {
+        self.free_bulk(self.bulk_position);
     }
 
     #[inline]

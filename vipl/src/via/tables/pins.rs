@@ -12,7 +12,7 @@ use crate::via::descriptor::{ALIGNMENT, CheckedDescriptor, DescriptorAddress};
 use crate::via::error::is_new_warning;
 use crate::via::handle::Handle;
 use crate::via::path::Path;
-use crate::via::region::{self, MemHandle, Region};
+use crate::via::region::{self, Backing, MemHandle, Region};
 
 /// Stands for the region of a descriptor that the safe API made, and vouches for.
 pub(crate) const TRUSTED: u64 = u64::MAX;
@@ -24,6 +24,8 @@ const RECENT: usize = 16;
 pub(crate) struct Pin {
     pub(crate) span: Span,
     pub(crate) access: Access,
+    /// The region is a whole memory file, which a peer on this host can map.
+    pub(crate) is_file: bool,
     handle: MemHandle,
 }
 
@@ -59,7 +61,7 @@ impl Bounds {
     }
 }
 
-const UNUSED: Pin = Pin { span: Span::EMPTY, access: Access::NONE, handle: 0 };
+const UNUSED: Pin = Pin { span: Span::EMPTY, access: Access::NONE, is_file: false, handle: 0 };
 
 impl Pins {
     pub(crate) fn new(vi: Handle, nic: Handle, ptag: Handle) -> Self {
@@ -165,7 +167,11 @@ impl Pins {
         }
         let (pin, place) = region::with(handle, |region| {
             let access = region.access_for(self.nic, self.ptag)?;
-            Some((Pin { span: region.span, access, handle }, region.pinned_by.insert(self.vi)))
+            let is_file = matches!(region.backing, Backing::File(_));
+            Some((
+                Pin { span: region.span, access, is_file, handle },
+                region.pinned_by.insert(self.vi),
+            ))
         })??;
         self.held.insert(handle, (pin, place));
         Some(pin)
