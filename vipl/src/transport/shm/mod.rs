@@ -4,9 +4,11 @@
 mod active_copy;
 mod backoff;
 mod channel;
+mod direct;
 mod doorbell;
 mod grant_table;
 mod grants;
+mod inline;
 mod kernel_copy;
 mod layout;
 mod non_temporal;
@@ -19,7 +21,6 @@ pub(super) mod setup;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
 use std::time::Instant;
 
 pub(crate) use self::active_copy::{await_active_copies, await_peer};
@@ -28,37 +29,28 @@ use self::channel::Channel;
 use self::doorbell::{CALLER, Doorbell, INPUT, ONE_SIDED, ROOM};
 use self::grants::{FILE_NOTICE, Grants};
 pub(crate) use self::layout::Side;
-use self::non_temporal::{LAPS_PER_PULL, NonTemporalPolicy};
+use self::non_temporal::NonTemporalPolicy;
 use self::pull::{PullSource, Puller};
-use self::pull_slot::Extent;
 use self::remote::RemoteAccess;
 use self::residency::Residency;
-use self::ring::{Corrupt, Reader, SHORT, Writer};
-use super::direct::{Direct, DirectAccess, Grant, Opcode, PublishedGrants, Transfer};
+use self::ring::{Corrupt, Reader, Writer};
+use super::direct::DirectAccess;
 use super::pipe::{
-    CallerWakeup, Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags, SelectiveWakeup,
+    CallerWakeup, Failure, Interest, Pipe, RecordFlags, SelectiveWakeup,
     Sleeper, WaitSource, WaitWord,
 };
-use super::record::Found;
 use crate::os::fork::Fd;
 use crate::os::futex;
-use crate::os::mapping::{LINE, Lines, Mapping, memory_file};
+use crate::os::mapping::{Lines, Mapping, memory_file};
 use crate::os::park::{Deadline, earliest};
 use crate::os::pipe_socket::PipeSocket;
 use crate::os::poller::{QUIET, READABLE, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
-use crate::via::path::Path;
 use crate::via::region::MemHandle;
 
 /// A stream of longer records would leave too few of them in flight.
 const RECORD_LIMIT: usize = 1080;
-
-/// Until they fill the ring, though, records are quicker than bulk bytes up to here.
-const LONGEST_RECORD: usize = 4216;
-
-/// In a stream of shorter records, looking ahead costs more than it saves.
-const WORTH_PREFETCHING: usize = 256;
 
 /// How much one side copies before the other can start on it.
 const CHUNK: usize = 64 << 10;
@@ -70,15 +62,6 @@ const SHORTEST_PART: usize = 8 << 10;
 
 /// A call copies no more than this, so that it returns to other work.
 const CHUNKS_PER_CALL: usize = 16;
-
-/// The most bulk bytes on the inline path. Beyond that, the copy dwarfs the general path's cost.
-const LONGEST_INLINE: usize = 32 << 10;
-
-/// Two copies of a shorter payload stay in the cores' own caches, and overlap. A pull is then no quicker.
-const SHORTEST_PULL: usize = 256 << 10;
-
-// Going back to the start of the bulk ring leaves room for them.
-const _: () = assert!(LONGEST_INLINE <= layout::BULK_LEN / ring::REWIND_AFTER as usize);
 
 /// The memory of a connection that is not yet agreed.
 pub(crate) struct Rings(Arc<Mapping>);
@@ -172,16 +155,6 @@ impl ShmPipe {
         }
     }
 
-    /// Once they have filled the ring it is a stream, which takes the bulk ring until the peer answers.
-    fn reserve_long(&mut self, len: usize) -> Option<Span> {
-        let read = Some(self.reader.position());
-        let room = (self.filled_at != read).then(|| self.reserve(len)).flatten();
-        if room.is_none() {
-            self.filled_at = read;
-        }
-        room
-    }
-
     /// # Safety
     /// The rest of `into` is writable, and not empty.
     unsafe fn pull(&mut self, region: MemHandle, into: &mut Cursor) {
@@ -192,12 +165,6 @@ impl ShmPipe {
             self.reader.report_bulk_position();
             self.signal(ROOM);
         }
-    }
-
-    #[inline(never)]
-    fn prepare(&mut self, len: usize) {
-        let prepared = self.writer.prepare(len);
-        self.checked(prepared);
     }
 
     #[inline(always)]
@@ -401,103 +368,6 @@ impl Pipe for ShmPipe {
     }
 }
 
-impl InlinePipe for ShmPipe {
-    const SHORT: usize = SHORT + LINE;
-
-    #[inline(always)]
-    fn reserve_inline(&mut self, len: usize, path: Path) -> Option<Span> {
-        match path {
-            _ if len > LONGEST_RECORD || self.hung_up => None,
-            _ if len > RECORD_LIMIT => self.reserve_long(len),
-            Path::Inline => self.writer.reserve_here(len),
-            Path::General => self.reserve(len),
-        }
-    }
-
-    #[inline(always)]
-    fn commit_inline(&mut self, len: usize) {
-        self.commit(len, RecordFlags::empty());
-    }
-
-    fn has_bulk_room(&mut self, len: usize) -> bool {
-        // Only the general path starts the timer that gives the pages back.
-        let is_timed = self.residency.deadline().is_some();
-        is_timed && len <= LONGEST_INLINE && self.failure.is_none() && {
-            let has_room = self.writer.has_bulk_room(len);
-            self.checked(has_room)
-        }
-    }
-
-    fn has_room_for(&mut self, len: usize) -> bool {
-        let has_room = self.writer.has_room_for(len, RECORD_LIMIT, LONGEST_RECORD);
-        // The next write finds the failure.
-        self.checked(has_room) || self.failure.is_some()
-    }
-
-    #[inline(always)]
-    fn flush_inline(&mut self, len: usize, flush: Flush) {
-        // That look costs no fence, and so misses a peer that is just falling asleep.
-        if flush == Flush::Now || self.doorbell.is_armed(self.pending) {
-            self.flush();
-        }
-        // The peer may well answer, and the wait can be used to get ready for another record.
-        if flush == Flush::Now && len > Self::SHORT {
-            self.prepare(len);
-        }
-    }
-
-    #[inline(always)]
-    fn peek_inline(&mut self, path: Path) -> Found {
-        if self.backoff.has_begun() {
-            if path == Path::Inline {
-                return Found::Unknown;
-            } else if !self.backoff.is_over(Instant::now()) {
-                return Found::Nothing;
-            }
-        }
-        self.report_room();
-        if self.last_len > SHORT {
-            self.reader.prefetch_second_line();
-        }
-        match self.reader.look() {
-            Found::Nothing if self.hung_up => Found::Unknown,
-            Found::Nothing if self.backoff.is_stream() => {
-                if path == Path::Inline {
-                    return Found::Unknown;
-                }
-                self.backoff.on_empty(Instant::now());
-                Found::Nothing
-            }
-            found => found,
-        }
-    }
-
-    #[inline]
-    fn peek_bulk(&mut self, len: usize) -> Option<Span> {
-        // Whatever is wrong is left for `read_bulk` to find.
-        (len <= LONGEST_INLINE).then(|| self.reader.peek_bulk(len).ok().flatten()).flatten()
-    }
-
-    /// The record's room is reported at the next peek, since a store to a line that the peer holds
-    /// would delay an answer.
-    #[inline(always)]
-    fn consume_inline(&mut self, record: Span, bulk: Option<Span>) {
-        self.backoff.on_record(record.len + bulk.map_or(0, |bulk| bulk.len));
-        let is_stream = self.backoff.is_stream();
-        if is_stream {
-            self.reader.erase(record.len);
-        }
-        self.reader.pass(record.len);
-        self.last_len = record.len;
-        if let Some(bulk) = bulk {
-            self.reader.consume_bulk(bulk.len);
-            self.report_bulk_room();
-        } else if is_stream && record.len > WORTH_PREFETCHING {
-            self.reader.prefetch_next();
-        }
-    }
-}
-
 impl SelectiveWakeup for ShmPipe {
     fn disarm(&mut self) {
         self.doorbell.arm(ONE_SIDED);
@@ -520,72 +390,6 @@ impl CallerWakeup for ShmPipe {
         {
             self.caller = 0;
         }
-    }
-}
-
-impl DirectAccess for ShmPipe {
-    #[inline(always)]
-    unsafe fn start(&mut self, transfer: &Transfer<'_>) -> Direct {
-        self.backoff.on_send();
-        let possible = transfer.opcode != Opcode::Send && !self.hung_up;
-        // SAFETY: as the caller promises.
-        if possible && unsafe { self.remote.transfer(&self.channel, transfer) } {
-            Direct::Done
-        } else {
-            Direct::No
-        }
-    }
-
-    fn relies_on(&self, region: MemHandle) -> bool {
-        self.grants.has(region)
-    }
-
-    fn revoke(&mut self, region: Option<MemHandle>) {
-        self.pull_source.close();
-        match region {
-            Some(region) => self.grants.revoke(&self.channel, region),
-            None => self.grants.revoke_all(&self.channel),
-        }
-    }
-}
-
-impl PublishedGrants for ShmPipe {
-    #[inline(always)]
-    fn set_landed(&mut self, requests: u64) {
-        // Pairs with the acquire in `RemoteAccess::transfer`.
-        self.landed.word(0).store(requests, Release);
-    }
-
-    #[inline(always)]
-    fn is_mapped(&self, region: MemHandle) -> bool {
-        self.remote.file(region).is_some()
-    }
-
-    fn publish(&mut self, grant: Grant) {
-        self.grants.publish(&self.channel, grant);
-    }
-
-    fn allow_pull(&mut self, region: MemHandle, file: Span, payload: Span) {
-        // The ring lets a send complete while its reader is still asleep.
-        if payload.len >= SHORTEST_PULL
-            && !self.doorbell.is_armed(INPUT)
-            && self.non_temporal.allows_pull(self.writer.bulk_lap(), Instant::now)
-            && self.grants.share_file(&self.channel, region, file.len)
-            && self.reserve(SHORT).is_some()
-        {
-            let offset = payload.address - file.address;
-            let payload = Extent { region, offset, len: payload.len };
-            self.pull_source.start(self.writer.position(), payload);
-            self.writer.count_as_bulk(payload.len.min(LAPS_PER_PULL * layout::BULK_LEN));
-        }
-    }
-
-    fn is_pulled(&self) -> bool {
-        self.pull_source.is_complete()
-    }
-
-    fn has_active_copy(&mut self) -> bool {
-        self.grants.has_active_copy()
     }
 }
 
