@@ -89,6 +89,8 @@ pub(crate) fn await_peer(mut is_copying: impl FnMut() -> bool) {
 pub(crate) fn await_active_copies(concerns: impl Fn(&ActiveCopy) -> bool) {
     let copies: Vec<_> =
         COPIES.get().lock().iter().filter(|copy| concerns(copy)).cloned().collect();
-    copies.iter().for_each(|copy| await_peer(|| copy.holds_up()));
+    for copy in copies {
+        await_peer(|| copy.holds_up());
+    }
     COPIES.get().lock().retain(|copy| copy.is_under_way());
 }

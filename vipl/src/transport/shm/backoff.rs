@@ -5,24 +5,23 @@
 
 use std::time::{Duration, Instant};
 
+use super::RECORD_LIMIT;
+
 const LENGTH: Duration = Duration::from_micros(2);
 
-/// So few longer records fit in the ring that the writer would run out of room meanwhile.
-const LONGEST_RECORD: usize = 1080;
-
 /// A backoff that gathers fewer records only delayed them: the stream is slow, or the peer was waiting
-/// for an answer that goes by another VI. Each such backoff doubles what it takes to make a stream.
+/// for an answer that goes by another VI. Each such backoff doubles the run that counts as a stream.
 const BATCH: u64 = 8;
-/// The writer is slow until the reader has erased a whole ring. Even so it beats an exchange.
+/// The writer is slow until the reader has erased a whole ring, so a smaller batch does for that long.
 const FIRST_LAP: u64 = 256;
 const FIRST_BATCH: u64 = 2;
 const SHORTEST_STREAM: u64 = 32;
-const LONGEST_PROOF: u64 = 4096;
+const LONGEST_THRESHOLD: u64 = 4096;
 
 pub(super) struct PollBackoff {
     /// Records since we last sent or a backoff failed, and how many make a stream.
     run: u64,
-    proof: u64,
+    threshold: u64,
     /// `run` at the start of the last backoff, and the end of one that is under way.
     began_at: u64,
     until: Option<Instant>,
@@ -30,21 +29,22 @@ pub(super) struct PollBackoff {
 
 impl PollBackoff {
     pub(super) fn new() -> Self {
-        Self { run: 0, proof: SHORTEST_STREAM, began_at: 0, until: None }
+        Self { run: 0, threshold: SHORTEST_STREAM, began_at: 0, until: None }
     }
 
     #[inline(always)]
     pub(super) fn is_stream(&self) -> bool {
-        self.run >= self.proof
+        self.run >= self.threshold
     }
 
     fn is_long_stream(&self) -> bool {
-        self.run >= self.proof + FIRST_LAP
+        self.run >= self.threshold + FIRST_LAP
     }
 
     #[inline(always)]
     pub(super) fn on_record(&mut self, len: usize) {
-        if len <= LONGEST_RECORD { self.run += 1 } else { self.on_send() }
+        // So few longer messages fit in the ring that the writer would run out of room during a backoff.
+        if len <= RECORD_LIMIT { self.run += 1 } else { self.on_send() }
     }
 
     #[inline(always)]
@@ -56,11 +56,11 @@ impl PollBackoff {
     pub(super) fn on_empty(&mut self, now: Instant) {
         let batch = if self.is_long_stream() { BATCH } else { FIRST_BATCH };
         if self.run - self.began_at < batch {
-            *self = Self { proof: (self.proof * 2).min(LONGEST_PROOF), ..Self::new() };
+            *self = Self { threshold: (self.threshold * 2).min(LONGEST_THRESHOLD), ..Self::new() };
             return;
         }
         if self.is_long_stream() && self.began_at != 0 {
-            self.proof = SHORTEST_STREAM;
+            self.threshold = SHORTEST_STREAM;
         }
         (self.began_at, self.until) = (self.run, Some(now + LENGTH));
     }
@@ -71,7 +71,9 @@ impl PollBackoff {
     }
 
     pub(super) fn is_over(&mut self, now: Instant) -> bool {
-        self.until.take_if(|until| now >= *until);
+        if self.until.is_some_and(|until| now >= until) {
+            self.until = None;
+        }
         self.until.is_none()
     }
 }
@@ -84,7 +86,9 @@ mod tests {
     fn backoffs(bursts: u64, burst: u64, is_answered: bool) -> u64 {
         let (mut backoff, now, mut count) = (PollBackoff::new(), Instant::now(), 0);
         for _ in 0..bursts {
-            (0..burst).for_each(|_| backoff.on_record(8));
+            for _ in 0..burst {
+                backoff.on_record(8);
+            }
             if is_answered {
                 backoff.on_send();
             }

@@ -40,20 +40,19 @@ impl Doorbell {
     /// Has the next ring go to a caller, and gives the value to sleep on. `None` if it has rung.
     pub(crate) fn add_caller(&self) -> Option<u32> {
         let add = |word: u64| (word & u64::from(INPUT) != 0).then_some(word | u64::from(CALLER));
-        self.ours
-            .word(0)
-            .fetch_update(Relaxed, Relaxed, add)
-            .ok()
-            .and_then(add)
-            .map(|word| word as u32)
+        let before = self.ours.word(0).fetch_update(Relaxed, Relaxed, add).ok()?;
+        Some(before as u32 | u32::from(CALLER))
     }
 
     /// Call this after making work. Once for each time that the peer armed, it gives the peer's bits.
     #[inline(always)]
     pub(crate) fn must_ring(&self, reasons: u8) -> Option<u8> {
         fence(SeqCst);
-        let take = || self.theirs().swap(0, Relaxed) as u8;
-        self.is_armed(reasons).then(take).filter(|&bits| bits != 0)
+        if !self.is_armed(reasons) {
+            return None;
+        }
+        let bits = self.theirs().swap(0, Relaxed) as u8;
+        (bits != 0).then_some(bits)
     }
 
     /// Without a fence before it, this may be out of date.

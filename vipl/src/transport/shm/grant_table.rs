@@ -64,7 +64,8 @@ impl GrantTable {
         self.grant(region, 0).store(0, Relaxed);
         fence(SeqCst);
         // Pairs with the releases in `begin_copy` and `end_copy`.
-        Some(Mark(self.memory.word(self.mark).load(Acquire))).filter(|mark| mark.region() == region)
+        let mark = Mark(self.memory.word(self.mark).load(Acquire));
+        (mark.region() == region).then_some(mark)
     }
 
     /// For the target. Once this is false, all of that copy has happened.

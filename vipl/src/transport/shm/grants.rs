@@ -110,7 +110,9 @@ impl Grants {
     }
 
     pub(super) fn has_active_copy(&mut self) -> bool {
-        self.active_copy.take_if(|copy| !copy.holds_up());
+        if self.active_copy.as_ref().is_some_and(|copy| !copy.holds_up()) {
+            self.active_copy = None;
+        }
         self.active_copy.is_some()
     }
 }

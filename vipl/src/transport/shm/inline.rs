@@ -10,7 +10,7 @@ use crate::transport::pipe::{Flush, InlinePipe, Pipe, RecordFlags};
 use crate::transport::record::Found;
 use crate::via::path::Path;
 
-/// Until they fill the ring, though, records are quicker than bulk bytes up to here.
+/// Up to this length, a record is quicker than bulk bytes for as long as the record ring has room.
 const LONGEST_RECORD: usize = 4216;
 
 /// In a stream of shorter records, looking ahead costs more than it saves.
@@ -19,14 +19,18 @@ const WORTH_PREFETCHING: usize = 256;
 /// The most bulk bytes on the inline path. Beyond that, the copy dwarfs the general path's cost.
 const LONGEST_INLINE: usize = 32 << 10;
 
-// Going back to the start of the bulk ring leaves room for them.
+// A rewind of the bulk ring always leaves room for that many.
 const _: () = assert!(LONGEST_INLINE <= layout::BULK_LEN / REWIND_AFTER as usize);
 
 impl ShmPipe {
-    /// Once they have filled the ring it is a stream, which takes the bulk ring until the peer answers.
+    /// Room for a record beyond `RECORD_LIMIT`. Once such records have filled the ring, our output is a
+    /// stream, which takes the bulk ring until the peer answers.
     fn reserve_long(&mut self, len: usize) -> Option<Span> {
         let read = Some(self.reader.position());
-        let room = (self.filled_at != read).then(|| self.reserve(len)).flatten();
+        if self.filled_at == read {
+            return None;
+        }
+        let room = self.reserve(len);
         if room.is_none() {
             self.filled_at = read;
         }
@@ -61,10 +65,11 @@ impl InlinePipe for ShmPipe {
     fn has_bulk_room(&mut self, len: usize) -> bool {
         // Only the general path starts the timer that gives the pages back.
         let is_timed = self.residency.deadline().is_some();
-        is_timed && len <= LONGEST_INLINE && self.failure.is_none() && {
-            let has_room = self.writer.has_bulk_room(len);
-            self.checked(has_room)
+        if !is_timed || len > LONGEST_INLINE || self.failure.is_some() {
+            return false;
         }
+        let has_room = self.writer.has_bulk_room(len);
+        self.checked(has_room)
     }
 
     fn has_room_for(&mut self, len: usize) -> bool {
@@ -75,11 +80,12 @@ impl InlinePipe for ShmPipe {
 
     #[inline(always)]
     fn flush_inline(&mut self, len: usize, flush: Flush) {
-        // That look costs no fence, and so misses a peer that is just falling asleep.
+        // `is_armed` costs no fence, and so can miss a peer that is just falling asleep. The flush that
+        // the caller has promised covers that.
         if flush == Flush::Now || self.doorbell.is_armed(self.pending) {
             self.flush();
         }
-        // The peer may well answer, and the wait can be used to get ready for another record.
+        // The caller will probably wait for an answer now, which leaves time to prepare the next record.
         if flush == Flush::Now && len > Self::SHORT {
             self.prepare(len);
         }
@@ -95,7 +101,7 @@ impl InlinePipe for ShmPipe {
             }
         }
         self.report_room();
-        if self.last_len > SHORT {
+        if self.expects_two_lines {
             self.reader.prefetch_second_line();
         }
         match self.reader.look() {
@@ -113,8 +119,11 @@ impl InlinePipe for ShmPipe {
 
     #[inline]
     fn peek_bulk(&mut self, len: usize) -> Option<Span> {
-        // Whatever is wrong is left for `read_bulk` to find.
-        (len <= LONGEST_INLINE).then(|| self.reader.peek_bulk(len).ok().flatten()).flatten()
+        if len > LONGEST_INLINE {
+            return None;
+        }
+        // A corrupt ring is left for `read_bulk` to find.
+        self.reader.peek_bulk(len).ok()?
     }
 
     /// The record's room is reported at the next peek, since a store to a line that the peer holds
@@ -127,7 +136,7 @@ impl InlinePipe for ShmPipe {
             self.reader.erase(record.len);
         }
         self.reader.pass(record.len);
-        self.last_len = record.len;
+        self.expects_two_lines = (SHORT + 1..=Self::SHORT).contains(&record.len);
         if let Some(bulk) = bulk {
             self.reader.consume_bulk(bulk.len);
             self.report_bulk_room();

@@ -18,7 +18,7 @@ const STREAM_GAP: Duration = Duration::from_nanos(700);
 const STREAM_LENGTH: u32 = 8;
 
 #[derive(Default)]
-enum Access {
+enum PeerMemory {
     #[default]
     Untried,
     Open(AddressSpace),
@@ -27,7 +27,7 @@ enum Access {
 
 #[derive(Default)]
 pub(super) struct KernelCopy {
-    access: Access,
+    peer: PeerMemory,
     last: Option<Instant>,
     streak: u32,
     local: Cursor,
@@ -50,12 +50,13 @@ impl KernelCopy {
         }
         let in_stream = self.last.is_some_and(|last| last.elapsed() < STREAM_GAP);
         self.streak = if in_stream { self.streak + 1 } else { 0 };
-        if let Access::Untried = self.access {
-            self.access = open(channel).map_or_else(|error| refused(&error), Access::Open);
+        if let PeerMemory::Untried = self.peer {
+            self.peer = open(channel).map_or_else(|error| refused(&error), PeerMemory::Open);
         }
-        let (Access::Open(space), ..STREAM_LENGTH) = (&mut self.access, self.streak) else {
+        let PeerMemory::Open(space) = &mut self.peer else { return false };
+        if self.streak >= STREAM_LENGTH {
             return false;
-        };
+        }
         // SAFETY: as the caller promises.
         let copied = unsafe {
             match transfer.opcode {
@@ -68,15 +69,15 @@ impl KernelCopy {
             // A write that stopped short has not stored its last word, so the ring may repeat it.
             Ok(is_whole) => return is_whole,
             Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {}
-            Err(error) => self.access = refused(&error),
+            Err(error) => self.peer = refused(&error),
         }
         false
     }
 }
 
-fn refused(error: &io::Error) -> Access {
+fn refused(error: &io::Error) -> PeerMemory {
     tracing::info!("RDMA on this host goes through the ring, as a direct copy is refused: {error}");
-    Access::Refused
+    PeerMemory::Refused
 }
 
 /// The last word goes in a span of its own, so that it lands last.

@@ -36,8 +36,8 @@ use self::residency::Residency;
 use self::ring::{Corrupt, Reader, Writer};
 use super::direct::DirectAccess;
 use super::pipe::{
-    CallerWakeup, Failure, Interest, Pipe, RecordFlags, SelectiveWakeup,
-    Sleeper, WaitSource, WaitWord,
+    CallerWakeup, Failure, Interest, Pipe, RecordFlags, SelectiveWakeup, Sleeper, WaitSource,
+    WaitWord,
 };
 use crate::os::fork::Fd;
 use crate::os::futex;
@@ -49,14 +49,14 @@ use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
 use crate::via::region::MemHandle;
 
-/// A stream of longer records would leave too few of them in flight.
+/// Longer payloads go as bulk bytes, since the record ring would hold too few of them for a stream.
 const RECORD_LIMIT: usize = 1080;
 
 /// How much one side copies before the other can start on it.
 const CHUNK: usize = 64 << 10;
 
-/// A shorter answer is written in this many parts, so that the two copies still overlap. In a stream
-/// they do anyway.
+/// A payload that answers the peer is written in this many parts, so that the peer's copy overlaps ours.
+/// In a stream, the copies of successive payloads overlap anyway.
 const PARTS: usize = 4;
 const SHORTEST_PART: usize = 8 << 10;
 
@@ -94,9 +94,10 @@ pub(crate) struct ShmPipe {
     non_temporal: NonTemporalPolicy,
     reader: Reader,
     backoff: PollBackoff,
-    /// The length of the last record that the inline path took. The next is probably as long.
-    last_len: usize,
-    /// How far we had read when long records last filled the ring, and at the last bulk write.
+    /// The last record that the inline path took had two lines, and so the next probably has.
+    expects_two_lines: bool,
+    /// The reader's position when long records last filled the ring, and at the last bulk write. If it
+    /// has moved since, the peer has sent something, so our output is an answer and not a stream.
     filled_at: Option<u64>,
     wrote_bulk_at: u64,
     doorbell: Doorbell,
@@ -122,7 +123,7 @@ impl ShmPipe {
             non_temporal: NonTemporalPolicy::default(),
             reader: Reader::new(&rings.0, side.peer().rings()),
             backoff: PollBackoff::new(),
-            last_len: 0,
+            expects_two_lines: false,
             filled_at: None,
             wrote_bulk_at: 0,
             doorbell: rings.doorbell(side),
@@ -243,11 +244,11 @@ impl Pipe for ShmPipe {
             }
         }
         let is_long = from.remaining() >= CHUNK / 4;
-        let read = self.reader.position();
-        let part = match std::mem::replace(&mut self.wrote_bulk_at, read) != read {
-            true => (from.remaining() / PARTS).next_multiple_of(SHORTEST_PART),
-            false => CHUNK,
-        };
+        let mut part = CHUNK;
+        if self.wrote_bulk_at != self.reader.position() {
+            self.wrote_bulk_at = self.reader.position();
+            part = (from.remaining() / PARTS).next_multiple_of(SHORTEST_PART);
+        }
         for _ in 0..CHUNKS_PER_CALL {
             let bypasses_cache =
                 self.non_temporal.is_non_temporal(self.writer.bulk_lap(), Instant::now);
@@ -261,7 +262,8 @@ impl Pipe for ShmPipe {
             if from.remaining() == 0 {
                 return;
             }
-            // A sleeping peer should copy out while we copy in. The caller's flush has the fence.
+            // Wake a sleeping peer now, so that it copies out while we copy in. If this look misses that
+            // it sleeps, the caller's flush still wakes it.
             if self.doorbell.is_armed(self.pending) {
                 self.flush();
             }
@@ -291,12 +293,10 @@ impl Pipe for ShmPipe {
     fn consume(&mut self, bulk_follows: bool) {
         if bulk_follows {
             self.puller.start(self.reader.position());
+            self.reader.start_bulk();
         }
         if self.reader.consume() {
             self.signal(ROOM);
-        }
-        if bulk_follows {
-            self.reader.start_bulk();
         }
     }
 
@@ -361,7 +361,8 @@ impl Pipe for ShmPipe {
     }
 
     fn linger(&mut self) -> usize {
-        // What is in the ring outlives us. Only a hang-up matters, which ends the wait for room.
+        // The peer can read the ring after we have gone, so nothing in it can be lost. A hang-up only
+        // ends the caller's wait for room.
         self.hung_up |= self.channel.socket.has_hung_up();
         self.found_nothing();
         0

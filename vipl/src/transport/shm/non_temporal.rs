@@ -21,7 +21,7 @@ pub(super) struct NonTemporalPolicy {
     /// The lap that is under way, and when it began.
     lap: Option<(u64, Instant)>,
     prefers_memory: bool,
-    /// The quickest of the last laps through the cache, and to memory. Others may hold pauses.
+    /// The quickest of the last laps through the cache, and to memory. A slower lap may include a pause.
     best: [Option<Duration>; 2],
 }
 

@@ -55,7 +55,7 @@ impl RemoteAccess {
     pub(super) unsafe fn transfer(&mut self, channel: &Channel, transfer: &Transfer<'_>) -> bool {
         let (file, remote) = (self.file(transfer.region), transfer.remote);
         if let (Some(file), Opcode::Write) = (file, transfer.opcode) {
-            // The line comes while the checks are made.
+            // The target's cache line is fetched while the checks are made.
             let offset = remote.address.wrapping_sub(self.table.start_hint(transfer.region));
             prefetch_for_write(file.address.wrapping_add(offset));
         }
@@ -118,10 +118,10 @@ unsafe fn copy_spans(transfer: &Transfer<'_>, mut remote: Span) {
     // SAFETY: as the caller promises.
     unsafe {
         if transfer.opcode == Opcode::Read {
-            return transfer
-                .local
-                .iter()
-                .for_each(|span| remote = remote.skip(span.copy_from(remote)));
+            for span in transfer.local {
+                remote = remote.skip(span.copy_from(remote));
+            }
+            return;
         }
         let ((mut body, last), mut word, mut gathered) = (remote.split_last_word(), [0; 8], 0);
         for &span in transfer.local {
@@ -139,7 +139,10 @@ unsafe fn copy_spans(transfer: &Transfer<'_>, mut remote: Span) {
 /// `word` is writable, and `local` is the operands of a descriptor.
 #[inline(never)]
 unsafe fn apply(atomic: Atomic, local: &[Span], word: Span) -> bool {
-    let (&[operands], true) = (local, word.address.is_multiple_of(WORD)) else { return false };
+    let &[operands] = local else { return false };
+    if !word.address.is_multiple_of(WORD) {
+        return false;
+    }
     let operands = operands.pointer().cast::<Operands>();
     // SAFETY: as the caller promises. A descriptor is aligned.
     unsafe { (*operands).value = atomic.apply(word.address, operands.read_volatile()) };

@@ -47,10 +47,11 @@ impl Residency {
         let is_old_data_read = self.current.is_some_and(|(_, began)| read >= began);
         self.resident = if is_old_data_read { used } else { used.max(before) };
         self.current = (self.resident != 0).then_some((now + self.period, written));
-        (self.resident < before).then(|| {
-            self.released_at = Some(now);
-            self.resident..before
-        })
+        if self.resident >= before {
+            return None;
+        }
+        self.released_at = Some(now);
+        Some(self.resident..before)
     }
 }
 

@@ -51,13 +51,13 @@ pub(crate) struct Layout {
 }
 
 /// One direction's rings, as either side sees them.
-struct Shared {
+struct RingMemory {
     memory: Arc<Mapping>,
     layout: Layout,
     records: Lines,
 }
 
-impl Shared {
+impl RingMemory {
     fn new(memory: &Arc<Mapping>, layout: Layout) -> Self {
         let records = Lines::new(memory, layout.records, layout.lines);
         Self { memory: memory.clone(), layout, records }
@@ -99,7 +99,7 @@ fn lines_for(len: usize) -> u64 {
 }
 
 pub(crate) struct Writer {
-    shared: Shared,
+    rings: RingMemory,
     position: u64,
     /// The reader's last known position, plus the size of the ring.
     limit: u64,
@@ -110,7 +110,7 @@ pub(crate) struct Writer {
     /// The reader's last known position in the bulk ring.
     bulk_read: u64,
     /// `bulk_position` when a rewind was last considered.
-    looked_at: u64,
+    asked_at: u64,
     /// The end of the furthest write since `take_bulk_used`.
     bulk_used: u64,
     bulk_bytes: u64,
@@ -120,25 +120,27 @@ pub(crate) struct Writer {
 impl Writer {
     pub(crate) fn new(memory: &Arc<Mapping>, layout: Layout) -> Self {
         Self {
-            shared: Shared::new(memory, layout),
+            rings: RingMemory::new(memory, layout),
             position: 0,
             limit: layout.lines,
             has_old_payload: false,
             bulk_position: 0,
             bulk_limit: layout.bulk_len,
             bulk_read: 0,
-            looked_at: 0,
+            asked_at: 0,
             bulk_used: 0,
             bulk_bytes: 0,
             bypasses_cache: false,
         }
     }
 
-    /// `len` fits in three eighths of the ring.
+    /// Room for a record, which may take at most three eighths of the ring.
     #[inline(always)]
     pub(crate) fn reserve(&mut self, len: usize) -> Result<Option<Span>, Corrupt> {
-        let has_room = self.reserve_here(len).is_some() || self.make_room(lines_for(len))?;
-        Ok(has_room.then(|| self.shared.body(self.position, len)))
+        if self.reserve_here(len).is_none() && !self.make_room(lines_for(len))? {
+            return Ok(None);
+        }
+        Ok(Some(self.rings.body(self.position, len)))
     }
 
     /// Like `reserve`, but neither wraps nor asks how far the reader is.
@@ -146,13 +148,13 @@ impl Writer {
     pub(crate) fn reserve_here(&self, len: usize) -> Option<Span> {
         let lines = lines_for(len);
         let is_clear = self.position + lines <= self.limit
-            && (lines == 1 || lines <= self.shared.lines_to_end(self.position));
-        is_clear.then(|| self.shared.body(self.position, len))
+            && (lines == 1 || lines <= self.rings.lines_to_end(self.position));
+        if is_clear { Some(self.rings.body(self.position, len)) } else { None }
     }
 
     #[cold]
     fn make_room(&mut self, lines: u64) -> Result<bool, Corrupt> {
-        let to_end = self.shared.lines_to_end(self.position);
+        let to_end = self.rings.lines_to_end(self.position);
         let skipped = if lines > to_end { to_end } else { 0 };
         if !self.has_free_lines(skipped + lines)? {
             return Ok(false);
@@ -167,11 +169,11 @@ impl Writer {
         let end = self.position + lines;
         if end > self.limit {
             // Pairs with the release in `Reader::report`: the reader is done with those lines.
-            let read = self.shared.memory.word(self.shared.layout.lines_read).load(Acquire);
-            if read > self.position || read + self.shared.layout.lines < self.limit {
+            let read = self.rings.memory.word(self.rings.layout.lines_read).load(Acquire);
+            if read > self.position || read + self.rings.layout.lines < self.limit {
                 return Err(Corrupt);
             }
-            self.limit = read + self.shared.layout.lines;
+            self.limit = read + self.rings.layout.lines;
         }
         Ok(end <= self.limit)
     }
@@ -196,17 +198,18 @@ impl Writer {
         // Hides the wait for a line that the reader last held, if more records follow.
         let (ahead, lines) = (self.position + AHEAD, lines_for(len).min(MOST_PREFETCHED));
         if ahead + lines <= self.limit {
-            (0..lines)
-                .for_each(|line| prefetch_for_write(self.shared.records.address(ahead + line)));
+            for line in ahead..ahead + lines {
+                prefetch_for_write(self.rings.records.address(line));
+            }
         }
     }
 
-    /// Takes from the reader's cache the lines that another record of that length would need, bar
-    /// the first, which the reader polls. It stores, as a prefetch leaves a shared line shared.
+    /// Moves the lines that another record of that length would need into our cache, except for the
+    /// first, which the reader polls. That takes a store, since a prefetch leaves a shared line shared.
     pub(crate) fn prepare(&mut self, len: usize) -> Result<(), Corrupt> {
         if self.reserve(len)?.is_some() {
             for line in self.position + 1..self.position + lines_for(len) {
-                self.shared.records.word(line).store(0, Relaxed);
+                self.rings.records.word(line).store(0, Relaxed);
             }
         }
         Ok(())
@@ -217,14 +220,15 @@ impl Writer {
         let next = self.position + lines;
         self.has_old_payload |= lines > 1;
         if self.has_old_payload {
-            // The reader will look there next. An unread record there has an older stamp.
-            let word = self.shared.records.word(next);
+            // The reader will look at that line next. If it holds an unread record, that has an older
+            // stamp, and is left alone.
+            let word = self.rings.records.word(next);
             if has_stamp(word.load(Relaxed), next) {
                 word.store(0, Relaxed);
             }
         }
         // Pairs with the acquire in `Reader::look`.
-        self.shared
+        self.rings
             .records
             .word(self.position)
             .store(stamp(self.position) | u64::from(len), Release);
@@ -234,16 +238,19 @@ impl Writer {
     /// Commits a one-line record that bulk bytes follow. They start a cache line.
     pub(crate) fn commit_with_bulk(&mut self, len: usize) -> Result<(), Corrupt> {
         debug_assert!(len <= SHORT);
-        let (ring, end) = (self.shared.layout.bulk_len, self.bulk_position);
+        let (ring, end) = (self.rings.layout.bulk_len, self.bulk_position);
         let (offset, floor) = (end & (ring - 1), ring / REWIND_AFTER);
-        // Each look takes a line from the reader, so a stream of short payloads looks seldom.
-        let looks = offset >= floor && end - self.looked_at >= floor / 2;
-        let unread = if looks { Some(end - self.bulk_read()?) } else { None };
-        self.looked_at = if looks { end } else { self.looked_at };
-        // The start of the ring must have room for well over what is in flight.
-        let rewinds = unread.is_some_and(|unread| offset >= unread + floor.max(2 * unread));
+        let (mut rewinds, mut is_empty) = (false, false);
+        // Asking how far the reader is takes a cache line from it, so short payloads seldom ask.
+        if offset >= floor && end - self.asked_at >= floor / 2 {
+            self.asked_at = end;
+            let unread = end - self.bulk_read()?;
+            // The start of the ring must have room for well over what is in flight.
+            rewinds = offset >= unread + floor.max(2 * unread);
+            is_empty = unread == 0;
+        }
         self.bulk_position = end.next_multiple_of(if rewinds { ring } else { LINE as u64 });
-        if unread == Some(0) {
+        if is_empty {
             self.bulk_limit = self.bulk_position + ring;
         }
         self.publish(len as u32 | if rewinds { REWIND } else { 0 }, 1);
@@ -263,12 +270,12 @@ impl Writer {
     /// Asks how far the reader is in the bulk ring.
     pub(crate) fn bulk_read(&mut self) -> Result<u64, Corrupt> {
         // Pairs with the release in `Reader::free_bulk`.
-        let read = self.shared.memory.word(self.shared.layout.bulk_read).load(Acquire);
+        let read = self.rings.memory.word(self.rings.layout.bulk_read).load(Acquire);
         if !(self.bulk_read..=self.bulk_position).contains(&read) {
             return Err(Corrupt);
         }
         self.bulk_read = read;
-        self.bulk_limit = self.bulk_limit.max(read + self.shared.layout.bulk_len);
+        self.bulk_limit = self.bulk_limit.max(read + self.rings.layout.bulk_len);
         Ok(read)
     }
 
@@ -291,15 +298,15 @@ impl Writer {
             return Ok(false);
         }
         let gather = if self.bypasses_cache { Cursor::gather_past_cache } else { Cursor::gather };
-        let to = self.shared.bulk_at(self.bulk_position, room);
+        let to = self.rings.bulk_at(self.bulk_position, room);
         // SAFETY: the ring is mapped, and the caller vouches for `from`.
         let count = unsafe { gather(from, to) } as u64;
-        let offset = self.bulk_position & (self.shared.layout.bulk_len - 1);
+        let offset = self.bulk_position & (self.rings.layout.bulk_len - 1);
         self.bulk_used = self.bulk_used.max(offset + count);
         self.bulk_position += count;
         self.bulk_bytes += count;
         // Pairs with the acquire in `Reader::ask_bulk_written`.
-        self.shared.memory.word(self.shared.layout.bulk_written).store(self.bulk_position, Release);
+        self.rings.memory.word(self.rings.layout.bulk_written).store(self.bulk_position, Release);
         Ok(true)
     }
 
@@ -319,7 +326,7 @@ impl Writer {
 
     /// How many times as many bulk bytes have been written as the ring holds.
     pub(crate) fn bulk_lap(&self) -> u64 {
-        self.bulk_bytes >> self.shared.layout.bulk_len.trailing_zeros()
+        self.bulk_bytes >> self.rings.layout.bulk_len.trailing_zeros()
     }
 
     /// How far into the bulk ring it has written since the last call.
@@ -329,7 +336,7 @@ impl Writer {
 }
 
 pub(crate) struct Reader {
-    shared: Shared,
+    rings: RingMemory,
     position: u64,
     report_at: u64,
     /// About the record that `peek` gave.
@@ -343,7 +350,7 @@ pub(crate) struct Reader {
 impl Reader {
     pub(crate) fn new(memory: &Arc<Mapping>, layout: Layout) -> Self {
         Self {
-            shared: Shared::new(memory, layout),
+            rings: RingMemory::new(memory, layout),
             position: 0,
             report_at: layout.lines / 4,
             peeked_len: 0,
@@ -365,13 +372,13 @@ impl Reader {
                 }
                 Found::Unknown => {}
             }
-            let to_end = self.shared.lines_to_end(self.position);
-            let len = self.shared.records.word(self.position).load(Relaxed) as u32;
+            let to_end = self.rings.lines_to_end(self.position);
+            let len = self.rings.records.word(self.position).load(Relaxed) as u32;
             if let short @ ..=SHORT = (len ^ REWIND) as usize {
                 (self.peeked_len, self.peeked_rewinds) = (short, true);
-                return Ok(Some(self.shared.body(self.position, short)));
+                return Ok(Some(self.rings.body(self.position, short)));
             }
-            if len != SKIP || to_end == self.shared.layout.lines {
+            if len != SKIP || to_end == self.rings.layout.lines {
                 return Err(Corrupt);
             }
             self.position += to_end;
@@ -381,12 +388,12 @@ impl Reader {
     /// Like `peek`, but does not wrap.
     #[inline(always)]
     pub(crate) fn look(&self) -> Found {
-        let word = self.shared.records.word(self.position).load(Acquire);
+        let word = self.rings.records.word(self.position).load(Acquire);
         let len = word as u32 as usize;
         if !has_stamp(word, self.position) {
             Found::Nothing
-        } else if len <= SHORT || lines_for(len) <= self.shared.lines_to_end(self.position) {
-            Found::Record(self.shared.body(self.position, len))
+        } else if len <= SHORT || lines_for(len) <= self.rings.lines_to_end(self.position) {
+            Found::Record(self.rings.body(self.position, len))
         } else {
             Found::Unknown
         }
@@ -397,7 +404,7 @@ impl Reader {
     #[inline(always)]
     pub(crate) fn erase(&mut self, len: usize) {
         for line in 0..lines_for(len) {
-            self.shared.records.word(self.position + line).store(0, Relaxed);
+            self.rings.records.word(self.position + line).store(0, Relaxed);
         }
     }
 
@@ -405,7 +412,7 @@ impl Reader {
     /// at once, and not one after the other.
     #[inline(always)]
     pub(crate) fn prefetch_second_line(&self) {
-        prefetch(self.shared.records.address(self.position + 1));
+        prefetch(self.rings.records.address(self.position + 1));
     }
 
     /// Starts to fetch the next record, if it has come. Lines that are still to be written are left
@@ -413,8 +420,9 @@ impl Reader {
     #[inline(always)]
     pub(crate) fn prefetch_next(&self) {
         if let Found::Record(next) = self.look() {
-            (1..lines_for(next.len))
-                .for_each(|line| prefetch(self.shared.records.address(self.position + line)));
+            for line in 1..lines_for(next.len) {
+                prefetch(self.rings.records.address(self.position + line));
+            }
         }
     }
 
@@ -449,13 +457,13 @@ impl Reader {
 
     #[cold]
     fn report(&mut self) {
-        self.report_at = self.position + self.shared.layout.lines / 4;
-        self.shared.memory.word(self.shared.layout.lines_read).store(self.position, Release);
+        self.report_at = self.position + self.rings.layout.lines / 4;
+        self.rings.memory.word(self.rings.layout.lines_read).store(self.position, Release);
     }
 
     /// Bulk bytes follow the record that `peek` gave.
     pub(crate) fn start_bulk(&mut self) {
-        let boundary = if self.peeked_rewinds { self.shared.layout.bulk_len } else { LINE as u64 };
+        let boundary = if self.peeked_rewinds { self.rings.layout.bulk_len } else { LINE as u64 };
         self.bulk_position = self.bulk_position.next_multiple_of(boundary);
     }
 
@@ -487,7 +495,7 @@ impl Reader {
             return Ok(false);
         }
         // SAFETY: the ring is mapped, and the caller vouches for `into`.
-        let count = unsafe { into.scatter(self.shared.bulk_at(self.bulk_position, ready)) };
+        let count = unsafe { into.scatter(self.rings.bulk_at(self.bulk_position, ready)) };
         self.free_bulk(self.bulk_position + count as u64);
         Ok(true)
     }
@@ -499,8 +507,8 @@ impl Reader {
         if start + len as u64 > self.bulk_limit {
             self.ask_bulk_written()?;
         }
-        let ready = self.shared.bulk_at(start, self.bulk_limit.saturating_sub(start));
-        Ok((ready.len >= len).then(|| ready.take(len)))
+        let ready = self.rings.bulk_at(start, self.bulk_limit.saturating_sub(start));
+        Ok(ready.part(0, len))
     }
 
     /// Drops the bytes that `peek_bulk` gave.
@@ -515,8 +523,8 @@ impl Reader {
 
     #[inline]
     fn ask_bulk_written(&mut self) -> Result<(), Corrupt> {
-        let written = self.shared.memory.word(self.shared.layout.bulk_written).load(Acquire);
-        if written < self.bulk_limit || written > self.bulk_position + self.shared.layout.bulk_len {
+        let written = self.rings.memory.word(self.rings.layout.bulk_written).load(Acquire);
+        if written < self.bulk_limit || written > self.bulk_position + self.rings.layout.bulk_len {
             return Err(Corrupt);
         }
         self.bulk_limit = written;
@@ -526,6 +534,6 @@ impl Reader {
     #[inline]
     fn free_bulk(&mut self, position: u64) {
         self.bulk_position = position;
-        self.shared.memory.word(self.shared.layout.bulk_read).store(position, Release);
+        self.rings.memory.word(self.rings.layout.bulk_read).store(position, Release);
     }
 }
