@@ -27,14 +27,14 @@ endif
 comma := ,
 RPATH := $(if $(filter /usr/lib% /lib%,$(LIBDIR)),, -Wl$(comma)-rpath$(comma)$${libdir})
 
-.PHONY: all build install uninstall stage deb test test-encrypted test-hosts test-guest test-families test-rails test-nic test-package test-release test-toolchains tsan asan soak fuzz bench clean
+.PHONY: all build install uninstall stage deb test test-encrypted test-hosts test-guest test-families test-rails test-nic test-fabric test-mpi4py test-package test-release test-toolchains tsan asan soak fuzz bench clean
 
 all: build $(OUT)/libvipl.a
 
 # Without Cargo, as under sudo, what has been built is installed as it is.
 build:
 	@if command -v $(CARGO) >/dev/null || [ ! -e $(OUT)/vipl ]; then set -x; \
-		$(CARGO) build --release --locked -p vipl -p vipl-ffi --features vipl/cli,vipl-ffi/standalone$(FEATURES); fi
+		$(CARGO) build --release --locked -p vipl -p vipl-ffi -p vipl-libfabric --features vipl/cli,vipl-ffi/standalone$(FEATURES); fi
 
 $(OUT)/libvipl_ffi.a: build
 
@@ -54,11 +54,12 @@ CALLS_OF = sed -n '/^\.SH NAME/{n;s/ \\-.*//;s/,//g;p;}'
 LDCONFIG := $(if $(DESTDIR),,$(if $(filter /usr/%,$(LIBDIR)),-/sbin/ldconfig))
 
 install: all
-	install -d "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/include" "$(LIB)/pkgconfig" "$(MAN)/man1" "$(MAN)/man3" "$(MAN)/man7"
+	install -d "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/include" "$(LIB)/pkgconfig" "$(LIB)/libfabric" "$(MAN)/man1" "$(MAN)/man3" "$(MAN)/man7"
 	install -m 755 $(OUT)/vipl "$(DESTDIR)$(PREFIX)/bin/"
 	install -m 644 vipl-ffi/include/*.h "$(DESTDIR)$(PREFIX)/include/"
 	install -m 644 $(OUT)/libvipl_ffi.so "$(LIB)/libvipl.so.1"
 	install -m 644 $(OUT)/libvipl.a "$(LIB)/"
+	install -m 644 $(OUT)/libvipl_fi.so "$(LIB)/libfabric/libvipl-fi.so"
 	for name in $(ALIASES); do ln -sf libvipl.so.1 "$(LIB)/$$name"; done
 	sed -e 's|@PREFIX@|$(abspath $(PREFIX))|; s|@LIBDIR@|$(abspath $(LIBDIR))|; s|@VERSION@|$(VERSION)|; s|@RPATH@|$(RPATH)|' \
 		vipl-ffi/vipl.pc.in >"$(LIB)/pkgconfig/vipl.pc"
@@ -70,7 +71,7 @@ install: all
 
 uninstall:
 	rm -f "$(DESTDIR)$(PREFIX)/bin/vipl" "$(DESTDIR)$(PREFIX)/include/vipl.h" "$(DESTDIR)$(PREFIX)/include/vipl_ext.h"
-	for name in libvipl.so.1 libvipl.a pkgconfig/vipl.pc $(ALIASES); do rm -f "$(LIB)/$$name"; done
+	for name in libvipl.so.1 libvipl.a pkgconfig/vipl.pc libfabric/libvipl-fi.so $(ALIASES); do rm -f "$(LIB)/$$name"; done
 	rm -f "$(MAN)/man1/vipl.1" "$(MAN)/man7/vipl.7"
 	for call in $$(cat vipl-ffi/exports.txt); do rm -f "$(MAN)/man3/$$call.3"; done
 	$(LDCONFIG)
@@ -120,6 +121,12 @@ else
 	mkdir -p $(TARGET)
 	set -o pipefail; $(CARGO_TEST) --release --test nic -- $(DEVICE) $(filter-out wait,$(PEER)) | tee $(TARGET)/nic-report.txt
 endif
+
+test-fabric: stage
+	$(CARGO_TEST) --test fabric -- $(CASES)
+
+test-mpi4py: stage
+	TEST_VIPL_PREFIX=$(STAGE) tests/fabric/programs all_of_mpi4py
 
 test-package: stage
 	$(CARGO_TEST) --test package -- $(CASES)

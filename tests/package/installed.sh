@@ -12,6 +12,7 @@ installed_names() {
 ./bin/vipl
 ./include/vipl.h
 ./include/vipl_ext.h
+./lib/libfabric/libvipl-fi.so
 ./lib/libgnivipl.so
 ./lib/libvipl.a
 ./lib/libvipl.so
@@ -29,14 +30,15 @@ END
 }
 
 exported_symbols() {
+    diff <(echo fi_prov_ini) <(nm -D --defined-only "$prefix/lib/libfabric/libvipl-fi.so" | awk '{print $3}')
     diff "$exports" <(nm -D --defined-only "$prefix/lib/libvipl.so" | awk '{print $3}' | sort)
     diff "$exports" <(nm -g --defined-only "$prefix/lib/libvipl.a" | awk 'NF == 3 {print $3}' | sort)
     diff "$exports" <(grep -hoE '\bVip[A-Za-z]+\(' "$prefix"/include/*.h | tr -d '(' | sort)
 }
 
-# libibverbs is loaded at run time, so one build also serves hosts without it.
+# libibverbs and libfabric are found at run time, so one build also serves hosts without them.
 needs_only_the_c_runtime() {
-    readelf -d "$prefix/lib/libvipl.so" "$prefix/bin/vipl" | grep NEEDED >needed
+    readelf -d "$prefix"/{lib/libvipl.so,lib/libfabric/libvipl-fi.so,bin/vipl} | grep NEEDED >needed
     if grep -vE '\[(lib(c|m|dl|rt|util|pthread|gcc_s)|ld-linux[^.]*)\.so' needed; then
         fail "those libraries must not be needed"
     fi

@@ -35,6 +35,7 @@ debian_package() {
     pings usr/bin/vipl
 
     libraries=$PWD/usr/lib/$(dpkg-architecture -qDEB_HOST_MULTIARCH)
+    FI_PROVIDER_PATH=$libraries/libfabric prints '^provider: vipl;ofi_rxm' fi_info -p vipl
     PKG_CONFIG_PATH=$libraries/pkgconfig PKG_CONFIG_SYSROOT_DIR=$PWD pkg-config --cflags --libs vipl >flags
     [[ $(<flags) != *rpath* ]] || fail "a system package needs no run path"
     cc usr/share/doc/vipl/examples/c/pingpong.c -o pingpong @flags

@@ -14,6 +14,8 @@ pub struct Program {
     source: PathBuf,
     prefix: PathBuf,
     name: String,
+    /// Further flags for the linker.
+    libraries: &'static [&'static str],
 }
 
 /// The folder `tests/`.
@@ -46,7 +48,12 @@ pub fn sources(folder: &Path) -> Vec<String> {
 impl Program {
     /// `name` is the program's file name, which must be unique in its suite.
     pub fn new(name: &str, source: &str, prefix: &Path) -> Self {
-        Self { source: tests().join(source), prefix: prefix.into(), name: name.into() }
+        Self {
+            source: tests().join(source),
+            prefix: prefix.into(),
+            name: name.into(),
+            libraries: &[],
+        }
     }
 
     /// Builds it, unless it is there already, and says whether it did.
@@ -58,7 +65,7 @@ impl Program {
             compiler
                 .args(["-std=gnu17", "-O1", "-g", "-pthread", "-o"])
                 .args([&output, &self.source]);
-            succeed(compiler.args(library_flags(&self.prefix)).arg("-ldl"));
+            succeed(compiler.args(library_flags(&self.prefix)).args(self.libraries).arg("-ldl"));
         }
         is_missing
     }
@@ -105,11 +112,17 @@ pub fn provide_key() -> tempfile::NamedTempFile {
 
 /// Each `CASE` of each C file in that folder of `tests/`, named `FILE::CASE`.
 pub fn cases(folder: &str) -> Vec<Case> {
+    cases_linked_with(folder, &[])
+}
+
+/// Like [`cases`], for programs that need other libraries too.
+pub fn cases_linked_with(folder: &str, libraries: &'static [&'static str]) -> Vec<Case> {
     // A longer run that was asked for has only the deadlines of its own steps.
     let is_long = setting("TEST_VIPL_ROUNDS").or(setting("TEST_VIPL_SECONDS")).is_some();
     let mut all = Vec::new();
     for file in sources(&tests().join(folder)) {
         let program = Program::new(&file, &format!("{folder}/{file}.c"), &prefix());
+        let program = Program { libraries, ..program };
         let cases = program.cases();
         assert!(!cases.is_empty(), "{folder}/{file}.c has no CASE");
         for (name, transport) in cases {

@@ -45,6 +45,16 @@ impl Case {
         Self { transport: Some(transport.into()), ..self }
     }
 
+    /// The same test under a longer name, with settings of its own that `prepare` makes.
+    pub fn variant(self, name: &str, prepare: impl Fn() + 'static) -> Self {
+        let (name, plain) = (format!("{name}::{}", self.name), self.test);
+        let test = Box::new(move || {
+            prepare();
+            plain();
+        });
+        Self { name, test, ..self }
+    }
+
     /// For a test that needs a program. The runner calls `build` before it starts any case.
     pub fn built_by(self, build: impl Fn() + 'static) -> Self {
         Self { build: Box::new(build), ..self }

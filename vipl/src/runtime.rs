@@ -2,7 +2,15 @@
 
 pub use crate::os::caller::Call;
 pub use crate::os::heap::Allocator;
+pub use crate::os::libfabric;
 pub use crate::os::unwind::contain;
+
+/// Opens a NIC as if `VIPL_JOB` named that job.
+pub fn open_nic_in_job(name: &str, job: &str) -> crate::Result<crate::provider::Handle> {
+    let mut overrides = crate::via::settings::Overrides::default();
+    overrides.values.insert("VIPL_JOB", job.into());
+    crate::provider::open_nic_with(name, &overrides)
+}
 
 /// For a tool that must see every call and thread. From now on no post or poll is done inline, and
 /// each new thread of the library calls `hook` with true as it starts and with false as it ends.

@@ -8,6 +8,7 @@ pub(crate) mod fence;
 pub(crate) mod futex;
 mod guest;
 pub(crate) mod interfaces;
+pub mod libfabric;
 pub(crate) mod limits;
 pub(crate) mod mapping;
 pub(crate) mod mptcp;

@@ -35,7 +35,7 @@ pub use self::api::memory::{
 };
 pub use self::api::name_service::{known_hosts, name_of, names_init, names_shutdown, resolve};
 pub use self::api::nic::{open_nic, query_nic, set_error_handler};
-pub use self::api::poll::wait;
+pub use self::api::poll::{close_reason, wait};
 pub use self::api::ptag::{create_ptag, destroy_ptag};
 pub use self::api::srq::{create_srq, srq_len, srq_notify, srq_post, srq_reclaim};
 pub use self::api::suspend::{DEFAULT_ABSENCE, resume, suspend};
@@ -74,8 +74,8 @@ pub(crate) use self::api::nic::open_nic_with;
 #[cfg(feature = "tokio")]
 pub(crate) use self::api::poll::use_driver;
 pub(crate) use self::api::poll::{
-    check_can_wait, close_reason, done_or_flush, explain, has_unfinished_sends, poll, poll_closed,
-    poll_probe, poll_room, probe, take_finished, wait_closed, wait_for_room,
+    check_can_wait, done_or_flush, explain, has_unfinished_sends, poll, poll_closed, poll_probe,
+    poll_room, probe, take_finished, wait_closed, wait_for_room,
 };
 
 pub(crate) use self::api::teardown::{PendingReports, destroy_vi_with};

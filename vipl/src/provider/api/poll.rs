@@ -114,7 +114,8 @@ pub(crate) fn has_unfinished_sends(vi: Handle) -> bool {
     with_vi(vi, |vi| vi.endpoint.send.unfinished() != 0).unwrap_or(false)
 }
 
-pub(crate) fn close_reason(vi: Handle) -> Option<CloseReason> {
+/// Why the VI's last connection has ended, if it has.
+pub fn close_reason(vi: Handle) -> Option<CloseReason> {
     with_vi(vi, |vi| vi.close_reason()).ok()?
 }
 
