@@ -17,10 +17,10 @@ use super::timers::Timers;
 use super::transports::DeviceTransports;
 use super::tuning::{CACHE_LIFE, PROVOKED_WARNINGS};
 use crate::os::interfaces::{self, Interface};
+use crate::os::mptcp;
 use crate::os::poller::Poller;
 use crate::os::socket::Protocol;
-use crate::transport::tcp::multipath;
-use crate::via::attributes::Transport;
+use crate::transport::setup::Medium;
 use crate::via::error::warn_once;
 
 pub(super) struct Context {
@@ -53,13 +53,14 @@ pub(super) enum Provoked {
 impl Context {
     pub(super) fn new(config: DeviceConfig, poller: Arc<Poller>) -> Self {
         let now = Instant::now();
-        let settings = &config.settings;
-        let is_multipath = settings.rails.is_some()
-            && settings.transports.has(Transport::Tcp)
-            && multipath::check_kernel().is_ok();
+        let transports = DeviceTransports::new(&config, &poller);
+        // A handshake's socket may go on to carry the data, and only a new one can be made multipath.
+        let is_multipath = config.settings.rails.is_some()
+            && transports.allows(Medium::Socket)
+            && mptcp::check_kernel().is_ok();
         Self {
             protocol: if is_multipath { Protocol::Multipath } else { Protocol::Tcp },
-            transports: DeviceTransports::new(&config, &poller),
+            transports,
             descriptors: Descriptors::new(poller.clone(), now),
             key: KeyLoader::new(config.settings.clone(), poller.clone()),
             config,

@@ -32,7 +32,8 @@ use super::tuning::{CONFIRMATION, RETRY};
 use crate::os::park::{Deadline, earliest};
 use crate::os::poller::{Poller, Token};
 use crate::os::socket::Socket;
-use crate::via::attributes::{Transport, ViAttributes};
+use crate::transport::setup::Medium;
+use crate::via::attributes::ViAttributes;
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 
@@ -181,7 +182,7 @@ impl ConnectionManager {
             self.bindings.values().for_each(Binding::on_port_opened);
         }
         let port_failure = opened.err();
-        let serves_this_host = self.cx.config.settings.transports.has(Transport::Shm);
+        let serves_this_host = self.cx.transports.allows(Medium::Host);
         let failure = if serves_this_host { None } else { port_failure.clone() };
         for waiter in std::mem::take(&mut self.awaiting_port) {
             match (waiter, failure.clone()) {

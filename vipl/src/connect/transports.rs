@@ -65,6 +65,10 @@ impl DeviceTransports {
         Self { allowed: settings.transports, open, left_out, has_looked_for_unused_hardware: false }
     }
 
+    pub(super) fn allows(&self, medium: Medium) -> bool {
+        self.open.iter().any(|open| open.kind.medium == medium)
+    }
+
     /// `None` unless the transport is allowed and built.
     pub(super) fn setup(&mut self, transport: Transport) -> Option<&mut dyn Setup> {
         let open = self.open.iter_mut().find(|open| open.kind.transport == transport)?;

@@ -1,17 +1,31 @@
 //! The kernel's Multipath TCP: a socket's subflows, and what the administrator has allowed.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 
 use rustix::net::{Protocol, netlink};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::netlink::{attribute, dump, exchange};
-use super::socket::{Socket, TcpInfo, canonical, get_option};
+use super::socket::{self, Socket, TcpInfo, canonical, get_option};
 
 /// The kernel allows 8 besides the first.
 const MAX_SUBFLOWS: usize = 16;
+
+/// Whether the kernel makes Multipath TCP sockets, with every option that a connection needs.
+pub(crate) fn check_kernel() -> Result<(), String> {
+    let socket = Socket::tcp(Ipv4Addr::UNSPECIFIED.into(), socket::Protocol::Multipath).map_err(
+        |error| {
+            format!(
+                "Multipath TCP cannot be used: {error}; as root, run `sysctl net.mptcp.enabled=1`"
+            )
+        },
+    )?;
+    socket
+        .tune_tcp()
+        .map_err(|_| "this kernel's Multipath TCP has no keepalive; use Linux 6.10 or later".into())
+}
 
 /// Asks for an item of each subflow. `None` unless the socket uses MPTCP with its peer.
 fn of_each_subflow<T: FromBytes + Copy>(socket: &Socket, option: libc::c_int) -> Option<Vec<T>> {

@@ -1,7 +1,7 @@
 //! What `VIPL_RAILS` allows, and what is logged of rails on any transport.
 
 use super::error::{Error, Result, forget_warning, is_new_warning};
-use crate::os::interfaces;
+use crate::os::interfaces::{self, Interface};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum RailChoice {
@@ -32,6 +32,22 @@ impl RailChoice {
 
     pub(crate) fn has_port(&self, device: &str, number: u8) -> bool {
         self.has(device) || self.has(&format!("{device}:{number}"))
+    }
+
+    /// One address of each interface that may be a rail.
+    pub(crate) fn addresses(&self, all: &[Interface]) -> Vec<Interface> {
+        let is_outward = |entry: &&Interface| {
+            let is_inward =
+                entry.ip.is_loopback() || (*self == Self::All && entry.is_container_bridge());
+            !is_inward && !entry.is_link_local() && self.has_interface(entry.device())
+        };
+        let mut found: Vec<Interface> = Vec::new();
+        for entry in all.iter().filter(is_outward) {
+            if found.iter().all(|known| known.device() != entry.device()) {
+                found.push(entry.clone());
+            }
+        }
+        found
     }
 
     /// Whether an interface is allowed, by its own name or by that of an RDMA port on it.

@@ -23,8 +23,7 @@ use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::*;
 use crate::os::park::Deadline;
 use crate::os::socket::{Socket, is_exhaustion};
-use crate::transport::setup::Role;
-use crate::via::attributes::Transport;
+use crate::transport::setup::{Medium, Role};
 use crate::via::error::{Error, ErrorKind, Result};
 
 pub(super) struct Search {
@@ -94,7 +93,7 @@ impl Search {
         if is_local && !cx.transports.local(Role::Requester, now).is_empty() {
             route = Route::Local { next_try: now, watch: BindingWatch::default() };
             let time = params.deadline.map_or(HOLD, |at| at.saturating_duration_since(now));
-            if !cx.config.settings.transports.has(Transport::Tcp) {
+            if !cx.transports.allows(Medium::Socket) {
                 port_try = PortTry::Never;
             } else if !connectors.find(port).is_some_and(|it| it.has_connected()) {
                 port_try = PortTry::At(hold_until.min(now + PORT_FALLBACK.min(time / 4)));

@@ -16,8 +16,7 @@ use crate::connect::key::IfMissing;
 use crate::connect::socket::HandshakeSocket;
 use crate::connect::tuning::{ACCEPTS_PER_TURN, RETRY, SLOW_RETRY};
 use crate::os::socket::Socket;
-use crate::transport::setup::Role;
-use crate::via::attributes::Transport;
+use crate::transport::setup::{Medium, Role};
 use crate::via::error::{Error, Result, warn_once};
 
 pub(crate) struct Gateway {
@@ -84,7 +83,7 @@ impl Gateway {
                 Poll::Ready(Ok(()))
             }
             Err(error) => {
-                if transports.has(Transport::Shm) {
+                if cx.transports.allows(Medium::Host) {
                     warn_once!("only this host can connect: {error}");
                 } else {
                     warn_once!("{error}");

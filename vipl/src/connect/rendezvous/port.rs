@@ -16,7 +16,6 @@ use crate::connect::id::Id;
 use crate::os;
 use crate::os::socket::{Protocol, Socket};
 use crate::os::{netlink, procfs};
-use crate::transport::tcp::multipath;
 use crate::via::error::{Error, Result, warn_once};
 
 pub(crate) struct Port {
@@ -56,9 +55,7 @@ impl Port {
         if let (true, Protocol::Multipath, Some(rails)) =
             (is_named, cx.protocol, cx.config.settings.rails.clone())
         {
-            let others = multipath::addresses(&rails, cx.addresses())
-                .into_iter()
-                .filter(|it| it.ip != own.ip());
+            let others = rails.addresses(cx.addresses()).into_iter().filter(|it| it.ip != own.ip());
             port.listeners
                 .extend(others.filter_map(|it| listen(cx, it.with_port(own.port()), id).ok()));
         }

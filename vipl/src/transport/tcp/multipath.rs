@@ -1,7 +1,5 @@
 //! Rails on TCP, which the kernel's Multipath TCP stripes and fails over. See docs/transports.md.
 
-use std::net::Ipv4Addr;
-
 use super::watch::Sample;
 use crate::os::interfaces::{self, Interface};
 use crate::os::mptcp::{self, PathManager};
@@ -9,41 +7,12 @@ use crate::os::socket::{Protocol, Socket, TcpInfo};
 use crate::transport::pipe::RailReport;
 use crate::via::rails::{RailChoice, UNANSWERED, log_failover, log_up};
 
-/// Whether the kernel makes such sockets, with every option that the pipe needs.
-pub(crate) fn check_kernel() -> Result<(), String> {
-    let socket =
-        Socket::tcp(Ipv4Addr::UNSPECIFIED.into(), Protocol::Multipath).map_err(|error| {
-            format!(
-                "Multipath TCP cannot be used: {error}; as root, run `sysctl net.mptcp.enabled=1`"
-            )
-        })?;
-    socket
-        .tune_tcp()
-        .map_err(|_| "this kernel's Multipath TCP has no keepalive; use Linux 6.10 or later".into())
-}
-
-/// One address of each interface that may be a rail.
-pub(crate) fn addresses(rails: &RailChoice, all: &[Interface]) -> Vec<Interface> {
-    let is_outward = |entry: &&Interface| {
-        let is_inward =
-            entry.ip.is_loopback() || (*rails == RailChoice::All && entry.is_container_bridge());
-        !is_inward && !entry.is_link_local() && rails.has_interface(entry.device())
-    };
-    let mut found: Vec<Interface> = Vec::new();
-    for entry in all.iter().filter(is_outward) {
-        if found.iter().all(|known| known.device() != entry.device()) {
-            found.push(entry.clone());
-        }
-    }
-    found
-}
-
 /// The interfaces that would be rails, or what is missing and the commands that mend it.
 pub(crate) fn survey(rails: &RailChoice) -> Result<String, String> {
-    check_kernel()?;
+    mptcp::check_kernel()?;
     let unreadable = |error| format!("the settings of Multipath TCP cannot be read: {error}");
     let all = interfaces::list().map_err(unreadable)?;
-    diagnose(&addresses(rails, &all), &all, &mptcp::path_manager().map_err(unreadable)?)
+    diagnose(&rails.addresses(&all), &all, &mptcp::path_manager().map_err(unreadable)?)
 }
 
 fn diagnose(
