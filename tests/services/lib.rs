@@ -1,4 +1,4 @@
-//! A gRPC service over any stream, for the tests and the benchmark. This crate also compiles the
+//! A gRPC service over any stream, and TLS, for the tests and the benchmark. This crate also compiles the
 //! page of the manual that needs its dependencies.
 
 use std::convert::Infallible;
@@ -10,6 +10,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Response, Status};
 use tonic_prost::ProstCodec;
+
+pub mod tls_config;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/streams.md")]

@@ -3,11 +3,10 @@
 use std::io::{Read, Write};
 use std::sync::Arc;
 
-use rustls::pki_types::{PrivatePkcs8KeyDer, ServerName};
-use rustls::{
-    ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned,
-};
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection, StreamOwned};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
+use vipl_services::tls_config;
 use vipl_tests::{pattern, suite};
 
 use crate::{http, streams};
@@ -22,25 +21,12 @@ suite! {
 
 /// A server with a new certificate, and a client that trusts only that.
 fn configurations() -> (Arc<ServerConfig>, Arc<ClientConfig>) {
-    let made = rcgen::generate_simple_self_signed(["service".into()]).unwrap();
-    let (certificate, mut roots) = (made.cert.der().clone(), RootCertStore::empty());
-    roots.add(certificate.clone()).unwrap();
-    let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
-    #[expect(deprecated, reason = "the other provider takes minutes to compile")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let server = ServerConfig::builder_with_provider(provider.clone())
-        .with_safe_default_protocol_versions()
-        .unwrap();
-    let server = server.with_no_client_auth().with_single_cert(vec![certificate], key.into());
-    let client = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .unwrap();
-    let client = client.with_root_certificates(roots).with_no_client_auth();
-    (server.unwrap().into(), client.into())
+    let (server, certificate) = tls_config::server();
+    (server, tls_config::client(certificate))
 }
 
 fn name() -> ServerName<'static> {
-    "service".try_into().unwrap()
+    tls_config::NAME.try_into().unwrap()
 }
 
 /// Each end keeps its stream until both have sent their `close_notify`, which is a write.
