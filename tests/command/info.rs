@@ -14,6 +14,7 @@ suite! {
     "shm" => [
         text_and_json_agree,
         shows_the_settings_in_force,
+        says_what_is_encrypted,
         says_why_tcp_is_unavailable,
     ];
 }
@@ -56,6 +57,16 @@ fn shows_the_settings_in_force() {
         assert_eq!(left_out["available"], false);
         assert_has(left_out["detail"].as_str().unwrap(), "VIPL_TRANSPORTS");
     }
+}
+
+fn says_what_is_encrypted() {
+    for (value, name) in [("", "auto"), (" Always ", "always"), ("NEVER", "never")] {
+        let output = |words| run(vipl(words).env("VIPL_ENCRYPT", value)).with(0);
+        assert_eq!(output("info --json").json()["encrypt"], name);
+        assert_has(&output("info").out, &format!("Encryption\n  {name}: "));
+    }
+    let refused = run(vipl("info").env("VIPL_ENCRYPT", "off")).with(1);
+    assert_has(&refused.err, "VIPL_ENCRYPT=\"off\" is not valid: expected auto, always or never");
 }
 
 fn says_why_tcp_is_unavailable() {

@@ -18,6 +18,7 @@ suite! {
     ];
     [
         ping_needs_no_arguments,
+        ping_and_perf_show_encryption,
         ping_reaches_a_listener,
         perf_runs_every_operation_polling,
         perf_runs_every_operation_blocking,
@@ -39,6 +40,17 @@ fn ping_needs_no_arguments() {
     assert_has(&ended.out, &format!("transport  {}\ndata       intact\n", transport()));
     ["minimum", "99th percentile", "GB/s"].iter().for_each(|part| assert_has(&ended.out, part));
     assert_eq!(ended.err, "");
+}
+
+fn ping_and_perf_show_encryption() {
+    provide_key();
+    for (setting, is_encrypted) in [("auto", false), ("always", transport() == "tcp")] {
+        let output = |words| run(vipl(words).env("VIPL_ENCRYPT", setting)).with(0);
+        let line = if is_encrypted { "encrypted  yes" } else { "encrypted  no" };
+        assert_has(&output("ping -b -t 0.005").out, line);
+        assert_eq!(output("ping -b -t 0.005 --json").json()["encrypted"], is_encrypted);
+        assert_eq!(output("perf -b -s 8 -t 0.005").out.contains("encrypted"), is_encrypted);
+    }
 }
 
 fn ping_reaches_a_listener() {

@@ -79,6 +79,7 @@ fn every_call_refuses_a_bad_handle() {
             VipxAllocMem(bad, 1, null_mut(), out, &mut 0);
             VipxFreeMem(bad, at, mem);
             VipxQueryTransport(bad, &mut std::ptr::null());
+            VipxQueryEncryption(bad, &mut 0);
         }
         call!(VipSetUserData(bad, at));
         assert_eq!(call!(VipGetUserData(bad)), null_mut());

@@ -299,6 +299,13 @@ static void do_transport(char **args)
     require_transport(current->vi, args[0]);
 }
 
+static void do_encrypted(char **args)
+{
+    VIP_BOOLEAN is_encrypted;
+    CHECK_OK(VipxQueryEncryption(current->vi, &is_encrypted));
+    CHECK_EQ(is_encrypted, atoi(args[0]));
+}
+
 static void do_use(char **args)
 {
     current = &channels[atoi(args[0])];
@@ -350,6 +357,7 @@ static const struct step {
     {"connected", 0, do_connected},           /* it has not broken */
     {"disconnect", 1, do_disconnect},         /* MS: the longest that it may take */
     {"transport", 1, do_transport},           /* NAME */
+    {"encrypted", 1, do_encrypted},           /* 0 or 1 */
     {"address-length", 1, do_address_length}, /* BYTES */
     {"hog", 0, do_hog},                       /* use up all file descriptors */
     {"release", 1, do_release},               /* COUNT: give some back */

@@ -5,6 +5,7 @@ mod batches;
 mod builder;
 mod closing;
 mod connecting;
+mod encryption;
 mod event_fds;
 mod futures;
 mod giving_up;
@@ -49,6 +50,7 @@ fn main() -> std::process::ExitCode {
         atomics::cases(),
         closing::cases(),
         builder::cases(),
+        encryption::cases(),
         streams::cases(),
     ];
     vipl_tests::run(modules.into_iter().flatten().collect())

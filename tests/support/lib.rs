@@ -12,6 +12,8 @@ mod event_loop;
 pub mod ffi;
 mod peer;
 mod process;
+#[allow(missing_docs, reason = "most names in a rig say all that there is to say")]
+pub mod relay;
 mod runner;
 #[allow(missing_docs, reason = "most names in a rig say all that there is to say")]
 pub mod safe;

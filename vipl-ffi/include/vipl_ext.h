@@ -28,6 +28,10 @@ const VIP_CHAR *VipxLastErrorText(void);
 
 VIP_RETURN VipxQueryTransport(VIP_VI_HANDLE Vi, const VIP_CHAR **Name);
 
+/* Whether the connection is encrypted, as TCP between hosts is by default. */
+
+VIP_RETURN VipxQueryEncryption(VIP_VI_HANDLE Vi, VIP_BOOLEAN *Encrypted);
+
 /* Registered memory that a peer on the same host maps, so that its RDMA is a plain copy. */
 
 VIP_RETURN VipxAllocMem(VIP_NIC_HANDLE Nic, VIP_ULONG Length, VIP_MEM_ATTRIBUTES *Attributes,

@@ -1,7 +1,7 @@
 //! Creating and destroying VIs, and their attributes.
 
 use vipl::provider::{self, Handle, ViQueues, error};
-use vipl::{ErrorKind, Result, Transport};
+use vipl::{ErrorKind, Result};
 
 use crate::boundary::*;
 use crate::call::{self, export};
@@ -66,13 +66,20 @@ export! {
     /// Names what carries a VI's connection.
     fn VipxQueryTransport(vi: VIP_VI_HANDLE => Handle, name: *mut *const VIP_CHAR => Pointer<_>) {
         let name = name.needed()?;
-        let text = match provider::query_vi(vi)?.connection {
-            Some((Transport::Shm, _)) => c"shm",
-            Some((Transport::Tcp, _)) => c"tcp",
-            Some(_) => c"verbs",
-            None => return Err(error(ErrorKind::InvalidState, "the VI has no connection")),
+        let Some((transport, _)) = provider::query_vi(vi)?.connection else {
+            return Err(error(ErrorKind::InvalidState, "the VI has no connection"));
         };
-        name.set(text.as_ptr());
+        name.set(transport.c_name().as_ptr());
+        Ok(())
+    }
+
+    /// Says whether a VI's connection is encrypted.
+    fn VipxQueryEncryption(vi: VIP_VI_HANDLE => Handle, encrypted: *mut VIP_BOOLEAN => Pointer<_>) {
+        let (encrypted, info) = (encrypted.needed()?, provider::query_vi(vi)?);
+        if info.connection.is_none() {
+            return Err(error(ErrorKind::InvalidState, "the VI has no connection"));
+        }
+        encrypted.set(VIP_BOOLEAN::from(info.is_encrypted));
         Ok(())
     }
 }

@@ -81,6 +81,13 @@ impl Connection {
         Some(transport)
     }
 
+    /// Whether the connection's data is encrypted and authenticated, as it is by default over TCP
+    /// between hosts. It is false while there is no connection. See [`Encrypt`](crate::Encrypt).
+    #[doc(alias = "VipxQueryEncryption")]
+    pub fn is_encrypted(&self) -> bool {
+        provider::query_vi(self.live.handle).is_ok_and(|info| info.is_encrypted)
+    }
+
     /// The other end, from when the connection is made until the VI is idle again.
     pub fn peer(&self) -> Option<Address> {
         let (_, peer) = provider::query_vi(self.live.handle).ok()?.connection?;

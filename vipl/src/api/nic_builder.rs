@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use crate::api::live::nic::OpenNic;
 use crate::via::error::Result;
 use crate::via::settings::{Overrides, Secret};
-use crate::{Nic, Transport, provider};
+use crate::{Encrypt, Nic, Transport, provider};
 
 /// The settings of one NIC. What is set here wins over the `VIPL_*` variables, which give the rest.
 /// Two NICs of one process may differ, and each keeps what was set here through a
@@ -52,6 +52,12 @@ impl NicBuilder {
         let names: Vec<_> = transports.into_iter().map(|transport| transport.to_string()).collect();
         // An empty value would stand for the default, which is all of them.
         self.set("VIPL_TRANSPORTS", if names.is_empty() { "none".into() } else { names.join(",") })
+    }
+
+    /// When connections are encrypted. By default, TCP is encrypted between hosts.
+    #[doc(alias = "VIPL_ENCRYPT")]
+    pub fn encrypt(self, when: Encrypt) -> Self {
+        self.set("VIPL_ENCRYPT", when.to_string())
     }
 
     /// The interfaces and RDMA devices that one VI may use together, or `["all"]`. With none, a VI

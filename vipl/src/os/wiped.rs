@@ -1,4 +1,4 @@
-//! A box for secrets.
+//! Keeps secrets out of freed memory and dead stack frames, which a checkpoint would also save.
 
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
@@ -37,4 +37,21 @@ impl<T> Drop for Wiped<T> {
             libc::explicit_bzero(self.0.as_mut_ptr().cast(), size_of::<T>());
         }
     }
+}
+
+/// Runs `work`, and then overwrites the `DEPTH` bytes of stack where it has left its temporaries.
+pub(crate) fn wiping_stack<const DEPTH: usize, T>(work: impl FnOnce() -> T) -> T {
+    #[inline(never)]
+    fn run<T>(work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[inline(never)]
+    fn wipe<const DEPTH: usize>() {
+        std::hint::black_box(&mut [0_u8; DEPTH]);
+    }
+
+    let result = run(work);
+    wipe::<DEPTH>();
+    result
 }

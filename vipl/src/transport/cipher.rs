@@ -3,7 +3,7 @@
 
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
-use crate::os::wiped::Wiped;
+use crate::os::wiped::{Wiped, wiping_stack};
 
 pub(crate) const KEY_LEN: usize = 32;
 pub(crate) const TAG_LEN: usize = 16;
@@ -13,6 +13,9 @@ pub(crate) type Tag = [u8; TAG_LEN];
 /// Both ends renew a key after this many messages, which is at most 1 GiB. TLS 1.3 allows AES-GCM
 /// 256 times as many messages of the same size.
 pub(crate) const REKEY_EVERY: u64 = 1 << 16;
+
+/// The stack that renewing a key uses. It may be a program's thread, whose stack may be small.
+const REKEY_STACK: usize = 3 << 10;
 
 /// A key of Noise's `AESGCM`. No nonce may be sealed twice.
 pub(crate) struct AesKey(Wiped<LessSafeKey>);
@@ -92,8 +95,10 @@ impl Cipher {
     /// Noise's `REKEY`, which has the last nonce to itself.
     #[cold]
     fn rekey(&mut self) {
-        let mut key = [0; KEY_LEN];
-        self.key.seal(u64::MAX, &[], &mut key);
-        self.key.set(&key);
+        wiping_stack::<REKEY_STACK, _>(|| {
+            let mut key = [0; KEY_LEN];
+            self.key.seal(u64::MAX, &[], &mut key);
+            self.key.set(&key);
+        });
     }
 }

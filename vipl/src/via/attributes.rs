@@ -69,15 +69,21 @@ pub enum Transport {
 
 impl Transport {
     pub(crate) const ALL: [Self; 3] = [Self::Shm, Self::Tcp, Self::Verbs];
+
+    /// Its name in `VIPL_TRANSPORTS`, for C.
+    #[doc(hidden)]
+    pub fn c_name(self) -> &'static std::ffi::CStr {
+        match self {
+            Self::Shm => c"shm",
+            Self::Tcp => c"tcp",
+            Self::Verbs => c"verbs",
+        }
+    }
 }
 
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Shm => "shm",
-            Self::Tcp => "tcp",
-            Self::Verbs => "verbs",
-        })
+        f.pad(&self.c_name().to_string_lossy())
     }
 }
 

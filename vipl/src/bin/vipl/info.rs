@@ -1,6 +1,7 @@
 //! `vipl info`.
 
 use serde_json::{Map, Value, json};
+use vipl::Encrypt;
 use vipl::limits::*;
 use vipl::provider::{SETTINGS, host_info};
 
@@ -25,6 +26,14 @@ fn value_of(setting: &str) -> Option<String> {
     std::env::var(setting).ok().filter(|value| !value.trim().is_empty())
 }
 
+fn describe(encrypt: Encrypt) -> &'static str {
+    match encrypt {
+        Encrypt::Always => "all TCP is encrypted, and no RDMA fabric is used between hosts",
+        Encrypt::Never => "TCP is plain if the peer says never too, and an RDMA fabric is trusted",
+        _ => "TCP between hosts is encrypted, and an RDMA fabric is trusted",
+    }
+}
+
 pub fn run(as_json: bool) -> Result<()> {
     let (host_info, version) = (host_info()?, env!("CARGO_PKG_VERSION"));
     let key_file = host_info.key_file.as_ref().map(|path| path.display().to_string());
@@ -43,6 +52,7 @@ pub fn run(as_json: bool) -> Result<()> {
             "nics": nics.collect::<Value>(),
             "transports": transports.collect::<Value>(),
             "rails": rails.collect::<Value>(),
+            "encrypt": host_info.encrypt.to_string(),
             "key_file": key_file,
             "key_fingerprint": host_info.key_fingerprint,
             "address_warning": host_info.doubt,
@@ -68,6 +78,8 @@ pub fn run(as_json: bool) -> Result<()> {
             [name, if available { "available" } else { "unavailable" }.into(), detail]
         }))?;
     }
+    let encrypt = host_info.encrypt;
+    table::line(format!("\nEncryption\n  {encrypt}: {}", describe(encrypt)))?;
     table::line(format!("\nKey file\n  {}", key_file.as_deref().unwrap_or("none")))?;
     if let Some(fingerprint) = &host_info.key_fingerprint {
         table::line(format!("  fingerprint {fingerprint}"))?;

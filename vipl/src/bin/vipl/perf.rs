@@ -281,21 +281,24 @@ impl Ping {
         // Checked first, and then timed without the cost of that.
         initiator.measure(LARGE, true, true)?;
         let bandwidth = initiator.measure(LARGE, true, false)?.1 * LARGE as f64 / 1e9;
-        let transport = initiator.transport();
+        let (transport, is_encrypted) =
+            (initiator.transport(), initiator.session.vi.is_encrypted());
         let peer = initiator.session.vi.peer().map(|it| it.host().to_string()).unwrap_or_default();
         drop(initiator);
         if as_json {
             return Ok(table::json(&json!({
                 "peer": peer,
                 "transport": transport,
+                "encrypted": is_encrypted,
                 "data": "intact",
                 "latency_us": latency.to_json(),
                 "bandwidth_gb_per_s": bandwidth,
             }))?);
         }
         let [min, median, p99, _] = latency.0;
+        let encrypted = if is_encrypted { "yes" } else { "no" };
         Ok(table::line(format!(
-            "peer       {peer}\ntransport  {transport}\ndata       intact\n\
+            "peer       {peer}\ntransport  {transport}\ndata       intact\nencrypted  {encrypted}\n\
              latency    {median:.2} us one way, for 8 bytes (minimum {min:.2}, 99th percentile {p99:.2})\n\
              bandwidth  {bandwidth:.2} GB/s, in messages of 1 MiB"
         ))?)
@@ -315,10 +318,12 @@ impl Perf {
             return Ok(());
         };
         let (transport, bar) = (initiator.transport(), initiator.bar.clone());
+        let is_encrypted = initiator.session.vi.is_encrypted();
         let operation = self.op.to_possible_value().expect("none is hidden").get_name().to_owned();
         let print = |text: String| if as_json { Ok(()) } else { bar.suspend(|| table::line(text)) };
         print(format!(
-            "{operation} by {transport}, {}{}",
+            "{operation} by {transport}, {}{}{}",
+            if is_encrypted { "encrypted, " } else { "" },
             if self.ends.blocking { "blocking" } else { "polling" },
             if self.check { ", checked" } else { "" }
         ))?;
@@ -348,6 +353,7 @@ impl Perf {
             table::json(&json!({
                 "operation": operation,
                 "transport": transport,
+                "encrypted": is_encrypted,
                 "blocking": self.ends.blocking,
                 "checked": self.check,
                 "complete": swept.is_ok(),

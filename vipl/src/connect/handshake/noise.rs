@@ -1,4 +1,4 @@
-//! Runs `Noise_NNpsk0_25519_AESGCM_SHA256` with snow, on ring's primitives.
+//! Runs `Noise_NNpsk0_25519_AESGCM_SHA256` with snow, on ring's X25519 and AES-GCM.
 //!
 //! Each end sends a fresh X25519 key, under a tag that only a holder of the shared key can make.
 //! The session keys depend on both fresh keys, so a key file that leaks later opens no recording.
@@ -7,6 +7,7 @@ use std::io;
 
 use ring::agreement::{EphemeralPrivateKey, UnparsedPublicKey, X25519, agree_ephemeral};
 use ring::rand::SystemRandom;
+use sha2::{Digest, Sha256};
 use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::{CryptoResolver, RingResolver};
 use snow::types::{Dh, Hash, Random};
@@ -14,12 +15,15 @@ use snow::{Builder, HandshakeState};
 
 use crate::connect::key::Key;
 use crate::os::sync::Lock;
-use crate::os::wiped::Wiped;
+use crate::os::wiped::{Wiped, wiping_stack};
 use crate::transport::cipher::{AesKey, Cipher, Ciphers, KEY_LEN, TAG_LEN};
 use crate::transport::setup::Role;
 
 const PROTOCOL: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 const X25519_LEN: usize = 32;
+
+/// More stack than any step of the handshake uses. They run on the progress thread.
+const STEP_STACK: usize = 16 << 10;
 
 /// Either of the two handshake messages: a public key, and the tag of an empty payload.
 pub(super) type NoiseMessage = [u8; X25519_LEN + TAG_LEN];
@@ -37,7 +41,7 @@ impl NoiseHandshake {
     /// Fails if the system gives no random bytes, or if the peer's public key is degenerate.
     pub(super) fn write(&mut self) -> io::Result<NoiseMessage> {
         let mut message = [0; size_of::<NoiseMessage>()];
-        match self.0.write_message(&[], &mut message) {
+        match wiping_stack::<STEP_STACK, _>(|| self.0.write_message(&[], &mut message)) {
             Ok(_) => Ok(message),
             Err(error) => Err(io::Error::other(error.to_string())),
         }
@@ -46,13 +50,15 @@ impl NoiseHandshake {
     /// Says whether the message is from a holder of the key.
     #[must_use]
     pub(super) fn read(&mut self, message: &NoiseMessage) -> bool {
-        self.0.read_message(message, &mut []).is_ok()
+        wiping_stack::<STEP_STACK, _>(|| self.0.read_message(message, &mut []).is_ok())
     }
 
     /// For a handshake that has written and read.
     pub(super) fn into_ciphers(mut self) -> Ciphers {
-        let keys = Wiped::new(self.0.dangerously_get_raw_split());
-        let (from_requester, from_acceptor) = (Cipher::new(&keys.0), Cipher::new(&keys.1));
+        let (from_requester, from_acceptor) = wiping_stack::<STEP_STACK, _>(|| {
+            let (first, second) = self.0.dangerously_get_raw_split();
+            (Cipher::new(&first), Cipher::new(&second))
+        });
         if self.0.is_initiator() {
             Ciphers { outbound: from_requester, inbound: from_acceptor }
         } else {
@@ -77,7 +83,7 @@ fn build(
     }
 }
 
-/// snow's own resolver for ring has no X25519, and leaves its AES keys in freed memory.
+/// snow's own resolver for ring has no X25519, and leaves its keys and hashes in freed memory.
 struct Primitives;
 
 impl CryptoResolver for Primitives {
@@ -92,8 +98,8 @@ impl CryptoResolver for Primitives {
         }))
     }
 
-    fn resolve_hash(&self, choice: &HashChoice) -> Option<Box<dyn Hash>> {
-        RingResolver.resolve_hash(choice)
+    fn resolve_hash(&self, _: &HashChoice) -> Option<Box<dyn Hash>> {
+        Some(Box::new(Wiped::new(Sha256::new())))
     }
 
     fn resolve_cipher(&self, _: &CipherChoice) -> Option<Box<dyn snow::types::Cipher>> {
@@ -146,6 +152,32 @@ impl Dh for EphemeralKey {
         let peer = UnparsedPublicKey::new(&X25519, &peer[..X25519_LEN]);
         agree_ephemeral(private, &peer, |secret| out[..X25519_LEN].copy_from_slice(secret))
             .or(Err(snow::Error::Dh))
+    }
+}
+
+impl Hash for Wiped<Sha256> {
+    fn name(&self) -> &'static str {
+        "SHA256"
+    }
+
+    fn block_len(&self) -> usize {
+        64
+    }
+
+    fn hash_len(&self) -> usize {
+        Sha256::output_size()
+    }
+
+    fn reset(&mut self) {
+        **self = Sha256::new();
+    }
+
+    fn input(&mut self, bytes: &[u8]) {
+        self.update(bytes);
+    }
+
+    fn result(&mut self, out: &mut [u8]) {
+        out[..Sha256::output_size()].copy_from_slice(&self.finalize_reset());
     }
 }
 

@@ -90,6 +90,7 @@ impl Established {
             (Ok(new), _) => {
                 debug!(target: TARGET, parent: &self.remote.span, transport = %new.transport, "resumed");
                 self.remote.transport = new.transport;
+                self.remote.peer.is_encrypted = new.peer.is_encrypted;
                 // The session keeps its first token, by which both ends name it.
                 self.remote.peer.route = new.peer.route;
                 self.link.resume(new.pipe);

@@ -62,6 +62,8 @@ pub struct ViInfo {
     pub depths: [usize; 2],
     /// What carries its connection, and whom to.
     pub connection: Option<(Transport, Address)>,
+    /// Whether it has a connection whose data is encrypted.
+    pub is_encrypted: bool,
 }
 
 /// Runs `work` under a VI's lock, and then wakes whom it has made ready.
@@ -109,6 +111,7 @@ impl Vi {
             ptag: self.endpoint.pins.ptag(),
             depths: [self.endpoint.send.len(), self.endpoint.recv.len()],
             connection: self.connection.remote().map(|it| (it.transport, it.peer.address.clone())),
+            is_encrypted: self.connection.remote().is_some_and(|it| it.peer.is_encrypted),
         }
     }
 
