@@ -16,6 +16,7 @@ use crate::rdma::open;
 
 suite! {
     [
+        a_vi_that_is_dropped_just_before_the_exit_pushes_out_its_sends,
         accept_connect_send_receive_and_rdma,
         one_thread_runs_both_ends,
         halves_and_a_cq_share_a_task,
@@ -409,6 +410,21 @@ fn a_dropped_accept_leaves_nobody_waiting() {
                 vi.recv(nic.buffer(8).unwrap()).ok()
             });
             assert_eq!(message.data(), b"at last");
+        },
+    );
+}
+
+fn a_vi_that_is_dropped_just_before_the_exit_pushes_out_its_sends() {
+    const LEN: usize = 12 << 20;
+    pair(
+        |_, nic, mut vi| {
+            expect(nic, &mut vi, b"first");
+            assert!(vi.recv(vec![0; LEN]).unwrap().data() == vipl_tests::pattern(1, LEN));
+        },
+        |_, _, vi| {
+            vi.post_send(b"first".to_vec()).unwrap();
+            block_on(vi.wait_send_async()).unwrap().check().unwrap();
+            vi.post_send(vipl_tests::pattern(1, LEN)).unwrap();
         },
     );
 }

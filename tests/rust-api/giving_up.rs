@@ -172,7 +172,11 @@ fn errors_name_the_peer_and_why_it_has_gone() {
             peer.stop();
             let batch = sender.send_batch(read_of(remote, vec![0; MIB]));
             peer.kill();
-            let errors: [Error; 4] = [
+            let (to_test, handled) = std::sync::mpsc::channel();
+            receiver.post_recv(vec![0; 8]).unwrap();
+            receiver.notify_recv(move |done| to_test.send(done.check()).unwrap()).unwrap();
+            let errors: [Error; 5] = [
+                handled.recv().unwrap().unwrap_err().into(),
                 batch.wait().unwrap_err().into(),
                 receiver.recv_up_to(8).unwrap_err(),
                 receiver.recv(vec![0; 8]).unwrap_err().into(),

@@ -14,6 +14,7 @@ suite! {
         accepted_bytes_outlive_the_writer_while_the_reader_is_stopped,
         idle_streams_stay_small_as_they_come_and_go,
     ];
+    "tcp" => [an_exit_waits_for_a_reader_that_is_stopped];
     [
         writes_and_reads_of_any_size_keep_the_bytes,
         a_write_that_fills_the_pipe_keeps_no_hold_on_its_bytes,
@@ -358,6 +359,39 @@ fn accepted_bytes_outlive_the_writer_while_the_reader_is_stopped() {
             for stream in streams {
                 assert_filled(stream, peer.hear());
             }
+        },
+    );
+}
+
+/// The reader stops just before it owes a credit report, which would reset a socket that was closed.
+fn an_exit_waits_for_a_reader_that_is_stopped() {
+    const FIRST: usize = 500_000;
+    let (near, far) = std::os::unix::net::UnixStream::pair().unwrap();
+    let (near, far) = (Peer::over(near.into()), Peer::over(far.into()));
+    let writer = vipl_tests::spawn(|| {
+        let mut stream = Stream::connect(&nic(), &address(&far), PATIENCE).unwrap();
+        stream.write_all(&[0; FIRST]).unwrap();
+        far.meet();
+        far.tell(fill(&mut stream, 60_000) as u64);
+    });
+    two(
+        |reader| {
+            near.tell_host(reader.hear_host());
+            reader.meet();
+            reader.stop();
+            near.meet();
+            let written = near.hear();
+            // Longer than the exit waits for anything but a stream.
+            std::thread::sleep(Duration::from_millis(4500));
+            reader.resume();
+            reader.tell(written);
+            nix::sys::wait::waitpid(writer, None).unwrap();
+        },
+        |peer| {
+            let mut stream = bind(peer).accept(PATIENCE).unwrap();
+            stream.read_exact(&mut vec![0; FIRST]).unwrap();
+            peer.meet();
+            assert_filled(stream, peer.hear());
         },
     );
 }

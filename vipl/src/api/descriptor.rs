@@ -484,11 +484,12 @@ impl fmt::Debug for Descriptor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let block = &self.0.0;
         let Segment { address, region, .. } = block.image.segments[0];
-        f.debug_struct("Descriptor")
-            .field("first", &self.0)
-            .field("rest", &block.rest)
-            .field("remote", &block.is_rdma().then_some(RemoteAddress { address, region }))
-            .finish()
+        let mut fields = f.debug_struct("Descriptor");
+        fields.field("first", &self.0).field("rest", &block.rest);
+        if block.is_rdma() {
+            fields.field("remote", &RemoteAddress { address, region });
+        }
+        fields.finish()
     }
 }
 

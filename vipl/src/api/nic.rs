@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::api::live::nic::OpenNic;
-use crate::api::task::background;
+use crate::api::task::{background, budget};
 use crate::provider::{self, Handle};
 use crate::via::error::{ErrorCode, Result};
 use crate::{Ptag, ViId};
@@ -15,8 +15,7 @@ use crate::{Ptag, ViId};
 /// It has a protection tag of its own, which its VIs and memory get unless you give them a [`Ptag`].
 ///
 /// Once any `_async` method has been polled on a NIC or its objects, dropping them never blocks:
-/// what might have to wait goes on in the background. That ends with the process, so await
-/// [`disconnect_async`](crate::Connection::disconnect_async) if sends may still be queued at exit.
+/// what might have to wait goes on in the background, and the process's exit waits for it.
 ///
 /// ```
 /// fn find_service(host: &str) -> vipl::Result<(vipl::Nic, vipl::Address)> {
@@ -94,7 +93,8 @@ impl Nic {
     pub async fn resolve_async(&self, name: &str) -> Result<SocketAddr> {
         self.open_nic().use_async();
         let (nic, name) = (self.clone(), name.to_owned());
-        background::offload("vipl-lookup", move || nic.resolve(&name)).await
+        budget::spend().await;
+        background::LOOKUPS.spawn(async move { nic.resolve(&name) }).await
     }
 
     /// Has `handler` called, on a thread of its own, for each error that no descriptor can report,

@@ -6,7 +6,6 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::api::connection::deref_to_connection;
-use crate::api::descriptor::waited;
 use crate::provider::{self, Probed};
 use crate::via::error::{Error, Result};
 use crate::{Completion, Connection, Descriptor, Refused, Vi, WorkQueue};
@@ -101,16 +100,13 @@ macro_rules! send_methods {
             /// [`Cq`](crate::Cq).
             #[doc(alias = "VipSendWait")]
             pub fn wait_send(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
-                waited(
-                    self.live.handle,
-                    provider::wait(self.live.handle, WorkQueue::Send, timeout.into()),
-                )
+                self.live.wait(WorkQueue::Send, timeout.into())
             }
 
             /// Like [`wait_send`](Self::wait_send). Dropping the future changes nothing, so this is
             /// the one to use in a `select`.
             pub async fn wait_send_async(&self) -> Result<Completion> {
-                waited(self.live.handle, self.live.next(WorkQueue::Send).await)
+                self.live.wait_async(WorkQueue::Send).await
             }
 
             /// Like [`wait_send_async`](Self::wait_send_async), for a future that you write yourself.
@@ -185,16 +181,13 @@ macro_rules! recv_methods {
             /// [`Cq`](crate::Cq).
             #[doc(alias = "VipRecvWait")]
             pub fn wait_recv(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
-                waited(
-                    self.live.handle,
-                    provider::wait(self.live.handle, WorkQueue::Recv, timeout.into()),
-                )
+                self.live.wait(WorkQueue::Recv, timeout.into())
             }
 
             /// Like [`wait_recv`](Self::wait_recv). Dropping the future changes nothing, so this is
             /// the one to use in a `select`.
             pub async fn wait_recv_async(&self) -> Result<Completion> {
-                waited(self.live.handle, self.live.next(WorkQueue::Recv).await)
+                self.live.wait_async(WorkQueue::Recv).await
             }
 
             /// Like [`wait_recv_async`](Self::wait_recv_async), for a future that you write yourself.

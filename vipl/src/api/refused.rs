@@ -83,7 +83,7 @@ impl<T> From<Refused<T>> for std::io::Error {
 /// An object may be destroyed only through its last owner, since the others may have lent parts of it.
 pub(crate) fn check_unshared<T>(owner: &Arc<T>, what: &str) -> Result<(), Error> {
     if Arc::strong_count(owner) > 1 {
-        background::finish();
+        background::finish_teardown();
     }
     match Arc::strong_count(owner) - 1 {
         0 => Ok(()),

@@ -1,6 +1,7 @@
 //! A VI for many tasks or threads, and the future that each of its operations gives.
 
 use std::fmt;
+use std::ops::Deref;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -30,9 +31,9 @@ use crate::{
 ///     Ok(answer.await?.into_buffer().into_vec())
 /// }
 /// ```
+#[derive(Clone)]
 pub struct SharedVi {
-    connection: Connection,
-    sends: Arc<Dispatcher>,
+    sender: SharedSendQueue,
     receives: Arc<Dispatcher>,
 }
 
@@ -43,7 +44,15 @@ pub struct SharedSendQueue {
     sends: Arc<Dispatcher>,
 }
 
-deref_to_connection!(SharedVi, SharedSendQueue);
+deref_to_connection!(SharedSendQueue);
+
+impl Deref for SharedVi {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.sender
+    }
+}
 
 impl Vi {
     /// Gives each operation from now on a future of its own. Connect the VI first. This is refused
@@ -55,9 +64,8 @@ impl Vi {
             }
         }
         Ok(SharedVi {
-            sends: Dispatcher::new(self.live.handle, WorkQueue::Send),
             receives: Dispatcher::new(self.live.handle, WorkQueue::Recv),
-            connection: self.connection,
+            sender: SharedSendQueue::new(self.connection),
         })
     }
 }
@@ -68,15 +76,14 @@ impl SendQueue {
         if let Err(error) = self.live.check_drained(WorkQueue::Send) {
             return Err(Refused::new(self, error));
         }
-        let sends = Dispatcher::new(self.live.handle, WorkQueue::Send);
-        Ok(SharedSendQueue { sends, connection: self.connection })
+        Ok(SharedSendQueue::new(self.connection))
     }
 }
 
 impl SharedVi {
     /// Posts a send, an RDMA operation or an atomic. They start in the order of these calls.
     pub fn send(&self, work: impl Into<Descriptor>) -> Transfer {
-        Transfer::start(self, &self.sends, work.into())
+        self.sender.send(work)
     }
 
     /// Starts a batch of RDMA reads and writes, and returns at once. Its copies are made on the
@@ -86,8 +93,7 @@ impl SharedVi {
     /// nothing is posted, and the connection lives on. The VI must be reliable, and the peer's VI must
     /// [allow](crate::ViBuilder::access) the access.
     pub fn send_batch(&self, batch: Batch) -> BatchTransfer {
-        let queue = SharedSendQueue { connection: self.share(), sends: self.sends.clone() };
-        BatchTransfer::start(queue, batch)
+        self.sender.send_batch(batch)
     }
 
     /// Posts a receive. Messages go to the receives in the order of these calls.
@@ -101,6 +107,10 @@ impl SharedVi {
 }
 
 impl SharedSendQueue {
+    fn new(connection: Connection) -> Self {
+        Self { sends: Dispatcher::new(connection.live.handle, WorkQueue::Send), connection }
+    }
+
     /// Like [`SharedVi::send`].
     pub fn send(&self, work: impl Into<Descriptor>) -> Transfer {
         Transfer::start(self, &self.sends, work.into())
@@ -112,16 +122,6 @@ impl SharedSendQueue {
     }
 }
 
-impl Clone for SharedVi {
-    fn clone(&self) -> Self {
-        Self {
-            connection: self.share(),
-            sends: self.sends.clone(),
-            receives: self.receives.clone(),
-        }
-    }
-}
-
 impl Clone for SharedSendQueue {
     fn clone(&self) -> Self {
         Self { connection: self.share(), sends: self.sends.clone() }
@@ -130,7 +130,7 @@ impl Clone for SharedSendQueue {
 
 impl fmt::Debug for SharedVi {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("SharedVi").field(&self.connection).finish()
+        f.debug_tuple("SharedVi").field(&**self).finish()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::api::task::{background, workers};
+use crate::api::task::background;
 use crate::provider;
 use crate::via::error::Result;
 
@@ -21,9 +21,9 @@ pub fn suspend(
     timeout: impl Into<Option<Duration>>,
     absence: impl Into<Option<Duration>>,
 ) -> Result<()> {
-    background::finish();
+    background::finish_teardown();
     provider::suspend(timeout.into(), absence.into().unwrap_or(Duration::MAX))?;
-    workers::finish();
+    background::BATCHES.finish();
     Ok(())
 }
 

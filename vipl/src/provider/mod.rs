@@ -74,8 +74,8 @@ pub(crate) use self::api::nic::open_nic_with;
 #[cfg(feature = "tokio")]
 pub(crate) use self::api::poll::use_driver;
 pub(crate) use self::api::poll::{
-    check_can_wait, done_or_flush, explain, has_unfinished_sends, poll, poll_closed, poll_probe,
-    poll_room, probe, take_finished, wait_closed, wait_for_room,
+    check_can_wait, done_or_flush, explain, is_sending, poll, poll_closed, poll_probe, poll_room,
+    probe, take_finished, wait_closed, wait_for_room,
 };
 
 pub(crate) use self::api::teardown::{PendingReports, destroy_vi_with};

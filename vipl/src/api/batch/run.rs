@@ -14,18 +14,18 @@ use crate::{WorkQueue, provider};
 /// A piece may be copied in one go under the VI's lock, so this bounds how long others wait for that.
 const PIECE_BYTES: usize = 1 << 20;
 
-/// What a batch has posted at most. It keeps a fast link busy while the worker wakes, and it is all
+/// What a batch has posted at most. It keeps a fast link busy while its thread wakes, and it is all
 /// that other work on the VI can find ahead of it.
 const WINDOW_BYTES: usize = 8 << 20;
 const WINDOW_PIECES: usize = 256;
 
-/// How much a batch posts before other batches get a turn on its worker.
+/// How much a batch posts before other batches get a turn on its thread.
 const TURN_BYTES: usize = 1 << 20;
 
 /// What a piece counts for in a turn, besides its bytes.
 const PIECE_COST: usize = 2 << 10;
 
-/// A batch that costs no more than this is posted by its caller, which is quicker than waking a worker.
+/// A batch that costs no more than this is posted by its caller, which is quicker than waking a thread.
 const SMALL_BATCH: usize = 128 << 10;
 
 impl Batch {

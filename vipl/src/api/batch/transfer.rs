@@ -9,8 +9,8 @@ use async_task::Task;
 
 use super::Batch;
 use super::run::run;
+use crate::api::task::background::BATCHES;
 use crate::api::task::budget::Budget;
-use crate::api::task::workers;
 use crate::os::park::{block_on, block_until, deadline_after};
 use crate::via::error::Result;
 use crate::{Connection, Refused, SharedSendQueue};
@@ -44,12 +44,8 @@ pub struct BatchTransfer {
 impl BatchTransfer {
     pub(crate) fn start(queue: SharedSendQueue, batch: Batch) -> Self {
         let (connection, is_small) = (queue.share(), batch.is_small());
-        let (runnable, task) = workers::task(run(queue, batch));
-        if is_small {
-            runnable.run();
-        } else {
-            runnable.schedule();
-        }
+        let future = run(queue, batch);
+        let task = if is_small { BATCHES.start_here(future) } else { BATCHES.spawn(future) };
         Self { task, connection, budget: Budget::default() }
     }
 

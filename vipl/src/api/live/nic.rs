@@ -32,7 +32,7 @@ impl OpenNic {
 
     /// Runs teardown that may wait for a peer or for a handler.
     pub(crate) fn tear_down(&self, job: impl FnOnce() + Send + 'static) {
-        if self.is_async() { background::run(job) } else { job() }
+        if self.is_async() { background::tear_down(job) } else { job() }
     }
 }
 

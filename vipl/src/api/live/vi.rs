@@ -3,6 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use crate::api::descriptor::{self, dequeued, waited, without_buffers};
 use crate::api::task::budget;
@@ -189,8 +190,16 @@ impl LiveVi {
         dequeued(self.handle, provider::take_finished(self.handle, queue)?)
     }
 
-    /// Awaits the queue's oldest descriptor.
-    pub(crate) async fn next(&self, queue: WorkQueue) -> Result<Dequeued> {
+    /// Waits for the queue's oldest descriptor.
+    pub(crate) fn wait(&self, queue: WorkQueue, timeout: Option<Duration>) -> Result<Completion> {
+        waited(self.handle, provider::wait(self.handle, queue, timeout))
+    }
+
+    pub(crate) async fn wait_async(&self, queue: WorkQueue) -> Result<Completion> {
+        waited(self.handle, self.next(queue).await)
+    }
+
+    async fn next(&self, queue: WorkQueue) -> Result<Dequeued> {
         self.use_async();
         let poll = |waker: Option<&_>| provider::poll(self.handle, queue, waker);
         watch_spinning(&self.spin[queue as usize], poll, |waker| self.forget(waker)).await
@@ -254,7 +263,8 @@ impl LiveVi {
         queue: WorkQueue,
         handler: impl FnOnce(Completion) + Send + 'static,
     ) -> Result<()> {
-        let handler = move |vi, address, status| {
+        let vi = self.handle;
+        let handler = move |_nic, address, status| {
             if let Some(done) = dequeued(vi, Dequeued::Done(address, status)) {
                 handler(done);
             }

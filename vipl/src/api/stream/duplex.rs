@@ -22,7 +22,7 @@ use crate::{Address, Connection, Nic, Vi};
 /// - **Each write is sent at once**, up to 64 KiB. Writes wait while the peer has about 2 MiB unread,
 ///   and while either process is [suspended](crate::suspend).
 /// - **Dropping it** ends the stream in order. The peer can still read all that `write` has accepted,
-///   however late. If the process exits first, it waits up to 3 s for bytes that have yet to leave.
+///   however late. If the process exits first, it waits up to 2 minutes for bytes that have yet to leave.
 ///
 /// ```
 /// use std::io::Write;

@@ -16,8 +16,10 @@ use crate::os::sync::Lock;
 use crate::provider::{self, Handle};
 use crate::{Connection, WorkQueue};
 
-/// As long as a disconnect may take.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
+/// About as long as Linux keeps a closed socket's data for a stalled peer. We cannot leave ours to the
+/// kernel, which would discard it at the first credit report from the peer.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(120);
+const EXIT_WARNING: Duration = Duration::from_secs(3);
 const EXIT_POLL_INTERVAL: Duration = Duration::from_micros(500);
 
 /// The VIs of the streams that may have bytes to send.
@@ -69,15 +71,22 @@ impl Wake for Lingering {
         }
         // This may be the progress thread, which must not wait for a disconnect.
         let output = self.0.lock().take();
-        background::run(move || drop(output));
+        background::tear_down(move || drop(output));
     }
 }
 
 extern "C" fn await_outputs() {
-    let deadline = Instant::now() + EXIT_TIMEOUT;
+    let (start, mut has_warned) = (Instant::now(), false);
     let vis = OUTPUTS.get().lock().clone();
     for vi in vis {
-        while provider::has_unfinished_sends(vi) && Instant::now() < deadline {
+        while provider::is_sending(vi) && start.elapsed() < EXIT_TIMEOUT {
+            if !has_warned && start.elapsed() >= EXIT_WARNING {
+                has_warned = true;
+                tracing::warn!(
+                    target: "vipl::teardown",
+                    "the exit waits up to {EXIT_TIMEOUT:?} for a stream whose peer is slow or stopped"
+                );
+            }
             std::thread::sleep(EXIT_POLL_INTERVAL);
         }
     }

@@ -87,17 +87,23 @@ impl StreamListener {
     }
 }
 
-/// Takes the oldest attempt that has succeeded, and drops those before it that have failed.
+/// Takes the oldest attempt that has succeeded, and drops those that have failed.
+///
+/// Attempts may end while we look, so we look at the oldest last. Otherwise a client could be accepted
+/// before one whose `connect` had returned earlier.
 fn take_connected(accepting: &mut Vec<(Vi, Attempt)>, waker: &Waker) -> Option<Vi> {
-    let mut index = 0;
-    while let Some((_, attempt)) = accepting.get(index) {
-        match attempt.poll(waker) {
-            Poll::Ready(Ok(_)) => return Some(accepting.remove(index).0),
-            Poll::Ready(Err(_)) => drop(accepting.remove(index)),
-            Poll::Pending => index += 1,
+    let mut oldest = None;
+    for index in (0..accepting.len()).rev() {
+        match accepting[index].1.poll(waker) {
+            Poll::Ready(Ok(_)) => oldest = Some(index),
+            Poll::Ready(Err(_)) => {
+                accepting.remove(index);
+                oldest = oldest.map(|later| later - 1);
+            }
+            Poll::Pending => {}
         }
     }
-    None
+    Some(accepting.remove(oldest?).0)
 }
 
 impl fmt::Debug for StreamListener {

@@ -7,10 +7,9 @@ use std::{fmt, io};
 
 use super::rules::{BUFFERS, CHUNK, broken};
 use crate::api::connection::deref_to_connection;
-use crate::api::descriptor::waited;
 use crate::api::task::budget::Budget;
 use crate::via::error::Result;
-use crate::{Buffer, Completion, Connection, WorkQueue, provider};
+use crate::{Buffer, Completion, Connection, WorkQueue};
 
 /// The half of a [`Stream`](crate::Stream) that reads. See [`Stream::split`](crate::Stream::split).
 pub struct StreamReader {
@@ -130,10 +129,7 @@ impl io::Read for StreamReader {
 impl io::BufRead for StreamReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if matches!(self.state, ReadState::Waiting) {
-            let done = waited(
-                self.live.handle,
-                provider::wait(self.live.handle, WorkQueue::Recv, self.timeout),
-            )?;
+            let done = self.live.wait(WorkQueue::Recv, self.timeout)?;
             self.accept(done);
         }
         self.unread()

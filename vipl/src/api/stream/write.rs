@@ -12,7 +12,6 @@ use std::time::Duration;
 use super::linger::Output;
 use super::rules::{BUFFERS, CHUNK, broken};
 use crate::api::connection::deref_to_connection;
-use crate::api::descriptor::waited;
 use crate::api::task::waiter::Waiter;
 use crate::provider::{self, Demand};
 use crate::via::error::Result;
@@ -114,10 +113,7 @@ impl StreamWriter {
     ) -> Poll<io::Result<()>> {
         while self.in_flight > count {
             let done = match wait {
-                Wait::Block => waited(
-                    self.live.handle,
-                    provider::wait(self.live.handle, WorkQueue::Send, self.timeout),
-                ),
+                Wait::Block => self.live.wait(WorkQueue::Send, self.timeout),
                 Wait::Wake(context) => ready!(self.live.poll_next(WorkQueue::Send, context)),
             };
             self.on_sent(done?);

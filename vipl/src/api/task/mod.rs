@@ -5,4 +5,3 @@ pub(crate) mod budget;
 pub(crate) mod dispatcher;
 pub(crate) mod spin;
 pub(crate) mod waiter;
-pub(crate) mod workers;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::work::forget_waker;
 use crate::os::park::{Wait, block_until, deadline_after};
-use crate::provider::process::Blocked;
+use crate::provider::process::{Blocked, check_awake};
 use crate::provider::vi::{Demand, Dequeued, Probed, Vi, with_vi};
 use crate::provider::wait::{block_on_vi, spin, timed_out};
 use crate::via::attributes::WorkQueue;
@@ -110,8 +110,9 @@ pub(crate) fn poll_room(vi: Handle, demand: Demand, waker: Option<&Waker>) -> Po
     poll_vi(vi, waker, |vi, waker| vi.poll_room(demand, waker))
 }
 
-pub(crate) fn has_unfinished_sends(vi: Handle) -> bool {
-    with_vi(vi, |vi| vi.endpoint.send.unfinished() != 0).unwrap_or(false)
+/// Whether it has unfinished sends, and the process is not suspended, so that they can still leave.
+pub(crate) fn is_sending(vi: Handle) -> bool {
+    check_awake().is_ok() && with_vi(vi, |vi| vi.endpoint.send.unfinished() != 0).unwrap_or(false)
 }
 
 /// Why the VI's last connection has ended, if it has.
