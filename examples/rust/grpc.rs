@@ -12,11 +12,11 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use hyper::server::conn::http2;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioExecutor;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Response, Status};
 use tonic_prost::ProstCodec;
-use vipl::{Address, Nic, Stream, StreamListener};
+use vipl::{HttpConnector, Nic, StreamListener};
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
@@ -59,7 +59,7 @@ async fn serve(nic: Nic) -> Result<(), Error> {
     let mut listener = StreamListener::bind(&nic, SERVICE)?;
     println!("listening at {}", nic.host());
     loop {
-        let stream = TokioIo::new(listener.accept_async().await?);
+        let stream = listener.accept_async().await?;
         // A generated service goes here inside hyper-util's `TowerToHyperService`.
         let service = hyper::service::service_fn(server_stub);
         tokio::spawn(http2::Builder::new(TokioExecutor::new()).serve_connection(stream, service));
@@ -67,15 +67,10 @@ async fn serve(nic: Nic) -> Result<(), Error> {
 }
 
 async fn ask(nic: Nic, host: &str, names: impl Iterator<Item = String>) -> Result<(), Error> {
-    let server = Address::new(nic.resolve_async(host).await?, SERVICE)?;
-    // tonic calls this again whenever it has lost its connection. We have no use for the URI.
-    let connector = tower::service_fn(move |_| {
-        let (nic, server) = (nic.clone(), server.clone());
-        async move {
-            Stream::connect_async(&nic, &server, Duration::from_secs(30)).await.map(TokioIo::new)
-        }
-    });
-    let channel = Endpoint::from_static("http://greeter").connect_with_connector(connector).await?;
+    // tonic uses the connector again whenever it has lost its connection.
+    let connector = HttpConnector::new(&nic, SERVICE, Duration::from_secs(30));
+    let endpoint = Endpoint::from_shared(format!("http://{host}"))?;
+    let channel = endpoint.connect_with_connector(connector).await?;
     for text in names {
         println!("{}", client_stub(channel.clone(), Text { text }).await?.text);
     }

@@ -1,5 +1,6 @@
 //! The safe Rust API and the extensions to VIPL, between real processes.
 
+mod addresses;
 mod atomics;
 mod batches;
 mod builder;
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         splitting::cases(),
         batches::cases(),
         giving_up::cases(),
+        addresses::cases(),
         atomics::cases(),
         closing::cases(),
         builder::cases(),

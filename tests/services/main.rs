@@ -4,13 +4,14 @@ mod grpc;
 mod http;
 mod runtime;
 mod tls;
+mod web;
 
 use vipl::{Stream, StreamListener};
 use vipl_tests::safe::{address, nic};
 use vipl_tests::{PATIENCE, Peer, two};
 
 fn main() -> std::process::ExitCode {
-    let modules = [runtime::cases(), http::cases(), grpc::cases(), tls::cases()];
+    let modules = [runtime::cases(), http::cases(), grpc::cases(), tls::cases(), web::cases()];
     vipl_tests::run(modules.into_iter().flatten().collect())
 }
 

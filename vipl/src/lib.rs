@@ -54,6 +54,8 @@
 //! | `bytes` | conversions between [`Buffer`] and `Bytes` or `BytesMut` |
 //! | `tokio` | tokio's `AsyncRead` and `AsyncWrite` for [`Stream`], and wake-ups by its I/O driver |
 //! | `futures-io` | the same traits of futures-io |
+//! | `axum` | `axum::serve` on a [`StreamListener`] |
+//! | `hyper` | hyper's I/O traits for [`Stream`], and `HttpConnector` for the clients of hyper and tonic |
 //! | `verbs` | InfiniBand and RoCE |
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
@@ -94,6 +96,8 @@ pub use crate::api::queues::{RecvQueue, SendQueue};
 pub use crate::api::refused::Refused;
 pub use crate::api::shared::{SharedSendQueue, SharedVi, Transfer};
 pub use crate::api::srq::Srq;
+#[cfg(feature = "hyper")]
+pub use crate::api::stream::HttpConnector;
 pub use crate::api::stream::{Stream, StreamListener, StreamReader, StreamWriter};
 pub use crate::api::suspend::{resume, suspend};
 pub use crate::api::vi::{Vi, ViBuilder};

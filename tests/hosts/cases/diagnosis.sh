@@ -14,8 +14,8 @@ case_stat_of_stalled_transfer() {
     hear server listening
     start sender h1 actor connect h2 s post 64 1048576 say posted reap
     hear sender posted
-    within 20 stat_shows h1 sender 'Connected .* tcp +"s" at 10\.0\.0\.2:.* sends wait for the peer'
-    within 20 stat_shows h2 server 'at 10\.0\.0\.1:.* a message waits for a receive'
+    within 20 stat_shows h1 sender 'Connected .* tcp +10\.0\.0\.2:[0-9]+/s .* sends wait for the peer'
+    within 20 stat_shows h2 server ' 10\.0\.0\.1:.* a message waits for a receive'
     said stat 'waiting on "s"'
 }
 
@@ -25,9 +25,9 @@ case_stat_of_peers_in_different_jobs() {
     start blue h2 VIPL_JOB=blue actor peer h1 p
     hear red asked
     hear blue asked
-    within 5 stat_shows h1 red 'ConnectPending .* "p" at 10\.0\.0\.2:.*nobody waits'
+    within 5 stat_shows h1 red 'ConnectPending .* 10\.0\.0\.2:[0-9]+/p .*nobody waits'
     said stat 'job.*red'
-    within 5 stat_shows h2 blue 'ConnectPending .* "p" at 10\.0\.0\.1:.*nobody waits'
+    within 5 stat_shows h2 blue 'ConnectPending .* 10\.0\.0\.1:[0-9]+/p .*nobody waits'
     said stat 'job.*blue'
 }
 
@@ -36,7 +36,7 @@ case_stat_of_peer_behind_firewall() {
     filter h2 'meta l4proto tcp drop'
     start rank h1 actor peer h2 p
     hear rank asked
-    within 5 stat_shows h1 rank 'ConnectPending .* "p" at 10\.0\.0\.2:.*does not answer'
+    within 5 stat_shows h1 rank 'ConnectPending .* 10\.0\.0\.2:[0-9]+/p .*does not answer'
 }
 
 case_stat_keeps_to_its_user_and_host() {

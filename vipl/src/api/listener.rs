@@ -27,22 +27,34 @@ use crate::{Address, Nic, Refused, Vi, ViAttributes};
 #[doc(alias = "VIPX_LISTENER_HANDLE", alias = "VipxCloseListener")]
 pub struct Listener {
     handle: Handle,
+    discriminator: Discriminator,
     waiter: Waiter,
-    nic: Arc<OpenNic>,
+    nic: Nic,
 }
 
 impl Nic {
     /// Listens on a discriminator: any 64 bytes or fewer, such as the name of a service.
     #[doc(alias = "VipxListen")]
     pub fn listen(&self, discriminator: impl AsRef<[u8]>) -> Result<Listener> {
-        let handle = provider::listen(self.handle(), Discriminator::new(discriminator.as_ref())?)?;
-        Ok(Listener { handle, waiter: Waiter::default(), nic: self.open_nic().clone() })
+        let discriminator = Discriminator::new(discriminator.as_ref())?;
+        let handle = provider::listen(self.handle(), discriminator.clone())?;
+        Ok(Listener { handle, discriminator, waiter: Waiter::default(), nic: self.clone() })
     }
 }
 
 impl Listener {
     fn request(&self, info: RequestInfo) -> Request {
-        Request { info, _nic: self.nic.clone() }
+        Request { info, _nic: self.nic.open_nic().clone() }
+    }
+
+    /// The address at which clients reach it.
+    pub fn local_addr(&self) -> Address {
+        Address { host: self.nic.host(), discriminator: self.discriminator.clone() }
+    }
+
+    /// The requests as they come, each by a [`wait`](Self::wait) without a timeout. It never ends.
+    pub fn incoming(&self) -> impl Iterator<Item = Result<Request>> {
+        std::iter::repeat_with(|| self.wait(None))
     }
 
     /// Waits for a request.
@@ -53,7 +65,7 @@ impl Listener {
 
     /// Like [`wait`](Self::wait). Dropping the future loses no request.
     pub async fn wait_async(&self) -> Result<Request> {
-        self.nic.use_async();
+        self.nic.open_nic().use_async();
         let forget = |waker: &_| provider::forget_listener_waker(self.handle, waker);
         watch(|waker| self.poll_with(waker), forget).await
     }
@@ -61,7 +73,7 @@ impl Listener {
     /// Like [`wait_async`](Self::wait_async), for a future that you write yourself. Only the task
     /// that called it last is woken.
     pub fn poll_wait(&self, context: &mut Context<'_>) -> Poll<Result<Request>> {
-        self.nic.use_async();
+        self.nic.open_nic().use_async();
         self.waiter.poll(context, |waker| self.poll_with(waker))
     }
 

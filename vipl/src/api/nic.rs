@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use crate::api::live::nic::OpenNic;
 use crate::api::task::{background, budget};
+use crate::connect::address::{Address, split_address};
 use crate::provider::{self, Handle};
 use crate::via::error::{ErrorCode, Result};
 use crate::{Ptag, ViId};
@@ -95,6 +96,19 @@ impl Nic {
         let (nic, name) = (self.clone(), name.to_owned());
         budget::spend().await;
         background::LOOKUPS.spawn(async move { nic.resolve(&name) }).await
+    }
+
+    /// Finds the address that `HOST/NAME` or `HOST:PORT/NAME` stands for, such as `node2/cache`.
+    /// The host is read as by [`resolve`](Self::resolve), and the name as by [`Address`].
+    pub fn lookup(&self, address: &str) -> Result<Address> {
+        let (host, name) = split_address(address)?;
+        Address::new(self.resolve(host)?, name)
+    }
+
+    /// Like [`lookup`](Self::lookup), on a thread of its own.
+    pub async fn lookup_async(&self, address: &str) -> Result<Address> {
+        let (host, name) = split_address(address)?;
+        Address::new(self.resolve_async(host).await?, name)
     }
 
     /// Has `handler` called, on a thread of its own, for each error that no descriptor can report,

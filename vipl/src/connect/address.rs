@@ -2,8 +2,11 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::os::fork::PerProcess;
 use crate::os::socket::canonical;
@@ -51,7 +54,17 @@ impl fmt::Debug for Discriminator {
     }
 }
 
-/// A host, and a discriminator on it.
+/// A host, and a discriminator on it: the name that a listener has there.
+///
+/// It prints as `IP:PORT/NAME`, and parses from that, with serde too. As in a URL, `%20` stands for a space, and so
+/// on for any byte. [`Nic::lookup`](crate::Nic::lookup) takes a host name too.
+///
+/// ```
+/// let address: vipl::Address = "10.0.0.2:21001/cache".parse()?;
+/// assert_eq!((address.host().port(), address.discriminator()), (21001, &b"cache"[..]));
+/// assert_eq!(address.to_string(), "10.0.0.2:21001/cache");
+/// # Ok::<(), vipl::Error>(())
+/// ```
 #[doc(alias = "VIP_NET_ADDRESS")]
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
@@ -82,9 +95,50 @@ impl Address {
     }
 }
 
+/// What an address escapes of its name: all but the characters that are plain in a URL's path.
+const ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'/').remove(b':');
+
+/// Splits `HOST/NAME`, and undoes the escapes in the name.
+pub(crate) fn split_address(text: &str) -> Result<(&str, Vec<u8>)> {
+    let Some((host, name)) = text.trim().split_once('/').filter(|(host, _)| !host.is_empty())
+    else {
+        return Err(Error::parameter(format!(
+            "{text:?} is not an address; write a host, a port and a name, as in 10.0.0.2:21001/cache"
+        )));
+    };
+    Ok((host, percent_decode_str(name).collect()))
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.discriminator, self.host)
+        f.pad(&format!("{}/{}", self.host, percent_encode(self.discriminator(), ESCAPED)))
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (host, name) = split_address(text)?;
+        let Ok(host) = host.parse() else {
+            return Err(Error::parameter(format!(
+                "{host:?} is not an IP address with a port; Nic::lookup also takes a host name, and needs no port"
+            )));
+        };
+        Self::new(host, name)
+    }
+}
+
+impl Serialize for Address {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Address {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::api::task::waiter::Waiter;
 use crate::os::park::{block_until, deadline_after};
 use crate::provider::Attempt;
 use crate::via::error::{Error, ErrorKind, Result};
-use crate::{Listener, Nic, Vi};
+use crate::{Address, Listener, Nic, Vi};
 
 /// How many clients may be in the last step of their handshake. More wait their turn.
 const MAX_ACCEPTING: usize = 128;
@@ -46,6 +46,16 @@ impl StreamListener {
     /// Fails if only this host can connect. See [`Listener::check_reachable`].
     pub fn check_reachable(&self) -> Result<()> {
         self.listener.check_reachable()
+    }
+
+    /// The address at which clients reach it.
+    pub fn local_addr(&self) -> Address {
+        self.listener.local_addr()
+    }
+
+    /// The clients as they come, each by an [`accept`](Self::accept) without a timeout. It never ends.
+    pub fn incoming(&mut self) -> impl Iterator<Item = Result<Stream>> {
+        std::iter::repeat_with(|| self.accept(None))
     }
 
     /// Waits for a client.

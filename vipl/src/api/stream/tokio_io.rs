@@ -11,7 +11,10 @@ use super::read::StreamReader;
 use super::write::{StreamWriter, Wait};
 
 impl StreamReader {
-    fn poll_fill_in_tokio(&mut self, context: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
+    pub(super) fn poll_fill_in_tokio(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<io::Result<&[u8]>> {
         self.live.use_tokio();
         self.poll_fill(context)
     }
