@@ -96,7 +96,11 @@ impl Running {
     #[track_caller]
     pub fn await_traffic(&self) -> Option<u32> {
         let stat = || run(&mut vipl(&format!("stat --json {}", self.pid()))).json();
-        eventually("traffic", || (stat()[0]["vis"][0]["sent"].as_u64()? > 10).then_some(()));
+        eventually("traffic", || {
+            let stats = &stat()[0]["stats"];
+            let counts = [&stats["sent"], &stats["issued"]["writes"], &stats["issued"]["reads"]];
+            counts.iter().any(|count| count.as_u64() > Some(10))
+        });
         std::fs::read_dir("/proc").unwrap().find_map(|entry| {
             let path = entry.ok()?.path();
             let status = std::fs::read_to_string(path.join("status")).ok()?;

@@ -1,11 +1,13 @@
 //! `vipl stat`, on this test's own process.
 
 use std::process::id as own_pid;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use vipl::{Address, Listener, Nic, Vi};
+use vipl::{Access, Address, Descriptor, Listener, Nic, Vi};
+use vipl_tests::safe::pair;
 use vipl_tests::{PATIENCE, eventually, suite, transport};
 
 use crate::program::{assert_has, listener, provide_key, run, stat_of, vipl};
@@ -18,6 +20,8 @@ suite! {
     "tcp" => [shows_the_key_that_info_shows];
     [
         shows_queues_and_traffic,
+        shows_rdma_at_both_ends_and_what_stats_gives,
+        tells_a_busy_peer_from_one_that_takes_no_data_or_is_stopped,
         shows_a_broken_connection,
         shows_how_long_a_state_has_lasted_and_why_a_connection_ended,
         shows_whom_a_request_waits_for,
@@ -32,7 +36,7 @@ pub const ESCAPED: &str = r#"\x1b[2J\nvi\t\" at \xff\x00"#;
 /// A listener on `to`, a client that calls itself `from`, and the server's VI.
 pub fn connect(nic: &Nic, from: &[u8], to: &[u8]) -> (Listener, Vi, Vi) {
     let listener = nic.listen(to).unwrap();
-    let [client, server] = [(); 2].map(|()| nic.vi().create().unwrap());
+    let [client, server] = [(); 2].map(|()| nic.vi().access(Access::READ_WRITE).create().unwrap());
     let address = Address::new(nic.host(), to).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| client.connect_as(from, &address, PATIENCE).unwrap());
@@ -88,8 +92,74 @@ fn shows_queues_and_traffic() {
 
     let text = own_text();
     assert_has(&text, "waiting on \"server\"");
-    let row = format!("{} \"client\" at {address} 0 2 0 0 3 300 0 -", transport());
+    let row = format!("{} {address}/client {} 0 2 0 0 3 300 0 -", transport(), own_pid());
     assert_has(&text.split_whitespace().collect::<Vec<_>>().join(" "), &row);
+}
+
+fn shows_rdma_at_both_ends_and_what_stats_gives() {
+    let nic = Nic::new().unwrap();
+    let (_listener, mut client, server) = connect(&nic, b"client", b"server");
+    let region = nic.region(1000, Access::READ_WRITE).unwrap();
+    for work in [Descriptor::rdma_write, Descriptor::rdma_read, Descriptor::rdma_read] {
+        client.send(work(vec![1; 1000].into(), region.remote())).unwrap();
+    }
+    let rdma =
+        json!({"writes": 1, "bytes_written": 1000, "reads": 2, "bytes_read": 2000, "atomics": 0});
+    assert_fields(&vi_facing("server").unwrap(), json!({"issued": rdma, "bytes_sent": 0}));
+    assert_fields(&vi_facing("client").unwrap(), json!({"served": rdma}));
+    let text = own_text().split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_has(&text, "issued 1 1000 2 2000 0");
+    assert_has(&text, "served 1 1000 2 2000 0");
+
+    drop(client);
+    server.wait_closed(PATIENCE).unwrap();
+    let mut expected = json!(nic.stats());
+    expected["ended"] = json!({"this side disconnected": 1, "the peer disconnected": 1});
+    assert_eq!(stat_of(own_pid())["stats"], expected);
+    assert_has(&own_text(), "1 ended, as the peer disconnected");
+}
+
+fn tells_a_busy_peer_from_one_that_takes_no_data_or_is_stopped() {
+    const SIZE: usize = 1 << 20;
+    let shown = || vi_facing("").unwrap();
+    pair(
+        |peer, nic, vi| {
+            assert_fields(&shown()["peer"], json!({"pid": peer.hear()}));
+            assert_eq!(shown()["note"], Value::Null);
+            peer.stop();
+            assert_eq!(shown()["note"], "the peer does not respond");
+            peer.resume();
+
+            for _ in 0..8 {
+                vi.post_send(nic.buffer_from(&[7; SIZE]).unwrap()).unwrap();
+            }
+            eventually("the note", || shown()["note"] == "sends wait for the peer");
+            peer.stop();
+            assert_eq!(shown()["note"], "the peer does not respond");
+            peer.resume();
+
+            peer.meet();
+            let is_over = AtomicBool::new(false);
+            let busy = std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    while !is_over.load(Relaxed) {
+                        vi.post_send(vi.wait_send(PATIENCE).unwrap().into_buffer()).unwrap();
+                    }
+                });
+                let busy = eventually("sends in flight", || {
+                    Some(shown()).filter(|vi| vi["sends_in_flight"] != 0)
+                });
+                is_over.store(true, Relaxed);
+                busy
+            });
+            assert_eq!(busy["note"], Value::Null);
+        },
+        |peer, nic, mut vi| {
+            peer.tell(own_pid().into());
+            peer.meet();
+            while vi.recv(nic.buffer(SIZE).unwrap()).is_ok() {}
+        },
+    );
 }
 
 fn shows_a_broken_connection() {
@@ -155,7 +225,9 @@ fn escapes_the_bytes_of_peers() {
     let _connection = connect(&nic, RAW, RAW);
     let text = own_text();
     assert!(text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')), "{text:?}");
-    assert_eq!((text.matches(ESCAPED).count(), text.lines().count()), (3, 5), "{text}");
+    let in_address = "/%1B%5B2J%0Avi%09%22%20at%20%FF%00 ";
+    assert_eq!((text.matches(ESCAPED).count(), text.matches(in_address).count()), (1, 2), "{text}");
+    assert_eq!(text.lines().count(), 6, "{text}");
     assert_eq!(stat_of(own_pid())["waiting"], json!([ESCAPED]));
     assert_eq!(vi_facing(ESCAPED).unwrap()["peer"]["address"], nic.host().to_string());
 }

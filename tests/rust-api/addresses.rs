@@ -63,7 +63,7 @@ fn a_lookup_takes_a_host_name_and_needs_no_port() {
     let port = nic.host().port();
     assert_eq!(nic.lookup("node9/a%20b").unwrap().to_string(), format!("127.0.0.9:{port}/a%20b"));
     assert_eq!(nic.lookup("node9:7/kv").unwrap().to_string(), "127.0.0.9:7/kv");
-    let found = futures::executor::block_on(nic.lookup_async("[::1]:7/kv"));
+    let found = futures_lite::future::block_on(nic.lookup_async("[::1]:7/kv"));
     assert_eq!(found.unwrap().to_string(), "[::1]:7/kv");
     fails(nic.lookup("node9"), ErrorKind::InvalidParameter, "a host, a port and a name");
     fails(nic.lookup("node9:0/kv"), ErrorKind::NameService, "from 1 to 65535");

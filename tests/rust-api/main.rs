@@ -19,6 +19,7 @@ mod scheduling;
 mod shared_vi;
 mod splitting;
 mod srq;
+mod stats;
 mod streams;
 mod suspend;
 mod suspend_edges;
@@ -53,6 +54,7 @@ fn main() -> std::process::ExitCode {
         closing::cases(),
         builder::cases(),
         encryption::cases(),
+        stats::cases(),
         streams::cases(),
     ];
     vipl_tests::run(modules.into_iter().flatten().collect())

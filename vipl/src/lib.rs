@@ -40,6 +40,7 @@
 //! | change a word of a peer's memory atomically | [`Descriptor::fetch_add`], [`Descriptor::compare_swap`] |
 //! | give up on a peer | [`Transfer::wait_timeout`], [`Connection::abort`] |
 //! | learn that a connection has ended, and why | [`Connection::wait_closed`] |
+//! | export metrics | [`Nic::stats`], [`Connection::stats`] |
 //! | choose transports, port, job or key in code | [`Nic::builder`] |
 //! | run on an async executor | the methods that end in `_async` |
 //! | run in an event loop | the methods that end in `event_fd` |
@@ -109,6 +110,7 @@ pub use crate::via::close_reason::CloseReason;
 pub use crate::via::encrypt::Encrypt;
 pub use crate::via::error::{Error, ErrorCode, ErrorKind, Result};
 pub use crate::via::limits;
+pub use crate::via::stats::{RdmaStats, Stats};
 pub use crate::via::status::{Fault, Operation};
 
 /// What must not compile. Stable rustdoc ignores the error code, so each case has a twin that differs

@@ -19,6 +19,19 @@ case_stat_of_stalled_transfer() {
     said stat 'waiting on "s"'
 }
 
+case_stat_tells_slow_link_from_stopped_peer() {
+    hosts 2
+    tc qdisc add dev h2-eth0 root tbf rate 8mbit burst 64kb limit 256kb
+    start server h2 actor listen s serve s receive 64 1048576
+    hear server listening
+    start sender h1 actor connect h2 s post 64 1048576 say posted reap
+    hear sender posted
+    stat_shows h1 sender 'sends in flight: [1-9]' || fail "the link is not slow"
+    ! has_said stat 'the peer' || fail "a slow link has got a note"
+    freeze server
+    within 30 stat_shows h1 sender " ${pids[server]} .* the peer does not respond"
+}
+
 case_stat_of_peers_in_different_jobs() {
     hosts 2
     start red h1 VIPL_JOB=red actor peer h2 p

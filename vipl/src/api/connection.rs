@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::api::live::vi::LiveVi;
 use crate::provider::{self, Handle};
 use crate::via::error::{Error, ErrorKind, Result};
-use crate::{Address, CloseReason, Transport, ViAttributes, ViState};
+use crate::{Address, CloseReason, Stats, Transport, ViAttributes, ViState};
 
 /// Names a VI in completion queue entries and error events. No two VIs ever have the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -92,6 +92,17 @@ impl Connection {
     pub fn peer(&self) -> Option<Address> {
         let (_, peer) = provider::query_vi(self.live.handle).ok()?.connection?;
         Some(peer)
+    }
+
+    /// The process id of the other end, which tells the clients of one host apart. It is the id that
+    /// the peer says it has, so in another container it may mean nothing here.
+    pub fn peer_pid(&self) -> Option<u32> {
+        provider::query_vi(self.live.handle).ok()?.peer_pid
+    }
+
+    /// What the VI has done since it was made, over all of its connections.
+    pub fn stats(&self) -> Stats {
+        provider::vi_stats(self.live.handle).unwrap_or_default()
     }
 
     /// Why the last connection ended, from when it has until the VI next tries to connect. Messages

@@ -9,7 +9,7 @@ use crate::api::task::{background, budget};
 use crate::connect::address::{Address, split_address};
 use crate::provider::{self, Handle};
 use crate::via::error::{ErrorCode, Result};
-use crate::{Ptag, ViId};
+use crate::{Ptag, Stats, ViId};
 
 /// A network interface controller: here, a way to reach this host and others. Clones share it.
 ///
@@ -81,6 +81,12 @@ impl Nic {
     #[doc(alias = "LocalNicAddress")]
     pub fn host(&self) -> SocketAddr {
         provider::query_nic(self.handle()).map_or(self.host, |info| info.host)
+    }
+
+    /// The sum over all the VIs that this NIC and its clones have had. It visits each live VI, and
+    /// no VI can be made or dropped meanwhile, so it suits a scrape of metrics and not a hot loop.
+    pub fn stats(&self) -> Stats {
+        provider::nic_stats(self.handle()).unwrap_or_default()
     }
 
     /// Finds a host by name or address, with an optional `:port`. The user's hosts file is asked

@@ -88,7 +88,7 @@ impl Accepting {
 
     fn terms(&self, kind: &TransportKind) -> Terms {
         let (attributes, encrypts) = (self.taker.attributes, self.allowance.encrypts);
-        Terms { transport: kind.transport, attributes, encrypts }
+        Terms { transport: kind.transport, attributes, pid: std::process::id(), encrypts }
     }
 
     pub(super) fn is_overdue(&self, now: Instant) -> bool {

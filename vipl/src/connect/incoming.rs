@@ -324,6 +324,7 @@ impl Incoming {
         route.set_port(request.from.host.port());
         let peer = Peer {
             address: request.from,
+            pid: request.pid,
             route,
             attributes: request.attributes,
             session: Session { token: request.resume_token, was_client: false },

@@ -154,13 +154,13 @@ impl ConnectionManager {
     }
 
     /// Whom an attempt is connecting to, and what it is held up by.
-    pub(crate) fn describe_attempt(&self, id: Id) -> Option<(String, &'static str)> {
+    pub(crate) fn describe_attempt(&self, id: Id) -> Option<(Address, &'static str)> {
         let attempt = self.outgoing.get(&id)?;
-        Some((attempt.params().remote.to_string(), attempt.note(&self.cx, &self.connectors)))
+        Some((attempt.params().remote.clone(), attempt.note(&self.cx, &self.connectors)))
     }
 
-    /// The discriminators that are being waited on, escaped.
-    pub(crate) fn waited_on(&self) -> Vec<String> {
+    /// The discriminators that are being waited on.
+    pub(crate) fn waited_on(&self) -> Vec<&Discriminator> {
         self.bindings.values().filter_map(Binding::waited_on).collect()
     }
 

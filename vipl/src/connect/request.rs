@@ -78,6 +78,8 @@ pub(crate) struct Connection {
 #[derive(Clone, Debug)]
 pub(crate) struct Peer {
     pub(crate) address: Address,
+    /// Its process id, as it knows it.
+    pub(crate) pid: u32,
     /// An address of the peer's host that is known to work from here.
     pub(crate) route: SocketAddr,
     pub(crate) attributes: ViAttributes,

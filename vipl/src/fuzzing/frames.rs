@@ -173,8 +173,8 @@ pub fn frames(input: &[u8]) -> usize {
         let size = usize::from(size);
         let len = [0, 100, 100, size, size, PART, 4 * size, 9 * size][size % 8];
         match action % 32 {
-            kind @ 0..=11 => unsent.extend(arena.frame(kind, *fields, len)),
-            kind @ 12..=19 => unsent.extend(arena.frame(1 + kind % 3, *fields, len)),
+            kind @ 0..=14 => unsent.extend(arena.frame(kind, *fields, len)),
+            kind @ 15..=19 => unsent.extend(arena.frame(1 + kind % 3, *fields, len)),
             20 => unsent.extend(steps.split_off(..size.min(steps.len())).unwrap_or_default()),
             21..=25 => arena.post(&mut endpoint, WorkQueue::Recv, 0, 2 * len),
             26..=28 => {

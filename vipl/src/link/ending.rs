@@ -85,6 +85,7 @@ impl Link {
         if let LinkState::Revoking { end, origin, .. } = self.state
             && !self.has_active_copy()
         {
+            self.count_direct(&mut endpoint.counters);
             let pipe = self.state.take_pipe().filter(|_| origin == Origin::Local);
             self.state =
                 pipe.map_or(LinkState::Draining(end), |pipe| LinkState::Ended(end, Some(pipe)));

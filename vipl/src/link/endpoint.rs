@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use super::counters::Counters;
 use crate::via::attributes::{Reliability, ViAttributes, WorkQueue};
 use crate::via::descriptor::{CheckedDescriptor, DescriptorAddress};
 use crate::via::error::ErrorCode;
@@ -23,19 +24,6 @@ pub(crate) struct AsyncError {
     pub(crate) code: ErrorCode,
     pub(crate) operation: Operation,
     pub(crate) descriptor: Option<DescriptorAddress>,
-}
-
-/// What a VI has done since it was created.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Counters {
-    /// Descriptors of the send queue that succeeded, and their bytes.
-    pub(crate) sent: u64,
-    pub(crate) bytes_sent: u64,
-    /// Descriptors of the receive queue that succeeded, and their bytes.
-    pub(crate) received: u64,
-    pub(crate) bytes_received: u64,
-    /// Descriptors that failed other than by a flush, and asynchronous errors.
-    pub(crate) errors: u64,
 }
 
 /// The allowances for old programs that a VI makes.
@@ -150,8 +138,7 @@ impl Endpoint {
         operation: Operation,
         length: u32,
     ) -> Status {
-        self.counters.sent += 1;
-        self.counters.bytes_sent += u64::from(length);
+        self.counters.on_sent(operation, length);
         // Programs expect a send's fields to be left alone, so this only corrects a wrong one.
         if descriptor.length() != length {
             unlikely();
@@ -173,7 +160,9 @@ impl Endpoint {
     ) {
         let length = if status.is_ok() { length } else { 0 };
         self.counters.received += u64::from(status.is_ok());
-        self.counters.bytes_received += u64::from(length);
+        if status.operation() == Operation::Receive {
+            self.counters.bytes_received += u64::from(length);
+        }
         descriptor.set_length(length);
         descriptor.set_immediate(immediate);
         self.complete(WorkQueue::Recv, descriptor, status);

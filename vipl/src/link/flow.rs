@@ -106,6 +106,10 @@ impl Flow {
         self.reads.push_back((self.landed + 1, *read));
     }
 
+    pub(super) fn owe_report(&mut self) {
+        self.is_ack_due = true;
+    }
+
     pub(super) fn owe_answer(&mut self, answer: Answer) -> Result<(), Malformed> {
         // The peer also needs to know how many of its requests have landed.
         self.is_ack_due = true;

@@ -32,6 +32,7 @@ pub(super) mod kind {
     pub(crate) const COMPARE_SWAP: u8 = 12;
     /// Starts a short header, which is read as that of a `SEND`.
     pub(super) const SHORT_SEND: u8 = 13;
+    pub(crate) const PING: u8 = 14;
 }
 
 pub(super) mod flag {
@@ -200,7 +201,7 @@ impl Header {
             self.needs_reply() || (self.kind == kind::WRITE && !self.has(flag::IMMEDIATE));
         let mut flags = RecordFlags::empty();
         flags.set(RecordFlags::BULK, inline < self.payload_len());
-        flags.set(RecordFlags::ONE_SIDED, one_sided);
+        flags.set(RecordFlags::ONE_SIDED, one_sided || self.kind == kind::PING);
         flags.set(RecordFlags::REPORT, self.kind == kind::ACK);
         pipe.commit(header_len + inline, flags);
         true

@@ -3,6 +3,7 @@
 
 mod atomic;
 mod buffers;
+mod counters;
 mod direct;
 mod end;
 mod ending;
@@ -10,6 +11,7 @@ pub(crate) mod endpoint;
 mod flow;
 mod frame;
 mod in_flight;
+mod inspect;
 pub(crate) mod linger;
 mod pause;
 mod recv;
@@ -27,6 +29,7 @@ pub(crate) use self::end::End;
 pub(crate) use self::ending::Closed;
 use self::endpoint::Endpoint;
 use self::frame::{HEADER, Malformed};
+pub use self::inspect::Activity;
 pub(crate) use self::pause::Absence;
 use self::pause::Pause;
 use self::recv::{Parts, PeerEvent};
@@ -50,6 +53,8 @@ impl Link {
             state: LinkState::Paused(Absence::default()),
             is_idle: false,
             timed_output: None,
+            inputs: 0,
+            pinged_at: None,
             ended_during: None,
             flow: Default::default(),
             sender: Sender::default(),
@@ -137,6 +142,7 @@ impl Link {
         // The peer's `PAUSE` may be behind a message that waits for a receive.
         let read = if pause.is_some() { ReadLimit::Drain } else { read };
         let (worked, event) = self.receiver.poll(&mut link, pipe, read)?;
+        self.inputs += u64::from(worked);
         if self.flow.landed() != landed
             && let Some(pipe) = pipe.published_grants()
         {
@@ -404,7 +410,9 @@ impl Link {
         if is_on_its_way && pipe.failure().is_none() {
             return false;
         }
-        self.state = LinkState::Paused(pause.absence);
+        let absence = pause.absence;
+        self.count_direct(&mut endpoint.counters);
+        self.state = LinkState::Paused(absence);
         self.flow.answer = None;
         self.sender.direct.on_pipe_gone();
         self.sender.in_flight.on_all_departed();

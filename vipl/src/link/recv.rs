@@ -489,7 +489,10 @@ impl Receiver {
         }
         match rules::conclude(endpoint, request, matched) {
             Some(fault) if endpoint.is_reliable() => flow.refuse_next(fault),
-            _ => {
+            refusal => {
+                if refusal.is_none() {
+                    endpoint.counters.on_served(request);
+                }
                 flow.on_request_landed(request);
                 self.one_sided = self.one_sided.wrapping_add((!request.needs_receive()).into());
             }
@@ -532,6 +535,7 @@ impl Receiver {
         let (Parts { endpoint, flow, sender }, number) = (link, header.number.get());
         match header.kind {
             kind::ACK => flow.on_report(header)?,
+            kind::PING => flow.owe_report(),
             kind::CLOSE => {
                 flow.on_report(header)?;
                 sender.in_flight.on_last_report(number);

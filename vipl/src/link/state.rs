@@ -71,6 +71,9 @@ pub(crate) struct Link {
     pub(super) timed_output: Option<u64>,
     /// Set if this side ended the link during a pause, so that the peer must be told on a new pipe.
     pub(super) ended_during: Option<Absence>,
+    /// How many turns of the general path have read something, and how many had at the last ping.
+    pub(super) inputs: u64,
+    pub(super) pinged_at: Option<u64>,
     pub(super) flow: Flow,
     pub(super) sender: Sender,
     pub(super) receiver: Receiver,

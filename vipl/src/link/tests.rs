@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::endpoint::{Counters, Endpoint, Leniency};
+use super::counters::Counters;
+use super::endpoint::{Endpoint, Leniency};
 use super::frame::{Header, flag, kind};
 use super::{End, Link, Polled, ReadLimit, admit};
 use crate::os::fork::Fd;

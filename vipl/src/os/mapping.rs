@@ -161,8 +161,13 @@ impl Lines {
     /// The first word of a line.
     #[inline(always)]
     pub(crate) fn word(&self, position: u64) -> &AtomicU64 {
+        &self.words(position)[0]
+    }
+
+    #[inline(always)]
+    pub(crate) fn words(&self, position: u64) -> &[AtomicU64; LINE / 8] {
         // SAFETY: every position falls on a line within the mapping, which `self` keeps.
-        unsafe { AtomicU64::from_ptr(Span::new(self.address(position), 8).pointer().cast()) }
+        unsafe { &*Span::new(self.address(position), LINE).pointer().cast() }
     }
 }
 

@@ -50,13 +50,13 @@ pub use self::api::work::{
 pub use self::cq::CqHandler;
 pub use self::device::NicInfo;
 pub use self::handlers::{ErrorHandler, ErrorReport};
-pub use self::progress::{ProcessReport, ViReport, process_reports};
+pub use self::progress::{DeviceReport, ProcessReport, ViReport, process_reports};
 pub use self::srq::LowWaterHandler;
 pub use self::vi::{Dequeued, ViHandler, ViInfo};
 pub use crate::connect::address::{
     Discriminator, check_host_len, host_from_bytes, host_to_bytes, lasting_host_bytes,
 };
-pub use crate::transport::RailReport;
+pub use crate::link::Activity;
 pub use crate::via::attributes::MemAttributes;
 pub use crate::via::descriptor::DescriptorAddress;
 pub use crate::via::error::error;
@@ -78,6 +78,7 @@ pub(crate) use self::api::poll::{
     probe, take_finished, wait_closed, wait_for_room,
 };
 
+pub(crate) use self::api::stats::{nic_stats, vi_stats};
 pub(crate) use self::api::teardown::{PendingReports, destroy_vi_with};
 pub(crate) use self::api::vi::vi_state;
 

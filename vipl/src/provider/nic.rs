@@ -24,6 +24,7 @@ use crate::os::sync::{Guard, Lock};
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 use crate::via::region::{self, MemHandle};
+use crate::via::stats::Stats;
 
 pub(super) struct Nic {
     pub(super) context: Arc<NicContext>,
@@ -47,6 +48,10 @@ pub(super) struct Tables {
     pub(super) ptags: Slab<Counted<Ptag>>,
     pub(super) regions: Slab<RegionEntry>,
     pub(super) registered_bytes: u64,
+    /// How many regions there have been.
+    pub(super) registrations: u64,
+    /// The sum over the VIs that have been destroyed.
+    pub(super) of_destroyed_vis: Stats,
     pub(super) listeners: Slab<Owned<Listener>>,
     pub(super) requests: Slab<Owned<Request>>,
     /// Disconnects that wait for references to be dropped.
@@ -133,6 +138,18 @@ impl Tables {
         }
         if let Some(key) = uses.ptag {
             change(&mut self.ptags[key].users);
+        }
+    }
+
+    /// All of the handle's counts but those of its live VIs.
+    pub(super) fn stats_without_vis(&self) -> Stats {
+        let shared = self.srqs.iter().map(|(_, srq)| srq.object.lock().descriptors.len() as u64);
+        Stats {
+            receives_posted: shared.sum(),
+            registrations: self.registrations,
+            regions: self.regions.len() as u64,
+            registered_bytes: self.registered_bytes,
+            ..self.of_destroyed_vis.clone()
         }
     }
 
@@ -242,8 +259,11 @@ pub(super) fn all_nics() -> Vec<Arc<Nic>> {
     REGISTRY.get().lock().nics.iter().map(|(_, (_, nic))| nic.clone()).collect()
 }
 
+pub(super) fn nics_of(device: &Arc<Device>) -> impl Iterator<Item = Arc<Nic>> {
+    all_nics().into_iter().filter(|nic| Arc::ptr_eq(&nic.context.device, device))
+}
+
 /// The VIs of every handle of a device.
 pub(super) fn vis_of(device: &Arc<Device>) -> Vec<Handle> {
-    let nics = all_nics().into_iter().filter(|nic| Arc::ptr_eq(&nic.context.device, device));
-    nics.flat_map(|nic| nic.vis()).collect()
+    nics_of(device).flat_map(|nic| nic.vis()).collect()
 }

@@ -8,6 +8,7 @@ use crate::via::atomic::Atomic;
 use crate::via::attributes::Access;
 use crate::via::handle::Handle;
 use crate::via::region::MemHandle;
+use crate::via::stats::RdmaStats;
 
 /// What all direct access has in common.
 pub(crate) trait DirectAccess {
@@ -42,6 +43,9 @@ pub(crate) trait PublishedGrants: DirectAccess {
 
     /// Whether the peer has copied all of that payload, so that `Pipe::write_bulk` would only finish it.
     fn is_pulled(&self) -> bool;
+
+    /// The peer's direct copies over this pipe, other than those that a frame has announced.
+    fn served(&self) -> RdmaStats;
 
     /// Whether the peer is still copying under a grant that has been revoked.
     fn has_active_copy(&mut self) -> bool;

@@ -48,7 +48,7 @@ impl Failure {
 }
 
 /// One of the paths under a connection, as `vipl stat` shows it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct RailReport {
     /// The local RDMA port, or the two addresses of a TCP subflow.
     pub path: String,

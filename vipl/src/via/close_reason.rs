@@ -5,7 +5,7 @@ use std::fmt;
 use super::status::Fault;
 
 /// Why a connection has ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum CloseReason {
     /// This side disconnected.

@@ -13,5 +13,6 @@ pub(crate) mod queue;
 pub(crate) mod rails;
 pub(crate) mod region;
 pub(crate) mod settings;
+pub(crate) mod stats;
 pub(crate) mod status;
 pub(crate) mod tables;

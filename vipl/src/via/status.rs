@@ -32,7 +32,7 @@ impl Operation {
 
 /// Why a descriptor failed.
 #[doc(alias = "VIP_STATUS_ERROR_MASK")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Fault {
     /// The descriptor is malformed, or asks for something that its queue or VI cannot do.
@@ -133,6 +133,7 @@ impl Status {
         self.0 & Self::IMMEDIATE != 0
     }
 
+    #[inline]
     pub(crate) fn operation(self) -> Operation {
         match self.0 >> 16 & 7 {
             0 => Operation::Send,

@@ -127,6 +127,7 @@ impl ClientHandshake {
                 let terms = Terms {
                     transport: self.allowed_transport(packet.code)?,
                     attributes: accept.attributes.decode()?,
+                    pid: accept.pid.get(),
                     encrypts: accept.encrypts != 0,
                 };
                 self.request.attributes.decode()?.matches(&terms.attributes).ok()?;

@@ -213,6 +213,7 @@ pub(crate) struct Request {
     /// The address of the client's TCP socket if it has dialled its own host, and otherwise zeros.
     /// A server that sees another address is behind a relay, such as a tunnel to another host.
     pub(crate) same_host_socket: HostAddress,
+    pub(crate) pid: U32,
 }
 
 impl Request {
@@ -231,6 +232,7 @@ impl Request {
 pub(super) struct Accept {
     pub(super) attributes: Attributes,
     pub(super) encrypts: u8,
+    pub(super) pid: U32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]

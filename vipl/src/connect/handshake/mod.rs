@@ -26,6 +26,8 @@ pub(crate) struct Terms {
     pub(crate) transport: Transport,
     /// The server's.
     pub(crate) attributes: ViAttributes,
+    /// The server's process id.
+    pub(crate) pid: u32,
     /// Whether what follows the handshake on its socket is encrypted.
     pub(crate) encrypts: bool,
 }

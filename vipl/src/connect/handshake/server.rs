@@ -17,6 +17,7 @@ use crate::via::encrypt::Encrypt;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct AuthenticatedRequest {
     pub(crate) from: Address,
+    pub(crate) pid: u32,
     pub(crate) attributes: ViAttributes,
     pub(crate) transports: Transports,
     pub(crate) hold: Duration,
@@ -93,6 +94,7 @@ impl ServerHandshake {
                 let request: Request = packet.body();
                 let request = AuthenticatedRequest {
                     from: request.from.decode()?,
+                    pid: request.pid.get(),
                     attributes: request.attributes.decode()?,
                     transports: Transports(request.transports),
                     hold: Duration::from_millis(request.hold_ms.get().into()),
@@ -131,7 +133,7 @@ impl ServerHandshake {
 
     pub(crate) fn accept(&mut self, terms: Terms) -> Packet {
         let attributes = Attributes::new(&terms.attributes);
-        let body = Accept { attributes, encrypts: terms.encrypts.into() };
+        let body = Accept { attributes, encrypts: terms.encrypts.into(), pid: terms.pid.into() };
         self.say(Progress::Accepted, Packet::new(kind::ACCEPT, terms.transport as u8, &body))
     }
 

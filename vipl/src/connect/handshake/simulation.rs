@@ -77,7 +77,12 @@ impl Simulation {
             client,
             server,
             server_key: key,
-            terms: Terms { transport, attributes: ViAttributes::default(), encrypts: !is_local },
+            terms: Terms {
+                transport,
+                attributes: ViAttributes::default(),
+                pid: 1,
+                encrypts: !is_local,
+            },
             sent: vec![(To::Client, Packet::bare(kind::GREETING))],
             is_admitted: false,
             is_connected: [false; 2],

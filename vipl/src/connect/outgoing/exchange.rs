@@ -226,6 +226,7 @@ impl Exchange {
         }
         let peer = Peer {
             address: params.remote.clone(),
+            pid: terms.pid,
             route: params.remote.host,
             attributes: terms.attributes,
             session: Session { token: resume_token, was_client: true },

@@ -55,6 +55,7 @@ impl Identity {
             hold_ms: milliseconds(holds.at_binding).into(),
             tiebreaker: self.tiebreaker.into(),
             resume_token: self.resume_token,
+            pid: std::process::id().into(),
             from: Origin::new(cx.config.host, params.local.as_bytes()),
             encrypt: cx.config.settings.encrypt as u8,
             same_host_socket: HostAddress::default(),

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::acceptor::Acceptor;
 use super::watch::BindingWatch;
+use crate::connect::address::Discriminator;
 use crate::connect::backlog::Backlog;
 use crate::connect::context::Context;
 use crate::connect::descriptors::Permit;
@@ -79,12 +80,12 @@ impl Binding {
         self.backlogs.push_back(backlog);
     }
 
-    /// The discriminator, escaped, if anyone waits on it. Only a waiter's first binding gives it.
-    pub(crate) fn waited_on(&self) -> Option<String> {
+    /// The discriminator, if anyone waits on it. Only a waiter's first binding gives it.
+    pub(crate) fn waited_on(&self) -> Option<&Discriminator> {
         if self.is_for_visitors {
             return None;
         }
-        self.backlogs.front().map(|backlog| backlog.discriminator.to_string())
+        self.backlogs.front().map(|backlog| &backlog.discriminator)
     }
 
     pub(crate) fn on_port_opened(&self) {
@@ -171,7 +172,7 @@ impl Binding {
         let failed = |error| Error::system("wait for a connection", &error);
         match Socket::listen_local(&self.name).and_then(|it| Acceptor::new(cx, it, self.id)) {
             Ok(acceptor) => {
-                tracing::debug!(name = self.name, discriminator = self.waited_on(), "bound");
+                tracing::debug!(name = self.name, discriminator = ?self.waited_on(), "bound");
                 self.state = State::Bound { acceptor, rivals: Vec::new() };
                 cx.bound.insert(self.name.clone(), self.id);
                 BindingWatch::notify(&self.name);

@@ -107,6 +107,7 @@ fn add(
     let handle = region::insert(region)?;
     tables.regions.insert(RegionEntry { handle, uses, allocation });
     tables.registered_bytes = bytes;
+    tables.registrations += 1;
     tables.acquire(uses);
     Ok(Memory { nic: nic.context.nic, address: span.address, handle })
 }

@@ -11,6 +11,7 @@ pub(super) mod nic;
 pub(super) mod poll;
 pub(super) mod ptag;
 pub(super) mod srq;
+pub(super) mod stats;
 pub(super) mod suspend;
 pub(super) mod teardown;
 pub(super) mod vi;

@@ -75,7 +75,9 @@ pub(crate) fn destroy_vi_with(handle: Handle, reports: PendingReports) -> Result
         check_destroyable(&entry.refs, &vi)
             .inspect_err(|why| debug!(target: TARGET, %why, "refused"))?;
         vi.endpoint.pins.release_all();
-        entry.vi.take().expect("its handle is live").retire(vi)
+        let owned = entry.vi.take().expect("its handle is live");
+        tables.of_destroyed_vis.add(&vi.stats());
+        owned.retire(vi)
     };
     wake_all(&mut vi);
     let threads = vi.completions.queues.iter_mut().filter_map(|queue| queue.notify.thread.take());

@@ -93,6 +93,7 @@ impl Established {
                 self.remote.peer.is_encrypted = new.peer.is_encrypted;
                 // The session keeps its first token, by which both ends name it.
                 self.remote.peer.route = new.peer.route;
+                self.remote.peer.pid = new.peer.pid;
                 self.link.resume(new.pipe);
             }
             (Err(error), PipeSearch::Running(_)) => {

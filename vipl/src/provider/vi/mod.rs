@@ -7,6 +7,7 @@ mod connection;
 mod ending;
 mod pins;
 mod state;
+mod stats;
 mod wakeup;
 mod work;
 

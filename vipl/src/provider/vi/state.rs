@@ -18,8 +18,10 @@ use crate::provider::policy::cq_activity::CqActivity;
 use crate::provider::policy::loss_report::LossReport;
 use crate::provider::process::check_awake;
 use crate::via::attributes::{Transport, ViAttributes, ViState, WorkQueue};
+use crate::via::close_reason::CloseReason;
 use crate::via::error::{Error, ErrorCode, Result};
 use crate::via::handle::Handle;
+use crate::via::stats::count_ends;
 use crate::via::tables::slots::Locked;
 
 /// Aligned, so that two threads on two VIs share no cache line.
@@ -39,6 +41,8 @@ pub(crate) struct Vi {
     pub(crate) end: Option<End>,
     /// Once it is idle again, who was at the other end, until the next attempt.
     pub(super) last_peer: Option<Address>,
+    /// How many connections before that one have ended for each reason.
+    pub(super) earlier_ends: Vec<(CloseReason, u64)>,
     pub(super) loss_report: Option<LossReport>,
     /// A peer request whose result has not been collected. It outlives its attempt.
     pub(crate) peer_request: Option<ConnectResult>,
@@ -64,6 +68,8 @@ pub struct ViInfo {
     pub connection: Option<(Transport, Address)>,
     /// Whether it has a connection whose data is encrypted.
     pub is_encrypted: bool,
+    /// The process id of the other end.
+    pub peer_pid: Option<u32>,
 }
 
 /// Runs `work` under a VI's lock, and then wakes whom it has made ready.
@@ -97,6 +103,7 @@ impl Vi {
             since: Instant::now(),
             end: None,
             last_peer: None,
+            earlier_ends: Vec::new(),
             loss_report: None,
             peer_request: None,
             epoch: 0,
@@ -112,6 +119,7 @@ impl Vi {
             depths: [self.endpoint.send.len(), self.endpoint.recv.len()],
             connection: self.connection.remote().map(|it| (it.transport, it.peer.address.clone())),
             is_encrypted: self.connection.remote().is_some_and(|it| it.peer.is_encrypted),
+            peer_pid: self.connection.remote().map(|it| it.peer.pid),
         }
     }
 
@@ -230,6 +238,9 @@ impl Vi {
     pub(crate) fn begin_attempt(&mut self, id: Id, command: Command) -> ConnectResult {
         // If it were reported later, the loss would seem to be that of the new connection.
         self.report_delayed_loss();
+        if let Some(reason) = self.close_reason() {
+            count_ends(&mut self.earlier_ends, reason, 1);
+        }
         let result = ConnectResult::default();
         let attempt = PendingAttempt { id, result: result.clone() };
         self.transition(|connection| *connection = Connection::Connecting(attempt));

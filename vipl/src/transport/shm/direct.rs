@@ -7,11 +7,12 @@ use super::doorbell::INPUT;
 use super::non_temporal::LAPS_PER_PULL;
 use super::pull_slot::Extent;
 use super::ring::SHORT;
-use super::{ShmPipe, layout};
+use super::{ShmPipe, layout, tally};
 use crate::os::span::Span;
 use crate::transport::direct::{Direct, DirectAccess, Grant, Opcode, PublishedGrants, Transfer};
 use crate::transport::pipe::Pipe;
 use crate::via::region::MemHandle;
+use crate::via::stats::RdmaStats;
 
 /// Two copies of a shorter payload stay in the cores' own caches, and overlap. A pull is then no quicker.
 const SHORTEST_PULL: usize = 256 << 10;
@@ -23,6 +24,7 @@ impl DirectAccess for ShmPipe {
         let possible = transfer.opcode != Opcode::Send && !self.hung_up;
         // SAFETY: as the caller promises.
         if possible && unsafe { self.remote.transfer(&self.channel, transfer) } {
+            tally::count(&self.tally, transfer);
             Direct::Done
         } else {
             Direct::No
@@ -75,6 +77,10 @@ impl PublishedGrants for ShmPipe {
 
     fn is_pulled(&self) -> bool {
         self.pull_source.is_complete()
+    }
+
+    fn served(&self) -> RdmaStats {
+        tally::of_peer(&self.channel)
     }
 
     fn has_active_copy(&mut self) -> bool {

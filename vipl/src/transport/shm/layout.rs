@@ -66,7 +66,7 @@ impl Side {
         self.word(4)
     }
 
-    /// Names the peer's region that this side is touching, or is 0.
+    /// Names the peer's region that this side is touching, or is 0. The words of `tally` follow it.
     #[inline]
     pub(super) fn mark(self) -> usize {
         self.word(5)

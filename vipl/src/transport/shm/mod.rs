@@ -18,6 +18,7 @@ mod remote;
 mod residency;
 pub(crate) mod ring;
 pub(super) mod setup;
+mod tally;
 
 use std::io;
 use std::sync::Arc;
@@ -102,6 +103,8 @@ pub(crate) struct ShmPipe {
     wrote_bulk_at: u64,
     doorbell: Doorbell,
     landed: Lines,
+    /// The line of our mark, which also holds our counts of direct copies.
+    tally: Lines,
     /// The reasons to wake the peer that have come up since the last flush.
     pending: u8,
     /// `CALLER` while the wait word is lent.
@@ -128,6 +131,7 @@ impl ShmPipe {
             wrote_bulk_at: 0,
             doorbell: rings.doorbell(side),
             landed: Lines::new(&rings.0, side.landed(), 1),
+            tally: Lines::new(&rings.0, side.mark(), 1),
             pending: 0,
             caller: 0,
             hung_up: false,
