@@ -21,7 +21,8 @@ pub struct Discriminator(Box<[u8]>);
 impl Discriminator {
     /// Fails if there are too many bytes.
     pub fn new(bytes: &[u8]) -> Result<Self> {
-        Self::check_len(bytes.len()).map(|()| Self(bytes.into()))
+        Self::check_len(bytes.len())?;
+        Ok(Self(bytes.into()))
     }
 
     /// For callers that must know before they read the bytes.

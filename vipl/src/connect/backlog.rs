@@ -28,7 +28,7 @@ pub(crate) struct Contents {
     pub(crate) is_attached: bool,
     /// Reported once, to whoever waits next.
     pub(crate) failure: Option<Error>,
-    /// Nobody was waiting when it came, so its cause may have passed. One that lasts comes again.
+    /// Nobody was waiting when `failure` came, so its cause may have passed. If not, it comes again.
     pub(crate) failure_may_be_over: bool,
     /// Why other hosts cannot reach it.
     pub(crate) port_failure: Option<Error>,
@@ -67,7 +67,7 @@ impl Backlog {
         })
     }
 
-    /// The request is over. A single wait has been promised it, and a listener can do without it.
+    /// The client has given up. A single wait keeps the request, since it has no room for another.
     pub(super) fn withdraw(&self, id: Id) {
         self.with(|contents| contents.requests.retain(|it| it.id != id || contents.room == 0));
     }
@@ -95,9 +95,10 @@ impl Backlog {
         let mut woken = Wakeups::default();
         self.with(|contents| {
             let result = work(contents);
-            match contents.requests.is_empty() && contents.failure.is_none() {
-                true => contents.readiness.nudge(&mut woken),
-                false => contents.readiness.raise(&mut woken),
+            if contents.requests.is_empty() && contents.failure.is_none() {
+                contents.readiness.nudge(&mut woken);
+            } else {
+                contents.readiness.raise(&mut woken);
             }
             result
         })

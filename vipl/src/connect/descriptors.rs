@@ -44,17 +44,22 @@ pub(super) struct Descriptors {
     waiting: [BTreeSet<Id>; PURPOSES],
     last_opened: Instant,
     /// Whether there are other attempts, which may give descriptors back.
-    has_company: bool,
+    has_other_attempts: bool,
 }
 
 impl Descriptors {
     pub(super) fn new(poller: Arc<Poller>, now: Instant) -> Self {
-        let (permits, waiting) = Default::default();
-        Self { poller, permits, waiting, last_opened: now, has_company: false }
+        Self {
+            poller,
+            permits: Default::default(),
+            waiting: Default::default(),
+            last_opened: now,
+            has_other_attempts: false,
+        }
     }
 
     pub(super) fn set_attempts(&mut self, count: usize) {
-        self.has_company = count > 1;
+        self.has_other_attempts = count > 1;
     }
 
     /// Runs `open`, if it is the turn of `asker`.
@@ -80,14 +85,14 @@ impl Descriptors {
         Err(NotOpened::Wait)
     }
 
-    /// Whether there are enough for what a handshake can do without.
+    /// Whether so many are free that one may go to something that no handshake needs to finish.
     pub(super) fn has_spare(&self) -> bool {
         self.poller.can_open(SPARE_DESCRIPTORS)
     }
 
     /// Whether a lack of descriptors may pass by itself.
     pub(super) fn may_recover(&self, now: Instant) -> bool {
-        self.has_company && now < self.last_opened + DESCRIPTOR_STALL
+        self.has_other_attempts && now < self.last_opened + DESCRIPTOR_STALL
     }
 
     fn is_in_use(&self, index: usize) -> bool {
@@ -96,13 +101,20 @@ impl Descriptors {
 
     /// The next waiter whose try would now succeed, or fail for good.
     pub(super) fn pop_ready(&mut self, now: Instant) -> Option<Id> {
-        let is_ready = |&index: &usize| match self.is_in_use(index) {
-            true => self.has_spare(),
-            false => self.poller.can_open(1) || !self.may_recover(now),
-        };
-        let index =
-            (0..PURPOSES).filter(|&index| !self.waiting[index].is_empty()).find(is_ready)?;
-        self.waiting[index].pop_first()
+        for index in 0..PURPOSES {
+            if !self.waiting[index].is_empty() && self.is_worth_a_try(index, now) {
+                return self.waiting[index].pop_first();
+            }
+        }
+        None
+    }
+
+    fn is_worth_a_try(&self, index: usize, now: Instant) -> bool {
+        if self.is_in_use(index) {
+            self.has_spare()
+        } else {
+            self.poller.can_open(1) || !self.may_recover(now)
+        }
     }
 
     pub(super) fn waiters(&self) -> usize {
@@ -114,6 +126,8 @@ impl Descriptors {
     }
 
     pub(super) fn forget(&mut self, id: Id) {
-        self.waiting.iter_mut().for_each(|waiting| _ = waiting.remove(&id));
+        for waiting in &mut self.waiting {
+            waiting.remove(&id);
+        }
     }
 }

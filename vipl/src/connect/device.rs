@@ -10,7 +10,6 @@ use crate::os::interfaces::{self, Interface};
 use crate::os::netlink::{self, DefaultRoute};
 use crate::os::socket::is_exhaustion;
 use crate::via::error::{Error, Result, warn_once};
-use crate::via::rails::RailChoice;
 use crate::via::settings::{Settings, squeezed};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,15 +41,17 @@ impl DeviceConfig {
         }
         key::anchor_path(&settings);
         let all = unless_forbidden(interfaces::list(), "list the network interfaces")?;
-        settings.rails.iter().try_for_each(RailChoice::check)?;
+        if let Some(rails) = &settings.rails {
+            rails.check()?;
+        }
         let plain = squeezed(name.rsplit(['/', '\\']).next().unwrap_or(name));
         let chosen = match plain.as_str() {
             "nic0" | "vinic" | "vinic0" | "clanvi0" | "vi1" => settings.device.clone(),
             // Programs hard-code this one, whatever the interface is called, and so a setting wins.
-            "via_eth0" => settings
-                .device
-                .clone()
-                .or_else(|| all.iter().any(|entry| entry.name == "eth0").then(|| "eth0".into())),
+            "via_eth0" if settings.device.is_none() && all.iter().any(|it| it.name == "eth0") => {
+                Some("eth0".into())
+            }
+            "via_eth0" => settings.device.clone(),
             other => Some(other.strip_prefix("via_").unwrap_or(other).to_owned()),
         };
         let host = Host::new(&all)?;
@@ -133,10 +134,10 @@ impl<'a> Host<'a> {
                 .map(Iterator::collect)
                 .unwrap_or_default()
         };
-        let route = match all.is_empty() {
-            true => None,
-            false => unless_forbidden(netlink::default_route(), "read the routes")?,
-        };
+        let mut route = None;
+        if !all.is_empty() {
+            route = unless_forbidden(netlink::default_route(), "read the routes")?;
+        }
         Ok(Self { all, route, named: LazyCell::new(resolve) })
     }
 }
@@ -209,14 +210,14 @@ impl<Resolve: FnOnce() -> Vec<IpAddr>> Host<'_, Resolve> {
                 find(&|entry| route.and_then(|it| it.gateway).is_some_and(|it| entry.is_beside(it)))
             });
         // Several addresses on one network are as good as each other.
-        let is_guess = sure.is_none() && !best.iter().all(|entry| first.is_beside(entry.ip));
-        let doubt = is_guess.then(|| {
-            format!(
-                "the NIC's address {} is a guess, as {} has others; map the host's name to the right one, or name that in VIPL_DEVICE",
-                first.ip, first.name
-            )
-        });
-        Some(Choice { interface: sure.unwrap_or(first).clone(), doubt })
+        if sure.is_some() || best.iter().all(|entry| first.is_beside(entry.ip)) {
+            return Some(sure.unwrap_or(first).clone().into());
+        }
+        let doubt = format!(
+            "the NIC's address {} is a guess, as {} has others; map the host's name to the right one, or name that in VIPL_DEVICE",
+            first.ip, first.name
+        );
+        Some(Choice { interface: first.clone(), doubt: Some(doubt) })
     }
 
     /// `name` is an interface, an address, or an RDMA device with an optional `:port`.
@@ -231,10 +232,12 @@ impl<Resolve: FnOnce() -> Vec<IpAddr>> Host<'_, Resolve> {
                 && zone.is_none_or(|zone| entry.name.eq_ignore_ascii_case(zone))
         };
         let by_address = || self.all.iter().find(has_address).cloned().map(Choice::from);
-        // Shared memory works even while `lo` is down, as in a new network namespace.
-        let loopback = || (name == "lo").then(|| Interface::loopback().into());
-        if let Some(choice) = self.address_on(name).or_else(by_address).or_else(loopback) {
+        if let Some(choice) = self.address_on(name).or_else(by_address) {
             return Some((choice, None));
+        }
+        // Shared memory works even while `lo` is down, as in a new network namespace.
+        if name == "lo" {
+            return Some((Interface::loopback().into(), None));
         }
         let (device, port) = name.split_once(':').unwrap_or((name, "1"));
         let port = port.parse().ok().filter(|&port| port != 0)?;
@@ -252,11 +255,15 @@ impl<Resolve: FnOnce() -> Vec<IpAddr>> Host<'_, Resolve> {
         Some((choice, Some((device, port))))
     }
 
-    /// That of the NIC's interface, or else of the only link that there is.
+    /// The zone for link-local addresses: the NIC's interface, or else the only link there is, or 0.
     fn zone_for(&self, own: &Interface) -> u32 {
-        let links = self.all.iter().filter(|entry| entry.is_link_local()).map(|entry| entry.index);
-        let only = links.clone().next().filter(|&first| links.clone().all(|index| index == first));
-        links.clone().find(|&index| index == own.index).or(only).unwrap_or_default()
+        let links: Vec<_> =
+            self.all.iter().filter(|it| it.is_link_local()).map(|it| it.index).collect();
+        match links[..] {
+            _ if links.contains(&own.index) => own.index,
+            [first, ..] if links.iter().all(|&index| index == first) => first,
+            _ => 0,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// Also its owner's token at the poller. Ids rise, and never have a handle's form.
+/// An id is also its owner's token at the poller. Ids rise, and none can be mistaken for a VI's handle.
 pub(crate) type Id = u64;
 
 pub(crate) fn new_id() -> Id {

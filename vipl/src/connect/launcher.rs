@@ -20,27 +20,25 @@ impl LauncherJob {
         var: impl Fn(&str) -> Option<String>,
         hydra: impl FnOnce() -> Option<String>,
     ) -> Option<Self> {
-        let job = |launcher, id: Option<String>| id.map(|id| Self { launcher, id });
-        let open_mpi = || {
-            // Slurm sets the first of these too.
-            let namespace = var("OMPI_COMM_WORLD_SIZE").and(var("PMIX_NAMESPACE"));
-            let id = namespace.or_else(|| var("OMPI_MCA_ess_base_jobid"))?;
-            // Before version 5, only 16 bits of that differ between jobs. This is a random number.
-            Some(
-                id + &var("OMPI_MCA_orte_precondition_transports")
-                    .map_or(String::new(), |it| format!("/{it}")),
-            )
+        let job = |launcher, id: String, detail: Option<String>, separator| match detail {
+            Some(detail) => Some(Self { launcher, id: format!("{id}{separator}{detail}") }),
+            None => Some(Self { launcher, id }),
         };
-        let slurm = || {
-            let id = var("SLURM_JOB_ID").or_else(|| var("SLURM_JOBID"))?;
-            Some(id + &var("SLURM_STEP_ID").map_or(String::new(), |step| format!(".{step}")))
-        };
-        job("Open MPI", open_mpi())
-            .or_else(|| {
-                job("MPICH", var("PMI_RANK").or_else(|| var("PMI_ID")).and_then(|_| hydra()))
-            })
-            .or_else(|| job("Slurm", slurm()))
-            .or_else(|| job("PBS", var("PBS_JOBID")))
+        // Slurm sets PMIX_NAMESPACE too, but not the world's size.
+        let namespace = var("OMPI_COMM_WORLD_SIZE").and(var("PMIX_NAMESPACE"));
+        if let Some(id) = namespace.or_else(|| var("OMPI_MCA_ess_base_jobid")) {
+            // Before version 5, only 16 bits of the id differ between jobs, so we add a random number
+            // that the ranks share.
+            job("Open MPI", id, var("OMPI_MCA_orte_precondition_transports"), '/')
+        } else if (var("PMI_RANK").is_some() || var("PMI_ID").is_some())
+            && let Some(id) = hydra()
+        {
+            Some(Self { launcher: "MPICH", id })
+        } else if let Some(id) = var("SLURM_JOB_ID").or_else(|| var("SLURM_JOBID")) {
+            job("Slurm", id, var("SLURM_STEP_ID"), '.')
+        } else {
+            Some(Self { launcher: "PBS", id: var("PBS_JOBID")? })
+        }
     }
 
     /// What `VIPL_JOB=@launcher` stands for.

@@ -1,5 +1,5 @@
 //! Runs every connection attempt of one device. It belongs to the progress thread, so nothing here
-//! is locked and nothing blocks.
+//! is locked, and nothing waits for a socket or a file.
 //!
 //! Each part has an id, and is advanced when its socket or its timer fires. It works out for itself
 //! what has changed, and returns what concerns another part. Only the manager passes that on.
@@ -39,6 +39,8 @@ use crate::via::handle::Handle;
 
 pub(crate) struct ConnectionManager {
     cx: Context,
+    /// `Instant::now`, except in the tests of races.
+    pub(super) clock: fn() -> Instant,
     outgoing: FxHashMap<Id, Outgoing>,
     /// Peer requests by their two addresses. Equal ones share a name, and so take turns.
     peer_requests: FxHashMap<(Discriminator, Address), BTreeSet<Id>>,
@@ -63,6 +65,7 @@ impl ConnectionManager {
     pub(crate) fn new(config: DeviceConfig, poller: Arc<Poller>) -> Self {
         Self {
             cx: Context::new(config, poller),
+            clock: Instant::now,
             outgoing: FxHashMap::default(),
             peer_requests: FxHashMap::default(),
             connectors: Connectors::default(),
@@ -77,7 +80,7 @@ impl ConnectionManager {
     }
 
     fn begin_step(&mut self) {
-        self.cx.now = Instant::now();
+        self.cx.now = (self.clock)();
         let attempts = self.outgoing.len() + self.incoming.len() + self.gateway.handoffs();
         self.cx.descriptors.set_attempts(attempts);
     }
@@ -140,7 +143,7 @@ impl ConnectionManager {
         for id in self.cx.key.finish() {
             self.advance(id);
         }
-        // What the last step has woken is due too.
+        // `Context::wake` sets a timer for the last step's time, which may be later than `now`.
         let now = now.max(self.cx.now);
         while let Some(id) = self.cx.timers.pop_due(now) {
             self.advance(id);
@@ -149,8 +152,11 @@ impl ConnectionManager {
             let Some(id) = self.cx.descriptors.pop_ready(now) else { break };
             self.advance(id);
         }
-        let starved = (self.cx.descriptors.waiters() != 0).then_some(now + RETRY);
-        earliest(self.cx.timers.next(), starved)
+        if self.cx.descriptors.waiters() == 0 {
+            return self.cx.timers.next();
+        }
+        // No event tells us when the program closes an fd.
+        earliest(self.cx.timers.next(), Some(now + RETRY))
     }
 
     /// Whom an attempt is connecting to, and what it is held up by.
@@ -164,7 +170,7 @@ impl ConnectionManager {
         self.bindings.values().filter_map(Binding::waited_on).collect()
     }
 
-    /// Of the key in use, once one has been needed.
+    /// The fingerprint of the key in use, once one has been needed.
     pub(crate) fn key_fingerprint(&self) -> Option<String> {
         self.cx.key.loaded().map(Key::fingerprint)
     }
@@ -179,7 +185,9 @@ impl ConnectionManager {
         let was_open = self.cx.port_is_open;
         let Poll::Ready(opened) = self.gateway.open(&mut self.cx) else { return };
         if self.cx.port_is_open && !was_open {
-            self.bindings.values().for_each(Binding::on_port_opened);
+            for binding in self.bindings.values() {
+                binding.on_port_opened();
+            }
         }
         let port_failure = opened.err();
         let serves_this_host = self.cx.transports.allows(Medium::Host);
@@ -205,11 +213,12 @@ impl ConnectionManager {
                 return self.outcomes.push(Outcome { vi, attempt: id, result: Err(error) });
             }
         };
-        let ahead = addresses_of(&attempt).map_or(0, |addresses| {
+        let mut ahead = 0;
+        if let Some(addresses) = addresses_of(&attempt) {
             let equal = self.peer_requests.entry(addresses).or_default();
+            ahead = equal.len();
             equal.insert(id);
-            equal.len() - 1
-        });
+        }
         if ahead < turns(&attempt) {
             attempt.release(&mut self.cx);
         }
@@ -230,21 +239,17 @@ impl ConnectionManager {
     fn advance_outgoing(&mut self, id: Id, event: Option<PortEvent>) {
         let Some(attempt) = self.outgoing.get_mut(&id) else { return };
         let rival = attempt.yielded_to().and_then(|incoming| self.incoming.get(&incoming));
-        let advanced = match rival.is_some_and(Incoming::is_committed) {
-            // The peer may already count itself connected, so only its answer can end this.
-            true => Ok(None),
-            false => attempt.advance(&mut self.cx, &mut self.connectors, event),
-        };
-        let result = match advanced.transpose() {
-            Some(result) => result,
-            None => {
-                match attempt.accept(&mut self.cx).and_then(|sockets| self.greet(id, sockets)) {
-                    Ok(()) => return,
-                    Err(error) => Err(error),
-                }
-            }
-        };
-        self.end_outgoing(id, result);
+        // The peer may already count itself connected, so only its answer can end the attempt.
+        if !rival.is_some_and(Incoming::is_committed)
+            && let Some(result) =
+                attempt.advance(&mut self.cx, &mut self.connectors, event).transpose()
+        {
+            return self.end_outgoing(id, result);
+        }
+        if let Err(error) = attempt.accept(&mut self.cx).and_then(|sockets| self.greet(id, sockets))
+        {
+            self.end_outgoing(id, Err(error));
+        }
     }
 
     fn end_outgoing(&mut self, id: Id, result: Result<Connection>) {
@@ -278,7 +283,7 @@ impl ConnectionManager {
 
     // Waiters
 
-    /// The second, if there is one, is for visitors.
+    /// The socket names that a waiter binds. In a launcher's job, the second is for clients of no job.
     fn names_for(&self, backlog: &Backlog) -> Vec<String> {
         let subjects = waiter_subjects(&self.cx.config, backlog.discriminator.as_bytes());
         let port = self.cx.config.host.port();
@@ -333,7 +338,9 @@ impl ConnectionManager {
     fn greet(&mut self, owner: Id, sockets: Vec<(Socket, Permit)>) -> Result<()> {
         for socket in sockets {
             let id = new_id();
-            self.incoming.extend(Incoming::greet(&self.cx, id, owner, socket)?.map(|it| (id, it)));
+            if let Some(incoming) = Incoming::greet(&self.cx, id, owner, socket)? {
+                self.incoming.insert(id, incoming);
+            }
         }
         Ok(())
     }
@@ -349,7 +356,9 @@ impl ConnectionManager {
                 }
                 GatewayEvent::Evict(id) => drop(self.remove_incoming(id)),
                 GatewayEvent::Failed(error) => {
-                    self.bindings.values().for_each(|it| it.report(&error))
+                    for binding in self.bindings.values() {
+                        binding.report(&error);
+                    }
                 }
             }
         }
@@ -478,10 +487,10 @@ impl ConnectionManager {
     }
 }
 
-/// Of a peer request.
+/// The two ends of a peer request, or `None` for any other attempt.
 fn addresses_of(attempt: &Outgoing) -> Option<(Discriminator, Address)> {
     let ConnectParams { mode, local, remote, .. } = attempt.params();
-    matches!(mode, Mode::Peer).then(|| (local.clone(), remote.clone()))
+    if let Mode::Peer = mode { Some((local.clone(), remote.clone())) } else { None }
 }
 
 /// How many equal peer requests run at once. Two that name themselves may be each other's peer.

@@ -1,6 +1,9 @@
 //! The handshake's races, between two real managers that have no thread. A seed picks which of
 //! them handles which event next, and when an attempt is cancelled or runs out of time.
+//!
+//! Their sockets are real, but their clock is not. It stands still while either has an event.
 
+use std::cell::Cell;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,6 +23,14 @@ use crate::via::settings::{Overrides, Secret, Settings};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const SEEDS: u64 = 40;
+
+thread_local! {
+    static NOW: Cell<Instant> = Cell::new(Instant::now());
+}
+
+fn pass(time: Duration) {
+    NOW.set(NOW.get() + time);
+}
 
 /// One process. Both have one address, and the first to open the port passes connections on to the other.
 struct End {
@@ -63,7 +74,8 @@ impl End {
             launcher: None,
         };
         let poller = Poller::new().unwrap();
-        let manager = ConnectionManager::new(config, poller.clone());
+        let mut manager = ConnectionManager::new(config, poller.clone());
+        manager.clock = || NOW.get();
         Self { manager, poller, backlog: None, attempt: None, outcome: None }
     }
 
@@ -79,10 +91,18 @@ impl End {
         } else if let Some(&token) = tokens.get(pick % tokens.len().max(1)) {
             self.manager.advance(token);
         } else {
-            self.manager.run_timers(Instant::now());
+            self.manager.run_timers(NOW.get());
         }
         self.collect();
         request.is_some() || !tokens.is_empty()
+    }
+
+    /// Whether it has a request or an event. The kernel gets a moment to deliver what has been sent.
+    fn has_event(&self) -> bool {
+        let mut tokens = Vec::new();
+        self.poller.wait(Some(Instant::now() + Duration::from_micros(50)), &mut tokens);
+        tokens.iter().any(|&token| !Handle::is_one(token))
+            || self.backlog.as_ref().is_some_and(|it| it.with(|it| !it.requests.is_empty()))
     }
 
     fn collect(&mut self) {
@@ -103,6 +123,8 @@ impl Race {
         let host = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
         let job = format!("race-{}-{}", std::process::id(), new_id());
         let ends = [(); 2].map(|()| End::new(transports, host, &job));
+        // The managers have read the real clock as they were made.
+        NOW.set(Instant::now());
         Self { ends, host, random: seed, began: Instant::now() }
     }
 
@@ -113,11 +135,10 @@ impl Race {
             mode,
             local: Discriminator::new(&[end as u8]).unwrap(),
             remote: Address::new(self.host, [1 - end as u8]).unwrap(),
-            deadline: Some(Instant::now() + timeout),
+            deadline: Some(NOW.get() + timeout),
         };
         let end = &mut self.ends[end];
         end.manager.obey(Command::Connect(*end.attempt.insert(new_id()), params));
-        // On a loaded machine, a short time-out may be over already.
         end.collect();
     }
 
@@ -130,7 +151,7 @@ impl Race {
         } else {
             self.connect(1, mode, timeouts[1]);
             // Now the first try of end 1 has missed, and its second may cross that of end 0.
-            std::thread::sleep(Duration::from_millis(3));
+            pass(Duration::from_millis(3));
         }
         self.connect(0, mode, timeouts[0]);
     }
@@ -149,7 +170,9 @@ impl Race {
     fn run(&mut self, events: usize) {
         for _ in 0..events {
             while !self.is_decided() && !self.step() {
-                std::thread::yield_now();
+                if !self.ends.iter().any(End::has_event) {
+                    pass(Duration::from_millis(1));
+                }
             }
         }
     }
@@ -180,7 +203,8 @@ impl Race {
 
 fn for_each_kind(test: impl Fn(Transport, Mode)) {
     for transport in [Transport::Shm, Transport::Tcp] {
-        [Mode::Client, Mode::Peer].into_iter().for_each(|mode| test(transport, mode));
+        test(transport, Mode::Client);
+        test(transport, Mode::Peer);
     }
 }
 
@@ -204,14 +228,16 @@ fn a_cancel_at_any_step_leaves_nobody_connected_alone() {
             race.start(mode, [SHORT; 2]);
             race.run(seed as usize / 2);
             let end = &mut race.ends[quitter];
-            end.attempt.take().into_iter().for_each(|id| end.manager.obey(Command::Cancel(id)));
+            if let Some(id) = end.attempt.take() {
+                end.manager.obey(Command::Cancel(id));
+            }
             race.judge();
         }
     });
 }
 
 #[test]
-fn a_time_out_at_any_step_connects_both_or_neither() {
+fn a_timeout_at_any_step_connects_both_or_neither() {
     const SHORT: Duration = Duration::from_millis(10);
     for_each_kind(|transport, mode| {
         for seed in 0..SEEDS {
@@ -219,7 +245,7 @@ fn a_time_out_at_any_step_connects_both_or_neither() {
             // Only one end runs out of time in the middle. The other can still answer.
             race.start(mode, [[SHORT, 3 * SHORT], [3 * SHORT, SHORT]][seed as usize % 2]);
             race.run(seed as usize / 2);
-            std::thread::sleep(SHORT);
+            pass(SHORT);
             assert_ne!(race.judge(), 1, "{transport}, {mode:?}, seed {seed}");
         }
     });

@@ -18,8 +18,9 @@ pub(super) struct Timers {
 impl Timers {
     /// Has `id` advanced at `at`, or before.
     pub(super) fn set(&mut self, id: Id, at: impl Into<Deadline>) {
-        let is_sooner = |at: &Instant| self.by_id.get(&id).is_none_or(|due| at < due);
-        if let Some(at) = at.into().filter(is_sooner) {
+        if let Some(at) = at.into()
+            && self.by_id.get(&id).is_none_or(|&due| at < due)
+        {
             self.cancel(id);
             self.by_id.insert(id, at);
             self.by_time.insert((at, id));

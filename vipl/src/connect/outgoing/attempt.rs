@@ -29,7 +29,7 @@ pub(crate) struct Outgoing {
     identity: Identity,
     stage: Stage,
     search: Search,
-    /// A client has none. A second one is for visitors, and is bound only after the first.
+    /// A client has none. In a launcher's job a second is for peers of no job, and is bound later.
     bindings: Vec<OwnBinding>,
     /// When a client stops waiting for a host that is up, and whether it has had a socket yet.
     gives_up_at: Instant,
@@ -146,8 +146,9 @@ impl Outgoing {
         cx.wake(self.id);
     }
 
-    /// Until when the peer may confirm. Hanging up can cross the confirmation, so a peer request
-    /// does that only when it must end. A resumption must stay easy to withdraw.
+    /// Until when the peer may confirm. If we hang up just as it confirms, it is left with a broken
+    /// connection, so a peer request waits for its whole timeout. A resumption does not, since a new
+    /// suspension has to wait for it.
     pub(crate) fn confirmation_deadline(&self, now: Instant) -> Deadline {
         match self.params.mode {
             Mode::Peer => self.params.deadline.map(|deadline| deadline.max(now + CONFIRMATION)),
@@ -256,7 +257,9 @@ impl Outgoing {
         }
         let is_taken = matches!(&self.stage, Stage::Handshaking(it) if it.handshake().is_taken());
         cx.timers.set(self.id, self.params.deadline);
-        cx.timers.set(self.id, (is_client && !is_taken).then_some(self.gives_up_at));
+        if is_client && !is_taken {
+            cx.timers.set(self.id, self.gives_up_at);
+        }
         Ok(())
     }
 
@@ -306,10 +309,10 @@ impl Outgoing {
         if !self.search.is_exhausted(cx.now) {
             self.search.try_port(cx, connectors, &self.params, visibility)?;
         }
-        match self.search.is_exhausted(cx.now) {
-            true => Err(self.search.last_obstacle().error(cx, &self.params)),
-            false => Ok(()),
+        if self.search.is_exhausted(cx.now) {
+            return Err(self.search.last_obstacle().error(cx, &self.params));
         }
+        Ok(())
     }
 
     fn begin_local(
@@ -339,7 +342,7 @@ impl Outgoing {
         Ok(step)
     }
 
-    /// The wait for its first socket is no fault of the waiter's.
+    /// The waiter's time starts with our first socket, as the request may have queued here till now.
     fn note_socket(&mut self, now: Instant) {
         if !std::mem::replace(&mut self.has_had_socket, true) {
             self.gives_up_at = self.gives_up_at.max(now + OVERLOAD_SLACK);
@@ -436,7 +439,7 @@ impl Outgoing {
             End::Failed(error) => return Err(error),
         };
         let visibility = self.visibility(cx);
-        self.search.on_miss(cx, connectors, (family, obstacle, pause), visibility);
+        self.search.on_miss(cx, connectors, family, obstacle, pause, visibility);
         Ok(())
     }
 }

@@ -66,7 +66,8 @@ struct Parked {
     attempts: BTreeSet<Id>,
     /// When some ask again, and the interval that ends then.
     recheck: Option<(Instant, Duration)>,
-    /// They take turns, newest first, as the peer is likely to start with the oldest.
+    /// The last attempt to ask again. They take turns from the newest down, as the peer is likely to
+    /// dial us for the oldest first.
     last_rechecked: Id,
     last_incoming: Option<Instant>,
 }

@@ -63,7 +63,7 @@ impl Obstacle {
 
     /// The error of an attempt that ends here.
     pub(super) fn error(self, cx: &Context, params: &ConnectParams) -> Error {
-        // A client may ask again after this code. A peer request has had all its time.
+        // Programs retry a client request after `VIP_NO_MATCH`. A peer request has used its timeout.
         let absent = match params.mode {
             Mode::Client => ErrorKind::NoMatch,
             _ => ErrorKind::Timeout,
@@ -93,7 +93,7 @@ impl Obstacle {
                 "the host does not answer; check the address and the firewall",
             ),
             Self::Unreachable(code) => unreachable(params, code),
-            // While a job starts, this is no news.
+            // This is not logged, as ports refuse all the time while a job starts.
             Self::Refused if absent == ErrorKind::NoMatch => failure(params, absent, FIREWALL),
             Self::Refused => refused(params),
             Self::NoGreeting { .. } => host_failure(

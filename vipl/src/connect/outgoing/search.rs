@@ -167,7 +167,7 @@ impl Search {
     pub(super) fn holds(&self, now: Instant) -> Holds {
         let mut hold = self.hold_until.saturating_duration_since(now);
         if self.hold_until > self.started {
-            // The hold may have gone by in our own queue.
+            // The request may have spent its whole hold in our own queue, and the waiter still needs a moment.
             hold = hold.max(BINDING_LINGER);
         }
         // Only a refusal proves that nobody waits, so the first must come before the timeout.
@@ -312,7 +312,8 @@ impl Search {
     }
 
     fn note_miss(&mut self, now: Instant, obstacle: Obstacle) {
-        // Our own user's name will go on being absent, and is the lesser news.
+        // Once the port has shown a waiter of another user, that explains more than each later miss
+        // at our own user's socket name.
         let is_known = (self.last_miss.1, obstacle) == (Obstacle::OtherUser, Obstacle::NoWaiter);
         self.last_miss = (now, if is_known { Obstacle::OtherUser } else { obstacle });
         self.misses += 1;
@@ -329,7 +330,9 @@ impl Search {
         &mut self,
         cx: &mut Context,
         connectors: &mut Connectors,
-        (family, obstacle, pause): (Family, Obstacle, Duration),
+        family: Family,
+        obstacle: Obstacle,
+        pause: Duration,
         visibility: Visibility,
     ) {
         let at = cx.now + self.backoff().max(pause);
@@ -343,7 +346,8 @@ impl Search {
                 }
             }
             (Route::Local { .. }, Family::Tcp) if obstacle == Obstacle::OtherUser => {
-                (self.last_miss.1, self.port_try) = (obstacle, PortTry::Never)
+                self.last_miss.1 = obstacle;
+                self.port_try = PortTry::Never;
             }
             (Route::Local { .. }, Family::Tcp) => self.plan_fallback(cx, connectors, visibility),
             (Route::Port, _) => {
@@ -377,7 +381,8 @@ impl Search {
         let peer_will_connect = visibility == Visibility::ToAll
             && (matches!(self.mode, Mode::Peer) || self.prefers_local());
         let first = if peer_will_connect { RESPONSE } else { QUICK_RETRY };
-        (self.port_try, self.was_parked) = (PortTry::UnderWay, true);
+        self.port_try = PortTry::UnderWay;
+        self.was_parked = true;
         connectors.to(self.port).park(cx, self.id, first, self.prefers_local());
     }
 
@@ -427,8 +432,10 @@ impl Search {
     /// From now on, only the port is tried.
     pub(super) fn use_network(&mut self, cx: &mut Context, connectors: &mut Connectors) {
         self.leave_connector(cx, connectors);
-        (self.route, self.port_try) = (Route::Port, PortTry::At(cx.now));
-        (self.misses, self.last_miss) = (0, (cx.now, Obstacle::Queued));
+        self.route = Route::Port;
+        self.port_try = PortTry::At(cx.now);
+        self.misses = 0;
+        self.last_miss = (cx.now, Obstacle::Queued);
     }
 
     /// Our name has been bound. The peer may have looked for it before, and now waits for us.

@@ -19,7 +19,7 @@ pub(crate) struct Admission {
     /// When each may be evicted.
     by_time: BTreeSet<(Instant, Id)>,
     by_id: FxHashMap<Id, Instant>,
-    /// The room that proofs have earned, and until when.
+    /// Extra room for the clients that have lately proved their key, and when it lapses.
     earned: Option<(usize, Instant)>,
 }
 
@@ -55,7 +55,7 @@ impl Admission {
     /// beyond the highest limit, even one that is not overdue must go.
     pub(crate) fn evictable(&self, now: Instant) -> Option<Id> {
         let &(overdue, id) = self.by_time.first()?;
-        (overdue <= now || self.by_id.len() > MOST_UNAUTHENTICATED).then_some(id)
+        if overdue <= now || self.by_id.len() > MOST_UNAUTHENTICATED { Some(id) } else { None }
     }
 
     pub(crate) fn next_evictable(&self) -> Deadline {
@@ -69,7 +69,9 @@ mod tests {
 
     fn filled(now: Instant) -> Admission {
         let mut admission = Admission::default();
-        (0..UNAUTHENTICATED as Id).for_each(|id| admission.insert(id, Duration::ZERO, now));
+        for id in 0..UNAUTHENTICATED as Id {
+            admission.insert(id, Duration::ZERO, now);
+        }
         admission
     }
 

@@ -96,7 +96,9 @@ impl Binding {
 
     /// Fails the current or next wait.
     pub(crate) fn report(&self, error: &Error) {
-        self.backlogs.iter().for_each(|backlog| backlog.report(error));
+        for backlog in &self.backlogs {
+            backlog.report(error);
+        }
     }
 
     pub(crate) fn hold(&mut self, request: Id) {
@@ -156,10 +158,12 @@ impl Binding {
             State::Unbound { .. } => {}
             State::Queued { holder, greets_by } => {
                 if let Ok(greeting) = holder.read() {
-                    greets_by.take_if(|_| greeting.is_some());
-                    let is_stopped = greets_by.take_if(|at| cx.now >= *at).is_some();
+                    let is_stopped = greeting.is_none() && greets_by.is_some_and(|at| cx.now >= at);
+                    if greeting.is_some() || is_stopped {
+                        *greets_by = None;
+                    }
                     cx.timers.set(self.id, *greets_by);
-                    if let Some(discriminator) = self.waited_on().filter(|_| is_stopped) {
+                    if is_stopped && let Some(discriminator) = self.waited_on() {
                         warn_once!(
                             "a process that seems to be stopped waits on the discriminator {discriminator}, and gets its requests; end it, or set VIPL_JOB to keep jobs apart"
                         );
@@ -218,7 +222,8 @@ impl Binding {
                 self.held.pop_first();
                 // A second request shows that the program waits in a loop.
                 let patience = if self.last_served.is_some() { OVERLOAD_SLACK } else { HOLD };
-                (has_served, self.last_served) = (true, Some((cx.now, patience)));
+                self.last_served = Some((cx.now, patience));
+                has_served = true;
             }
             if backlog.has_room() {
                 self.backlogs.push_back(backlog);

@@ -114,9 +114,11 @@ impl Gateway {
         let mut events = Vec::new();
         if let Some(handoff) = self.handoffs.remove(&id) {
             events.extend(self.advance_handoff(cx, id, handoff));
-        } else {
-            self.port.as_mut().filter(|port| port.id() == id)?.read_notices(cx);
+        } else if id == self.id {
+            self.port.as_mut()?.read_notices(cx);
             self.accept(cx, &mut events);
+        } else {
+            return None;
         }
         Some(events)
     }
@@ -151,10 +153,12 @@ impl Gateway {
         let Some(mut port) = self.port.take() else { return };
         self.awaits_room = false;
         for _ in 0..ACCEPTS_PER_TURN {
-            let accepted = match self.admission.is_full(cx.now) {
-                true if port.has_connection() => Accepted::Later,
-                true => break,
-                false => port.accept(cx),
+            let accepted = if !self.admission.is_full(cx.now) {
+                port.accept(cx)
+            } else if port.has_connection() {
+                Accepted::Later
+            } else {
+                Accepted::Nothing
             };
             match accepted {
                 Accepted::Connection(socket, permit) => {
@@ -166,8 +170,8 @@ impl Gateway {
                 }
                 Accepted::Nothing => break,
                 Accepted::Later | Accepted::Exhausted(_) if self.evict(cx, events) => {
-                    // The manager may have to close it first.
-                    cx.wake(port.id());
+                    // If the evicted client is the manager's, its fd is free only once we have returned.
+                    cx.wake(self.id);
                     if !events.is_empty() {
                         break;
                     }
@@ -177,7 +181,7 @@ impl Gateway {
                     self.awaits_room = true;
                     let soonest = cx.now + RETRY;
                     cx.timers
-                        .set(port.id(), self.admission.next_evictable().map(|at| at.max(soonest)));
+                        .set(self.id, self.admission.next_evictable().map(|at| at.max(soonest)));
                     break;
                 }
                 Accepted::Exhausted(error) => {
@@ -221,8 +225,8 @@ impl Gateway {
 
     pub(crate) fn forget(&mut self, cx: &mut Context, id: Id) {
         self.admission.remove(id);
-        if let Some(port) = self.port.as_ref().filter(|_| self.awaits_room) {
-            cx.wake(port.id());
+        if self.awaits_room {
+            cx.wake(self.id);
         }
     }
 }

@@ -31,7 +31,7 @@ pub(crate) struct Handoff {
 enum Stage {
     AwaitingPreamble,
     Searching(Box<Wanted>, BindingWatch),
-    /// Descriptors in flight count against the whole user, so one goes only to a process that runs.
+    /// An fd in flight counts against the whole user, so we pass one only to a process that has greeted.
     AwaitingGreeting(Box<Wanted>, HandshakeSocket),
     Passing(Box<Wanted>, HandshakeSocket),
 }
@@ -151,9 +151,10 @@ impl Handoff {
                     }
                     Err(error) => {
                         cx.timers.set(self.id, cx.now + QUICK_RETRY);
-                        match is_congestion(&error) {
-                            true => Stage::Passing(wanted, binding),
-                            false => search_again(wanted),
+                        if is_congestion(&error) {
+                            Stage::Passing(wanted, binding)
+                        } else {
+                            search_again(wanted)
                         }
                     }
                 }

@@ -34,10 +34,11 @@ impl Port {
     pub(crate) fn open(cx: &mut Context, id: Id) -> Result<Self> {
         let (own, is_named) = (cx.config.host, cx.config.is_named);
         let everywhere = |ip: IpAddr| listen(cx, SocketAddr::new(ip, own.port()), id);
-        let opened = match is_named {
-            true => listen(cx, own, id),
-            false => everywhere(Ipv6Addr::UNSPECIFIED.into())
-                .or_else(|_| everywhere(Ipv4Addr::UNSPECIFIED.into())),
+        let opened = if is_named {
+            listen(cx, own, id)
+        } else {
+            everywhere(Ipv6Addr::UNSPECIFIED.into())
+                .or_else(|_| everywhere(Ipv4Addr::UNSPECIFIED.into()))
         };
         let first = opened.map_err(|error| match error.kind() {
             io::ErrorKind::AddrInUse => Error::resource(format!(
@@ -52,8 +53,9 @@ impl Port {
         }
         let mut port = Self { id, listeners: vec![first], notices: None };
         // A further subflow needs a listener at the address that it comes to.
-        if let (true, Protocol::Multipath, Some(rails)) =
-            (is_named, cx.protocol, cx.config.settings.rails.clone())
+        if is_named
+            && cx.protocol == Protocol::Multipath
+            && let Some(rails) = cx.config.settings.rails.clone()
         {
             let others = rails.addresses(cx.addresses()).into_iter().filter(|it| it.ip != own.ip());
             port.listeners
@@ -69,10 +71,6 @@ impl Port {
             }
         }
         Ok(port)
-    }
-
-    pub(crate) fn id(&self) -> Id {
-        self.id
     }
 
     fn join_single_addresses(&mut self, cx: &mut Context) {
@@ -99,26 +97,28 @@ impl Port {
         }
     }
 
-    fn acceptors(&mut self) -> impl Iterator<Item = &mut Acceptor> {
-        self.listeners.iter_mut().map(|(_, acceptor)| acceptor)
-    }
-
     pub(crate) fn has_connection(&mut self) -> bool {
-        self.acceptors().any(Acceptor::has_connection)
+        self.listeners.iter_mut().any(|(_, acceptor)| acceptor.has_connection())
     }
 
     pub(crate) fn pause(&mut self) {
-        self.acceptors().for_each(Acceptor::pause);
+        for (_, acceptor) in &mut self.listeners {
+            acceptor.pause();
+        }
     }
 
     pub(crate) fn accept(&mut self, cx: &mut Context) -> Accepted {
-        let mut tries = self.acceptors().map(|it| it.accept(cx, Purpose::PortAccept));
-        let accepted = tries.find(|it| !matches!(it, Accepted::Nothing));
-        drop(tries);
-        if let Some(Accepted::Later | Accepted::Exhausted(_)) = accepted {
-            self.pause();
+        for (_, acceptor) in &mut self.listeners {
+            match acceptor.accept(cx, Purpose::PortAccept) {
+                Accepted::Nothing => {}
+                accepted @ Accepted::Connection(..) => return accepted,
+                no_room => {
+                    self.pause();
+                    return no_room;
+                }
+            }
         }
-        accepted.unwrap_or(Accepted::Nothing)
+        Accepted::Nothing
     }
 }
 
