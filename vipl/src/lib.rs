@@ -74,6 +74,7 @@ mod os;
 pub mod provider;
 #[doc(hidden)]
 pub mod runtime;
+mod settings;
 #[cfg(feature = "stderr-log")]
 #[doc(hidden)]
 pub mod stderr_log;
@@ -102,7 +103,7 @@ pub use crate::api::stream::HttpConnector;
 pub use crate::api::stream::{Stream, StreamListener, StreamReader, StreamWriter};
 pub use crate::api::suspend::{resume, suspend};
 pub use crate::api::vi::{Vi, ViBuilder};
-pub use crate::connect::address::Address;
+pub use crate::connect::names::address::Address;
 pub use crate::via::attributes::{
     Access, Reliability, Transport, ViAttributes, ViState, WorkQueue,
 };

@@ -7,7 +7,7 @@ pub use crate::os::unwind::contain;
 
 /// Opens a NIC as if `VIPL_JOB` named that job.
 pub fn open_nic_in_job(name: &str, job: &str) -> crate::Result<crate::provider::Handle> {
-    let mut overrides = crate::via::settings::Overrides::default();
+    let mut overrides = crate::settings::Overrides::default();
     overrides.values.insert("VIPL_JOB", job.into());
     crate::provider::open_nic_with(name, &overrides)
 }

@@ -18,8 +18,8 @@ use tracing_subscriber::layer::SubscriberExt;
 use crate::os::fork::PerProcess;
 use crate::os::stderr::write_line;
 use crate::os::sync::Lock;
+use crate::settings::squeezed;
 use crate::via::error::{Error, Result};
-use crate::via::settings::squeezed;
 
 /// Checks `VIPL_LOG`, and installs a subscriber unless the process has one.
 pub fn install() -> Result<()> {

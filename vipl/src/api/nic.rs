@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::api::live::nic::OpenNic;
 use crate::api::task::{background, budget};
-use crate::connect::address::{Address, split_address};
+use crate::connect::names::address::{Address, split_address};
 use crate::provider::{self, Handle};
 use crate::via::error::{ErrorCode, Result};
 use crate::{Ptag, Stats, ViId};

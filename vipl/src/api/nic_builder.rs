@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use crate::api::live::nic::OpenNic;
+use crate::settings::{Overrides, Secret};
 use crate::via::error::Result;
-use crate::via::settings::{Overrides, Secret};
 use crate::{Encrypt, Nic, Transport, provider};
 
 /// The settings of one NIC. What is set here wins over the `VIPL_*` variables, which give the rest.

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::address::{Address, Discriminator};
 use super::id::Id;
+use super::names::address::{Address, Discriminator};
 use crate::os::park::Wakeups;
 use crate::os::readiness::Readiness;
 use crate::os::sync::Lock;

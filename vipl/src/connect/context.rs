@@ -9,10 +9,10 @@ use std::time::Instant;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::descriptors::{Descriptors, NotOpened, Permit, Purpose};
-use super::device::DeviceConfig;
 use super::id::Id;
 use super::key::Key;
 use super::key_loader::KeyLoader;
+use super::names::device::DeviceConfig;
 use super::timers::Timers;
 use super::transports::DeviceTransports;
 use super::tuning::{CACHE_LIFE, PROVOKED_WARNINGS};

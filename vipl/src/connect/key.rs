@@ -12,8 +12,8 @@ use sha2::Sha256;
 use crate::os;
 use crate::os::fork::PerProcess;
 use crate::os::sync::Lock;
+use crate::settings::{Secret, Settings, configuration_file};
 use crate::via::error::{Error, Result};
-use crate::via::settings::{Secret, Settings, configuration_file};
 
 const SHORTEST: usize = Secret::SHORTEST;
 const LONGEST_FILE: u64 = 64 << 10;

@@ -13,8 +13,8 @@ use crate::os::poller::Poller;
 use crate::os::sync::Lock;
 use crate::os::thread::{Role, Thread, spawn};
 use crate::os::unwind::contain;
+use crate::settings::Settings;
 use crate::via::error::{Error, Result};
-use crate::via::settings::Settings;
 
 pub(super) struct KeyLoader {
     settings: Settings,

@@ -13,15 +13,15 @@ use rustc_hash::FxHashMap;
 use tracing::debug;
 
 use super::accepting::Taker;
-use super::address::{Address, Discriminator};
 use super::backlog::Backlog;
 use super::context::Context;
 use super::descriptors::Permit;
-use super::device::DeviceConfig;
 use super::handshake::message::Refusal;
 use super::id::{Id, new_id};
 use super::incoming::{Incoming, Step};
 use super::key::Key;
+use super::names::address::{Address, Discriminator};
+use super::names::device::DeviceConfig;
 use super::outgoing::attempt::Outgoing;
 use super::outgoing::connector::{Connectors, PortEvent};
 use super::rendezvous::binding::Binding;

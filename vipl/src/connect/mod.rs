@@ -4,18 +4,14 @@
 //! requests between them and the sockets of `rendezvous`. Each runs a `handshake`.
 
 mod accepting;
-pub(crate) mod address;
 pub(crate) mod backlog;
 mod context;
 mod descriptors;
-pub(crate) mod device;
 pub(crate) mod handshake;
-pub(crate) mod hosts;
 pub(crate) mod id;
 mod incoming;
 pub(crate) mod key;
 mod key_loader;
-mod launcher;
 pub(crate) mod manager;
 pub(crate) mod names;
 mod outgoing;

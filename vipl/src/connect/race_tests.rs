@@ -8,18 +8,18 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::address::{Address, Discriminator};
 use super::backlog::Backlog;
-use super::device::DeviceConfig;
 use super::id::{Id, new_id};
 use super::manager::ConnectionManager;
+use super::names::address::{Address, Discriminator};
+use super::names::device::DeviceConfig;
 use super::request::{Command, ConnectParams, Connection, Mode};
 use crate::os::poller::Poller;
+use crate::settings::{Overrides, Secret, Settings};
 use crate::transport::RecordFlags;
 use crate::via::attributes::{Transport, Transports, ViAttributes};
 use crate::via::error::Result;
 use crate::via::handle::Handle;
-use crate::via::settings::{Overrides, Secret, Settings};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const SEEDS: u64 = 40;

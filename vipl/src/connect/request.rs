@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::address::{Address, Discriminator};
 use super::backlog::Backlog;
 use super::id::Id;
+use super::names::address::{Address, Discriminator};
 use crate::os::park::Deadline;
 use crate::transport::AnyPipe;
 use crate::via::attributes::{Transport, ViAttributes};

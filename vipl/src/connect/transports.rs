@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::device::DeviceConfig;
 use super::id::new_id;
+use super::names::device::DeviceConfig;
 use super::tuning::CACHE_LIFE;
 use crate::os::interfaces::rdma_devices;
 use crate::os::poller::{Poller, Token};

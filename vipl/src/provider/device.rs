@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::mailbox::Mailbox;
 use super::reconnect::Farewells;
-use crate::connect::device::DeviceConfig;
+use crate::connect::names::device::DeviceConfig;
 use crate::os::sync::Lock;
 
 pub(crate) struct Device {

@@ -53,17 +53,17 @@ pub use self::handlers::{ErrorHandler, ErrorReport};
 pub use self::progress::{DeviceReport, ProcessReport, ViReport, process_reports};
 pub use self::srq::LowWaterHandler;
 pub use self::vi::{Dequeued, ViHandler, ViInfo};
-pub use crate::connect::address::{
+pub use crate::connect::names::address::{
     Discriminator, check_host_len, host_from_bytes, host_to_bytes, lasting_host_bytes,
 };
 pub use crate::link::Activity;
+pub use crate::settings::SETTINGS;
 pub use crate::via::attributes::MemAttributes;
 pub use crate::via::descriptor::DescriptorAddress;
 pub use crate::via::error::error;
 pub use crate::via::handle::Handle;
 pub use crate::via::path::unlikely;
 pub use crate::via::region::MemHandle;
-pub use crate::via::settings::SETTINGS;
 pub use crate::via::status::Status;
 
 pub(crate) use self::api::cq::forget_cq_waker;

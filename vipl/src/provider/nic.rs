@@ -13,7 +13,7 @@ use super::object::{Child, Object, Owned, Owner, object};
 use super::ptag::Ptag;
 use super::srq::Srq;
 use super::vi::Vi;
-use crate::connect::names::Names;
+use crate::connect::names::resolver::Names;
 use crate::link::endpoint::Leniency;
 use crate::os::caller::Caller;
 use crate::os::fork::PerProcess;

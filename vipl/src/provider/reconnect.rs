@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::mailbox::Mailbox;
 use super::process::is_awake;
-use crate::connect::address::Address;
 use crate::connect::id::{Id, new_id};
+use crate::connect::names::address::Address;
 use crate::connect::request::{Command, ConnectParams, Mode, Outcome, Peer};
 use crate::link::Absence;
 use crate::link::endpoint::Endpoint;

@@ -7,6 +7,7 @@
 pub(crate) mod cipher;
 mod direct;
 mod pipe;
+mod rail_log;
 mod record;
 pub(crate) mod setup;
 pub(crate) mod shm;

@@ -16,8 +16,8 @@ use crate::os::fork::Fd;
 use crate::os::park::Deadline;
 use crate::os::poller::{Poller, Token, Watched};
 use crate::os::socket::Socket;
+use crate::settings::Settings;
 use crate::via::attributes::Transport;
-use crate::via::settings::Settings;
 
 /// The transports of this build, the most preferred first.
 pub(crate) const TRANSPORTS: &[&TransportKind] = &[

@@ -6,7 +6,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::noise::NoiseMessage;
-use crate::connect::address::{Address, to_ipv6};
+use crate::connect::names::address::{Address, to_ipv6};
 use crate::transport::cipher::{Ciphers, TAG_LEN, Tag};
 use crate::transport::setup::LONGEST_OFFER;
 use crate::via::attributes::{Access, Reliability, ViAttributes};

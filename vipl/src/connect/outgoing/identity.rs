@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::connect::address::to_ipv6;
 use crate::connect::context::Context;
 use crate::connect::handshake::ClientHandshake;
 use crate::connect::handshake::message::{
     Attributes, HostAddress, Origin, Preamble, Request, Subject,
 };
+use crate::connect::names::address::to_ipv6;
 use crate::connect::request::{ConnectParams, Mode};
 use crate::os;
 use crate::os::socket::Socket;

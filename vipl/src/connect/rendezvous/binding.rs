@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 use super::acceptor::Acceptor;
 use super::watch::BindingWatch;
-use crate::connect::address::Discriminator;
 use crate::connect::backlog::Backlog;
 use crate::connect::context::Context;
 use crate::connect::descriptors::Permit;
 use crate::connect::handshake::message::{Packet, kind};
 use crate::connect::id::Id;
+use crate::connect::names::address::Discriminator;
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::{BINDING_LINGER, HOLD, OVERLOAD_SLACK, QUICK_RETRY};
 use crate::os::park::Deadline;

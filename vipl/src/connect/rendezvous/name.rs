@@ -5,9 +5,9 @@ use std::net::IpAddr;
 
 use sha2::{Digest, Sha256};
 
-use crate::connect::device::DeviceConfig;
 use crate::connect::handshake::message::Subject;
-use crate::connect::launcher::LauncherJob;
+use crate::connect::names::device::DeviceConfig;
+use crate::connect::names::launcher::LauncherJob;
 use crate::connect::request::{ConnectParams, Mode};
 
 /// Whether the subjects are those that this process binds, or those at which it looks for a peer.

@@ -5,8 +5,8 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::listen::remove_request;
-use crate::connect::address::{Address, Discriminator};
 use crate::connect::id::{Id, new_id};
+use crate::connect::names::address::{Address, Discriminator};
 use crate::connect::request::{Command, ConnectParams, Mode};
 use crate::os::park::deadline_after;
 use crate::provider::listener::Request;

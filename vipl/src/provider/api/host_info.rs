@@ -4,9 +4,9 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use crate::connect::device::{DeviceConfig, device_names};
 use crate::connect::handshake::message::VERSION;
 use crate::connect::key::{self, IfMissing, Key, path_of};
+use crate::connect::names::device::{DeviceConfig, device_names};
 use crate::os::socket::{Protocol, Socket};
 use crate::provider::device::NicInfo;
 use crate::transport::setup::{Medium, Survey, TransportKind};

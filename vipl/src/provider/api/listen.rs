@@ -6,8 +6,8 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::work::event_fd;
-use crate::connect::address::{Address, Discriminator};
 use crate::connect::backlog::{Backlog, ConnectRequest};
+use crate::connect::names::address::{Address, Discriminator};
 use crate::connect::request::Command;
 use crate::os::park::{Deadline, block_on, block_until, deadline_after};
 use crate::os::poller::has_spare_descriptors;

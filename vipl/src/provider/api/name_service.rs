@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::nic::query_nic;
-use crate::connect::names::Names;
+use crate::connect::names::resolver::Names;
 use crate::provider::nic::Nic;
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::connect::device::DeviceConfig;
+use crate::connect::names::device::DeviceConfig;
 use crate::link::endpoint::Leniency;
 use crate::os::heap;
 use crate::os::sync::Lock;
@@ -14,10 +14,10 @@ use crate::provider::nic::{Nic, REGISTRY};
 use crate::provider::object::Owned;
 use crate::provider::process::{PROCESS, check_awake};
 use crate::provider::progress;
+use crate::settings::{Overrides, Settings};
 use crate::transport::setup::TRANSPORTS;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
-use crate::via::settings::{Overrides, Settings};
 
 /// `VipOpenNic`. Each call gives an independent handle.
 pub fn open_nic(name: &str) -> Result<Handle> {

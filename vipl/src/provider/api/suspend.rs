@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::teardown::{finish_close, leave_device};
 use crate::connect::backlog::Backlog;
-use crate::connect::device::DeviceConfig;
+use crate::connect::names::device::DeviceConfig;
 use crate::connect::request::Command;
 use crate::link::linger::LONGEST_DRAIN;
 use crate::os::park::{Deadline, deadline_after};
@@ -19,9 +19,9 @@ use crate::provider::nic::{Nic, REGISTRY, all_nics, vis_of};
 use crate::provider::process::{PROCESS, check_awake, is_awake};
 use crate::provider::progress;
 use crate::provider::vi::{Vi, with_vi};
+use crate::settings::Settings;
 use crate::transport::await_active_copies;
 use crate::via::error::{Error, ErrorKind, Result};
-use crate::via::settings::Settings;
 
 /// How long peers wait for a suspended process, unless it says otherwise.
 pub const DEFAULT_ABSENCE: Duration = Duration::from_secs(600);

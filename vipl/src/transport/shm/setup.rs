@@ -6,12 +6,12 @@ use std::time::Instant;
 use super::{Rings, ShmPipe, Side};
 use crate::os::fork::Fd;
 use crate::os::socket::is_out_of_descriptors;
+use crate::settings::Settings;
 use crate::transport::AnyPipe;
 use crate::transport::setup::{
     Attempt, Connected, Medium, Negotiation, Next, Role, Setup, Survey, TransportKind,
 };
 use crate::via::attributes::Transport;
-use crate::via::settings::Settings;
 
 pub(crate) const KIND: TransportKind = TransportKind {
     transport: Transport::Shm,

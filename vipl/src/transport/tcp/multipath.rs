@@ -4,8 +4,9 @@ use super::watch::Sample;
 use crate::os::interfaces::{self, Interface};
 use crate::os::mptcp::{self, PathManager};
 use crate::os::socket::{Protocol, Socket, TcpInfo};
+use crate::settings::rails::RailChoice;
 use crate::transport::pipe::RailReport;
-use crate::via::rails::{RailChoice, UNANSWERED, log_failover, log_up};
+use crate::transport::rail_log::{UNANSWERED, log_failover, log_up};
 
 /// The interfaces that would be rails, or what is missing and the commands that mend it.
 pub(crate) fn survey(rails: &RailChoice) -> Result<String, String> {

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use super::{TcpPipe, multipath};
 use crate::os::fork::Fd;
+use crate::settings::Settings;
+use crate::settings::rails::RailChoice;
 use crate::transport::AnyPipe;
 use crate::transport::setup::{
     Attempt, Connected, Medium, Negotiation, Next, Role, Setup, Survey, TransportKind,
 };
 use crate::via::attributes::Transport;
 use crate::via::error::warn_once;
-use crate::via::rails::RailChoice;
-use crate::via::settings::Settings;
 
 pub(crate) const KIND: TransportKind = TransportKind {
     transport: Transport::Tcp,

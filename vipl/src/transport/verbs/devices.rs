@@ -17,8 +17,8 @@ use super::selection::Selection;
 use super::survey;
 use super::sys::{DeviceEvent, Path, explain};
 use crate::os::poller::{Poller, Token};
+use crate::settings::VerbsSettings;
 use crate::transport::setup::Attempt;
-use crate::via::settings::VerbsSettings;
 
 pub(super) struct Devices {
     poller: Arc<Poller>,

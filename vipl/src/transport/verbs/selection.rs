@@ -10,8 +10,8 @@ use super::address::VerbsAddress;
 use super::ports::{self, LinkLayer, Port, PortName, Source, System};
 use super::sys::{explain, is_installed};
 use crate::os::interfaces::{self, Interface};
+use crate::settings::rails::RailChoice;
 use crate::transport::setup::Attempt;
-use crate::via::rails::RailChoice;
 
 /// How long a list of ports is trusted, unless an open device reports a change.
 const LISTED_FOR: Duration = Duration::from_secs(30);

@@ -10,7 +10,7 @@ use super::sys::{
     Capacity, CompletionChannel, Context, Cq, ForkSafety, Pd, QueuePair, explain, fork_safety,
 };
 use crate::os::{interfaces, limits};
-use crate::via::settings::{Settings, VerbsSettings};
+use crate::settings::{Settings, VerbsSettings};
 
 /// Why a device cannot carry a connection, from the error with which making one failed.
 pub(super) fn obstacle(device: &str, error: &io::Error) -> String {

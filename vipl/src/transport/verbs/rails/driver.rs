@@ -7,6 +7,7 @@ use crate::os::socket::Socket;
 use crate::os::sync::Lock;
 use crate::transport::cipher::Cipher;
 use crate::transport::pipe::Failure;
+use crate::transport::rail_log::{log_failover, log_up};
 use crate::transport::setup::Attempt;
 use crate::transport::verbs::address::VerbsAddress;
 use crate::transport::verbs::connecting::ConnectingCandidate;
@@ -16,7 +17,6 @@ use crate::transport::verbs::probe::Probed;
 use crate::transport::verbs::rail::Rail;
 use crate::transport::verbs::rails::{self, Port};
 use crate::transport::verbs::worker::IfBusy;
-use crate::via::rails::{log_failover, log_up};
 
 pub(super) fn port_of(Source { port, gid, prefix, .. }: &Source) -> Port {
     Port {

@@ -15,7 +15,7 @@ use super::slot::{Slot, State};
 use super::stream::{Inbound, Malformed, Outbound};
 use super::wire::{HEADER, Header, Report, STATUS};
 use crate::transport::pipe::{Failure, RailReport};
-use crate::via::rails::UNANSWERED;
+use crate::transport::rail_log::UNANSWERED;
 
 /// The longest segment that is worth asking a rail for.
 const SEGMENT: usize = 8 << 10;

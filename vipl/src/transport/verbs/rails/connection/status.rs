@@ -9,12 +9,12 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Rails, Role};
 use crate::transport::pipe::Failure;
+use crate::transport::rail_log::UNANSWERED;
 use crate::transport::verbs::rails::active::Health;
 use crate::transport::verbs::rails::seam::{Driver, Rail};
 use crate::transport::verbs::rails::slot::{Slot, State};
 use crate::transport::verbs::rails::stream::Malformed;
 use crate::transport::verbs::rails::wire::{Header, MAX_RAILS, Report, STATUS, Status, stage};
-use crate::via::rails::UNANSWERED;
 
 impl<D: Driver> Rails<D> {
     /// Has every rail carry our status, if that has changed.

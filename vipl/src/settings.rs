@@ -1,16 +1,18 @@
 //! The `VIPL_*` environment variables, which are read each time a NIC is opened or resumed.
 
+pub(crate) mod rails;
+
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fmt};
 
-use super::attributes::{Transport, Transports};
-use super::encrypt::Encrypt;
-use super::error::{Error, Result, warn_once};
-use super::rails::RailChoice;
+use self::rails::RailChoice;
 use crate::os;
+use crate::via::attributes::{Transport, Transports};
+use crate::via::encrypt::Encrypt;
+use crate::via::error::{Error, Result, warn_once};
 
 /// One setting, as `vipl info` lists it.
 #[derive(Debug)]

@@ -4,13 +4,13 @@ use std::cell::LazyCell;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use super::key;
 use super::launcher::LauncherJob;
+use crate::connect::key;
 use crate::os::interfaces::{self, Interface};
 use crate::os::netlink::{self, DefaultRoute};
 use crate::os::socket::is_exhaustion;
+use crate::settings::{Settings, squeezed};
 use crate::via::error::{Error, Result, warn_once};
-use crate::via::settings::{Settings, squeezed};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct DeviceConfig {
@@ -25,7 +25,7 @@ pub(crate) struct DeviceConfig {
     pub(crate) zone: u32,
     /// A warning for when the address is first offered to other hosts, if it is only a guess.
     pub(crate) doubt: Option<String>,
-    pub(super) launcher: Option<LauncherJob>,
+    pub(in crate::connect) launcher: Option<LauncherJob>,
 }
 
 impl DeviceConfig {

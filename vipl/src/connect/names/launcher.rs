@@ -43,7 +43,7 @@ impl LauncherJob {
 
     /// What `VIPL_JOB=@launcher` stands for.
     pub(crate) fn name(&self) -> String {
-        crate::via::settings::squeezed(&format!("{}:{}", self.launcher, self.id))
+        crate::settings::squeezed(&format!("{}:{}", self.launcher, self.id))
     }
 }
 

@@ -1,7 +1,7 @@
-//! What `VIPL_RAILS` allows, and what is logged of rails on any transport.
+//! What `VIPL_RAILS` allows.
 
-use super::error::{Error, Result, forget_warning, is_new_warning};
 use crate::os::interfaces::{self, Interface};
+use crate::via::error::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum RailChoice {
@@ -77,18 +77,3 @@ impl RailChoice {
         })
     }
 }
-
-/// However many VIs share a rail, each of its outages is logged once.
-pub(crate) fn log_failover(rail: &str, why: &str) {
-    if is_new_warning(rail) {
-        tracing::warn!(target: "vipl::rails", "the rail {rail} is down, as {why}; the others carry on");
-    }
-}
-
-pub(crate) fn log_up(rail: &str) {
-    if forget_warning(rail) {
-        tracing::info!(target: "vipl::rails", "the rail {rail} is used again");
-    }
-}
-
-pub(crate) const UNANSWERED: &str = "its packets go unanswered";

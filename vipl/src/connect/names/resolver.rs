@@ -7,8 +7,8 @@ use super::device::DeviceConfig;
 use super::hosts::{self, BadLine, Host};
 use crate::os::interfaces::host_name;
 use crate::os::socket::canonical;
+use crate::settings::{configuration_file, expand_home};
 use crate::via::error::{Error, ErrorKind, Result, warn_once};
-use crate::via::settings::{configuration_file, expand_home};
 
 #[derive(Debug)]
 pub(crate) struct Names {
