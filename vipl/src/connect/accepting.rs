@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use tracing::debug;
 
-use super::context::Context;
-use super::descriptors::{NotOpened, Permit, Purpose};
+use super::context::ConnectContext;
+use super::fd_budget::{NotOpened, Permit, Purpose};
 use super::handshake::message::{Packet, Refusal};
 use super::handshake::{ServerHandshake, Terms};
 use super::id::Id;
@@ -98,7 +98,7 @@ impl Accepting {
     /// Goes as far as it can. `answer` is the client's, if that has just come.
     pub(super) fn advance(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         socket: &HandshakeSocket,
         handshake: &mut ServerHandshake,
         answer: Option<&[u8]>,
@@ -150,7 +150,7 @@ impl Accepting {
 
     fn try_next_transport(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         socket: &HandshakeSocket,
         handshake: &mut ServerHandshake,
     ) -> Result<(), Failure> {
@@ -159,8 +159,7 @@ impl Accepting {
         let attempt = socket.attempt(self.id, has_fallback);
         let setup = cx.transports.setup(kind.transport).ok_or(HANG_UP)?;
         let started = if kind.medium == Medium::Host {
-            match cx.descriptors.open(Purpose::MemoryFile, self.id, cx.now, || setup.offer(attempt))
-            {
+            match cx.fds.open(Purpose::MemoryFile, self.id, cx.now, || setup.offer(attempt)) {
                 Ok((negotiation, permit)) => Ok((negotiation, Some(permit))),
                 Err(NotOpened::Wait) => return Ok(()),
                 Err(NotOpened::Failed(error)) => Err(error),
@@ -180,7 +179,7 @@ impl Accepting {
     /// Gives a transport up. Fails if it was the last.
     fn pass_over(
         &mut self,
-        cx: &Context,
+        cx: &ConnectContext,
         kind: &TransportKind,
         error: &io::Error,
     ) -> Result<(), Failure> {
@@ -209,7 +208,7 @@ impl Accepting {
 
     fn send_accept_with(
         &self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         socket: &HandshakeSocket,
         accept: Box<Packet>,
         fd: Fd,

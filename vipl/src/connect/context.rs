@@ -1,4 +1,4 @@
-//! What every attempt of a device may use: the time, timers, descriptors, the key, and what this
+//! What every attempt of a device may use: the time, timers, fds, the key, and what this
 //! host can do. It holds no attempt, so none can reach another through it.
 
 use std::io;
@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::descriptors::{Descriptors, NotOpened, Permit, Purpose};
+use super::fd_budget::{FdBudget, NotOpened, Permit, Purpose};
 use super::id::Id;
 use super::key::Key;
 use super::key_loader::KeyLoader;
@@ -23,13 +23,13 @@ use crate::os::socket::Protocol;
 use crate::transport::setup::Medium;
 use crate::via::error::warn_once;
 
-pub(super) struct Context {
+pub(super) struct ConnectContext {
     pub(super) config: DeviceConfig,
     pub(super) poller: Arc<Poller>,
     /// The manager reads the clock, once for each step.
     pub(super) now: Instant,
     pub(super) timers: Timers,
-    pub(super) descriptors: Descriptors,
+    pub(super) fds: FdBudget,
     pub(super) transports: DeviceTransports,
     /// The names that this device has bound, and the binding or attempt that has each.
     pub(super) bound: FxHashMap<String, Id>,
@@ -50,7 +50,7 @@ pub(super) enum Provoked {
     Key,
 }
 
-impl Context {
+impl ConnectContext {
     pub(super) fn new(config: DeviceConfig, poller: Arc<Poller>) -> Self {
         let now = Instant::now();
         let transports = DeviceTransports::new(&config, &poller);
@@ -61,7 +61,7 @@ impl Context {
         Self {
             protocol: if is_multipath { Protocol::Multipath } else { Protocol::Tcp },
             transports,
-            descriptors: Descriptors::new(poller.clone(), now),
+            fds: FdBudget::new(poller.clone(), now),
             key: KeyLoader::new(config.settings.clone(), poller.clone()),
             config,
             poller,
@@ -74,14 +74,14 @@ impl Context {
         }
     }
 
-    /// See [`Descriptors::open`].
+    /// See [`FdBudget::open`].
     pub(super) fn open<T>(
         &mut self,
         purpose: Purpose,
         asker: Id,
         open: impl FnOnce() -> io::Result<T>,
     ) -> Result<(T, Permit), NotOpened> {
-        self.descriptors.open(purpose, asker, self.now, open)
+        self.fds.open(purpose, asker, self.now, open)
     }
 
     /// Has `id` advanced in this turn of the progress thread or the next.
@@ -92,7 +92,7 @@ impl Context {
     /// `id` is gone.
     pub(super) fn forget(&mut self, id: Id) {
         self.timers.cancel(id);
-        self.descriptors.forget(id);
+        self.fds.forget(id);
         self.key.forget(id);
     }
 
@@ -101,7 +101,7 @@ impl Context {
         self.key.loaded().map(Key::cure).unwrap_or_default()
     }
 
-    /// This host's addresses. Without a descriptor to ask with, the last answer stands.
+    /// This host's addresses. Without an fd to ask with, the last answer stands.
     pub(super) fn addresses(&mut self) -> &[Interface] {
         let listed = match self.addresses.take() {
             Some((addresses, at)) if self.now < at + CACHE_LIFE => (addresses, at),

@@ -8,8 +8,8 @@ use tracing::{Span, debug, debug_span};
 
 use super::accepting::{Accepting, Allowance, Failure, Taker};
 use super::backlog::{Backlog, ConnectRequest};
-use super::context::{Context, Provoked};
-use super::descriptors::Permit;
+use super::context::{ConnectContext, Provoked};
+use super::fd_budget::Permit;
 use super::handshake::message::{Foreign, HostAddress, ONLY_UNENCRYPTED, Packet, Refusal, kind};
 use super::handshake::{AuthenticatedRequest, ServerEvent, ServerHandshake, Unproven};
 use super::id::Id;
@@ -57,7 +57,7 @@ enum IncomingStage {
 }
 
 /// What the manager is to do after a step.
-pub(super) enum Step {
+pub(super) enum IncomingStep {
     Pending,
     /// A TCP client has been challenged.
     Challenged,
@@ -70,9 +70,9 @@ pub(super) enum Step {
     Refuse(Refusal, Option<Error>),
 }
 
-const HANG_UP: Step = Step::Refuse(Refusal::Retry, None);
+const HANG_UP: IncomingStep = IncomingStep::Refuse(Refusal::Retry, None);
 
-impl From<Result<(), Failure>> for Step {
+impl From<Result<(), Failure>> for IncomingStep {
     fn from(advanced: Result<(), Failure>) -> Self {
         match advanced {
             Ok(()) => Self::Pending,
@@ -84,7 +84,7 @@ impl From<Result<(), Failure>> for Step {
 impl Incoming {
     /// Greets a connection to a binding. `None` if it has already gone.
     pub(super) fn greet(
-        cx: &Context,
+        cx: &ConnectContext,
         id: Id,
         owner: Id,
         (socket, permit): (Socket, Permit),
@@ -139,7 +139,7 @@ impl Incoming {
         Some(&accepting.taker)
     }
 
-    pub(super) fn advance(&mut self, cx: &mut Context) -> Step {
+    pub(super) fn advance(&mut self, cx: &mut ConnectContext) -> IncomingStep {
         let _span = self.span.clone().entered();
         // The time was taken before this read, so a confirmation that came in time is never missed.
         match self.socket.read() {
@@ -149,29 +149,29 @@ impl Incoming {
         }
         match &mut self.stage {
             IncomingStage::Challenged { until } if cx.now >= *until => HANG_UP,
-            IncomingStage::Held { until, .. } if cx.now >= *until => Step::HoldIsOver,
+            IncomingStage::Held { until, .. } if cx.now >= *until => IncomingStep::HoldIsOver,
             IncomingStage::Challenged { until } | IncomingStage::Held { until, .. } => {
                 cx.timers.set(self.id, *until);
-                Step::Pending
+                IncomingStep::Pending
             }
             IncomingStage::Accepting { accepting, .. } if accepting.is_overdue(cx.now) => HANG_UP,
             IncomingStage::Accepting { accepting, .. } => {
                 accepting.advance(cx, &self.socket, &mut self.handshake, None).into()
             }
-            IncomingStage::Greeted | IncomingStage::Offered { .. } => Step::Pending,
+            IncomingStage::Greeted | IncomingStage::Offered { .. } => IncomingStep::Pending,
         }
     }
 
-    fn on_packet(&mut self, cx: &mut Context, packet: &Packet) -> Step {
+    fn on_packet(&mut self, cx: &mut ConnectContext, packet: &Packet) -> IncomingStep {
         if matches!(self.stage, IncomingStage::Greeted) && packet.check().is_ok() {
             match packet.kind {
-                kind::RIVAL => return Step::Rival,
+                kind::RIVAL => return IncomingStep::Rival,
                 kind::PREAMBLE => {
                     return match self.socket.replace_with_enclosed(&cx.poller, self.id) {
                         Ok(()) => self.challenge(cx, packet),
                         Err(error) => {
                             let error = Error::system("take a connection", &error);
-                            Step::Refuse(Refusal::NoResources, Some(error))
+                            IncomingStep::Refuse(Refusal::NoResources, Some(error))
                         }
                     };
                 }
@@ -183,7 +183,7 @@ impl Incoming {
             (ServerEvent::Answered(answer), IncomingStage::Accepting { accepting, .. }) => {
                 accepting.advance(cx, &self.socket, &mut self.handshake, Some(&answer)).into()
             }
-            (ServerEvent::Confirmed, _) => Step::Confirmed,
+            (ServerEvent::Confirmed, _) => IncomingStep::Confirmed,
             (ServerEvent::Foreign(Foreign::Altered), _) => {
                 let client = self.describe_client();
                 let text = format!("the handshake of {client} was changed on its way, or replayed");
@@ -202,37 +202,43 @@ impl Incoming {
     }
 
     /// The socket is a TCP connection whose preamble has been read.
-    pub(super) fn challenge(&mut self, cx: &mut Context, preamble: &Packet) -> Step {
+    pub(super) fn challenge(&mut self, cx: &mut ConnectContext, preamble: &Packet) -> IncomingStep {
         if !cx.config.settings.transports.has_network()
             || cx.transports.network(Role::Acceptor, cx.now).is_err()
         {
-            return Step::Refuse(Refusal::NoTransport, None);
+            return IncomingStep::Refuse(Refusal::NoTransport, None);
         }
         if cx.key.is_loading() {
-            return Step::Refuse(Refusal::Retry, None);
+            return IncomingStep::Refuse(Refusal::Retry, None);
         }
-        let Some(key) = cx.key.loaded() else { return Step::Refuse(Refusal::WrongKey, None) };
+        let Some(key) = cx.key.loaded() else {
+            return IncomingStep::Refuse(Refusal::WrongKey, None);
+        };
         let (handshake, challenge) = match ServerHandshake::remote(key, preamble) {
             Ok(started) => started,
             Err(Unproven::WrongKey) => {
                 let (client, cure) = (self.describe_client(), cx.key_cure());
                 let text = format!("{client} was refused for its key; {cure}");
                 cx.warn_provoked(Provoked::Key, text);
-                return Step::Refuse(Refusal::WrongKey, None);
+                return IncomingStep::Refuse(Refusal::WrongKey, None);
             }
             Err(Unproven::Failed(error)) => {
                 warn_once!("no session key can be agreed with a client: {error}");
-                return Step::Refuse(Refusal::NoResources, None);
+                return IncomingStep::Refuse(Refusal::NoResources, None);
             }
         };
         let until = cx.now + AUTHENTICATION;
         (self.handshake, self.stage) = (handshake, IncomingStage::Challenged { until });
         cx.timers.set(self.id, until);
         debug!(parent: &self.span, "challenged");
-        self.socket.write(&challenge).map_or(HANG_UP, |()| Step::Challenged)
+        self.socket.write(&challenge).map_or(HANG_UP, |()| IncomingStep::Challenged)
     }
 
-    fn on_request(&mut self, cx: &mut Context, mut request: AuthenticatedRequest) -> Step {
+    fn on_request(
+        &mut self,
+        cx: &mut ConnectContext,
+        mut request: AuthenticatedRequest,
+    ) -> IncomingStep {
         let seen = self.socket().peer_address();
         let allowance = match (self.socket.family(), seen) {
             (Family::Unix, _) => local_allowance(cx, &request),
@@ -241,7 +247,7 @@ impl Incoming {
         };
         let allowance = match allowance {
             Ok(allowance) => allowance,
-            Err(refusal) => return Step::Refuse(refusal, None),
+            Err(refusal) => return IncomingStep::Refuse(refusal, None),
         };
         // A loopback address means nothing here if the client is on another host, and a link-local
         // one nothing without our zone for it.
@@ -258,7 +264,7 @@ impl Incoming {
         let until = cx.now + HOLD.min(request.hold);
         cx.timers.set(self.id, until);
         self.stage = IncomingStage::Held { request, allowance, until };
-        Step::Authenticated
+        IncomingStep::Authenticated
     }
 
     /// The request now waits for the program, and so no longer counts as a handshake under way.
@@ -267,7 +273,7 @@ impl Incoming {
     }
 
     /// Holds it for longer, unless its client wants an answer at once. Says whether it does.
-    pub(super) fn extend_hold(&mut self, cx: &mut Context) -> bool {
+    pub(super) fn extend_hold(&mut self, cx: &mut ConnectContext) -> bool {
         let IncomingStage::Held { request, until, .. } = &mut self.stage else { return false };
         if request.hold.is_zero() {
             return false;
@@ -279,7 +285,7 @@ impl Incoming {
     }
 
     /// Says whether the backlog took it.
-    pub(super) fn offer(&mut self, cx: &mut Context, backlog: &Arc<Backlog>) -> bool {
+    pub(super) fn offer(&mut self, cx: &mut ConnectContext, backlog: &Arc<Backlog>) -> bool {
         let IncomingStage::Held { request, allowance, .. } = &self.stage else { return true };
         let (from, attributes) = (request.from.clone(), request.attributes);
         if !backlog.push(ConnectRequest { id: self.id, from, attributes }) {
@@ -301,7 +307,7 @@ impl Incoming {
         let _ = self.socket.write(&self.handshake.take());
     }
 
-    pub(super) fn accept(&mut self, cx: &mut Context, taker: Taker) -> Step {
+    pub(super) fn accept(&mut self, cx: &mut ConnectContext, taker: Taker) -> IncomingStep {
         let _span = self.span.clone().entered();
         debug!(vi = %taker.vi, "accepting");
         let (IncomingStage::Held { request, allowance, .. }
@@ -315,7 +321,7 @@ impl Incoming {
         step
     }
 
-    /// After `Step::Confirmed`.
+    /// After `IncomingStep::Confirmed`.
     pub(super) fn into_connection(self) -> Option<(Taker, Connection)> {
         let IncomingStage::Accepting { request, accepting } = self.stage else { return None };
         let taker = accepting.taker;
@@ -354,7 +360,10 @@ impl Incoming {
 }
 
 /// What both ends allow a request that has come over a Unix socket.
-fn local_allowance(cx: &mut Context, request: &AuthenticatedRequest) -> Result<Allowance, Refusal> {
+fn local_allowance(
+    cx: &mut ConnectContext,
+    request: &AuthenticatedRequest,
+) -> Result<Allowance, Refusal> {
     let transports = cx.transports.local(Role::Acceptor, cx.now).shared_with(request.transports);
     let may_use_network =
         cx.config.settings.transports.shared_with(request.transports).has_network();
@@ -366,7 +375,7 @@ fn local_allowance(cx: &mut Context, request: &AuthenticatedRequest) -> Result<A
 
 /// What both ends allow a request that has come over TCP, from the address `seen`.
 fn network_allowance(
-    cx: &mut Context,
+    cx: &mut ConnectContext,
     request: &AuthenticatedRequest,
     seen: SocketAddr,
 ) -> Result<Allowance, Refusal> {

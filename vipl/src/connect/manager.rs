@@ -14,11 +14,11 @@ use tracing::debug;
 
 use super::accepting::Taker;
 use super::backlog::Backlog;
-use super::context::Context;
-use super::descriptors::Permit;
+use super::context::ConnectContext;
+use super::fd_budget::Permit;
 use super::handshake::message::Refusal;
 use super::id::{Id, new_id};
-use super::incoming::{Incoming, Step};
+use super::incoming::{Incoming, IncomingStep};
 use super::key::Key;
 use super::names::address::{Address, Discriminator};
 use super::names::device::DeviceConfig;
@@ -38,7 +38,7 @@ use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 
 pub(crate) struct ConnectionManager {
-    cx: Context,
+    cx: ConnectContext,
     /// `Instant::now`, except in the tests of races.
     pub(super) clock: fn() -> Instant,
     outgoing: FxHashMap<Id, Outgoing>,
@@ -64,7 +64,7 @@ enum PortWaiter {
 impl ConnectionManager {
     pub(crate) fn new(config: DeviceConfig, poller: Arc<Poller>) -> Self {
         Self {
-            cx: Context::new(config, poller),
+            cx: ConnectContext::new(config, poller),
             clock: Instant::now,
             outgoing: FxHashMap::default(),
             peer_requests: FxHashMap::default(),
@@ -82,7 +82,7 @@ impl ConnectionManager {
     fn begin_step(&mut self) {
         self.cx.now = (self.clock)();
         let attempts = self.outgoing.len() + self.incoming.len() + self.gateway.handoffs();
-        self.cx.descriptors.set_attempts(attempts);
+        self.cx.fds.set_attempts(attempts);
     }
 
     pub(crate) fn obey(&mut self, command: Command) {
@@ -92,7 +92,7 @@ impl ConnectionManager {
             Command::Unlisten(backlog) => self.unlisten(&backlog),
             Command::Connect(id, params) => self.connect(id, params),
             Command::Accept { id, vi, attributes } => self.accept(id, vi, attributes),
-            Command::Reject(id) => self.on_step(id, Step::Refuse(Refusal::Rejected, None)),
+            Command::Reject(id) => self.on_step(id, IncomingStep::Refuse(Refusal::Rejected, None)),
             Command::Cancel(id) => {
                 self.remove_incoming(id);
                 self.remove_outgoing(id);
@@ -143,16 +143,16 @@ impl ConnectionManager {
         for id in self.cx.key.finish() {
             self.advance(id);
         }
-        // `Context::wake` sets a timer for the last step's time, which may be later than `now`.
+        // `ConnectContext::wake` sets a timer for the last step's time, which may be later than `now`.
         let now = now.max(self.cx.now);
         while let Some(id) = self.cx.timers.pop_due(now) {
             self.advance(id);
         }
-        for _ in 0..self.cx.descriptors.waiters() {
-            let Some(id) = self.cx.descriptors.pop_ready(now) else { break };
+        for _ in 0..self.cx.fds.waiters() {
+            let Some(id) = self.cx.fds.pop_ready(now) else { break };
             self.advance(id);
         }
-        if self.cx.descriptors.waiters() == 0 {
+        if self.cx.fds.waiters() == 0 {
             return self.cx.timers.next();
         }
         // No event tells us when the program closes an fd.
@@ -303,7 +303,7 @@ impl ConnectionManager {
 
     fn unlisten(&mut self, backlog: &Backlog) {
         for request in backlog.with(|contents| std::mem::take(&mut contents.requests)) {
-            self.on_step(request.id, Step::Refuse(Refusal::Retry, None));
+            self.on_step(request.id, IncomingStep::Refuse(Refusal::Retry, None));
         }
         for name in self.names_for(backlog) {
             if let Some(&id) = self.binding_ids.get(&name) {
@@ -322,7 +322,7 @@ impl ConnectionManager {
             self.incoming.get_mut(&request).is_none_or(|incoming| incoming.offer(cx, backlog))
         });
         for request in served.turned_away {
-            self.on_step(request, Step::Refuse(Refusal::Retry, None));
+            self.on_step(request, IncomingStep::Refuse(Refusal::Retry, None));
         }
         if served.is_needed {
             self.bindings.insert(id, binding);
@@ -364,16 +364,16 @@ impl ConnectionManager {
         }
     }
 
-    fn on_step(&mut self, id: Id, step: Step) {
+    fn on_step(&mut self, id: Id, step: IncomingStep) {
         let Some(incoming) = self.incoming.get_mut(&id) else { return };
         let owner = incoming.owner();
         match step {
-            Step::Pending => {}
-            Step::Challenged => {
+            IncomingStep::Pending => {}
+            IncomingStep::Challenged => {
                 let events = self.gateway.on_challenge(&mut self.cx, id, incoming.socket());
                 self.on_gateway_events(events);
             }
-            Step::Authenticated => {
+            IncomingStep::Authenticated => {
                 self.gateway.on_authenticated(&mut self.cx, id);
                 if let Some(binding) = self.bindings.get_mut(&owner) {
                     incoming.await_waiter();
@@ -383,14 +383,14 @@ impl ConnectionManager {
                     self.pair(id, owner);
                 }
             }
-            Step::HoldIsOver => {
+            IncomingStep::HoldIsOver => {
                 let is_serving =
                     self.bindings.get(&owner).is_some_and(|it| it.is_serving(self.cx.now));
                 if !(is_serving && incoming.extend_hold(&mut self.cx)) {
                     self.refuse(id, Refusal::NoWaiter, None);
                 }
             }
-            Step::Rival => {
+            IncomingStep::Rival => {
                 if let (Some(rival), Some(binding)) =
                     (self.remove_incoming(id), self.bindings.get_mut(&owner))
                 {
@@ -398,14 +398,14 @@ impl ConnectionManager {
                     self.advance_binding(owner);
                 }
             }
-            Step::Confirmed => {
+            IncomingStep::Confirmed => {
                 let span = incoming.span().clone();
                 let connected = self.remove_incoming(id).and_then(Incoming::into_connection);
                 if let Some((taker, connection)) = connected {
                     span.in_scope(|| self.end_accept(taker, Ok(connection)));
                 }
             }
-            Step::Refuse(refusal, failure) => self.refuse(id, refusal, failure),
+            IncomingStep::Refuse(refusal, failure) => self.refuse(id, refusal, failure),
         }
     }
 

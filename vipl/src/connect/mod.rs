@@ -6,7 +6,7 @@
 mod accepting;
 pub(crate) mod backlog;
 mod context;
-mod descriptors;
+mod fd_budget;
 pub(crate) mod handshake;
 pub(crate) mod id;
 mod incoming;

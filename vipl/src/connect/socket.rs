@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::descriptors::Permit;
+use super::fd_budget::Permit;
 use super::handshake::Terms;
 use super::handshake::message::{PREFIX, Packet};
 use crate::os::fork::Fd;

@@ -99,7 +99,7 @@ pub(super) const RECHECK_SHARE: usize = 64;
 
 /// A handshake starts beside others only while this many fds are free: enough for one of every kind
 /// to finish, here and in a process that we pass connections to.
-pub(super) const SPARE_DESCRIPTORS: usize = 6;
+pub(super) const SPARE_FDS: usize = 6;
 
 /// A lack of fds is final once no handshake has got one for this long.
-pub(super) const DESCRIPTOR_STALL: Duration = ms(1000);
+pub(super) const FD_STALL: Duration = ms(1000);

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use tracing::{Span, debug, debug_span};
 
 use super::connector::{Connectors, Greeted, PortEvent};
-use super::exchange::{Acceptance, End, Exchange, Step};
+use super::exchange::{Acceptance, End, Exchange, ExchangeStep};
 use super::identity::Identity;
 use super::obstacle::{self, Obstacle};
 use super::own_binding::{Change, OwnBinding};
 use super::search::{Search, Visibility};
-use crate::connect::context::Context;
-use crate::connect::descriptors::Permit;
+use crate::connect::context::ConnectContext;
+use crate::connect::fd_budget::Permit;
 use crate::connect::handshake::message::{Packet, Refusal};
 use crate::connect::id::Id;
 use crate::connect::rendezvous::name::{Whose, attempt_subjects, binding_name};
@@ -27,7 +27,7 @@ pub(crate) struct Outgoing {
     id: Id,
     params: ConnectParams,
     identity: Identity,
-    stage: Stage,
+    stage: AttemptStage,
     search: Search,
     /// A client has none. In a launcher's job a second is for peers of no job, and is bound later.
     bindings: Vec<OwnBinding>,
@@ -38,7 +38,7 @@ pub(crate) struct Outgoing {
     span: Span,
 }
 
-enum Stage {
+enum AttemptStage {
     /// An earlier request of this device has the same two addresses.
     Behind,
     Searching,
@@ -52,7 +52,7 @@ enum Stage {
 impl Outgoing {
     /// It does nothing until `release`.
     pub(crate) fn new(
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &Connectors,
         id: Id,
         params: ConnectParams,
@@ -75,7 +75,7 @@ impl Outgoing {
             id,
             params,
             identity: Identity::new()?,
-            stage: Stage::Behind,
+            stage: AttemptStage::Behind,
             gives_up_at: search.hold_until() + OVERLOAD_SLACK,
             search,
             bindings,
@@ -103,9 +103,9 @@ impl Outgoing {
     }
 
     /// It is this attempt's turn.
-    pub(crate) fn release(&mut self, cx: &mut Context) {
-        if matches!(self.stage, Stage::Behind) {
-            self.stage = Stage::Searching;
+    pub(crate) fn release(&mut self, cx: &mut ConnectContext) {
+        if matches!(self.stage, AttemptStage::Behind) {
+            self.stage = AttemptStage::Searching;
             cx.wake(self.id);
         }
     }
@@ -115,34 +115,34 @@ impl Outgoing {
     }
 
     pub(crate) fn yielded_to(&self) -> Option<Id> {
-        if let Stage::Yielded { incoming } = self.stage { Some(incoming) } else { None }
+        if let AttemptStage::Yielded { incoming } = self.stage { Some(incoming) } else { None }
     }
 
     /// The peer's request has come. Says whether it wins, and if so gives up ours.
     pub(crate) fn yield_to(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &mut Connectors,
         incoming: Id,
         tiebreaker: u64,
     ) -> bool {
         let yields = tiebreaker != self.identity.tiebreaker
             && match &self.stage {
-                Stage::Searching => true,
-                Stage::Handshaking(exchange) => exchange.handshake().yields_to(tiebreaker),
-                Stage::Behind | Stage::Yielded { .. } => false,
+                AttemptStage::Searching => true,
+                AttemptStage::Handshaking(exchange) => exchange.handshake().yields_to(tiebreaker),
+                AttemptStage::Behind | AttemptStage::Yielded { .. } => false,
             };
         if yields {
             debug!(parent: &self.span, incoming, "the peer's request takes its place");
-            self.stage = Stage::Yielded { incoming };
+            self.stage = AttemptStage::Yielded { incoming };
             self.search.on_incoming(cx, connectors);
         }
         yields
     }
 
     /// The request that it yielded to has come to nothing.
-    pub(crate) fn take_over_again(&mut self, cx: &mut Context) {
-        self.stage = Stage::Searching;
+    pub(crate) fn take_over_again(&mut self, cx: &mut ConnectContext) {
+        self.stage = AttemptStage::Searching;
         cx.wake(self.id);
     }
 
@@ -157,7 +157,7 @@ impl Outgoing {
     }
 
     /// The connections that have come to its binding.
-    pub(crate) fn accept(&mut self, cx: &mut Context) -> Result<Vec<(Socket, Permit)>> {
+    pub(crate) fn accept(&mut self, cx: &mut ConnectContext) -> Result<Vec<(Socket, Permit)>> {
         let mut sockets = Vec::new();
         for binding in &mut self.bindings {
             binding.accept(cx, &mut sockets)?;
@@ -166,7 +166,7 @@ impl Outgoing {
     }
 
     /// Gives back what it holds of the device.
-    pub(crate) fn finish(self, cx: &mut Context, connectors: &mut Connectors) {
+    pub(crate) fn finish(self, cx: &mut ConnectContext, connectors: &mut Connectors) {
         self.search.leave_connector(cx, connectors);
         for binding in self.bindings {
             binding.release(cx);
@@ -175,20 +175,20 @@ impl Outgoing {
     }
 
     /// For `vipl stat`.
-    pub(crate) fn note(&self, cx: &Context, connectors: &Connectors) -> &'static str {
+    pub(crate) fn note(&self, cx: &ConnectContext, connectors: &Connectors) -> &'static str {
         self.obstacle(cx, connectors).note()
     }
 
-    fn obstacle(&self, cx: &Context, connectors: &Connectors) -> Obstacle {
+    fn obstacle(&self, cx: &ConnectContext, connectors: &Connectors) -> Obstacle {
         match &self.stage {
-            Stage::Behind => Obstacle::NoWaiter,
-            Stage::Searching => self.search.obstacle(cx, connectors),
-            Stage::Handshaking(exchange) => exchange.obstacle(cx.now),
-            Stage::Yielded { .. } => Obstacle::NoReply,
+            AttemptStage::Behind => Obstacle::NoWaiter,
+            AttemptStage::Searching => self.search.obstacle(cx, connectors),
+            AttemptStage::Handshaking(exchange) => exchange.obstacle(cx.now),
+            AttemptStage::Yielded { .. } => Obstacle::NoReply,
         }
     }
 
-    fn visibility(&self, cx: &Context) -> Visibility {
+    fn visibility(&self, cx: &ConnectContext) -> Visibility {
         if !self.bindings.first().is_some_and(OwnBinding::is_bound) {
             Visibility::Hidden
         } else if cx.port_is_open {
@@ -201,7 +201,7 @@ impl Outgoing {
     /// Takes the next steps. `event` is from the connector, if that is what has happened.
     pub(crate) fn advance(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &mut Connectors,
         event: Option<PortEvent>,
     ) -> Result<Option<Connection>> {
@@ -211,33 +211,33 @@ impl Outgoing {
         }
         let visibility = self.visibility(cx);
         let step = match (event, &mut self.stage) {
-            (Some(PortEvent::Greeted(greeted)), Stage::Searching) => {
+            (Some(PortEvent::Greeted(greeted)), AttemptStage::Searching) => {
                 self.on_greeting(cx, *greeted)?
             }
-            (Some(PortEvent::Failed(failure)), Stage::Searching) => {
+            (Some(PortEvent::Failed(failure)), AttemptStage::Searching) => {
                 self.search.on_port_failure(cx, connectors, &self.params, failure, visibility)?;
-                Step::Pending
+                ExchangeStep::Pending
             }
-            (_, Stage::Handshaking(exchange)) => exchange.advance(cx),
-            _ => Step::Pending,
+            (_, AttemptStage::Handshaking(exchange)) => exchange.advance(cx),
+            _ => ExchangeStep::Pending,
         };
         if let Some(connection) = self.on_step(cx, connectors, step)? {
             return Ok(Some(connection));
         }
         self.check_time(cx, connectors)?;
-        if matches!(self.stage, Stage::Searching) {
+        if matches!(self.stage, AttemptStage::Searching) {
             self.search(cx, connectors)?;
         }
         Ok(None)
     }
 
-    fn check_time(&mut self, cx: &mut Context, connectors: &Connectors) -> Result<()> {
+    fn check_time(&mut self, cx: &mut ConnectContext, connectors: &Connectors) -> Result<()> {
         let is_client = self.is_client();
         let is_over = self.params.deadline.is_some_and(|deadline| cx.now >= deadline);
         if is_over || (is_client && cx.now >= self.gives_up_at) {
             let mut obstacle = self.obstacle(cx, connectors);
             // A handshake that is under way is silent whether or not there is a waiter.
-            if matches!(self.stage, Stage::Handshaking(_))
+            if matches!(self.stage, AttemptStage::Handshaking(_))
                 && obstacle == Obstacle::NoWaiter
                 && !self.search.has_found_no_waiter()
             {
@@ -255,7 +255,8 @@ impl Outgoing {
             }
             self.gives_up_at = cx.now + RESPONSE;
         }
-        let is_taken = matches!(&self.stage, Stage::Handshaking(it) if it.handshake().is_taken());
+        let is_taken =
+            matches!(&self.stage, AttemptStage::Handshaking(it) if it.handshake().is_taken());
         cx.timers.set(self.id, self.params.deadline);
         if is_client && !is_taken {
             cx.timers.set(self.id, self.gives_up_at);
@@ -263,7 +264,7 @@ impl Outgoing {
         Ok(())
     }
 
-    fn bind(&mut self, cx: &mut Context) -> Result<()> {
+    fn bind(&mut self, cx: &mut ConnectContext) -> Result<()> {
         let is_symmetric = self.is_symmetric();
         for (place, binding) in self.bindings.iter_mut().enumerate() {
             match binding.bind(cx, self.id)? {
@@ -290,7 +291,7 @@ impl Outgoing {
         Ok(())
     }
 
-    fn search(&mut self, cx: &mut Context, connectors: &mut Connectors) -> Result<()> {
+    fn search(&mut self, cx: &mut ConnectContext, connectors: &mut Connectors) -> Result<()> {
         self.bind(cx)?;
         let visibility = self.visibility(cx);
         if visibility != Visibility::Hidden
@@ -317,7 +318,7 @@ impl Outgoing {
 
     fn begin_local(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &mut Connectors,
         socket: HandshakeSocket,
     ) {
@@ -326,10 +327,10 @@ impl Outgoing {
         let handshake = self.identity.local_handshake(cx, &self.params, self.search.holds(cx.now));
         self.note_socket(cx.now);
         self.stage =
-            Stage::Handshaking(Box::new(Exchange::new(self.id, socket, handshake, cx.now)));
+            AttemptStage::Handshaking(Box::new(Exchange::new(self.id, socket, handshake, cx.now)));
     }
 
-    fn on_greeting(&mut self, cx: &mut Context, greeted: Greeted) -> Result<Step> {
+    fn on_greeting(&mut self, cx: &mut ConnectContext, greeted: Greeted) -> Result<ExchangeStep> {
         let (Greeted { socket, packet }, holds) = (greeted, self.search.holds(cx.now));
         debug!("greeted at the port");
         let subjects = self.search.subjects_at_port(cx);
@@ -338,7 +339,7 @@ impl Outgoing {
         let mut exchange = Exchange::new(self.id, socket, handshake, cx.now);
         let step = exchange.on_packet(cx, &packet);
         self.note_socket(cx.now);
-        self.stage = Stage::Handshaking(Box::new(exchange));
+        self.stage = AttemptStage::Handshaking(Box::new(exchange));
         Ok(step)
     }
 
@@ -351,17 +352,17 @@ impl Outgoing {
 
     fn on_step(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &mut Connectors,
-        step: Step,
+        step: ExchangeStep,
     ) -> Result<Option<Connection>> {
-        let Stage::Handshaking(exchange) = &self.stage else { return Ok(None) };
+        let AttemptStage::Handshaking(exchange) = &self.stage else { return Ok(None) };
         let (family, is_taken) = (exchange.family(), exchange.handshake().is_taken());
         match step {
-            Step::Pending => {}
-            Step::Queued => self.gives_up_at = cx.now + OVERLOAD_SLACK,
-            Step::Request(packet) => self.request(cx, connectors, &packet, family)?,
-            Step::Accepted(acceptance) => match self.confirm(*acceptance) {
+            ExchangeStep::Pending => {}
+            ExchangeStep::Queued => self.gives_up_at = cx.now + OVERLOAD_SLACK,
+            ExchangeStep::Request(packet) => self.request(cx, connectors, &packet, family)?,
+            ExchangeStep::Accepted(acceptance) => match self.confirm(*acceptance) {
                 Some(connection) => {
                     if family == Family::Tcp {
                         self.search.on_connected(cx, connectors);
@@ -370,7 +371,7 @@ impl Outgoing {
                 }
                 None => self.on_end(cx, connectors, End::HungUp, family, is_taken)?,
             },
-            Step::Ended(end) => self.on_end(cx, connectors, end, family, is_taken)?,
+            ExchangeStep::Ended(end) => self.on_end(cx, connectors, end, family, is_taken)?,
         }
         Ok(None)
     }
@@ -378,7 +379,7 @@ impl Outgoing {
     /// Sends the request, unless it turns out that a local socket can take the place of this one.
     fn request(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &mut Connectors,
         packet: &Packet,
         family: Family,
@@ -386,7 +387,7 @@ impl Outgoing {
         let is_fallback = family == Family::Tcp && self.search.prefers_local();
         if is_fallback && let Some(socket) = self.search.try_name_now(cx)? {
             self.begin_local(cx, connectors, socket);
-        } else if let Stage::Handshaking(exchange) = &mut self.stage {
+        } else if let AttemptStage::Handshaking(exchange) = &mut self.stage {
             debug!("request sent");
             // A failure shows at the next read.
             exchange.send(packet);
@@ -399,7 +400,8 @@ impl Outgoing {
     }
 
     fn confirm(&mut self, acceptance: Acceptance) -> Option<Connection> {
-        let Stage::Handshaking(exchange) = std::mem::replace(&mut self.stage, Stage::Searching)
+        let AttemptStage::Handshaking(exchange) =
+            std::mem::replace(&mut self.stage, AttemptStage::Searching)
         else {
             return None;
         };
@@ -408,14 +410,14 @@ impl Outgoing {
 
     fn on_end(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &mut Connectors,
         end: End,
         family: Family,
         is_taken: bool,
     ) -> Result<()> {
         debug!(?end, "the exchange has ended");
-        self.stage = Stage::Searching;
+        self.stage = AttemptStage::Searching;
         // What a fallback meets at the port may have nothing to do with the waiter that is wanted.
         let is_fallback = family == Family::Tcp && self.search.prefers_local() && !is_taken;
         let (obstacle, pause) = match end {

@@ -13,8 +13,8 @@ use tracing::debug;
 
 use super::obstacle::Obstacle;
 use super::redial::{Demand, FailureKind, Redial};
-use crate::connect::context::Context;
-use crate::connect::descriptors::{NotOpened, Purpose};
+use crate::connect::context::ConnectContext;
+use crate::connect::fd_budget::{NotOpened, Purpose};
 use crate::connect::handshake::message::Packet;
 use crate::connect::id::{Id, new_id};
 use crate::connect::socket::{Family, HandshakeSocket};
@@ -107,7 +107,7 @@ impl Connector {
         }
     }
 
-    pub(super) fn enqueue(&mut self, cx: &mut Context, attempt: Id, is_fallback: bool) {
+    pub(super) fn enqueue(&mut self, cx: &mut ConnectContext, attempt: Id, is_fallback: bool) {
         self.parked.attempts.remove(&attempt);
         self.is_fallback = is_fallback && (self.is_fallback || self.queue.is_empty());
         self.queue.insert(attempt);
@@ -117,7 +117,7 @@ impl Connector {
     /// `first` is how soon to ask again, unless others are parked already.
     pub(super) fn park(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         attempt: Id,
         first: Duration,
         is_fallback: bool,
@@ -129,7 +129,7 @@ impl Connector {
     }
 
     /// The attempt needs nothing from here any more.
-    pub(super) fn leave(&mut self, cx: &mut Context, attempt: Id) {
+    pub(super) fn leave(&mut self, cx: &mut ConnectContext, attempt: Id) {
         let before = self.window.len();
         self.window.retain(|&(id, _)| id != attempt);
         let was_parked = self.parked.attempts.remove(&attempt);
@@ -148,7 +148,7 @@ impl Connector {
     }
 
     /// The host has connected to us, so the parked requests can expect the same.
-    pub(super) fn on_incoming(&mut self, cx: &Context) {
+    pub(super) fn on_incoming(&mut self, cx: &ConnectContext) {
         if let Some((at, interval)) = &mut self.parked.recheck {
             *at = cx.now + *interval;
             self.parked.last_incoming = Some(cx.now);
@@ -156,7 +156,7 @@ impl Connector {
     }
 
     /// If a parked request had to ask again to get through, others will have to as well.
-    pub(super) fn on_connected(&mut self, cx: &mut Context, was_parked: bool) {
+    pub(super) fn on_connected(&mut self, cx: &mut ConnectContext, was_parked: bool) {
         self.has_connected = true;
         let is_one_way = self.parked.last_incoming.is_none_or(|at| cx.now >= at + SLOW_RETRY);
         if was_parked && is_one_way && !self.parked.attempts.is_empty() {
@@ -183,7 +183,12 @@ impl Connector {
     }
 
     /// What holds up the queue, if this knows better than an attempt's last answer.
-    pub(super) fn obstacle(&self, cx: &Context, attempt: Id, since: Instant) -> Option<Obstacle> {
+    pub(super) fn obstacle(
+        &self,
+        cx: &ConnectContext,
+        attempt: Id,
+        since: Instant,
+    ) -> Option<Obstacle> {
         if !self.queue.contains(&attempt) {
             return None;
         }
@@ -199,8 +204,8 @@ impl Connector {
                 Some(Obstacle::NoAnswer)
             };
         }
-        if cx.descriptors.is_waiting(self.id) {
-            Some(Obstacle::NoDescriptors)
+        if cx.fds.is_waiting(self.id) {
+            Some(Obstacle::NoFds)
         } else if self.redial.last_greeting().is_some_and(|at| at > since) {
             Some(Obstacle::Queued)
         } else {
@@ -208,7 +213,7 @@ impl Connector {
         }
     }
 
-    pub(crate) fn advance(&mut self, cx: &mut Context) -> Vec<(Id, PortEvent)> {
+    pub(crate) fn advance(&mut self, cx: &mut ConnectContext) -> Vec<(Id, PortEvent)> {
         let mut events = Vec::new();
         self.recheck(cx);
         self.read_greetings(cx, &mut events);
@@ -222,10 +227,10 @@ impl Connector {
         events
     }
 
-    fn rest(&mut self, cx: &mut Context) {
+    fn rest(&mut self, cx: &mut ConnectContext) {
         self.close(0..self.ungreeted.len());
         self.redial.on_idle();
-        cx.descriptors.forget(self.id);
+        cx.fds.forget(self.id);
     }
 
     /// Closes ungreeted connections by a reset, which leaves no socket in TIME_WAIT.
@@ -235,7 +240,7 @@ impl Connector {
         }
     }
 
-    fn recheck(&mut self, cx: &mut Context) {
+    fn recheck(&mut self, cx: &mut ConnectContext) {
         if let Some((_, interval)) = self.parked.recheck.filter(|&(at, _)| cx.now >= at) {
             let interval = (2 * interval).min(SLOW_RETRY);
             let count = self.parked.attempts.len().div_ceil(RECHECK_SHARE);
@@ -247,7 +252,7 @@ impl Connector {
         cx.timers.set(self.id, self.parked.recheck.map(|(at, _)| at));
     }
 
-    fn read_greetings(&mut self, cx: &mut Context, events: &mut Vec<(Id, PortEvent)>) {
+    fn read_greetings(&mut self, cx: &mut ConnectContext, events: &mut Vec<(Id, PortEvent)>) {
         let has_input = with_input(self.ungreeted.iter().map(|(socket, _)| socket.raw()));
         let mut failure = None;
         for ((mut socket, dialled), has_input) in
@@ -274,7 +279,7 @@ impl Connector {
         }
     }
 
-    fn open_sockets(&mut self, cx: &mut Context, events: &mut Vec<(Id, PortEvent)>) {
+    fn open_sockets(&mut self, cx: &mut ConnectContext, events: &mut Vec<(Id, PortEvent)>) {
         let wanted = self.queue.len().min(WINDOW.saturating_sub(self.window.len()));
         if wanted == 0 {
             return;
@@ -316,7 +321,7 @@ impl Connector {
     /// Tells every attempt in the queue, unless the failure is our own lack of resources.
     fn fail(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         error: &io::Error,
         dialled: Instant,
         events: &mut Vec<(Id, PortEvent)>,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use tracing::debug;
 
 use super::obstacle::Obstacle;
-use crate::connect::context::Context;
+use crate::connect::context::ConnectContext;
 use crate::connect::handshake::message::{Foreign, Packet, Refusal};
 use crate::connect::handshake::{ClientEvent, ClientHandshake, Terms};
 use crate::connect::id::Id;
@@ -40,7 +40,7 @@ struct Trial {
 }
 
 /// What the attempt is to do after a step of its exchange.
-pub(super) enum Step {
+pub(super) enum ExchangeStep {
     Pending,
     /// The waiter is known to exist, and the request is ready. Reply with `send`.
     Request(Box<Packet>),
@@ -101,29 +101,31 @@ impl Exchange {
     }
 
     /// Gives the transport its turn, and then reads the socket.
-    pub(super) fn advance(&mut self, cx: &mut Context) -> Step {
-        if let ended @ Step::Ended(_) = self.negotiate(cx, None) {
+    pub(super) fn advance(&mut self, cx: &mut ConnectContext) -> ExchangeStep {
+        if let ended @ ExchangeStep::Ended(_) = self.negotiate(cx, None) {
             return ended;
         }
         match self.socket.read() {
-            Ok(None) => Step::Pending,
+            Ok(None) => ExchangeStep::Pending,
             Ok(Some(packet)) => self.on_packet(cx, &packet),
-            Err(_) => Step::Ended(End::HungUp),
+            Err(_) => ExchangeStep::Ended(End::HungUp),
         }
     }
 
-    pub(super) fn on_packet(&mut self, cx: &mut Context, packet: &Packet) -> Step {
+    pub(super) fn on_packet(&mut self, cx: &mut ConnectContext, packet: &Packet) -> ExchangeStep {
         self.last_heard = cx.now;
         match self.handshake.receive(packet) {
-            ClientEvent::Send(request) if self.handshake.has_requested() => Step::Request(request),
+            ClientEvent::Send(request) if self.handshake.has_requested() => {
+                ExchangeStep::Request(request)
+            }
             ClientEvent::Send(preamble) => self.send(&preamble),
             ClientEvent::Queued => {
                 self.is_queued = true;
-                Step::Queued
+                ExchangeStep::Queued
             }
             ClientEvent::Taken => {
                 debug!("a waiter has the request");
-                Step::Pending
+                ExchangeStep::Pending
             }
             ClientEvent::Offered(transport, offer) => {
                 debug!(%transport, "offered");
@@ -133,21 +135,23 @@ impl Exchange {
                 }
             }
             ClientEvent::Accepted(terms) => self.on_accept(cx, terms),
-            ClientEvent::Refused(Refusal::UseNetwork, _) => Step::Ended(End::UseNetwork),
-            ClientEvent::Refused(refusal, theirs) => Step::Ended(End::Refused(refusal, theirs)),
-            ClientEvent::Foreign(foreign) => Step::Ended(End::Foreign(foreign)),
+            ClientEvent::Refused(Refusal::UseNetwork, _) => ExchangeStep::Ended(End::UseNetwork),
+            ClientEvent::Refused(refusal, theirs) => {
+                ExchangeStep::Ended(End::Refused(refusal, theirs))
+            }
+            ClientEvent::Foreign(foreign) => ExchangeStep::Ended(End::Foreign(foreign)),
         }
     }
 
-    pub(super) fn send(&mut self, packet: &Packet) -> Step {
+    pub(super) fn send(&mut self, packet: &Packet) -> ExchangeStep {
         match self.socket.write(packet) {
-            Ok(()) => Step::Pending,
-            Err(_) => Step::Ended(End::HungUp),
+            Ok(()) => ExchangeStep::Pending,
+            Err(_) => ExchangeStep::Ended(End::HungUp),
         }
     }
 
     /// Makes this the transport on trial, unless it is already.
-    fn turn_to(&mut self, cx: &mut Context, transport: Transport) -> io::Result<()> {
+    fn turn_to(&mut self, cx: &mut ConnectContext, transport: Transport) -> io::Result<()> {
         let kind = TransportKind::of(transport).map_err(io::Error::other)?;
         if let Some(mut earlier) = self.trial.take_if(|trial| trial.kind.transport != transport) {
             if earlier.has_agreed {
@@ -171,8 +175,8 @@ impl Exchange {
     }
 
     /// Gives the negotiation a step, and sends its answer if one is due.
-    fn negotiate(&mut self, cx: &mut Context, offer: Option<&[u8]>) -> Step {
-        let Some(trial) = &mut self.trial else { return Step::Pending };
+    fn negotiate(&mut self, cx: &mut ConnectContext, offer: Option<&[u8]>) -> ExchangeStep {
+        let Some(trial) = &mut self.trial else { return ExchangeStep::Pending };
         match trial.negotiation.step(offer, cx.now) {
             Next::Send(answer) if self.handshake.owes_answer() => {
                 trial.has_agreed = true;
@@ -188,29 +192,29 @@ impl Exchange {
             }
             Next::Wait(until) => {
                 cx.timers.set(self.id, until);
-                Step::Pending
+                ExchangeStep::Pending
             }
             // It is the acceptor's turn.
-            Next::Send(_) | Next::Failed(_) | Next::Ready(_) => Step::Pending,
+            Next::Send(_) | Next::Failed(_) | Next::Ready(_) => ExchangeStep::Pending,
         }
     }
 
-    fn decline(&mut self, transport: Transport, why: &str) -> Step {
+    fn decline(&mut self, transport: Transport, why: &str) -> ExchangeStep {
         warn_once!("{transport} cannot be used, as {why}");
         let answer = self.handshake.answer(&[]);
         self.send(&answer)
     }
 
-    fn on_accept(&mut self, cx: &mut Context, terms: Terms) -> Step {
+    fn on_accept(&mut self, cx: &mut ConnectContext, terms: Terms) -> ExchangeStep {
         if let Err(error) = self.turn_to(cx, terms.transport) {
-            return Step::Ended(setup_failure(cx, terms.transport, &error));
+            return ExchangeStep::Ended(setup_failure(cx, terms.transport, &error));
         }
         if let Some(Trial { mut negotiation, .. }) = self.trial.take()
             && let Next::Ready(_) = negotiation.step(None, cx.now)
         {
-            return Step::Accepted(Box::new(Acceptance { terms, negotiation }));
+            return ExchangeStep::Accepted(Box::new(Acceptance { terms, negotiation }));
         }
-        Step::Ended(End::HungUp)
+        ExchangeStep::Ended(End::HungUp)
     }
 
     /// `None` if we were so slow that the other end has stopped waiting for us.
@@ -238,9 +242,9 @@ impl Exchange {
 }
 
 /// What follows when we cannot set up the transport that the acceptor has accepted on.
-fn setup_failure(cx: &Context, transport: Transport, error: &io::Error) -> End {
+fn setup_failure(cx: &ConnectContext, transport: Transport, error: &io::Error) -> End {
     let Ok(kind) = TransportKind::of(transport) else { return End::Foreign(Foreign::Junk) };
-    if is_out_of_descriptors(error) && cx.descriptors.may_recover(cx.now) {
+    if is_out_of_descriptors(error) && cx.fds.may_recover(cx.now) {
         End::HungUp
     } else if kind.medium == Medium::Host && cx.transports.gives_way_to_network(kind, error) {
         End::UseNetwork

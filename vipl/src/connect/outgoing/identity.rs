@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::connect::context::Context;
+use crate::connect::context::ConnectContext;
 use crate::connect::handshake::ClientHandshake;
 use crate::connect::handshake::message::{
     Attributes, HostAddress, Origin, Preamble, Request, Subject,
@@ -44,7 +44,7 @@ impl Identity {
 
     fn request(
         &self,
-        cx: &Context,
+        cx: &ConnectContext,
         params: &ConnectParams,
         transports: Transports,
         holds: Holds,
@@ -64,7 +64,7 @@ impl Identity {
 
     pub(super) fn local_handshake(
         &self,
-        cx: &Context,
+        cx: &ConnectContext,
         params: &ConnectParams,
         holds: Holds,
     ) -> ClientHandshake {
@@ -73,7 +73,7 @@ impl Identity {
 
     pub(super) fn remote_handshake(
         &self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         socket: &Socket,
         params: &ConnectParams,
         holds: Holds,

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io;
 
-use crate::connect::context::Context;
+use crate::connect::context::ConnectContext;
 use crate::connect::handshake::message::{Foreign, ONLY_UNENCRYPTED, Refusal, VERSION};
 use crate::connect::request::{ConnectParams, Mode};
 use crate::via::attributes::ViAttributes;
@@ -13,7 +13,7 @@ use crate::via::error::{Error, ErrorKind};
 pub(super) enum Obstacle {
     /// Earlier requests of this process go first.
     Queued,
-    NoDescriptors,
+    NoFds,
     ReadingKey,
     /// The time ran out before the other end said whether there is a waiter.
     Unfinished,
@@ -46,7 +46,7 @@ impl Obstacle {
     pub(super) fn note(self) -> &'static str {
         match self {
             Self::Queued => "earlier requests go first",
-            Self::NoDescriptors => "this process is out of file descriptors",
+            Self::NoFds => "this process is out of file descriptors",
             Self::ReadingKey => "the key file is being read",
             Self::Unfinished => "the handshake is under way",
             Self::NoAnswer => "the host does not answer",
@@ -62,7 +62,7 @@ impl Obstacle {
     }
 
     /// The error of an attempt that ends here.
-    pub(super) fn error(self, cx: &Context, params: &ConnectParams) -> Error {
+    pub(super) fn error(self, cx: &ConnectContext, params: &ConnectParams) -> Error {
         // Programs retry a client request after `VIP_NO_MATCH`. A peer request has used its timeout.
         let absent = match params.mode {
             Mode::Client => ErrorKind::NoMatch,
@@ -74,9 +74,7 @@ impl Obstacle {
                 ErrorKind::Timeout,
                 "earlier requests took all the time; allow more",
             ),
-            Self::NoDescriptors => {
-                Error::system("connect", &io::Error::from_raw_os_error(libc::EMFILE))
-            }
+            Self::NoFds => Error::system("connect", &io::Error::from_raw_os_error(libc::EMFILE)),
             Self::ReadingKey => host_failure(
                 params,
                 ErrorKind::Timeout,
@@ -137,7 +135,7 @@ impl Obstacle {
 }
 
 /// For a request that may have missed its peer only because a launcher started the two apart.
-fn job_note(cx: &Context) -> String {
+fn job_note(cx: &ConnectContext) -> String {
     match &cx.config.launcher {
         Some(job) if cx.config.settings.job.is_empty() => {
             format!("; this process of {job} meets another job only if both set one VIPL_JOB")
@@ -198,7 +196,7 @@ pub(super) fn foreign(params: &ConnectParams, foreign: Foreign) -> Error {
 
 /// For a refusal that ends the attempt. `theirs` are the attributes that came with it.
 pub(super) fn refusal(
-    cx: &Context,
+    cx: &ConnectContext,
     params: &ConnectParams,
     refusal: Refusal,
     theirs: Option<ViAttributes>,

@@ -3,8 +3,8 @@
 use std::io;
 use std::time::Instant;
 
-use crate::connect::context::Context;
-use crate::connect::descriptors::{NotOpened, Permit, Purpose};
+use crate::connect::context::ConnectContext;
+use crate::connect::fd_budget::{NotOpened, Permit, Purpose};
 use crate::connect::id::Id;
 use crate::connect::rendezvous::acceptor::Acceptor;
 use crate::connect::tuning::{QUICK_RETRY, SLOW_RETRY};
@@ -13,10 +13,10 @@ use crate::via::error::{Error, Result};
 
 pub(super) struct OwnBinding {
     name: String,
-    state: State,
+    claim: Claim,
 }
 
-enum State {
+enum Claim {
     Untried,
     /// Another request has had the name since then.
     Taken {
@@ -38,7 +38,7 @@ pub(super) enum Change {
 
 impl OwnBinding {
     pub(super) fn new(name: String) -> Self {
-        Self { name, state: State::Untried }
+        Self { name, claim: Claim::Untried }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -46,28 +46,28 @@ impl OwnBinding {
     }
 
     pub(super) fn is_bound(&self) -> bool {
-        matches!(self.state, State::Bound { .. })
+        matches!(self.claim, Claim::Bound { .. })
     }
 
     /// If it cannot be bound now, `attempt` is advanced when it is worth another try.
-    pub(super) fn bind(&mut self, cx: &mut Context, attempt: Id) -> Result<Change> {
-        let since = match self.state {
-            State::Bound { .. } => return Ok(Change::None),
-            State::Untried => cx.now,
-            State::Taken { since } => since,
+    pub(super) fn bind(&mut self, cx: &mut ConnectContext, attempt: Id) -> Result<Change> {
+        let since = match self.claim {
+            Claim::Bound { .. } => return Ok(Change::None),
+            Claim::Untried => cx.now,
+            Claim::Taken { since } => since,
         };
         let failed = |error| Error::system("wait for a connection", &error);
         match cx.open(Purpose::RequestBinding, attempt, || Socket::listen_local(&self.name)) {
             Ok((socket, _permit)) => {
                 let acceptor = Acceptor::new(cx, socket, attempt).map_err(failed)?;
-                self.state = State::Bound { acceptor, _permit };
+                self.claim = Claim::Bound { acceptor, _permit };
                 cx.bound.insert(self.name.clone(), attempt);
                 tracing::debug!(name = self.name, "bound");
                 Ok(Change::Bound)
             }
             Err(NotOpened::Wait) => Ok(Change::None),
             Err(NotOpened::Failed(error)) if error.kind() == io::ErrorKind::AddrInUse => {
-                self.state = State::Taken { since };
+                self.claim = Claim::Taken { since };
                 cx.timers.set(attempt, cx.now + (cx.now - since).clamp(QUICK_RETRY, SLOW_RETRY));
                 Ok(if cx.bound.contains_key(&self.name) { Change::None } else { Change::Conflict })
             }
@@ -77,16 +77,16 @@ impl OwnBinding {
 
     pub(super) fn accept(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         into: &mut Vec<(Socket, Permit)>,
     ) -> Result<()> {
-        if let State::Bound { acceptor, .. } = &mut self.state {
+        if let Claim::Bound { acceptor, .. } = &mut self.claim {
             acceptor.accept_local(cx, into)?;
         }
         Ok(())
     }
 
-    pub(super) fn release(self, cx: &mut Context) {
+    pub(super) fn release(self, cx: &mut ConnectContext) {
         if self.is_bound() {
             cx.bound.remove(&self.name);
         }

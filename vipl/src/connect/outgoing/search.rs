@@ -10,8 +10,8 @@ use super::connector::{Connectors, PortFailure};
 use super::identity::Holds;
 use super::obstacle::{self, Obstacle, host_failure};
 use super::redial::FailureKind;
-use crate::connect::context::Context;
-use crate::connect::descriptors::{NotOpened, Purpose};
+use crate::connect::context::ConnectContext;
+use crate::connect::fd_budget::{NotOpened, Purpose};
 use crate::connect::handshake::message::Subject;
 use crate::connect::id::Id;
 use crate::connect::key::IfMissing;
@@ -75,7 +75,7 @@ pub(super) enum Visibility {
 
 impl Search {
     pub(super) fn new(
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &Connectors,
         id: Id,
         params: &ConnectParams,
@@ -131,7 +131,7 @@ impl Search {
     }
 
     /// If our own port is not open, the first subject may find a waiter of the user who holds it.
-    pub(super) fn subjects_at_port(&self, cx: &Context) -> &[Subject] {
+    pub(super) fn subjects_at_port(&self, cx: &ConnectContext) -> &[Subject] {
         &self.subjects[usize::from(self.skips_own_name && cx.port_is_open)..]
     }
 
@@ -183,10 +183,10 @@ impl Search {
         }
     }
 
-    pub(super) fn obstacle(&self, cx: &Context, connectors: &Connectors) -> Obstacle {
+    pub(super) fn obstacle(&self, cx: &ConnectContext, connectors: &Connectors) -> Obstacle {
         let (since, obstacle) = self.last_miss;
         match self.route {
-            Route::Local { .. } if cx.descriptors.is_waiting(self.id) => Obstacle::NoDescriptors,
+            Route::Local { .. } if cx.fds.is_waiting(self.id) => Obstacle::NoFds,
             Route::Local { .. } => obstacle,
             Route::Port if cx.key.is_awaited_by(self.id) => Obstacle::ReadingKey,
             Route::Port => {
@@ -199,7 +199,7 @@ impl Search {
     /// Tries the waiter's name, if that is due.
     pub(super) fn try_name(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         visibility: Visibility,
     ) -> Result<Option<HandshakeSocket>> {
         let (is_client, backoff) = (self.is_client(), self.backoff());
@@ -237,7 +237,10 @@ impl Search {
 
     /// The port has shown that there is a waiter. It may be one of our own user's, which has just
     /// come.
-    pub(super) fn try_name_now(&mut self, cx: &mut Context) -> Result<Option<HandshakeSocket>> {
+    pub(super) fn try_name_now(
+        &mut self,
+        cx: &mut ConnectContext,
+    ) -> Result<Option<HandshakeSocket>> {
         let names = &self.local_names[usize::from(self.skips_own_name)..];
         match connect_to_any(cx, self.id, names)? {
             Tried::Connected(socket) => Ok(Some(socket)),
@@ -248,7 +251,7 @@ impl Search {
     /// Queues for a connection to the port, if that is due.
     pub(super) fn try_port(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &mut Connectors,
         params: &ConnectParams,
         visibility: Visibility,
@@ -278,7 +281,7 @@ impl Search {
         Ok(())
     }
 
-    fn check_port(&self, cx: &mut Context, params: &ConnectParams) -> Result<()> {
+    fn check_port(&self, cx: &mut ConnectContext, params: &ConnectParams) -> Result<()> {
         cx.transports.network(Role::Requester, cx.now)?;
         let why = match self.port {
             port if port.ip().is_unspecified() || port.port() == 0 => {
@@ -328,7 +331,7 @@ impl Search {
     /// next.
     pub(super) fn on_miss(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &mut Connectors,
         family: Family,
         obstacle: Obstacle,
@@ -362,7 +365,7 @@ impl Search {
 
     fn plan_fallback(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &mut Connectors,
         visibility: Visibility,
     ) {
@@ -377,7 +380,12 @@ impl Search {
         }
     }
 
-    fn park(&mut self, cx: &mut Context, connectors: &mut Connectors, visibility: Visibility) {
+    fn park(
+        &mut self,
+        cx: &mut ConnectContext,
+        connectors: &mut Connectors,
+        visibility: Visibility,
+    ) {
         let peer_will_connect = visibility == Visibility::ToAll
             && (matches!(self.mode, Mode::Peer) || self.prefers_local());
         let first = if peer_will_connect { RESPONSE } else { QUICK_RETRY };
@@ -388,7 +396,7 @@ impl Search {
 
     pub(super) fn on_port_failure(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         connectors: &mut Connectors,
         params: &ConnectParams,
         PortFailure { code, kind, lasted }: PortFailure,
@@ -430,7 +438,7 @@ impl Search {
     }
 
     /// From now on, only the port is tried.
-    pub(super) fn use_network(&mut self, cx: &mut Context, connectors: &mut Connectors) {
+    pub(super) fn use_network(&mut self, cx: &mut ConnectContext, connectors: &mut Connectors) {
         self.leave_connector(cx, connectors);
         self.route = Route::Port;
         self.port_try = PortTry::At(cx.now);
@@ -447,7 +455,7 @@ impl Search {
     }
 
     /// The peer's request has taken the place of ours.
-    pub(super) fn on_incoming(&mut self, cx: &mut Context, connectors: &mut Connectors) {
+    pub(super) fn on_incoming(&mut self, cx: &mut ConnectContext, connectors: &mut Connectors) {
         self.leave_connector(cx, connectors);
         if self.port_try != PortTry::Never {
             connectors.to(self.port).on_incoming(cx);
@@ -456,11 +464,11 @@ impl Search {
         self.on_bound(cx.now);
     }
 
-    pub(super) fn on_connected(&self, cx: &mut Context, connectors: &mut Connectors) {
+    pub(super) fn on_connected(&self, cx: &mut ConnectContext, connectors: &mut Connectors) {
         connectors.to(self.port).on_connected(cx, self.was_parked);
     }
 
-    pub(super) fn leave_connector(&self, cx: &mut Context, connectors: &mut Connectors) {
+    pub(super) fn leave_connector(&self, cx: &mut ConnectContext, connectors: &mut Connectors) {
         if connectors.find(self.port).is_some() {
             connectors.to(self.port).leave(cx, self.id);
         }
@@ -476,7 +484,7 @@ enum Tried {
 }
 
 /// Tries the names in order, up to the first that is bound.
-fn connect_to_any(cx: &mut Context, id: Id, names: &[String]) -> Result<Tried> {
+fn connect_to_any(cx: &mut ConnectContext, id: Id, names: &[String]) -> Result<Tried> {
     for name in names {
         match connect_to_name(cx, id, name)? {
             Tried::Absent => {}
@@ -486,7 +494,7 @@ fn connect_to_any(cx: &mut Context, id: Id, names: &[String]) -> Result<Tried> {
     Ok(Tried::Absent)
 }
 
-fn connect_to_name(cx: &mut Context, id: Id, name: &str) -> Result<Tried> {
+fn connect_to_name(cx: &mut ConnectContext, id: Id, name: &str) -> Result<Tried> {
     let failed = |error| Error::system("connect", &error);
     Ok(match cx.open(Purpose::Connect, id, || Socket::connect_local(name)) {
         Ok((socket, permit)) if socket.is_own_user() => {

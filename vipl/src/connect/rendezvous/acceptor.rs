@@ -2,8 +2,8 @@
 
 use std::io;
 
-use crate::connect::context::Context;
-use crate::connect::descriptors::{NotOpened, Permit, Purpose};
+use crate::connect::context::ConnectContext;
+use crate::connect::fd_budget::{NotOpened, Permit, Purpose};
 use crate::connect::id::Id;
 use crate::connect::tuning::{ACCEPTS_PER_TURN, RETRY};
 use crate::os::poller::{QUIET, READABLE, Watched};
@@ -19,13 +19,13 @@ pub(crate) struct Acceptor {
 pub(crate) enum Accepted {
     Connection(Socket, Permit),
     Nothing,
-    /// Other handshakes have the descriptors, and the owner is advanced when they are back.
+    /// Other handshakes have the fds, and the owner is advanced when they are back.
     Later,
     Exhausted(Error),
 }
 
 impl Acceptor {
-    pub(crate) fn new(cx: &Context, socket: Socket, owner: Id) -> io::Result<Self> {
+    pub(crate) fn new(cx: &ConnectContext, socket: Socket, owner: Id) -> io::Result<Self> {
         Ok(Self { socket: Watched::new(socket, &cx.poller, owner)?, owner, is_paused: false })
     }
 
@@ -43,8 +43,8 @@ impl Acceptor {
         self.is_paused = true;
     }
 
-    pub(crate) fn accept(&mut self, cx: &mut Context, purpose: Purpose) -> Accepted {
-        // The kernel looks for a free descriptor before it looks for a connection.
+    pub(crate) fn accept(&mut self, cx: &mut ConnectContext, purpose: Purpose) -> Accepted {
+        // The kernel looks for a free fd before it looks for a connection.
         if !self.has_connection() {
             return Accepted::Nothing;
         }
@@ -66,7 +66,7 @@ impl Acceptor {
     /// For a binding: passes on the connections that come from our own user.
     pub(crate) fn accept_local(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         into: &mut Vec<(Socket, Permit)>,
     ) -> Result<()> {
         for _ in 0..ACCEPTS_PER_TURN {

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use super::acceptor::Acceptor;
 use super::watch::BindingWatch;
 use crate::connect::backlog::Backlog;
-use crate::connect::context::Context;
-use crate::connect::descriptors::Permit;
+use crate::connect::context::ConnectContext;
+use crate::connect::fd_budget::Permit;
 use crate::connect::handshake::message::{Packet, kind};
 use crate::connect::id::Id;
 use crate::connect::names::address::Discriminator;
@@ -27,7 +27,7 @@ pub(crate) struct Binding {
     name: String,
     /// A launcher's job binds this name for clients of no job. Other jobs may do the same.
     is_for_visitors: bool,
-    state: State,
+    state: BindingState,
     backlogs: VecDeque<Arc<Backlog>>,
     /// Authenticated requests for which there is no waiter yet, oldest first.
     held: BTreeSet<Id>,
@@ -36,7 +36,7 @@ pub(crate) struct Binding {
     idle_since: Option<Instant>,
 }
 
-enum State {
+enum BindingState {
     Unbound {
         not_before: Instant,
     },
@@ -64,7 +64,7 @@ impl Binding {
             id,
             name,
             is_for_visitors,
-            state: State::Unbound { not_before: now },
+            state: BindingState::Unbound { not_before: now },
             backlogs: VecDeque::new(),
             held: BTreeSet::new(),
             last_served: None,
@@ -121,7 +121,7 @@ impl Binding {
                 "several processes wait on the discriminator {discriminator}, and each request goes to one of them; set VIPL_JOB to keep jobs apart, or VIPL_PORT to give each rank its own host address"
             );
         }
-        if let State::Bound { rivals, .. } = &mut self.state {
+        if let BindingState::Bound { rivals, .. } = &mut self.state {
             rival.pass_to(self.id);
             rival.release_permit();
             rivals.push(rival);
@@ -129,7 +129,7 @@ impl Binding {
     }
 
     /// Takes the name if it can, and gives the connections that have come.
-    pub(crate) fn accept(&mut self, cx: &mut Context) -> Vec<(Socket, Permit)> {
+    pub(crate) fn accept(&mut self, cx: &mut ConnectContext) -> Vec<(Socket, Permit)> {
         self.backlogs.retain(|backlog| backlog.has_room());
         if !self.backlogs.is_empty()
             && let Err(error) = self.contend(cx)
@@ -138,7 +138,7 @@ impl Binding {
             self.unbind(cx, cx.now + BINDING_LINGER);
         }
         let mut sockets = Vec::new();
-        if let State::Bound { acceptor, rivals } = &mut self.state {
+        if let BindingState::Bound { acceptor, rivals } = &mut self.state {
             rivals.retain_mut(|rival| rival.read().is_ok());
             if let Err(error) = acceptor.accept_local(cx, &mut sockets) {
                 self.report(&error);
@@ -148,15 +148,15 @@ impl Binding {
     }
 
     /// Takes the name, or a place in the queue for it.
-    fn contend(&mut self, cx: &mut Context) -> Result<()> {
+    fn contend(&mut self, cx: &mut ConnectContext) -> Result<()> {
         match &mut self.state {
-            State::Bound { .. } => return Ok(()),
-            State::Unbound { not_before } if cx.now < *not_before => {
+            BindingState::Bound { .. } => return Ok(()),
+            BindingState::Unbound { not_before } if cx.now < *not_before => {
                 cx.timers.set(self.id, *not_before);
                 return Ok(());
             }
-            State::Unbound { .. } => {}
-            State::Queued { holder, greets_by } => {
+            BindingState::Unbound { .. } => {}
+            BindingState::Queued { holder, greets_by } => {
                 if let Ok(greeting) = holder.read() {
                     let is_stopped = greeting.is_none() && greets_by.is_some_and(|at| cx.now >= at);
                     if greeting.is_some() || is_stopped {
@@ -172,12 +172,12 @@ impl Binding {
                 }
             }
         }
-        self.state = State::Unbound { not_before: cx.now };
+        self.state = BindingState::Unbound { not_before: cx.now };
         let failed = |error| Error::system("wait for a connection", &error);
         match Socket::listen_local(&self.name).and_then(|it| Acceptor::new(cx, it, self.id)) {
             Ok(acceptor) => {
                 tracing::debug!(name = self.name, discriminator = ?self.waited_on(), "bound");
-                self.state = State::Bound { acceptor, rivals: Vec::new() };
+                self.state = BindingState::Bound { acceptor, rivals: Vec::new() };
                 cx.bound.insert(self.name.clone(), self.id);
                 BindingWatch::notify(&self.name);
                 return Ok(());
@@ -194,7 +194,7 @@ impl Binding {
                 tracing::debug!(name = self.name, "queued behind another process");
                 let greets_by = Some(cx.now + OVERLOAD_SLACK);
                 cx.timers.set(self.id, greets_by);
-                self.state = State::Queued { holder, greets_by };
+                self.state = BindingState::Queued { holder, greets_by };
             }
             Err(error) if is_exhaustion(&error) => return Err(failed(error)),
             _ => cx.timers.set(self.id, cx.now + QUICK_RETRY),
@@ -202,17 +202,17 @@ impl Binding {
         Ok(())
     }
 
-    fn unbind(&mut self, cx: &mut Context, not_before: Instant) {
+    fn unbind(&mut self, cx: &mut ConnectContext, not_before: Instant) {
         cx.bound.remove(&self.name);
         cx.timers.set(self.id, not_before);
-        self.state = State::Unbound { not_before };
+        self.state = BindingState::Unbound { not_before };
     }
 
     /// Gives held requests to waiters. `offer` says whether the backlog took one.
     pub(crate) fn serve(
         &mut self,
-        cx: &mut Context,
-        mut offer: impl FnMut(&mut Context, Id, &Arc<Backlog>) -> bool,
+        cx: &mut ConnectContext,
+        mut offer: impl FnMut(&mut ConnectContext, Id, &Arc<Backlog>) -> bool,
     ) -> Served {
         let mut has_served = false;
         while let Some(&request) = self.held.first()
@@ -230,7 +230,8 @@ impl Binding {
             }
         }
         let mut turned_away = BTreeSet::new();
-        let has_rivals = matches!(&self.state, State::Bound { rivals, .. } if !rivals.is_empty());
+        let has_rivals =
+            matches!(&self.state, BindingState::Bound { rivals, .. } if !rivals.is_empty());
         if has_rivals && (has_served || self.backlogs.is_empty()) {
             self.unbind(cx, cx.now + QUICK_RETRY);
             turned_away = std::mem::take(&mut self.held);
@@ -243,7 +244,7 @@ impl Binding {
         cx.timers.set(self.id, until);
         Served {
             turned_away,
-            is_needed: matches!(self.state, State::Bound { .. }) && cx.now < until,
+            is_needed: matches!(self.state, BindingState::Bound { .. }) && cx.now < until,
         }
     }
 }

@@ -9,7 +9,7 @@ use super::acceptor::Accepted;
 use super::admission::Admission;
 use super::handoff::{Handoff, HandoffStep};
 use super::port::Port;
-use crate::connect::context::Context;
+use crate::connect::context::ConnectContext;
 use crate::connect::handshake::message::Packet;
 use crate::connect::id::{Id, new_id};
 use crate::connect::key::IfMissing;
@@ -63,7 +63,7 @@ impl Gateway {
     }
 
     /// Opens the port, unless it is open. That is pending while the key file is read.
-    pub(crate) fn open(&mut self, cx: &mut Context) -> Poll<Result<()>> {
+    pub(crate) fn open(&mut self, cx: &mut ConnectContext) -> Poll<Result<()>> {
         if self.port.is_some() {
             return Poll::Ready(Ok(()));
         }
@@ -99,7 +99,7 @@ impl Gateway {
         }
     }
 
-    fn open_port(&self, cx: &mut Context) -> Poll<Result<Port>> {
+    fn open_port(&self, cx: &mut ConnectContext) -> Poll<Result<Port>> {
         cx.transports.network(Role::Acceptor, cx.now)?;
         ready!(cx.key.poll(self.id, IfMissing::Make))?;
         Poll::Ready(Port::open(cx, self.id))
@@ -110,7 +110,7 @@ impl Gateway {
     }
 
     /// `None` if `id` is not the gateway's.
-    pub(crate) fn advance(&mut self, cx: &mut Context, id: Id) -> Option<Vec<GatewayEvent>> {
+    pub(crate) fn advance(&mut self, cx: &mut ConnectContext, id: Id) -> Option<Vec<GatewayEvent>> {
         let mut events = Vec::new();
         if let Some(handoff) = self.handoffs.remove(&id) {
             events.extend(self.advance_handoff(cx, id, handoff));
@@ -125,7 +125,7 @@ impl Gateway {
 
     fn advance_handoff(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         id: Id,
         handoff: Box<Handoff>,
     ) -> Option<GatewayEvent> {
@@ -149,7 +149,7 @@ impl Gateway {
         event
     }
 
-    fn accept(&mut self, cx: &mut Context, events: &mut Vec<GatewayEvent>) {
+    fn accept(&mut self, cx: &mut ConnectContext, events: &mut Vec<GatewayEvent>) {
         let Some(mut port) = self.port.take() else { return };
         self.awaits_room = false;
         for _ in 0..ACCEPTS_PER_TURN {
@@ -194,7 +194,7 @@ impl Gateway {
     }
 
     /// Says whether there was a client to evict.
-    fn evict(&mut self, cx: &mut Context, events: &mut Vec<GatewayEvent>) -> bool {
+    fn evict(&mut self, cx: &mut ConnectContext, events: &mut Vec<GatewayEvent>) -> bool {
         let Some(id) = self.admission.evictable(cx.now) else { return false };
         tracing::debug!(id, "an overdue client makes room");
         self.admission.remove(id);
@@ -208,7 +208,7 @@ impl Gateway {
     /// An incoming request has been challenged, and counts until it has answered.
     pub(crate) fn on_challenge(
         &mut self,
-        cx: &mut Context,
+        cx: &mut ConnectContext,
         id: Id,
         socket: &Socket,
     ) -> Vec<GatewayEvent> {
@@ -218,12 +218,12 @@ impl Gateway {
         events
     }
 
-    pub(crate) fn on_authenticated(&mut self, cx: &mut Context, id: Id) {
+    pub(crate) fn on_authenticated(&mut self, cx: &mut ConnectContext, id: Id) {
         self.admission.pass(id, cx.now);
         self.forget(cx, id);
     }
 
-    pub(crate) fn forget(&mut self, cx: &mut Context, id: Id) {
+    pub(crate) fn forget(&mut self, cx: &mut ConnectContext, id: Id) {
         self.admission.remove(id);
         if self.awaits_room {
             cx.wake(self.id);

@@ -9,8 +9,8 @@ use tracing::{Span, debug, debug_span, field};
 
 use super::name::binding_name;
 use super::watch::BindingWatch;
-use crate::connect::context::{Context, Provoked};
-use crate::connect::descriptors::{NotOpened, Permit, Purpose};
+use crate::connect::context::{ConnectContext, Provoked};
+use crate::connect::fd_budget::{NotOpened, Permit, Purpose};
 use crate::connect::handshake::message::{
     Foreign, Packet, Preamble, Refusal, Subject, VERSION, kind,
 };
@@ -24,11 +24,11 @@ pub(crate) struct Handoff {
     id: Id,
     client: HandshakeSocket,
     gives_up_at: Instant,
-    stage: Stage,
+    stage: HandoffStage,
     span: Span,
 }
 
-enum Stage {
+enum HandoffStage {
     AwaitingPreamble,
     Searching(Box<Wanted>, BindingWatch),
     /// An fd in flight counts against the whole user, so we pass one only to a process that has greeted.
@@ -58,7 +58,12 @@ pub(crate) enum HandoffStep {
 
 impl Handoff {
     /// Greets a new connection.
-    pub(crate) fn start(cx: &mut Context, id: Id, socket: Socket, permit: Permit) -> Option<Self> {
+    pub(crate) fn start(
+        cx: &mut ConnectContext,
+        id: Id,
+        socket: Socket,
+        permit: Permit,
+    ) -> Option<Self> {
         socket.tune_tcp().ok()?;
         let client = HandshakeSocket::new(socket, Family::Tcp, permit, &cx.poller, id).ok()?;
         client.write(&Packet::bare(kind::GREETING)).ok()?;
@@ -66,17 +71,17 @@ impl Handoff {
         let span = debug_span!("handoff", id, from = from());
         let gives_up_at = cx.now + AUTHENTICATION;
         cx.timers.set(id, gives_up_at);
-        Some(Self { id, client, gives_up_at, stage: Stage::AwaitingPreamble, span })
+        Some(Self { id, client, gives_up_at, stage: HandoffStage::AwaitingPreamble, span })
     }
 
-    pub(crate) fn advance(mut self: Box<Self>, cx: &mut Context) -> HandoffStep {
+    pub(crate) fn advance(mut self: Box<Self>, cx: &mut ConnectContext) -> HandoffStep {
         let _span = self.span.clone().entered();
         match (self.client.read(), &self.stage) {
             _ if cx.now >= self.gives_up_at => return HandoffStep::Dropped,
             (Ok(None), _) => {}
-            (Ok(Some(preamble)), Stage::AwaitingPreamble) => {
+            (Ok(Some(preamble)), HandoffStage::AwaitingPreamble) => {
                 let Some(wanted) = self.wanted(cx, preamble) else { return HandoffStep::Dropped };
-                self.stage = Stage::Searching(Box::new(wanted), BindingWatch::default());
+                self.stage = HandoffStage::Searching(Box::new(wanted), BindingWatch::default());
             }
             _ => return HandoffStep::Dropped,
         }
@@ -86,7 +91,7 @@ impl Handoff {
         })
     }
 
-    fn wanted(&self, cx: &mut Context, packet: Packet) -> Option<Wanted> {
+    fn wanted(&self, cx: &mut ConnectContext, packet: Packet) -> Option<Wanted> {
         let from = self.client.raw().peer_address()?;
         if let Err(Foreign::Version(version)) = packet.check() {
             let text = format!(
@@ -113,28 +118,30 @@ impl Handoff {
         Some(Wanted { preamble: packet, names, hold_until: cx.now + hold })
     }
 
-    fn pursue(mut self: Box<Self>, cx: &mut Context) -> io::Result<HandoffStep> {
+    fn pursue(mut self: Box<Self>, cx: &mut ConnectContext) -> io::Result<HandoffStep> {
         // The binding may go to a rival before it has taken the connection.
-        let search_again = |wanted| Stage::Searching(wanted, BindingWatch::default());
+        let search_again = |wanted| HandoffStage::Searching(wanted, BindingWatch::default());
         self.stage = match self.stage {
-            Stage::AwaitingPreamble => return Ok(HandoffStep::Pending(self)),
-            Stage::Searching(wanted, mut watch) => match wanted.search(cx, self.id, &mut watch)? {
-                Found::Ours(owner) => {
-                    let preamble = Box::new(wanted.preamble);
-                    return Ok(HandoffStep::Ours { owner, client: self.client, preamble });
+            HandoffStage::AwaitingPreamble => return Ok(HandoffStep::Pending(self)),
+            HandoffStage::Searching(wanted, mut watch) => {
+                match wanted.search(cx, self.id, &mut watch)? {
+                    Found::Ours(owner) => {
+                        let preamble = Box::new(wanted.preamble);
+                        return Ok(HandoffStep::Ours { owner, client: self.client, preamble });
+                    }
+                    Found::Elsewhere(binding) => HandoffStage::AwaitingGreeting(wanted, binding),
+                    Found::NotYet => HandoffStage::Searching(wanted, watch),
+                    Found::Nobody => {
+                        debug!(name = wanted.names[0], "no waiter");
+                        let _ = self.client.write(&Refusal::NoWaiter.packet());
+                        return Ok(HandoffStep::Dropped);
+                    }
                 }
-                Found::Elsewhere(binding) => Stage::AwaitingGreeting(wanted, binding),
-                Found::NotYet => Stage::Searching(wanted, watch),
-                Found::Nobody => {
-                    debug!(name = wanted.names[0], "no waiter");
-                    let _ = self.client.write(&Refusal::NoWaiter.packet());
-                    return Ok(HandoffStep::Dropped);
-                }
-            },
-            Stage::AwaitingGreeting(wanted, mut binding) => match binding.read() {
-                Ok(None) => Stage::AwaitingGreeting(wanted, binding),
+            }
+            HandoffStage::AwaitingGreeting(wanted, mut binding) => match binding.read() {
+                Ok(None) => HandoffStage::AwaitingGreeting(wanted, binding),
                 Ok(Some(_)) => {
-                    self.stage = Stage::Passing(wanted, binding);
+                    self.stage = HandoffStage::Passing(wanted, binding);
                     return self.pursue(cx);
                 }
                 Err(_) => {
@@ -142,7 +149,7 @@ impl Handoff {
                     search_again(wanted)
                 }
             },
-            Stage::Passing(wanted, binding) => {
+            HandoffStage::Passing(wanted, binding) => {
                 let written = binding.write_with(&wanted.preamble, self.client.raw());
                 match written {
                     Ok(()) => {
@@ -152,7 +159,7 @@ impl Handoff {
                     Err(error) => {
                         cx.timers.set(self.id, cx.now + QUICK_RETRY);
                         if is_congestion(&error) {
-                            Stage::Passing(wanted, binding)
+                            HandoffStage::Passing(wanted, binding)
                         } else {
                             search_again(wanted)
                         }
@@ -172,7 +179,12 @@ enum Found {
 }
 
 impl Wanted {
-    fn search(&self, cx: &mut Context, id: Id, watch: &mut BindingWatch) -> io::Result<Found> {
+    fn search(
+        &self,
+        cx: &mut ConnectContext,
+        id: Id,
+        watch: &mut BindingWatch,
+    ) -> io::Result<Found> {
         let found = self.look(cx, id)?;
         if !matches!(found, Found::Nobody) || cx.now >= self.hold_until {
             return Ok(found);
@@ -185,7 +197,7 @@ impl Wanted {
         })
     }
 
-    fn look(&self, cx: &mut Context, id: Id) -> io::Result<Found> {
+    fn look(&self, cx: &mut ConnectContext, id: Id) -> io::Result<Found> {
         for name in &self.names {
             if let Some(&owner) = cx.bound.get(name) {
                 return Ok(Found::Ours(owner));

@@ -10,8 +10,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::acceptor::{Accepted, Acceptor};
 use super::name::prefix;
-use crate::connect::context::Context;
-use crate::connect::descriptors::Purpose;
+use crate::connect::context::ConnectContext;
+use crate::connect::fd_budget::Purpose;
 use crate::connect::id::Id;
 use crate::os;
 use crate::os::socket::{Protocol, Socket};
@@ -31,7 +31,7 @@ fn notice_prefix(port: u16) -> String {
 }
 
 impl Port {
-    pub(crate) fn open(cx: &mut Context, id: Id) -> Result<Self> {
+    pub(crate) fn open(cx: &mut ConnectContext, id: Id) -> Result<Self> {
         let (own, is_named) = (cx.config.host, cx.config.is_named);
         let everywhere = |ip: IpAddr| listen(cx, SocketAddr::new(ip, own.port()), id);
         let opened = if is_named {
@@ -73,7 +73,7 @@ impl Port {
         Ok(port)
     }
 
-    fn join_single_addresses(&mut self, cx: &mut Context) {
+    fn join_single_addresses(&mut self, cx: &mut ConnectContext) {
         let port = cx.config.host.port();
         for ip in netlink::tcp_listeners(port) {
             if !ip.is_unspecified() && self.listeners.iter().all(|(known, _)| known.ip() != ip) {
@@ -86,7 +86,7 @@ impl Port {
     }
 
     /// Joins the addresses of processes that have started to listen since.
-    pub(crate) fn read_notices(&mut self, cx: &mut Context) {
+    pub(crate) fn read_notices(&mut self, cx: &mut ConnectContext) {
         let Some(notices) = &mut self.notices else { return };
         let mut callers = Vec::new();
         // Without an fd for it, the notice stays in the queue for a later try.
@@ -107,7 +107,7 @@ impl Port {
         }
     }
 
-    pub(crate) fn accept(&mut self, cx: &mut Context) -> Accepted {
+    pub(crate) fn accept(&mut self, cx: &mut ConnectContext) -> Accepted {
         for (_, acceptor) in &mut self.listeners {
             match acceptor.accept(cx, Purpose::PortAccept) {
                 Accepted::Nothing => {}
@@ -122,7 +122,7 @@ impl Port {
     }
 }
 
-fn listen(cx: &Context, address: SocketAddr, id: Id) -> io::Result<(SocketAddr, Acceptor)> {
+fn listen(cx: &ConnectContext, address: SocketAddr, id: Id) -> io::Result<(SocketAddr, Acceptor)> {
     let socket = Socket::listen_tcp(address, cx.protocol)?;
     // By default the kernel picks a listener by the client's port. Beside 60 stopped processes only a
     // few hundred of a host's ports would lead to us, and each connection keeps one. The spare places
@@ -134,7 +134,7 @@ fn listen(cx: &Context, address: SocketAddr, id: Id) -> io::Result<(SocketAddr, 
     Ok((address, Acceptor::new(cx, socket, id)?))
 }
 
-fn listen_for_notices(cx: &Context, id: Id) -> io::Result<Acceptor> {
+fn listen_for_notices(cx: &ConnectContext, id: Id) -> io::Result<Acceptor> {
     let unique = u64::from_ne_bytes(os::random()?);
     let name = format!("{}{unique:x}", notice_prefix(cx.config.host.port()));
     Acceptor::new(cx, Socket::listen_local(&name)?, id)

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use crate::connect::context::Context;
+use crate::connect::context::ConnectContext;
 use crate::connect::id::Id;
 use crate::connect::tuning::{POLL, RETRY};
 use crate::os::poller::Watched;
@@ -23,10 +23,10 @@ struct Sockets {
 impl BindingWatch {
     /// Has `id` advanced when `name` is bound, if that can be arranged, and says when to try the
     /// name anyway. It may have been bound just before, so it must be tried once more now.
-    pub(crate) fn renew(&mut self, cx: &Context, name: &str, id: Id) -> Duration {
+    pub(crate) fn renew(&mut self, cx: &ConnectContext, name: &str, id: Id) -> Duration {
         if self.0.as_ref().is_none_or(|sockets| sockets.events.await_input(0)) {
             self.0 = None;
-            if !cx.descriptors.has_spare() {
+            if !cx.fds.has_spare() {
                 return RETRY;
             }
             self.0 = Self::open(cx, name, id);
@@ -34,7 +34,7 @@ impl BindingWatch {
         if self.0.is_some() { RETRY } else { POLL }
     }
 
-    fn open(cx: &Context, name: &str, id: Id) -> Option<Sockets> {
+    fn open(cx: &ConnectContext, name: &str, id: Id) -> Option<Sockets> {
         let queue = format!("{name}/queue");
         let (socket, followers) = match Socket::listen_local(&format!("{name}/bell")) {
             Ok(bell) => (bell, Socket::listen_local(&queue).ok()),

@@ -1,8 +1,8 @@
 //! Shares the process's free file descriptors among handshakes.
 //!
-//! A handshake needs more descriptors than the connection that it makes. If thousands started at
+//! A handshake needs more fds than the connection that it makes. If thousands started at
 //! once, none could finish. So one of each kind may always run, and further ones only while there
-//! are descriptors to spare. The rest wait here, oldest first.
+//! are fds to spare. The rest wait here, oldest first.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -10,11 +10,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::id::Id;
-use super::tuning::{DESCRIPTOR_STALL, SPARE_DESCRIPTORS};
+use super::tuning::{FD_STALL, SPARE_FDS};
 use crate::os::poller::Poller;
 use crate::os::socket::is_out_of_descriptors;
 
-/// What a descriptor is for. Those nearer the end of a handshake come first.
+/// What an fd is for. Those nearer the end of a handshake come first.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Purpose {
     MemoryFile,
@@ -38,16 +38,16 @@ pub(super) enum NotOpened {
     Failed(io::Error),
 }
 
-pub(super) struct Descriptors {
+pub(super) struct FdBudget {
     poller: Arc<Poller>,
     permits: [Arc<()>; PURPOSES],
     waiting: [BTreeSet<Id>; PURPOSES],
     last_opened: Instant,
-    /// Whether there are other attempts, which may give descriptors back.
+    /// Whether there are other attempts, which may give fds back.
     has_other_attempts: bool,
 }
 
-impl Descriptors {
+impl FdBudget {
     pub(super) fn new(poller: Arc<Poller>, now: Instant) -> Self {
         Self {
             poller,
@@ -87,12 +87,12 @@ impl Descriptors {
 
     /// Whether so many are free that one may go to something that no handshake needs to finish.
     pub(super) fn has_spare(&self) -> bool {
-        self.poller.can_open(SPARE_DESCRIPTORS)
+        self.poller.can_open(SPARE_FDS)
     }
 
-    /// Whether a lack of descriptors may pass by itself.
+    /// Whether a lack of fds may pass by itself.
     pub(super) fn may_recover(&self, now: Instant) -> bool {
-        self.has_other_attempts && now < self.last_opened + DESCRIPTOR_STALL
+        self.has_other_attempts && now < self.last_opened + FD_STALL
     }
 
     fn is_in_use(&self, index: usize) -> bool {
