@@ -211,7 +211,7 @@ impl Settings {
         }
         let mut settings = Self {
             overrides: overrides.clone(),
-            transports: Transports(Transport::ALL.iter().map(|&transport| transport as u8).sum()),
+            transports: Transport::ALL.into_iter().map(Transports::from).collect(),
             encrypt: Encrypt::Auto,
             device: None,
             port: 20_000 + (os::user_id() % 10_000) as u16,
@@ -314,13 +314,13 @@ fn duration(value: &str) -> Result<Duration, &'static str> {
 
 fn transports(value: &str) -> Result<Transports, &'static str> {
     const EXPECTED: &str = "one or more of shm, tcp and verbs, with commas between";
-    let mut set = 0;
+    let mut set = Transports::empty();
     for word in value.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty())
     {
         let named = Transport::ALL
             .into_iter()
             .find(|transport| transport.to_string().eq_ignore_ascii_case(word));
-        set |= named.ok_or(EXPECTED)? as u8;
+        set |= named.ok_or(EXPECTED)?.into();
     }
-    if set == 0 { Err(EXPECTED) } else { Ok(Transports(set)) }
+    if set.is_empty() { Err(EXPECTED) } else { Ok(set) }
 }

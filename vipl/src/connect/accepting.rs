@@ -155,7 +155,7 @@ impl Accepting {
         handshake: &mut ServerHandshake,
     ) -> Result<(), Failure> {
         let kind = self.preferred().ok_or(HANG_UP)?;
-        let has_fallback = !self.allowance.transports.without(kind.transport).is_empty();
+        let has_fallback = self.allowance.transports != kind.transport.into();
         let attempt = socket.attempt(self.id, has_fallback);
         let setup = cx.transports.setup(kind.transport).ok_or(HANG_UP)?;
         let started = if kind.medium == Medium::Host {
@@ -183,7 +183,7 @@ impl Accepting {
         kind: &TransportKind,
         error: &io::Error,
     ) -> Result<(), Failure> {
-        self.allowance.transports = self.allowance.transports.without(kind.transport);
+        self.allowance.transports.remove(kind.transport.into());
         if let Some(next) = self.preferred() {
             warn_once!("{} is used in place of {}, as {error}", next.title, kind.title);
             return Ok(());

@@ -364,9 +364,9 @@ fn local_allowance(
     cx: &mut ConnectContext,
     request: &AuthenticatedRequest,
 ) -> Result<Allowance, Refusal> {
-    let transports = cx.transports.local(Role::Acceptor, cx.now).shared_with(request.transports);
+    let transports = cx.transports.local(Role::Acceptor, cx.now).intersection(request.transports);
     let may_use_network =
-        cx.config.settings.transports.shared_with(request.transports).has_network();
+        cx.config.settings.transports.intersection(request.transports).has_network();
     if transports.is_empty() {
         return Err(if may_use_network { Refusal::UseNetwork } else { Refusal::NoTransport });
     }
@@ -380,7 +380,7 @@ fn network_allowance(
     seen: SocketAddr,
 ) -> Result<Allowance, Refusal> {
     let usable = cx.transports.network(Role::Acceptor, cx.now).or(Err(Refusal::NoTransport))?;
-    let mut transports = usable.shared_with(request.transports);
+    let mut transports = usable.intersection(request.transports);
     if transports.is_empty() {
         return Err(Refusal::NoTransport);
     }
@@ -389,7 +389,7 @@ fn network_allowance(
     let encrypt = cx.config.settings.encrypt.stricter(request.encrypt);
     if !encrypt.allows_fabric(leaves_host) {
         for kind in TRANSPORTS.iter().filter(|kind| kind.medium == Medium::Fabric) {
-            transports = transports.without(kind.transport);
+            transports.remove(kind.transport.into());
         }
         if transports.is_empty() {
             warn_once!("a request was refused, as {ONLY_UNENCRYPTED}");

@@ -119,7 +119,7 @@ impl End {
 
 impl Race {
     fn new(transport: Transport, seed: u64) -> Self {
-        let transports = Transports(transport as u8);
+        let transports = Transports::from(transport);
         let host = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
         let job = format!("race-{}-{}", std::process::id(), new_id());
         let ends = [(); 2].map(|()| End::new(transports, host, &job));

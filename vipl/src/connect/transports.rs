@@ -77,11 +77,11 @@ impl DeviceTransports {
 
     /// The transports that can serve a handshake over TCP, or why there are none.
     pub(super) fn network(&mut self, role: Role, now: Instant) -> Result<Transports> {
-        let mut usable = Transports(0);
+        let mut usable = Transports::empty();
         let mut obstacle = None;
         for open in self.open.iter_mut().filter(|open| open.kind.medium != Medium::Host) {
             match open.check(role, now) {
-                Ok(()) => usable = usable.with(open.kind.transport),
+                Ok(()) => usable.insert(open.kind.transport.into()),
                 Err(why) => obstacle = Some((open.kind.transport, why)),
             }
         }
@@ -109,14 +109,14 @@ impl DeviceTransports {
     /// The transports that can serve a handshake over a Unix socket. If the network could stand in,
     /// each is checked first, since a failure in the middle of a handshake fails the program's accept.
     pub(super) fn local(&mut self, role: Role, now: Instant) -> Transports {
-        let mut usable = Transports(0);
+        let mut usable = Transports::empty();
         for open in self.open.iter_mut().filter(|open| open.kind.medium == Medium::Host) {
             if self.allowed.has_network()
                 && let Err(why) = open.check(role, now)
             {
                 warn_once!("the network is used in place of {}, as {why}", open.kind.title);
             } else {
-                usable = usable.with(open.kind.transport);
+                usable.insert(open.kind.transport.into());
             }
         }
         usable

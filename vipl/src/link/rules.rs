@@ -214,7 +214,7 @@ pub(super) fn list_recv(
 #[inline]
 pub(super) fn grant(endpoint: &mut Endpoint, region: MemHandle) -> Option<Grant> {
     let pin = endpoint.pins.get(region, Path::General)?;
-    let access = pin.access.shared_with(endpoint.attributes.access);
+    let access = pin.access.intersection(endpoint.attributes.access);
     (access != Access::NONE).then_some(Grant { region, span: pin.span, access, for_receive: false })
 }
 

@@ -87,75 +87,50 @@ impl fmt::Display for Transport {
     }
 }
 
-/// A set of transports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Transports(pub(crate) u8);
-
-impl Transports {
-    pub(crate) fn has(self, transport: Transport) -> bool {
-        self.0 & transport as u8 != 0
+bitflags::bitflags! {
+    /// A set of transports. Its bits are the values of [`Transport`].
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Transports: u8 {
+        const _ = !0;
     }
 
-    pub(crate) fn has_network(self) -> bool {
-        !self.without(Transport::Shm).is_empty()
-    }
-
-    pub(crate) fn is_empty(self) -> bool {
-        self.0 == 0
-    }
-
-    pub(crate) fn with(self, transport: Transport) -> Self {
-        Self(self.0 | transport as u8)
-    }
-
-    pub(crate) fn without(self, transport: Transport) -> Self {
-        Self(self.0 & !(transport as u8))
-    }
-
-    pub(crate) fn shared_with(self, other: Self) -> Self {
-        Self(self.0 & other.0)
+    /// Which RDMA operations a peer may perform. Both the VI and the region must allow them.
+    #[doc(alias = "EnableRdmaWrite", alias = "EnableRdmaRead")]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Access: u8 {
+        /// RDMA write.
+        const WRITE = 1;
+        /// RDMA read.
+        const READ = 2;
+        /// Both.
+        const READ_WRITE = 3;
     }
 }
 
-/// Which RDMA operations a peer may perform. Both the VI and the region must allow them.
-#[doc(alias = "EnableRdmaWrite", alias = "EnableRdmaRead")]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Access(u8);
+impl From<Transport> for Transports {
+    fn from(transport: Transport) -> Self {
+        Self::from_bits_retain(transport as u8)
+    }
+}
+
+impl Transports {
+    pub(crate) fn has(self, transport: Transport) -> bool {
+        self.contains(transport.into())
+    }
+
+    pub(crate) fn has_network(self) -> bool {
+        !(self - Transport::Shm.into()).is_empty()
+    }
+}
 
 impl Access {
     /// None.
-    pub const NONE: Self = Self(0);
-    /// RDMA write.
-    pub const WRITE: Self = Self(1);
-    /// RDMA read.
-    pub const READ: Self = Self(2);
-    /// Both.
-    pub const READ_WRITE: Self = Self(3);
+    pub const NONE: Self = Self::empty();
 
     /// Whether everything in `other` is allowed.
     #[inline]
     pub fn allows(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-
-    pub(crate) fn shared_with(self, other: Self) -> Self {
-        Self(self.0 & other.0)
-    }
-
-    pub(crate) fn bits(self) -> u8 {
-        self.0
-    }
-
-    pub(crate) fn from_bits(bits: u8) -> Self {
-        Self(bits & Self::READ_WRITE.0)
-    }
-}
-
-impl std::ops::BitOr for Access {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+        self.contains(other)
     }
 }
 

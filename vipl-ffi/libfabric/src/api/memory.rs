@@ -48,10 +48,10 @@ unsafe fn register(
     };
     let mut rights = Access::NONE;
     if access & FI_REMOTE_READ != 0 {
-        rights = rights | Access::READ;
+        rights |= Access::READ;
     }
     if access & FI_REMOTE_WRITE != 0 {
-        rights = rights | Access::WRITE;
+        rights |= Access::WRITE;
     }
     let (address, len, rights) = match buffer.iov_len {
         0 => ((&raw const STAND_IN_FOR_EMPTY).addr(), 1, Access::NONE),

@@ -91,7 +91,7 @@ impl RemoteRegion {
             && let Some((len, &[access @ 0..=3, 0, 0, 0])) = rest.split_first_chunk()
         {
             let (address, len) = (RemoteAddress::from_bytes(*address), u64::from_le_bytes(*len));
-            return Ok(Self::new(address, len as usize, Access::from_bits(access)));
+            return Ok(Self::new(address, len as usize, Access::from_bits_truncate(access)));
         }
         Err(Error::parameter(format!(
             "these {} bytes are not the {} that `RemoteRegion::to_bytes` gives",

@@ -153,7 +153,7 @@ impl ClientHandshake {
                 is_remote && self.request.encrypt()?.allows_fabric(self.request.leaves_host())
             }
         };
-        if fits && Transports(self.request.transports).has(transport) {
+        if fits && Transports::from_bits_retain(self.request.transports).has(transport) {
             Some(transport)
         } else {
             None

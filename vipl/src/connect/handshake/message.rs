@@ -294,7 +294,7 @@ impl Attributes {
         Some(ViAttributes {
             reliability: Reliability::from_bit(self.reliability.into())?,
             max_transfer_size: self.max_transfer_size.get() as usize,
-            access: Access::from_bits(self.access),
+            access: Access::from_bits_truncate(self.access),
             flow_control: self.flow_control != 0,
         })
     }

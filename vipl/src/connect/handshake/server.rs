@@ -96,7 +96,7 @@ impl ServerHandshake {
                     from: request.from.decode()?,
                     pid: request.pid.get(),
                     attributes: request.attributes.decode()?,
-                    transports: Transports(request.transports),
+                    transports: Transports::from_bits_retain(request.transports),
                     hold: Duration::from_millis(request.hold_ms.get().into()),
                     tiebreaker: request.tiebreaker.get(),
                     resume_token: request.resume_token,

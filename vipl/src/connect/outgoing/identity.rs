@@ -51,7 +51,7 @@ impl Identity {
     ) -> Request {
         Request {
             attributes: Attributes::new(&params.attributes),
-            transports: transports.0,
+            transports: transports.bits(),
             hold_ms: milliseconds(holds.at_binding).into(),
             tiebreaker: self.tiebreaker.into(),
             resume_token: self.resume_token,

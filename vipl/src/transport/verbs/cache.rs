@@ -157,7 +157,7 @@ impl Cache {
         let protection = self.protection?;
         let (span, backing, access) = region::with(handle, |region| {
             let access = region.access_for(protection.nic, protection.ptag)?;
-            Some((region.span, region.backing.clone(), access.shared_with(protection.access)))
+            Some((region.span, region.backing.clone(), access.intersection(protection.access)))
         })??;
         let found = match self.domains.policy.reason_to_stage(&backing) {
             Some(why) => Err(io::Error::other(why)),

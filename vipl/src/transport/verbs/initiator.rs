@@ -232,7 +232,7 @@ impl Initiator {
 /// Whatever a key does not allow goes through the pipe, where the target judges it.
 fn allows(key: &RemoteKey, transfer: &Transfer<'_>) -> bool {
     let granted = Span::new(key.address.get() as usize, key.len.get() as usize);
-    let (remote, access) = (transfer.remote, Access::from_bits(key.access.get() as u8));
+    let (remote, access) = (transfer.remote, Access::from_bits_truncate(key.access.get() as u8));
     let is_within = granted.contains(remote) && remote.address.checked_add(remote.len).is_some();
     match transfer.opcode {
         Opcode::Send => access.allows(Access::WRITE) && remote.len <= granted.len,

@@ -60,7 +60,7 @@ impl Target {
         let (access, remote_key) = match grant.for_receive {
             true => (grant.access, open.post_receive(grant, registration).map(|()| 0)),
             false => (
-                grant.access.shared_with(access_of(registration.rights)),
+                grant.access.intersection(access_of(registration.rights)),
                 Some(registration.mr.remote_key),
             ),
         };
@@ -134,7 +134,7 @@ impl Open {
 
 fn access_of(rights: Rights) -> Access {
     let bit = |right, access: Access| if rights.contains(right) { access.bits() } else { 0 };
-    Access::from_bits(
+    Access::from_bits_truncate(
         bit(Rights::REMOTE_WRITE, Access::WRITE) | bit(Rights::REMOTE_READ, Access::READ),
     )
 }
