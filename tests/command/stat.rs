@@ -86,7 +86,10 @@ fn shows_queues_and_traffic() {
     let receiver = vi_facing("client").unwrap();
     assert_eq!(receiver["peer"]["address"], address);
     assert_fields(&receiver, json!({"transport": transport(), "recv_queue": 2, "errors": 0}));
-    assert_fields(&receiver, json!({"received": 3, "bytes_received": 300, "sent": 0}));
+    assert_fields(
+        &receiver,
+        json!({"encrypted": false, "received": 3, "bytes_received": 300, "sent": 0}),
+    );
     let sender = eventually("the third send", || vi_facing("server").filter(|vi| vi["sent"] == 3));
     assert_fields(&sender, json!({"send_queue": 1, "bytes_sent": 300, "received": 0}));
 

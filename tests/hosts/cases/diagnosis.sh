@@ -14,7 +14,7 @@ case_stat_of_stalled_transfer() {
     hear server listening
     start sender h1 actor connect h2 s post 64 1048576 say posted reap
     hear sender posted
-    within 20 stat_shows h1 sender 'Connected .* tcp +10\.0\.0\.2:[0-9]+/s .* sends wait for the peer'
+    within 20 stat_shows h1 sender 'Connected .* tcp\+aes +10\.0\.0\.2:[0-9]+/s .* sends wait for the peer'
     within 20 stat_shows h2 server ' 10\.0\.0\.1:.* a message waits for a receive'
     said stat 'waiting on "s"'
 }

@@ -93,7 +93,12 @@ impl Session {
                 (WorkQueue::Recv, true) => in_time(self.vi.wait_recv(CHECK_PERIOD))?,
             };
             match found {
-                Some(completion) if completion.status() == Err(Fault::Flushed) => {
+                Some(completion)
+                    if matches!(
+                        completion.status(),
+                        Err(Fault::Flushed | Fault::Transport | Fault::Partial)
+                    ) =>
+                {
                     return Err(LOST.into());
                 }
                 Some(completion) => return Ok(completion.check()?),

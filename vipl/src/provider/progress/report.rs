@@ -36,6 +36,8 @@ pub struct DeviceReport {
     pub stats: Stats,
     /// Its VIs.
     pub vis: Vec<ViReport>,
+    /// False if a NIC handle or a VI was locked, and so is missing from `vis` or `stats`.
+    pub is_whole: bool,
 }
 
 /// One VI of a process.
@@ -49,6 +51,8 @@ pub struct ViReport {
     pub reliability: Option<String>,
     /// What carries its connection.
     pub transport: Option<String>,
+    /// Whether its data travels encrypted.
+    pub is_encrypted: bool,
     /// The other end, or the one being asked.
     pub peer: Option<Address>,
     /// The process id of the other end, as that process knows it.
@@ -71,8 +75,13 @@ pub struct ViReport {
 
 pub(super) fn describe(device: &Arc<Device>, manager: &ConnectionManager) -> DeviceReport {
     let (mut stats, mut handles, mut vis) = (Stats::default(), Vec::new(), Vec::new());
+    // The progress thread must not wait long for a lock, so the command asks again.
+    let mut is_whole = true;
     for nic in nics_of(device) {
-        let tables = nic.tables.lock();
+        let Some(tables) = nic.tables.lock_within(PATIENCE) else {
+            is_whole = false;
+            continue;
+        };
         stats.add(&tables.stats_without_vis());
         handles.extend(tables.vis().map(Owned::handle));
     }
@@ -82,6 +91,7 @@ pub(super) fn describe(device: &Arc<Device>, manager: &ConnectionManager) -> Dev
             stats.add(&report.stats);
             vis.push(report);
         } else if Vi::is_live(handle) {
+            is_whole = false;
             let note = Some("a call of the program holds it".into());
             vis.push(ViReport { vi: handle.to_string(), note, ..ViReport::default() });
         }
@@ -97,6 +107,7 @@ pub(super) fn describe(device: &Arc<Device>, manager: &ConnectionManager) -> Dev
         waiting: manager.waited_on().iter().map(|name| name.as_bytes().into()).collect(),
         stats,
         vis,
+        is_whole,
     }
 }
 
@@ -120,6 +131,7 @@ fn describe_vi(vi: &mut Vi, manager: &ConnectionManager) -> ViReport {
         reliability: Some(format!("{:?}", info.attributes.reliability)),
         transport: transport.map(|transport| transport.to_string()),
         peer,
+        is_encrypted: info.is_encrypted,
         peer_pid: info.peer_pid,
         note: note.map(Into::into),
         depths: info.depths,

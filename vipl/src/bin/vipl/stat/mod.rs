@@ -4,6 +4,8 @@ mod json;
 mod peers;
 mod text;
 
+use std::time::{Duration, Instant};
+
 use vipl::provider::{ProcessReport, process_reports};
 
 use crate::{Result, table};
@@ -31,9 +33,18 @@ pub fn run(pids: &[u32], as_json: bool) -> Result<()> {
     }
 }
 
+/// Asks again for a moment while some process cannot get at all of its VIs.
 fn ask(wanted: impl Fn(u32) -> bool) -> Result<Vec<ProcessReport>> {
-    process_reports(wanted)
-        .map_err(|error| format!("cannot list the sockets in /proc/net/unix: {error}").into())
+    let began = Instant::now();
+    loop {
+        let processes = process_reports(&wanted)
+            .map_err(|error| format!("cannot list the sockets in /proc/net/unix: {error}"))?;
+        let is_whole = processes.iter().flat_map(|it| &it.device).all(|it| it.is_whole);
+        if is_whole || began.elapsed() > Duration::from_millis(500) {
+            return Ok(processes);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 /// Makes any bytes safe to print.

@@ -50,6 +50,9 @@ fn print_summary(name: &str, device: &DeviceReport) -> io::Result<()> {
     for (reason, count) in &stats.ended {
         table::line(format!("  {count} ended, as {reason}"))?;
     }
+    if !device.is_whole {
+        table::line("  some VIs are missing from these counts, as calls of the program hold them")?;
+    }
     if stats.served_is_partial {
         table::line("  RDMA that a device serves alone is counted only by the peer")?;
     }
@@ -73,7 +76,7 @@ fn vi_row(report: &ViReport) -> [String; 16] {
         report.vi.clone(),
         or_dash(&report.state),
         or_dash(&report.reliability),
-        or_dash(&report.transport),
+        or_dash(&report.transport) + if report.is_encrypted { "+aes" } else { "" },
         or_dash(&report.peer),
         or_dash(&report.peer_pid),
         report.depths[0].to_string(),
