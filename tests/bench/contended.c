@@ -3,8 +3,11 @@
  * microseconds.
  *
  *   contended get|get-by-cq|beside-stream vi|socket
+ *   contended wait|poll-then-wait vi
  */
 #include "bench.h"
+
+#include <sys/prctl.h>
 
 /* Carries messages of one size in either direction. */
 typedef struct {
@@ -17,6 +20,7 @@ typedef struct {
 
 static bool over_vi;
 static VIP_CQ_HANDLE cq;
+static int polls_before_wait;
 static lane small = { .size = 8 }, large;
 
 /* The library's threads start on `core`. */
@@ -63,6 +67,10 @@ static long next_message(lane *l)
         return checked(l);
     }
     post_recv(l->vi, l->descriptor);
+    for (int poll = 0; poll < polls_before_wait; poll++) {
+        if (VipRecvDone(l->vi, &(VIP_DESCRIPTOR *){ NULL }) == VIP_SUCCESS)
+            return checked(l);
+    }
     if (cq)
         CHECK_OK(VipCQWait(cq, VIP_INFINITE, &ready, &is_receive));
     CHECK_OK(cq ? VipRecvDone(ready, &l->descriptor) : VipRecvWait(l->vi, VIP_INFINITE, &l->descriptor));
@@ -87,6 +95,8 @@ static double get(bool by_cq)
 {
     pthread_t reader;
     open_lanes(32 << 10, 0, by_cq);
+    /* As in ARMCI, one connection carries both the request and the answer. */
+    large.vi = small.vi, memcpy(large.ends, small.ends, sizeof large.ends);
     if (second && !over_vi)
         CHECK(!pthread_create(&reader, NULL, read_answers, NULL));
     double start = now();
@@ -146,13 +156,41 @@ static double beside_stream(void)
     return percentile(took, ROUNDS, 90);
 }
 
+/* The mean of an 8 B round trip beside two busy processes. MP_Lite polls 100 times before it waits. */
+static double beside_busy_processes(int polls)
+{
+    enum { ROUNDS = 2000 };
+    pin(0);
+    for (int i = 0; i < 2; i++) {
+        if (!fork())
+            for (prctl(PR_SET_PDEATHSIG, SIGKILL);;) {}
+    }
+    open_lanes(8, 0, false);
+    polls_before_wait = polls;
+    double start = now();
+    for (long n = 0; n < ROUNDS; n++) {
+        if (second)
+            put(&small, n);
+        CHECK_EQ(next_message(&small), n);
+        if (!second)
+            put(&small, n);
+    }
+    return (now() - start) / ROUNDS * 1e6;
+}
+
 int main(int argc, char **argv)
 {
-    bool beside = argc == 3 && !strcmp(argv[1], "beside-stream"), by_cq = argc == 3 && !strcmp(argv[1], "get-by-cq");
-    if (!beside && !by_cq && (argc != 3 || strcmp(argv[1], "get")))
-        return fputs("usage: contended get|get-by-cq|beside-stream vi|socket\n", stderr), 2;
-    over_vi = !strcmp(argv[2], "vi");
-    double result = beside ? beside_stream() : get(by_cq);
+    const char *pattern = argc == 3 ? argv[1] : "";
+    double result;
+    over_vi = argc == 3 && !strcmp(argv[2], "vi");
+    if (!strcmp(pattern, "get") || !strcmp(pattern, "get-by-cq"))
+        result = get(!strcmp(pattern, "get-by-cq"));
+    else if (!strcmp(pattern, "beside-stream"))
+        result = beside_stream();
+    else if (!strcmp(pattern, "wait") || !strcmp(pattern, "poll-then-wait"))
+        result = beside_busy_processes(strcmp(pattern, "wait") ? 100 : 0);
+    else
+        return fputs("usage: contended get|get-by-cq|beside-stream|wait|poll-then-wait vi|socket\n", stderr), 2;
     finish();
     printf("%.4g\n", result);
 }

@@ -67,6 +67,7 @@ mod connect;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod heuristic;
 mod link;
 mod os;
 /// For libvipl and the `vipl` command, which are released with this crate. It may change at any time.

@@ -16,6 +16,7 @@ use super::frame::{Header, Malformed, flag, kind};
 use super::rules::{self, Match};
 use super::send::Sender;
 use super::unexpected::Unexpected;
+use crate::heuristic::Heuristic;
 use crate::os::span::Span;
 use crate::transport::{AnyPipe, Failure, Found, InlinePipe, PublishedGrants};
 use crate::via::atomic::Operands;
@@ -273,7 +274,10 @@ impl Receiver {
                 break;
             }
             // Reading on would delay this message, and use up the receives before they are reposted.
-            if read == ReadLimit::OneMessage && link.endpoint.counters.received != received {
+            if read == ReadLimit::OneMessage
+                && link.endpoint.counters.received != received
+                && Heuristic::OneMessagePolls.is_on()
+            {
                 break;
             }
         }

@@ -9,6 +9,7 @@ use std::time::Instant;
 use super::endpoint::{Endpoint, Leniency};
 use super::flow::WINDOW;
 use super::frame::{Header, Malformed, kind};
+use crate::heuristic::Heuristic;
 use crate::os::heap;
 use crate::os::park::Deadline;
 
@@ -83,7 +84,7 @@ impl Unexpected {
     /// Counts a poll that finds a request waiting, and says whether that has gone on too long.
     pub(super) fn is_overdue(&mut self) -> bool {
         self.polls = self.polls.saturating_add(1);
-        self.polls > POLLS_BEFORE_QUEUEING
+        self.polls > POLLS_BEFORE_QUEUEING || !Heuristic::WaitingInPipe.is_on()
     }
 
     /// Room for the payload of a request that will then be pushed. `None` if memory is short.

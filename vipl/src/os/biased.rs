@@ -139,21 +139,14 @@ impl<T> BiasedLock<T> {
         Some(Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
     }
 
-    /// For the progress thread, which looks at `crowd` such locks at each tick. That withdraws the
-    /// bias, so its owner gets it back after a shorter streak than usual. Each withdrawal costs a
-    /// heavy fence, so the streak is longer in a larger crowd.
-    pub(crate) fn try_lock(&self, crowd: usize) -> Option<Guard<'_, T>> {
+    /// Like `lock`, but gives up at once if anybody is inside, and never earns the bias.
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
         let mut history = self.mutex.try_lock()?;
-        if let Some(owner) = self.bias_owner() {
-            if self.is_entered_by(owner) {
-                return None;
-            }
-            history.streak = STREAK - STREAK.div_ceil(1024 / crowd.clamp(1, 64) as u32);
-        }
-        if !self.is_vacant(&mut history) {
+        if self.bias_owner().is_some_and(|owner| self.is_entered_by(owner)) {
             return None;
         }
-        Some(Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
+        self.is_vacant(&mut history)
+            .then(|| Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
     }
 
     /// Withdraws any bias, and says whether nobody is inside.

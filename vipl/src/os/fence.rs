@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
+use crate::heuristic::Heuristic;
+
 /// A heavy fence costs about as much as this many atomic operations on a large machine.
 pub(crate) const STREAK: u32 = 4096;
 
@@ -26,7 +28,7 @@ pub(crate) fn forbid() {
 
 /// Whether light fences may be used from now on.
 pub(crate) fn is_available() -> bool {
-    IS_REGISTERED.load(Relaxed) && !IS_FORBIDDEN.load(Relaxed)
+    IS_REGISTERED.load(Relaxed) && !IS_FORBIDDEN.load(Relaxed) && Heuristic::BiasedLock.is_on()
 }
 
 #[inline(always)]

@@ -61,9 +61,18 @@ pub(crate) trait Object: Sized + Send + 'static {
         Self::storage().0.started()?.lock_within(handle, patience)
     }
 
-    /// Like `find`, but gives `None` too if the object is busy. See `BiasedLock::try_lock`.
-    fn try_lock(handle: Handle, crowd: usize) -> Option<Locked<'static, Self>> {
-        Self::storage().0.started()?.try_lock(handle, crowd)
+    /// Like `find`, but gives `None` too if the object is busy.
+    fn try_lock(handle: Handle) -> Option<Locked<'static, Self>> {
+        Self::storage().0.started()?.try_lock(handle)
+    }
+
+    /// See `Slots::lock_or_leave_note`.
+    fn lock_or_leave_note(handle: Handle) -> Option<Locked<'static, Self>> {
+        Self::storage().0.started()?.lock_or_leave_note(handle)
+    }
+
+    fn has_note(handle: Handle) -> bool {
+        Self::storage().0.started().is_some_and(|slots| slots.has_note(handle))
     }
 
     #[inline(always)]

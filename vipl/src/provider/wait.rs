@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::nic::Nic;
 use super::object::Object;
-use super::policy::spin::{Spin, Turn, reads_clock};
+use super::policy::spin::{Polling, Spin, reads_clock};
 use super::process::Blocked;
 use super::vi::{Vi, with_vi};
 use crate::os::caller::Caller;
@@ -21,32 +21,55 @@ use crate::via::handle::Handle;
 
 thread_local! {
     static SPIN: Cell<Spin> = const { Cell::new(Spin::NEW) };
-    static TURN: Cell<Turn> = const { Cell::new(Turn::NEW) };
+    static POLLING: Cell<Option<Polling>> = const { Cell::new(None) };
 }
 
-/// Calls `look` until it finds something, or it is better to sleep.
+/// Calls `look` until it finds something, or it is better to sleep. `look` also says how many polls
+/// in a row have been in vain, which is 0 if it has moved any data.
 #[inline]
-pub(super) fn spin<T>(timeout: Option<Duration>, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-    let found = look();
-    if found.is_some() || timeout == Some(Duration::ZERO) {
-        return found;
+pub(super) fn spin<T>(
+    timeout: Option<Duration>,
+    mut look: impl FnMut() -> Result<(Option<T>, u32)>,
+) -> Result<Option<T>> {
+    let (found, _) = look()?;
+    if found.is_some() || timeout == Some(Duration::ZERO) || !with_policy(Spin::is_worth_trying) {
+        return Ok(found);
     }
-    let (started, mut policy) = (Instant::now(), SPIN.get());
+    // A long message takes longer than the spin, which has still paid if it has moved a part.
+    let (started, mut has_moved_data) = (Instant::now(), false);
     for round in 0.. {
-        if let found @ Some(_) = (0..policy.looks_per_round()).find_map(|_| look()) {
-            return found;
+        for _ in 0..SPIN.get().looks_per_round() {
+            let (found, empty_polls) = look()?;
+            if found.is_some() {
+                with_policy(Spin::on_paid);
+                return Ok(found);
+            }
+            has_moved_data |= empty_polls == 0;
         }
-        let before = Instant::now();
-        let goes_on = policy.should_yield(round, before - started) && {
-            std::thread::yield_now();
-            policy.on_yield(before.elapsed())
-        };
-        SPIN.set(policy);
-        if !goes_on {
+        let spun = started.elapsed();
+        if SPIN.get().has_spun_enough(round, spun) {
+            with_policy(|spin| if has_moved_data { spin.on_paid() } else { spin.on_lost(spun) });
+            break;
+        }
+        if !yield_core() {
             break;
         }
     }
-    look()
+    Ok(None)
+}
+
+fn with_policy<T>(change: impl FnOnce(&mut Spin) -> T) -> T {
+    let mut spin = SPIN.get();
+    let result = change(&mut spin);
+    SPIN.set(spin);
+    result
+}
+
+/// Lets other threads run, and says whether the core came back soon.
+fn yield_core() -> bool {
+    let before = Instant::now();
+    std::thread::yield_now();
+    with_policy(|spin| spin.on_yield(before.elapsed()))
 }
 
 /// Follows a poll, and now and then lets other threads run.
@@ -58,12 +81,15 @@ pub(super) fn yield_if_due(empty_polls: u32) {
 }
 
 fn check_turn(empty_polls: u32) {
-    let mut turn = TURN.get();
-    if turn.should_yield(empty_polls, Instant::now()) {
-        std::thread::yield_now();
-        turn = Turn::starting(Instant::now());
+    let now = Instant::now();
+    let mut polling = POLLING.get().unwrap_or(Polling::starting(now));
+    if with_policy(|spin| polling.should_yield(spin, empty_polls, now)) {
+        if yield_core() {
+            with_policy(Spin::on_paid);
+        }
+        polling = Polling::starting(Instant::now());
     }
-    TURN.set(turn);
+    POLLING.set(Some(polling));
 }
 
 pub(super) fn timed_out(what: &str) -> Error {
@@ -115,7 +141,7 @@ pub(super) fn block_on_vi<T>(
     deadline: Deadline,
     mut poll: impl FnMut(&mut Vi, &Waker) -> Poll<T>,
 ) -> Result<Option<T>> {
-    let (_blocked, parker) = (Blocked::new(), Arc::<Parker>::default());
+    let (_blocked, parker) = (Blocked::new(), Vi::lock(handle)?.take_parker());
     let (waker, mut reference, mut source) = (Waker::from(parker.clone()), None::<Reference>, None);
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -132,7 +158,7 @@ pub(super) fn block_on_vi<T>(
                 Poll::Pending => {
                     source = vi.lend(Sleeper { parker: &parker, has_several_pipes: false })
                 }
-                Poll::Ready(_) => {}
+                Poll::Ready(_) => vi.keep_parker(&parker),
             }
             (polled, vi.epoch)
         })?;

@@ -44,7 +44,7 @@ fn a_look_that_gives_up_leaves_the_next_thread_waiting() {
         let lock = biased_to_this_thread();
         let shared = lock.clone();
         let rival = thread::spawn(move || {
-            let has_looked = shared.try_lock(1).map(count).is_some();
+            let has_looked = shared.try_lock().map(count).is_some();
             count(shared.lock());
             has_looked
         });

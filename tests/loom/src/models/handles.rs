@@ -75,7 +75,7 @@ fn a_busy_object_is_never_taken_for_dead() {
         let (slots, handle) = with_one_object();
         let shared = slots.clone();
         let user = thread::spawn(move || use_object(&shared, handle));
-        assert!(slots.try_lock(handle, 1).is_some() || slots.is_live(handle));
+        assert!(slots.try_lock(handle).is_some() || slots.is_live(handle));
         assert!(user.join().unwrap());
     });
 }

@@ -51,7 +51,7 @@ fn sweep(
 ) -> Result<(Option<Entry>, u32)> {
     let mut cq = Cq::lock(handle)?;
     let arms = waker.is_some() || cq.readiness.has_event();
-    let mut visits = cq.active_len();
+    let (mut visits, mut has_moved_data) = (cq.active_len(), false);
     if arms {
         cq.arming.on_polling_stopped();
     }
@@ -73,7 +73,7 @@ fn sweep(
         };
         if !arms && !ends_turn(cq.empty_polls.wrapping_add(1)) {
             // This takes the VI after the CQ, against the lock order. That is safe, as it never waits.
-            let locked = Vi::enter(vi).or_else(|| Vi::try_lock(vi, cq.active_len()));
+            let locked = Vi::enter(vi).or_else(|| Vi::try_lock(vi));
             match locked.map_or(Polled::Unknown, |mut vi| vi.visit_inline(handle, cost)) {
                 Polled::Received => {
                     cq.bypass();
@@ -86,18 +86,21 @@ fn sweep(
         drop(cq);
         let visited = with_vi(vi, |vi| vi.visit(handle, cost, visit));
         cq = Cq::lock(handle)?;
-        match visited {
-            // A tick may have ended the watch while the lock was released.
-            Ok(true) => cq.watch(handle),
-            Ok(false) => {}
-            Err(_) => cq.deactivate(vi),
+        let Ok(visited) = visited else {
+            cq.deactivate(vi);
+            continue;
+        };
+        has_moved_data |= visited.has_moved_data;
+        // A tick may have ended the watch while the lock was released.
+        if visited.relies_on_cq {
+            cq.watch(handle);
         }
     }
     cq.readiness.lower();
     if let Some((waker, wait)) = waker {
         cq.readiness.sleepers.add_as(waker, wait);
     }
-    cq.empty_polls = cq.empty_polls.wrapping_add(1);
+    cq.empty_polls = if has_moved_data { 0 } else { cq.empty_polls.wrapping_add(1) };
     Ok((None, cq.empty_polls))
 }
 
@@ -128,9 +131,8 @@ pub(crate) fn forget_cq_waker(cq: Handle, waker: &Waker) {
 
 /// `VipCQWait`.
 pub fn cq_wait(cq: Handle, timeout: Option<Duration>) -> Result<(Handle, WorkQueue)> {
-    if let Some(result) = spin(timeout, || sweep(cq, None, pop).map(|(entry, _)| entry).transpose())
-    {
-        return result;
+    if let Some(entry) = spin(timeout, || sweep(cq, None, pop))? {
+        return Ok(entry);
     }
     if timeout != Some(Duration::ZERO) {
         let device = Cq::lock(cq)?.owner.context.device.clone();

@@ -54,14 +54,15 @@ fn block<T>(
     what: &str,
     poll: impl Fn(&mut Vi, Option<&Waker>) -> Poll<Result<T>>,
 ) -> Result<T> {
-    let look = || match poll_vi(handle, None, &poll) {
-        Poll::Ready(result) => Some(result),
-        Poll::Pending => None,
+    let look = |vi: &mut Vi| match poll(vi, None) {
+        Poll::Ready(result) => Ok((Some(result?), 0)),
+        Poll::Pending => Ok((None, vi.empty_polls)),
     };
-    spin(timeout, look).unwrap_or_else(|| {
-        block_on_vi(handle, deadline_after(timeout), |vi, waker| poll(vi, Some(waker)))?
-            .unwrap_or_else(|| Err(timed_out(what)))
-    })
+    if let Some(found) = spin(timeout, || with_vi(handle, look)?)? {
+        return Ok(found);
+    }
+    block_on_vi(handle, deadline_after(timeout), |vi, waker| poll(vi, Some(waker)))?
+        .unwrap_or_else(|| Err(timed_out(what)))
 }
 
 /// `VipSendWait` and `VipRecvWait`. The result is never `NotDone`.

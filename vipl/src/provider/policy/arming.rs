@@ -6,6 +6,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::heuristic::Heuristic;
+
 /// With this many polls between two ticks, the callers are doing the work.
 const BUSY: u32 = 32;
 
@@ -131,6 +133,9 @@ impl Arming {
             self.hold = (self.hold * 4).clamp(SHORTEST_HOLD, LONGEST_HOLD);
             self.mode = ArmingMode::Passive { ticks_left: self.hold };
         }
+        if !Heuristic::Disarming.is_on() {
+            return Action::None;
+        }
         if let ArmingMode::Passive { .. } = self.mode {
             return Action::Watch;
         }
@@ -140,7 +145,9 @@ impl Arming {
 
     /// A tick has finished a descriptor of an unarmed VI, whose caller was not held up in a poll.
     pub(crate) fn on_missed(&mut self, now: Instant) {
-        self.missed_at = Some(now);
+        if Heuristic::ArmedAfterMiss.is_on() {
+            self.missed_at = Some(now);
+        }
     }
 
     /// A caller that waits does the work, however few turns it gets on a crowded machine.
@@ -173,7 +180,7 @@ impl Arming {
 
     /// The progress thread did one-sided work, on a pipe that cannot be armed for that alone.
     pub(crate) fn on_one_sided_work(&mut self) {
-        if self.is_armed() {
+        if self.is_armed() && Heuristic::ArmedAfterOneSided.is_on() {
             self.mode = ArmingMode::Passive { ticks_left: PASSIVE_TICKS };
         }
     }

@@ -1,5 +1,6 @@
 //! When a send may wait for its program's next call, so that one flush does for many.
 
+use crate::heuristic::Heuristic;
 use crate::transport::Flush;
 
 /// A stream of inline sends must now and then read its credits, or they would wake the progress
@@ -29,7 +30,8 @@ impl Batching {
     /// A program that has earlier sends to dequeue will soon poll.
     #[inline]
     pub(crate) fn on_send(&mut self, has_earlier_sends: bool) -> Flush {
-        self.has_deferred = has_earlier_sends && self.eager_sends == 0;
+        self.has_deferred =
+            has_earlier_sends && self.eager_sends == 0 && Heuristic::SendBatching.is_on();
         self.eager_sends = self.eager_sends.saturating_sub(1);
         if self.has_deferred { Flush::Deferred } else { Flush::Now }
     }

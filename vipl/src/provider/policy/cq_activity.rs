@@ -1,5 +1,7 @@
 //! Which VIs a CQ's polls visit. The others are armed, so cost follows traffic.
 
+use crate::heuristic::Heuristic;
+
 /// A VI stops being visited once its fruitless visits have cost about what it costs to arm it and to
 /// be woken for it: this many plain ones.
 const IDLENESS_LIMIT: u32 = 1024;
@@ -20,6 +22,7 @@ impl VisitCost {
     #[inline]
     pub(crate) fn new(entries: u64, active: usize, arms: bool) -> Self {
         Self(match active {
+            _ if !Heuristic::QuietVis.is_on() => 0,
             ..=FEW => (entries != 0).into(),
             // The visit arms it anyway, and dropping it spares each later sleep a visit.
             _ if arms => 4 * active as u32,

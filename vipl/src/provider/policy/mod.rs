@@ -5,5 +5,6 @@ pub(super) mod arming;
 pub(super) mod batching;
 pub(super) mod cq_activity;
 pub(super) mod loss_report;
+pub(super) mod pacing;
 pub(super) mod spin;
 pub(super) mod tick;

@@ -1,8 +1,8 @@
 //! The progress thread of a device. It works for callers that are not polling, keeps time, and runs
 //! the connection manager. It never spins, and with every VI armed it sleeps with no timer.
 //!
-//! A caller may hold its VI's lock for seconds, as over a call to an RDMA device. So the thread waits
-//! only briefly for a VI, and then postpones that one's work and goes on with the others.
+//! A caller may hold its VI's lock for seconds, as over a call to an RDMA device. So the thread leaves
+//! an event to that caller. For other work it waits briefly, and then postpones it.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -13,6 +13,7 @@ use super::outcome::deliver;
 use super::stat::StatPort;
 use crate::connect::manager::ConnectionManager;
 use crate::connect::request::Outcome;
+use crate::heuristic::Heuristic;
 use crate::os::park::{Deadline, earliest};
 use crate::os::poller::{Poller, Token};
 use crate::os::sync::Lock;
@@ -59,7 +60,9 @@ fn start_thread(
     poller: Arc<Poller>,
 ) -> io::Result<Thread> {
     spawn("vipl-progress", Role::Progress, move || {
-        request_short_slices();
+        if Heuristic::ShortSlices.is_on() {
+            request_short_slices();
+        }
         let own = state.lock().as_mut().map(|progress| {
             progress.threads += 1;
             progress.threads
@@ -95,7 +98,9 @@ struct ProgressLoop {
     /// Since the last tick.
     visits: usize,
     unfinished: Vec<Handle>,
-    /// VIs that were locked when they had work, and outcomes whose VIs were. Each tick tries again.
+    /// VIs whose events were left to the callers that held their locks. The next tick checks on them.
+    left_to_callers: BTreeSet<Handle>,
+    /// VIs that were locked when they had other work, and outcomes whose VIs were. Each tick tries again.
     postponed: BTreeSet<Handle>,
     postponed_outcomes: Vec<Outcome>,
     /// Whether one of the device's farewells may have a pipe to write to.
@@ -122,6 +127,7 @@ impl ProgressLoop {
             watched_cqs: Vec::new(),
             visits: 0,
             unfinished: Vec::new(),
+            left_to_callers: BTreeSet::new(),
             postponed: BTreeSet::new(),
             postponed_outcomes: Vec::new(),
             has_farewells: false,
@@ -143,7 +149,7 @@ impl ProgressLoop {
         tokens.reverse();
         while let Some(token) = tokens.pop() {
             if Handle::is_one(token) {
-                self.visit(Handle(token), Instant::now(), Vi::on_event);
+                self.on_event(Handle(token), Instant::now());
             } else if token == self.stat.token {
                 self.stat.answer(&self.device, &self.manager);
             } else {
@@ -188,8 +194,21 @@ impl ProgressLoop {
 
     fn needs_ticks(&self) -> bool {
         let is_watching = !self.watched.is_empty() || !self.watched_cqs.is_empty();
-        let is_behind = !self.postponed.is_empty() || !self.postponed_outcomes.is_empty();
+        let is_behind = !self.left_to_callers.is_empty()
+            || !self.postponed.is_empty()
+            || !self.postponed_outcomes.is_empty();
         is_watching || is_behind || self.has_farewells
+    }
+
+    /// If a caller holds the VI's lock, that caller handles the event. It may share our core, as when
+    /// its send has woken a peer who answered at once. Yielding to it would then give it a whole time
+    /// slice in which to spin for that answer.
+    fn on_event(&mut self, handle: Handle, now: Instant) {
+        if let Some(locked) = Vi::lock_or_leave_note(handle) {
+            with_locked(locked, |vi| self.visit_locked(vi, now, Vi::on_event));
+        } else if Vi::is_live(handle) {
+            self.left_to_callers.insert(handle);
+        }
     }
 
     fn deliver_outcomes(&mut self) {
@@ -201,6 +220,11 @@ impl ProgressLoop {
 
     /// Does the postponed work of each VI whose lock is free now.
     fn catch_up(&mut self, now: Instant) {
+        for handle in std::mem::take(&mut self.left_to_callers) {
+            if Vi::has_note(handle) {
+                self.on_event(handle, now);
+            }
+        }
         for outcome in std::mem::take(&mut self.postponed_outcomes) {
             // The new pipe's first event may have come before the VI had the pipe.
             self.postponed.insert(outcome.vi);
@@ -235,10 +259,10 @@ impl ProgressLoop {
                 self.watched_cqs.push(cq);
             }
         }
-        let crowd = self.watched.len();
+
         for handle in std::mem::take(&mut self.watched) {
             // A VI that is locked has a caller in it, who must not be made to wait for us.
-            let stays = match Vi::try_lock(handle, crowd) {
+            let stays = match Vi::try_lock(handle) {
                 None => Vi::is_live(handle),
                 Some(locked) => with_locked(locked, |vi| {
                     self.visit_locked(vi, now, Vi::on_tick);
@@ -253,7 +277,7 @@ impl ProgressLoop {
 
     /// If its polls have stopped, arms the VIs that it had disarmed. Says whether it stays watched.
     fn tick_cq(&mut self, handle: Handle, now: Instant) -> bool {
-        let Some(mut cq) = Cq::try_lock(handle, 1) else { return Cq::is_live(handle) };
+        let Some(mut cq) = Cq::try_lock(handle) else { return Cq::is_live(handle) };
         if !cq.arming.on_tick() {
             return true;
         }

@@ -182,6 +182,8 @@ impl Vi {
 
     /// Takes a step towards having no pipe, and says whether it has none.
     pub(crate) fn pause(&mut self, absence: Duration) -> bool {
+        // A suspended process has no fds, and the spare parker may have one.
+        drop(self.take_parker());
         // A disconnect is left to push out its sends, and soon lets its pipe go by itself.
         if !self.connection.is_disconnecting()
             && let Some(open) = self.connection.established()

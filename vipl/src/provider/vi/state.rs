@@ -34,8 +34,8 @@ pub(crate) struct Vi {
     pub(crate) connection: Connection,
     pub(crate) completions: Completions,
     pub(super) wakeup: Wakeup,
-    /// How many polls in a row have found nothing.
-    pub(super) empty_polls: u32,
+    /// How many polls in a row have found nothing and moved no data.
+    pub(crate) empty_polls: u32,
     /// When the state last changed, and why the last connection ended, until the next attempt.
     pub(crate) since: Instant,
     pub(crate) end: Option<End>,
@@ -80,10 +80,12 @@ pub(crate) fn with_vi<T>(handle: Handle, work: impl FnOnce(&mut Vi) -> T) -> Res
 
 #[inline(always)]
 pub(crate) fn with_locked<T>(mut locked: Locked<'_, Vi>, work: impl FnOnce(&mut Vi) -> T) -> T {
-    let vi = &mut *locked;
-    let result = work(vi);
-    if !vi.completions.woken.is_empty() {
-        let woken = std::mem::take(&mut vi.completions.woken);
+    let result = work(&mut locked);
+    if locked.take_note() {
+        locked.on_event_left_to_caller();
+    }
+    if !locked.completions.woken.is_empty() {
+        let woken = std::mem::take(&mut locked.completions.woken);
         drop(locked);
         drop(woken);
     }

@@ -2,6 +2,7 @@
 
 use super::connection::Connection;
 use super::state::Vi;
+use crate::heuristic::Heuristic;
 use crate::link::{Polled, admit, admit_atomic};
 
 use crate::provider::policy::batching::SENDS_PER_POLL;
@@ -55,7 +56,9 @@ impl Vi {
             WorkQueue::Recv => self.endpoint.srq.is_none(),
         };
         // A program with earlier sends still to dequeue is streaming, so waking the peer can wait.
-        let is_stream = !self.endpoint.send.is_empty() && self.wakeup.is_polled();
+        let is_stream = !self.endpoint.send.is_empty()
+            && self.wakeup.is_polled()
+            && Heuristic::LateDoorbell.is_on();
         let flush = if is_stream { Flush::Deferred } else { Flush::Now };
         let is_posted = is_plain
             && admit(&mut self.endpoint.pins, address, region, queue, Path::Inline)
@@ -68,7 +71,7 @@ impl Vi {
 
     #[inline(always)]
     fn is_due_to_poll(&self) -> bool {
-        self.endpoint.counters.sent.is_multiple_of(SENDS_PER_POLL)
+        self.endpoint.counters.sent.is_multiple_of(SENDS_PER_POLL) && Heuristic::CreditPolls.is_on()
     }
 
     /// Queues a receive that nothing waits for, or does a send at once.
@@ -219,7 +222,12 @@ impl Vi {
     #[inline(always)]
     fn done_general(&mut self, queue: WorkQueue) -> Dequeued {
         self.dequeue(queue, |vi| {
-            if vi.completions.of(queue).readiness.has_event() { vi.arm() } else { vi.poll() }
+            if vi.completions.of(queue).readiness.has_event() {
+                vi.empty_polls = vi.empty_polls.wrapping_add(1);
+                vi.arm();
+            } else {
+                vi.poll();
+            }
         })
     }
 
@@ -229,9 +237,7 @@ impl Vi {
         if let Some(found) = self.done_inline(queue, Path::General) {
             return (found, 0);
         }
-        let found = self.done_general(queue);
-        self.empty_polls = self.empty_polls.wrapping_add(matches!(found, Dequeued::NotDone).into());
-        (found, self.empty_polls)
+        (self.done_general(queue), self.empty_polls)
     }
 
     /// One look of a caller that spins before it sleeps.

@@ -19,6 +19,8 @@ const CHUNKS: usize = SLOTS / CHUNK;
 struct Slot<T> {
     /// Changes only under the lock. 0 while the slot is free.
     handle: AtomicU64,
+    /// 1 while there is a note for whoever holds the lock. See `lock_or_leave_note`.
+    note: AtomicU64,
     object: BiasedLock<Option<Box<T>>>,
 }
 
@@ -38,7 +40,11 @@ fn on_heap<T, const N: usize>(make: impl FnMut() -> T) -> Box<[T; N]> {
 }
 
 fn free<T>() -> CachePadded<Slot<T>> {
-    CachePadded::new(Slot { handle: AtomicU64::new(0), object: BiasedLock::new(None) })
+    CachePadded::new(Slot {
+        handle: AtomicU64::new(0),
+        note: AtomicU64::new(0),
+        object: BiasedLock::new(None),
+    })
 }
 
 impl<T> Default for Slots<T> {
@@ -109,10 +115,29 @@ impl<T> Slots<T> {
         Locked::checked(slot, slot.object.lock_within(patience)?, handle)
     }
 
-    /// Like `lock`, but gives `None` too if the object is busy. See `BiasedLock::try_lock`.
-    pub(crate) fn try_lock(&self, handle: Handle, crowd: usize) -> Option<Locked<'_, T>> {
+    /// Like `lock`, but gives `None` too if the object is busy.
+    pub(crate) fn try_lock(&self, handle: Handle) -> Option<Locked<'_, T>> {
         let slot = self.slot(handle)?;
-        Locked::checked(slot, slot.object.try_lock(crowd)?, handle)
+        Locked::checked(slot, slot.object.try_lock()?, handle)
+    }
+
+    /// Locks if that takes no more than a moment. Otherwise the holder will find a note, unless it has
+    /// already looked for one, so the caller must come back later and ask `has_note`.
+    pub(crate) fn lock_or_leave_note(&self, handle: Handle) -> Option<Locked<'_, T>> {
+        let slot = self.slot(handle).filter(|_| self.is_live(handle))?;
+        slot.note.store(1, Ordering::Relaxed);
+        for _ in 0..32 {
+            if let Some(locked) = self.try_lock(handle) {
+                locked.take_note();
+                return Some(locked);
+            }
+            std::hint::spin_loop();
+        }
+        None
+    }
+
+    pub(crate) fn has_note(&self, handle: Handle) -> bool {
+        self.slot(handle).is_some_and(|slot| slot.note.load(Ordering::Relaxed) != 0)
     }
 
     #[inline(always)]
@@ -122,7 +147,7 @@ impl<T> Slots<T> {
 
     /// Takes the object out. Its handle is dead before the lock is released.
     pub(crate) fn remove(&self, mut locked: Locked<'_, T>) -> Box<T> {
-        let handle = Handle(locked.handle.swap(0, Ordering::Relaxed));
+        let handle = Handle(locked.slot.handle.swap(0, Ordering::Relaxed));
         let object = locked.object.take().expect("a locked slot is in use");
         drop(locked);
         self.indices.lock().remove(handle.index());
@@ -132,7 +157,7 @@ impl<T> Slots<T> {
 
 /// A live object, locked.
 pub(crate) struct Locked<'a, T> {
-    handle: &'a AtomicU64,
+    slot: &'a Slot<T>,
     object: Guard<'a, Option<Box<T>>>,
 }
 
@@ -144,7 +169,14 @@ impl<'a, T> Locked<'a, T> {
         handle: Handle,
     ) -> Option<Self> {
         let live = slot.handle.load(Ordering::Relaxed) == handle.0 && object.is_some();
-        live.then_some(Self { handle: &slot.handle, object })
+        live.then_some(Self { slot, object })
+    }
+
+    /// Says whether another thread has left a note.
+    #[inline(always)]
+    pub(crate) fn take_note(&self) -> bool {
+        self.slot.note.load(Ordering::Relaxed) != 0
+            && self.slot.note.swap(0, Ordering::Relaxed) != 0
     }
 }
 

@@ -1,11 +1,14 @@
 //! The work that callers do on a VI: polls, sends, a CQ's visits, and sleeping on its pipe.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use crate::link::{Polled, ReadLimit};
+use crate::os::futex::Parker;
 use crate::provider::cq::Cq;
 use crate::provider::object::Object;
 use crate::provider::policy::cq_activity::{CqActivity, VisitCost};
+use crate::provider::policy::pacing::Pacing;
 use crate::provider::vi::connection::Connection;
 use crate::provider::vi::state::Vi;
 use crate::transport::{AnyPipe, Sleeper, WaitSource};
@@ -20,6 +23,12 @@ pub(crate) enum Visit {
     Poll,
     /// The CQ is busy, so the progress thread watches it instead of the VI.
     PollAndDisarm,
+}
+
+pub(crate) struct Visited {
+    pub(crate) has_moved_data: bool,
+    /// The VI is neither armed nor watched, so the CQ must be watched.
+    pub(crate) relies_on_cq: bool,
 }
 
 impl Vi {
@@ -37,8 +46,14 @@ impl Vi {
     /// A caller's turn of work.
     #[inline(never)]
     pub(crate) fn poll(&mut self) {
+        self.empty_polls = self.empty_polls.wrapping_add(1);
         let Some(link) = self.connection.link() else { return };
-        let worked = link.progress(&mut self.endpoint, ReadLimit::OneMessage);
+        let reads = !link.is_idle() || self.wakeup.pacing.allows_read(Instant::now);
+        let worked = reads && link.progress(&mut self.endpoint, ReadLimit::OneMessage);
+        if worked {
+            self.empty_polls = 0;
+            self.wakeup.pacing.on_found();
+        }
         // A message that now waits for a receive causes no further event, but needs its timer.
         let needs_follow_up = worked || link.awaits_receive();
         self.wakeup.batching.on_poll();
@@ -84,6 +99,18 @@ impl Vi {
         }
     }
 
+    /// A parker for a caller that is about to sleep on the VI.
+    pub(crate) fn take_parker(&mut self) -> Arc<Parker> {
+        self.wakeup.spare_parker.take().unwrap_or_default()
+    }
+
+    /// Keeps it for the next sleep. The tick that finds the VI idle drops it, and so closes its fd.
+    pub(crate) fn keep_parker(&mut self, parker: &Arc<Parker>) {
+        if self.is_watched() && self.connection.pipe().is_some() {
+            self.wakeup.spare_parker = Some(parker.clone());
+        }
+    }
+
     /// For a caller that has armed, and is about to sleep. If it gets something to sleep on, it
     /// stands in for the progress thread until it gives that back.
     pub(crate) fn lend(&mut self, sleeper: Sleeper<'_>) -> Option<WaitSource> {
@@ -108,7 +135,15 @@ impl Vi {
             let action = self.wakeup.arming.on_caller_woken(Instant::now);
             self.obey(action);
         }
-        if self.wakeup.arming.is_armed() { self.arm() } else { self.poll() }
+        self.wakeup.pacing = Pacing::Off;
+        if self.wakeup.arming.is_armed() {
+            self.arm()
+        } else {
+            self.poll()
+        }
+        if let WaitSource::Socket(..) = source {
+            self.wakeup.pacing.on_sleep();
+        }
     }
 
     /// A CQ's look for one short message. Its entry goes straight to the caller.
@@ -133,9 +168,9 @@ impl Vi {
         polled
     }
 
-    /// A CQ's turn of work. Says whether the CQ must now be watched for this VI.
+    /// A CQ's turn of work.
     #[inline(never)]
-    pub(crate) fn visit(&mut self, cq: Handle, cost: VisitCost, visit: Visit) -> bool {
+    pub(crate) fn visit(&mut self, cq: Handle, cost: VisitCost, visit: Visit) -> Visited {
         // Watching a CQ covers only its active VIs, and another thread may just have dropped this one.
         let is_active = *self.completions.activity(cq) != CqActivity::Quiet;
         if visit == Visit::PollAndDisarm && is_active && !self.completions.has_audience() {
@@ -147,7 +182,7 @@ impl Vi {
         } else {
             self.poll()
         }
-        self.empty_polls = 1;
+        let has_moved_data = std::mem::replace(&mut self.empty_polls, 1) == 0;
         let before = *self.completions.activity(cq);
         let after = match self.connection.link().map(|link| link.pipe()) {
             None => CqActivity::Quiet,
@@ -161,6 +196,6 @@ impl Vi {
             }
             self.arm();
         }
-        self.wakeup.arming.is_polled_by_cq()
+        Visited { has_moved_data, relies_on_cq: self.wakeup.arming.is_polled_by_cq() }
     }
 }

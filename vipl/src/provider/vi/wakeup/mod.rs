@@ -7,14 +7,18 @@ mod callers;
 mod driver;
 mod thread;
 
+use std::sync::Arc;
+
 pub(crate) use self::callers::Visit;
 use super::state::Vi;
 use crate::link::ReadLimit;
 use crate::os::driver::Register;
+use crate::os::futex::Parker;
 use crate::os::park::Deadline;
 use crate::provider::mailbox::Task;
 use crate::provider::policy::arming::{Action, Arming, ROUNDS};
 use crate::provider::policy::batching::Batching;
+use crate::provider::policy::pacing::Pacing;
 
 /// A VI with more pins than this gives up those that it does not need, at the next tick.
 pub(super) const MAX_PINS: usize = 4096;
@@ -23,12 +27,15 @@ pub(super) const MAX_PINS: usize = 4096;
 pub(super) struct Wakeup {
     arming: Arming,
     batching: Batching,
+    pacing: Pacing,
     /// Set if its tasks' executor has an I/O driver to wake them.
     driver: Option<Register>,
     /// Set while such a task arms it. Whoever else arms it needs the progress thread.
     keeps_driver: bool,
     /// When the progress thread's timer for this VI fires.
     timer: Deadline,
+    /// Sleeping on a socket takes an eventfd, which costs more to make than the rest of the sleep.
+    spare_parker: Option<Arc<Parker>>,
 }
 
 /// Whether the progress thread has more to do for a VI at once.

@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::{MoreWork, Wakeup};
 use crate::link::{Link, ReadLimit};
 use crate::os::park::Deadline;
+use crate::provider::mailbox::Task;
 use crate::provider::vi::state::Vi;
 
 impl Vi {
@@ -65,6 +66,16 @@ impl Vi {
         self.on_work()
     }
 
+    /// The progress thread had an event while this caller held the lock.
+    #[cold]
+    pub(crate) fn on_event_left_to_caller(&mut self) {
+        if self.on_event() == MoreWork::Yes {
+            self.mailbox().send(Task::Serve(self.handle));
+        }
+        // Only the progress thread can set the timers that the event may need.
+        self.watch();
+    }
+
     /// Makes up for any visits that found it locked: for an event, a timer, or a CQ that fell idle.
     pub(crate) fn catch_up(&mut self) -> MoreWork {
         self.wakeup.timer = None;
@@ -98,6 +109,9 @@ impl Vi {
             pipe.disarm();
         }
         self.wakeup.arming.end_tick();
+        if !self.is_watched() {
+            self.wakeup.spare_parker = None;
+        }
         more_work
     }
 }
