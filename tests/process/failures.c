@@ -376,6 +376,14 @@ typedef struct {
     bool is_connection; /* the port stays open afterwards, and the other end has its own codes */
 } Subject;
 
+static bool is_back_to(Census before, bool may_have_opened_port)
+{
+    Census now = take_census();
+    int new_fds = now.descriptors - before.descriptors;
+    return now.threads == before.threads && now.mappings == before.mappings
+           && (new_fds == 0 || new_fds == may_have_opened_port);
+}
+
 /* Returns whether the call got as far as its Nth acquisition. */
 static bool refuse_nth(const Subject *subject, int n)
 {
@@ -395,13 +403,9 @@ static bool refuse_nth(const Subject *subject, int n)
     CHECK(now_ms() - start < PATIENCE_MS);
     if (result != VIP_SUCCESS) {
         CHECK(name);
-        if (subject->is_connection) {
-            AWAIT(descriptor_count() <= before.descriptors + runs_on("tcp"));
-            before.descriptors = descriptor_count();
-        } else {
+        if (!subject->is_connection)
             CHECK_EQ(result, VIP_ERROR_RESOURCE);
-        }
-        AWAIT_CENSUS(before);
+        AWAIT(is_back_to(before, subject->is_connection && runs_on("tcp")));
         CHECK_OK(subject->call());
     }
     subject->tear_down();
