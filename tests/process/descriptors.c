@@ -105,6 +105,22 @@ CASE_ON(shm, a_close_that_is_the_first_to_notice_spares_the_programs_files)
     check_files_are_untouched();
 }
 
+/* A daemon forks before the library has had any cause to notice the closing. */
+CASE_ON(shm, a_forked_child_keeps_the_files_that_have_taken_the_librarys_numbers)
+{
+    enum { ALL = 1000 };
+    open_endpoint();
+    int own = open("own", O_RDWR | O_CREAT, 0600);
+    for (int fd = 3; fd < ALL; fd++)
+        CHECK_EQ(dup2(own, fd), fd);
+    pid_t child = fork();
+    for (int fd = 3; fd < ALL; fd++)
+        CHECK(fcntl(fd, F_GETFD) >= 0);
+    if (child == 0)
+        _exit(0);
+    JOIN(((Peer){child, -1}));
+}
+
 /* The peer is stopped, so that nothing tells the library of the closing before the posts. */
 static void be_stopped(Side *client)
 {

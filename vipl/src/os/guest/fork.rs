@@ -73,8 +73,11 @@ extern "C" fn child() {
     caller::forget_other_threads();
     for fd in our_fds() {
         mark(fd, false);
-        // SAFETY: the fd is ours, and an `Fd` of an older epoch never closes it.
-        unsafe { close(fd) };
+        // A daemon may have closed our fds and reused their numbers, without our noticing yet.
+        if !is_replaced(fd) {
+            // SAFETY: the fd is ours, and an `Fd` of an older epoch never closes it.
+            unsafe { close(fd) };
+        }
     }
 }
 
@@ -145,12 +148,24 @@ const F_SETSIG: i32 = 10;
 const F_GETSIG: i32 = 11;
 const MARK: i32 = 61;
 
+/// A sandbox has refused to set a mark, so a missing one proves nothing.
+static CANNOT_MARK: AtomicBool = AtomicBool::new(false);
+
+/// Whether the program has closed an fd of ours. Its number may now name another file.
+fn is_replaced(fd: RawFd) -> bool {
+    // SAFETY: it touches no memory.
+    match unsafe { libc::fcntl(fd, F_GETSIG) } {
+        MARK => false,
+        -1 => io::Error::last_os_error().raw_os_error() == Some(libc::EBADF),
+        _ => !CANNOT_MARK.load(Relaxed),
+    }
+}
+
 /// An fd above 2, which closes on exec, and which a forked child does not keep.
 #[derive(Debug)]
 pub(crate) struct Fd {
     fd: RawFd,
     epoch: u32,
-    is_marked: bool,
     /// The program has been given its number.
     is_lent: bool,
 }
@@ -183,8 +198,10 @@ impl Fd {
         let fd = moved_up(fd, if is_lent { FIRST_FD } else { FIRST_PRIVATE_FD })?.into_raw_fd();
         mark(fd, !is_lent);
         // SAFETY: it touches no memory.
-        let is_marked = unsafe { libc::fcntl(fd, F_SETSIG, MARK) } == 0;
-        Ok(Self { fd, epoch: FD_EPOCH.load(Relaxed), is_marked, is_lent })
+        if unsafe { libc::fcntl(fd, F_SETSIG, MARK) } != 0 {
+            CANNOT_MARK.store(true, Relaxed);
+        }
+        Ok(Self { fd, epoch: FD_EPOCH.load(Relaxed), is_lent })
     }
 
     pub(crate) fn is_ours(&self) -> bool {
@@ -198,15 +215,7 @@ impl Fd {
 
     /// Whether its number still names our file. Every write and close asks this first.
     pub(crate) fn check(&self) -> bool {
-        if !self.is_marked {
-            return self.is_ours();
-        }
-        // SAFETY: it touches no memory.
-        let is_closed = match unsafe { libc::fcntl(self.as_raw_fd(), F_GETSIG) } {
-            MARK => false,
-            -1 => io::Error::last_os_error().raw_os_error() == Some(libc::EBADF),
-            _ => true,
-        };
+        let is_closed = !self.is_ours() || is_replaced(self.fd);
         // A program that closes an fd which it was given may well have left the others alone.
         if is_closed && !self.is_lent {
             self.disown_all();
