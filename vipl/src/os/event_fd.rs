@@ -8,20 +8,20 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::fork::Fd;
 
 #[derive(Debug)]
-pub(crate) struct Flag(Fd);
+pub(crate) struct EventFd(Fd);
 
 fn open() -> io::Result<OwnedFd> {
     Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
 }
 
-impl Flag {
+impl EventFd {
     /// One for the program's event loop.
-    pub(crate) fn new() -> io::Result<Self> {
+    pub(crate) fn for_program() -> io::Result<Self> {
         Fd::open_to_lend(open).map(Self)
     }
 
     /// One that stays within the library.
-    pub(crate) fn private() -> io::Result<Self> {
+    pub(crate) fn new() -> io::Result<Self> {
         Fd::open(open).map(Self)
     }
 
@@ -38,7 +38,7 @@ impl Flag {
     }
 }
 
-impl AsFd for Flag {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

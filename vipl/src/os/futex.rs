@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::thread::futex::{self, ClockId, Flags, Timespec, Wait, WaitFlags, WaitPtr, WaitvFlags};
 
 use super::caller::Caller;
-use super::event_fd::Flag;
+use super::event_fd::EventFd;
 use super::read_clock;
 
 /// Waiting on two words needs Linux 5.16, and a sandbox may forbid it.
@@ -38,7 +38,7 @@ pub(crate) fn wake_shared(word: &AtomicU64) {
 pub(crate) struct Parker {
     state: AtomicU32,
     /// Raised to end a sleep on sockets.
-    event: OnceLock<Option<Flag>>,
+    event: OnceLock<Option<EventFd>>,
 }
 
 const EMPTY: u32 = 0;
@@ -71,7 +71,7 @@ impl Parker {
 
     /// Whether `poll` may be used. That takes an fd, for as long as the parker lives.
     pub(crate) fn can_poll(&self) -> bool {
-        self.event.get_or_init(|| Flag::private().ok()).is_some()
+        self.event.get_or_init(|| EventFd::new().ok()).is_some()
     }
 
     /// Like `sleep`, but it also ends when one of those fds has one of its `poll` events.

@@ -19,7 +19,7 @@ pub(crate) mod poller;
 pub(crate) mod procfs;
 pub(crate) mod readiness;
 #[cfg(feature = "verbs")]
-pub(crate) mod removal;
+pub(crate) mod deletion;
 pub(crate) mod socket;
 pub(crate) mod span;
 pub(crate) mod sync;
@@ -47,7 +47,8 @@ fn read_clock(clock: libc::clockid_t) -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// Bytes that nobody else can predict.
+/// Bytes that nobody else can predict. Unlike rustix, this crate also works where a sandbox refuses
+/// the system call.
 pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     caller::uncancelled(|| getrandom::fill(&mut bytes))?;

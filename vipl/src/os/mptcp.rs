@@ -95,16 +95,29 @@ pub(crate) fn path_manager() -> io::Result<PathManager> {
 
     const GET_ADDR: u8 = 3;
     const GET_LIMITS: u8 = 6;
+    // A reply's attributes, and those within `ENDPOINT`.
+    const ENDPOINT: u16 = 1;
+    const ADDRESSES_ACCEPTED: u16 = 2;
+    const SUBFLOWS: u16 = 3;
+    const IPV4: u16 = 3;
+    const IPV6: u16 = 4;
+    const FLAGS: u16 = 6;
     const SIGNAL: u32 = 1;
     let endpoint = |body: &[u8]| {
-        let list = attribute(body.get(4..)?, 1)
-            .filter(|list| number(list, 6).is_some_and(|flags| flags & SIGNAL != 0))?;
-        let v4 =
-            attribute(list, 3).and_then(|bytes| Some(IpAddr::from(*bytes.first_chunk::<4>()?)));
-        v4.or_else(|| Some(IpAddr::from(*attribute(list, 4)?.first_chunk::<16>()?)))
+        let list = attribute(body.get(4..)?, ENDPOINT)?;
+        if number(list, FLAGS)? & SIGNAL == 0 {
+            return None;
+        }
+        Some(match attribute(list, IPV4) {
+            Some(bytes) => IpAddr::from(*bytes.first_chunk::<4>()?),
+            None => IpAddr::from(*attribute(list, IPV6)?.first_chunk::<16>()?),
+        })
     };
     let signalled = dump(GENERIC, family, &command(GET_ADDR), endpoint)?;
-    let limits = |body: &[u8]| number(body.get(4..)?, 3).zip(number(body.get(4..)?, 2));
+    let limits = |body: &[u8]| {
+        let list = body.get(4..)?;
+        Some((number(list, SUBFLOWS)?, number(list, ADDRESSES_ACCEPTED)?))
+    };
     let limits = exchange(GENERIC, (family, libc::NLM_F_ACK), &command(GET_LIMITS), limits)?;
     let (subflows, addresses_accepted) = limits.first().copied().unwrap_or_default();
     Ok(PathManager { signalled, subflows, addresses_accepted })

@@ -11,7 +11,7 @@ pub(crate) use rustix::event::epoll::EventFlags as Interest;
 use rustix::event::epoll::{self, CreateFlags, EventData};
 use rustix::io::Errno;
 
-pub(crate) use super::event_fd::Flag;
+pub(crate) use super::event_fd::EventFd;
 use super::fork::Fd;
 use super::futex::{Parker, timespec};
 use super::park::Deadline;
@@ -31,7 +31,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// Whether the process could open the few fds that taking a connection needs.
 pub(crate) fn has_spare_descriptors() -> bool {
-    [Flag::private(), Flag::private(), Flag::private()].iter().all(Result::is_ok)
+    [EventFd::new(), EventFd::new(), EventFd::new()].iter().all(Result::is_ok)
 }
 
 /// If the program closes its fds, it reports no more events, but still keeps time.
@@ -40,7 +40,7 @@ pub(crate) struct Poller {
     epoll: Fd,
     /// An eventfd that is always readable, so that each change of its registration makes one event.
     /// Unlike a write, that does no harm to a file of the program's that has taken its number.
-    interrupt: Flag,
+    interrupt: EventFd,
     /// Where `wait` sleeps once the fds are gone.
     parker: Parker,
 }
@@ -48,7 +48,7 @@ pub(crate) struct Poller {
 impl Poller {
     pub(crate) fn new() -> io::Result<Arc<Self>> {
         let (epoll, interrupt) =
-            (Fd::open(|| epoll::create(CreateFlags::CLOEXEC))?, Flag::private()?);
+            (Fd::open(|| epoll::create(CreateFlags::CLOEXEC))?, EventFd::new()?);
         interrupt.raise();
         epoll::add(&epoll, &interrupt, EventData::new_u64(INTERRUPT), EDGE)?;
         Ok(Arc::new(Self { epoll, interrupt, parker: Parker::default() }))

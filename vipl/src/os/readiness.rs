@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use super::event_fd::Flag;
+use super::event_fd::EventFd;
 use super::park::{Sleepers, Wakeups};
 
 /// Who must hear that a queue is not empty. It is kept under the queue's lock, so that a look at the
@@ -12,7 +12,7 @@ use super::park::{Sleepers, Wakeups};
 pub(crate) struct Readiness {
     pub(crate) sleepers: Sleepers,
     /// The event fd, once one has been asked for, and whether it is readable.
-    event: Option<(Arc<Flag>, bool)>,
+    event: Option<(Arc<EventFd>, bool)>,
 }
 
 impl Readiness {
@@ -65,11 +65,11 @@ impl Readiness {
     }
 
     /// The event fd. A new one starts readable, so that its user looks at the queue first.
-    pub(crate) fn event(&mut self) -> io::Result<Arc<Flag>> {
+    pub(crate) fn event(&mut self) -> io::Result<Arc<EventFd>> {
         if let Some((flag, _)) = &self.event {
             return Ok(flag.clone());
         }
-        let flag = Arc::new(Flag::new()?);
+        let flag = Arc::new(EventFd::for_program()?);
         flag.raise();
         Ok(self.event.insert((flag, true)).0.clone())
     }

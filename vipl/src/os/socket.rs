@@ -54,8 +54,7 @@ pub(crate) struct TcpInfo {
     _options: [u8; 4],
     retransmit_timeout_us: u32,
     _ack_timeout_and_sizes: [u32; 3],
-    /// How many segments are unacknowledged.
-    pub(crate) backlog: u32,
+    pub(crate) unacknowledged_segments: u32,
     _counts_and_times: [u32; 10],
     round_trip_us: u32,
     _congestion: [u32; 12],

@@ -11,8 +11,8 @@ use super::connector::Connector;
 use super::sys::{CompletionChannel, Context, DeviceEvent, Pd, fork_safety};
 use super::worker::{Member, Wakeup, Worker};
 use crate::os::limits;
-use crate::os::poller::{Flag, Poller, Token, Watched};
-use crate::os::removal::Removal;
+use crate::os::poller::{EventFd, Poller, Token, Watched};
+use crate::os::deletion::DeletionWatch;
 
 /// Up to this many connections each get a worker to themselves, so that their threads share
 /// nothing. More workers than cores would gain little, and each pins buffers of its own.
@@ -48,10 +48,10 @@ pub(super) struct OpenDevice {
     parallel: usize,
     channel: Watched<Arc<CompletionChannel>>,
     wakeup: Arc<Wakeup>,
-    flag: Watched<Arc<Flag>>,
+    flag: Watched<Arc<EventFd>>,
     events: Watched<Arc<Context>>,
     /// Some drivers send no event when their device is deleted, and make that wait until we let go.
-    removal: Option<Watched<Removal>>,
+    deletion: Option<Watched<DeletionWatch>>,
     pub(super) connector: Connector,
 }
 
@@ -65,9 +65,9 @@ impl OpenDevice {
         let context = Arc::new(Context::open(name)?);
         let policy = Policy { zero_copy, fork: fork_safety() };
         let domains = Domains::new(&context, &Budget::new(limits::locked_memory()), policy);
-        let flag = Arc::new(Flag::private()?);
-        let removal = Removal::of(context.file())
-            .and_then(|removal| Watched::new(removal, poller, tokens.events));
+        let flag = Arc::new(EventFd::new()?);
+        let deletion = DeletionWatch::of(context.file())
+            .and_then(|deletion| Watched::new(deletion, poller, tokens.events));
         Ok(Self {
             pd: Pd::new(&context)?,
             workers: Vec::new(),
@@ -78,7 +78,7 @@ impl OpenDevice {
             wakeup: Arc::new(Wakeup { flag: flag.clone(), has_alerts: false.into() }),
             flag: Watched::new(flag, poller, tokens.wakeups)?,
             events: Watched::new(context.clone(), poller, tokens.events)?,
-            removal: removal.ok(),
+            deletion: deletion.ok(),
             connector: Connector::default(),
             device: Arc::new(Device { context, domains, has_failed: false.into() }),
         })
@@ -126,9 +126,9 @@ impl OpenDevice {
             self.workers.iter().for_each(|worker| worker.on_wakeup(has_alerts, due));
             DeviceEvent::None
         } else if self
-            .removal
+            .deletion
             .as_ref()
-            .is_some_and(|removal| removal.has_happened(self.events.file()))
+            .is_some_and(|deletion| deletion.has_happened(self.events.file()))
         {
             DeviceEvent::Failed
         } else {

@@ -18,7 +18,7 @@ use super::buffers::{SHARED_RECEIVE, SharedBuffers};
 use super::sys::{
     Batch, Capacity, Completion, CompletionChannel, Cq, POLL_BATCH, Pd, QueuePair, Srq,
 };
-use crate::os::poller::{Flag, Token};
+use crate::os::poller::{EventFd, Token};
 use crate::os::sync::Lock;
 
 const CQ_ENTRIES: usize = 4095;
@@ -60,7 +60,7 @@ impl Inbox {
 
 /// Wakes the progress thread on behalf of a device.
 pub(super) struct Wakeup {
-    pub(super) flag: Arc<Flag>,
+    pub(super) flag: Arc<EventFd>,
     pub(super) has_alerts: AtomicBool,
 }
 

@@ -41,10 +41,13 @@ impl Scheduling {
         unsafe {
             let (mut cores, mut param): (libc::cpu_set_t, libc::sched_param) = (zeroed(), zeroed());
             let policy = libc::sched_getscheduler(thread) & !libc::SCHED_RESET_ON_FORK;
-            (policy >= 0
-                && libc::sched_getparam(thread, &mut param) == 0
-                && libc::sched_getaffinity(thread, size_of_val(&cores), &mut cores) == 0)
-                .then_some(Self { cores, policy, priority: param.sched_priority })
+            if policy < 0
+                || libc::sched_getparam(thread, &mut param) != 0
+                || libc::sched_getaffinity(thread, size_of_val(&cores), &mut cores) != 0
+            {
+                return None;
+            }
+            Some(Self { cores, policy, priority: param.sched_priority })
         }
     }
 

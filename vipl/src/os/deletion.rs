@@ -8,9 +8,9 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use super::fork::Fd;
 
 /// It is readable when the file may have been deleted.
-pub(crate) struct Removal(Fd);
+pub(crate) struct DeletionWatch(Fd);
 
-impl Removal {
+impl DeletionWatch {
     pub(crate) fn of(file: BorrowedFd<'_>) -> io::Result<Self> {
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let watcher = Fd::open(|| inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK))?;
@@ -25,7 +25,7 @@ impl Removal {
     }
 }
 
-impl AsFd for Removal {
+impl AsFd for DeletionWatch {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
