@@ -9,8 +9,10 @@ use crate::via::atomic::{Atomic, Operands};
 
 pub(super) const HEADER: usize = size_of::<Header>();
 
-/// A send whose payload is in its record needs only its flags and its immediate data.
+/// A short send needs only its flags and its immediate data, and so fits in two cache lines of a ring.
+/// A longer one keeps the whole header, behind which its payload is better aligned for copying.
 pub(super) const SHORT_HEADER: usize = 8;
+pub(super) const LONGEST_SHORT_SEND: usize = 112;
 
 /// The peer has broken the protocol.
 pub(super) struct Malformed;
@@ -68,7 +70,7 @@ impl Header {
     /// # Safety
     /// `room` is writable, and holds a header.
     #[inline(always)]
-    unsafe fn write(&self, room: Span) {
+    pub(super) unsafe fn write(&self, room: Span) {
         let pair = |low: u32, high: U32| u64::from(low) | u64::from(high.get()) << 32;
         let words = [
             pair(u32::from(self.kind) | u32::from(self.flags) << 8, self.length),
@@ -191,7 +193,8 @@ impl Header {
     /// has no room for it.
     #[inline(always)]
     pub(super) fn put(&self, pipe: &mut dyn Pipe, inline: usize, fill: impl FnOnce(Span)) -> bool {
-        let is_short = self.kind == kind::SEND && inline == self.len();
+        let is_short =
+            self.kind == kind::SEND && inline == self.len() && inline <= LONGEST_SHORT_SEND;
         let header_len = if is_short { SHORT_HEADER } else { HEADER };
         let Some(room) = pipe.reserve(header_len + inline) else { return false };
         // SAFETY: the pipe has lent room for at least that header.

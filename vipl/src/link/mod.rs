@@ -98,6 +98,17 @@ impl Link {
         recv::poll_inline(endpoint, &mut self.flow, pipe, path)
     }
 
+    /// See `recv::take_batch`.
+    #[inline(always)]
+    pub(crate) fn take_batch(&mut self, endpoint: &mut Endpoint) {
+        if let LinkState::Open { pipe, .. } = &mut self.state
+            && let Some(pipe) = pipe.inline()
+            && pipe.is_stream()
+        {
+            recv::take_batch(endpoint, &mut self.flow, pipe);
+        }
+    }
+
     /// Starts what has been queued. If the pipe's flush is costly, `flush` decides whether it can wait.
     #[inline]
     pub(crate) fn push(&mut self, endpoint: &mut Endpoint, flush: impl FnOnce() -> Flush) {

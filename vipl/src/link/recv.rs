@@ -12,7 +12,7 @@ use super::direct::Target;
 use super::end::End;
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
-use super::frame::{Header, Malformed, flag, kind};
+use super::frame::{Header, LONGEST_SHORT_SEND, Malformed, SHORT_HEADER, flag, kind};
 use super::rules::{self, Match};
 use super::send::Sender;
 use super::unexpected::Unexpected;
@@ -27,6 +27,9 @@ use crate::via::status::{Fault, Status};
 
 /// The most frames that one poll reads, so that it returns to other work.
 const FRAMES_PER_POLL: u32 = 64;
+
+/// The most messages of a stream that one Done call receives.
+const INLINE_BATCH: u32 = 8;
 
 /// The payload of a refused frame is read in pieces of this size.
 const DISCARD_CHUNK: usize = 64 << 10;
@@ -143,10 +146,10 @@ impl ShortReceive {
 
 /// Looks for one short message. Nothing may be ahead of it, and it must leave nothing to be sent.
 #[inline(always)]
-pub(super) fn poll_inline<P: InlinePipe + PublishedGrants>(
+pub(super) fn poll_inline(
     endpoint: &mut Endpoint,
     flow: &mut Flow,
-    pipe: &mut P,
+    pipe: &mut (impl InlinePipe + PublishedGrants),
     path: Path,
 ) -> Polled {
     // First, so that this is done while the record's cache line is on its way.
@@ -156,7 +159,7 @@ pub(super) fn poll_inline<P: InlinePipe + PublishedGrants>(
         Found::Nothing => return Polled::Empty,
         Found::Unknown => return Polled::Unknown,
     };
-    if record.len <= P::SHORT
+    if record.len <= SHORT_HEADER + LONGEST_SHORT_SEND
         // SAFETY: the pipe lends the record until it is consumed.
         && let Some((header, payload)) = unsafe { Header::parse_short(record) }
     {
@@ -170,6 +173,21 @@ pub(super) fn poll_inline<P: InlinePipe + PublishedGrants>(
     }
     // Passing a whole `ShortReceive` would keep it on the stack, and slow the branch above.
     take_long(endpoint, flow, pipe, receive.descriptor, receive.buffer, record)
+}
+
+/// Follows a `poll_inline` that has received a message of a stream, and takes those that have come
+/// behind it. The calls that dequeue them then have little to do.
+#[inline(never)]
+pub(super) fn take_batch(
+    endpoint: &mut Endpoint,
+    flow: &mut Flow,
+    pipe: &mut (impl InlinePipe + PublishedGrants),
+) {
+    for _ in 1..INLINE_BATCH {
+        if poll_inline(endpoint, flow, pipe, Path::Inline) != Polled::Received {
+            return;
+        }
+    }
 }
 
 /// The rest of `poll_inline` for a longer record, or one that bulk bytes follow.

@@ -12,7 +12,7 @@ use super::buffers::Buffers;
 use super::direct::{Initiator, NextAction, allow_pull, update_protection};
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
-use super::frame::{HEADER, Header, Malformed, SHORT_HEADER, flag, kind};
+use super::frame::{HEADER, Header, LONGEST_SHORT_SEND, Malformed, SHORT_HEADER, flag, kind};
 use super::in_flight::{CompletesOn, InFlight, InFlightQueue};
 use super::rules::{self, Match};
 use crate::os::heap;
@@ -71,10 +71,12 @@ impl ShortSend {
         cursor: &mut Cursor,
         (flush, path): (Flush, Path),
     ) -> bool {
-        let len = SHORT_HEADER + self.data.len;
-        if let Some(room) = pipe.reserve_inline(len, path) {
+        if let Some(room) = pipe.reserve_inline(HEADER + self.data.len, path) {
             // SAFETY: the buffer is pinned, and the pipe has lent the room.
-            unsafe { room.skip(SHORT_HEADER).copy_from(self.data) };
+            unsafe {
+                self.request.write(room);
+                room.skip(HEADER).copy_from(self.data);
+            }
             self.commit(endpoint, flow, pipe, room, flush);
             return true;
         }
@@ -105,13 +107,16 @@ impl ShortSend {
         let Some(room) = pipe.reserve_inline(SHORT_HEADER + self.data.len, path) else {
             return false;
         };
+        // The header shares its cache line with the word that the peer polls, so it goes last.
         // SAFETY: the buffer is pinned, and the pipe has lent the room.
-        unsafe { room.skip(SHORT_HEADER).copy_short(self.data) };
+        unsafe {
+            room.skip(SHORT_HEADER).copy_short(self.data);
+            self.request.write_short(room);
+        }
         self.commit(endpoint, flow, pipe, room, flush);
         true
     }
 
-    /// The payload is in `room` already, so the line that the peer polls is written last.
     #[inline(always)]
     fn commit(
         &self,
@@ -121,8 +126,6 @@ impl ShortSend {
         room: Span,
         flush: Flush,
     ) {
-        // SAFETY: the pipe has lent the room.
-        unsafe { self.request.write_short(room) };
         pipe.commit_inline(room.len);
         self.complete(endpoint, flow);
         pipe.flush_inline(room.len, flush);
@@ -141,11 +144,11 @@ impl Sender {
     /// Nothing may be ahead of it. If this says false, it has not been queued: a fault, like all
     /// else that is unusual, is left to `transmit`.
     #[inline(always)]
-    pub(super) fn post_inline<P: InlinePipe + PublishedGrants>(
+    pub(super) fn post_inline(
         &mut self,
         endpoint: &mut Endpoint,
         flow: &mut Flow,
-        pipe: &mut P,
+        pipe: &mut (impl InlinePipe + PublishedGrants),
         (posted, descriptor): (Posted, CheckedDescriptor),
         flush: Flush,
         path: Path,
@@ -168,7 +171,7 @@ impl Sender {
         let Ok(rules::Work { request, .. }) = checked else { return false };
         let region = posted.region;
         // Each branch builds its own `ShortSend`, so that the short one stays in registers.
-        if data.len > P::SHORT - SHORT_HEADER {
+        if data.len > LONGEST_SHORT_SEND {
             let send = ShortSend { region, descriptor, request, data };
             return send.finish_long(endpoint, flow, pipe, &mut self.staging.cursor, (flush, path));
         }

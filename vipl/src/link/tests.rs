@@ -201,8 +201,7 @@ impl Random {
 /// Posts a descriptor that is sound, or now and then has one thing wrong.
 fn post_any(random: &mut Random, host: &mut Host, peer: &Host) {
     let queue = random.pick(&[WorkQueue::Send, WorkQueue::Recv]);
-    let lengths =
-        [0, 8, 8, 8, 33, 48, 49, 65, 112, 113, 1056, 1057, 1073, 4208, 4209, MAX_TRANSFER];
+    let lengths = [0, 8, 8, 8, 33, 48, 49, 65, 112, 113, 1056, 1057, 4192, 4193, MAX_TRANSFER];
     let length = if queue == WorkQueue::Recv { MAX_TRANSFER } else { random.pick(&lengths) };
     let mut head =
         ControlSegment { length: length as u32, immediate: random.0 as u32, ..Default::default() };
@@ -280,7 +279,7 @@ fn a_stream_of_bulk_bytes_takes_the_inline_path_once_its_pages_are_timed() {
         let ([sender, receiver], mut random, mut count) = (&mut hosts, Random(1), 0);
         for _ in 0..100 {
             let batch: Vec<_> = (0..=random.below(DESCRIPTORS))
-                .map(|_| sender.segment(random.below(2 * MAX_TRANSFER), 4209 + random.below(1780)))
+                .map(|_| sender.segment(random.below(2 * MAX_TRANSFER), 4193 + random.below(1800)))
                 .collect();
             for &data in &batch {
                 let head = ControlSegment { length: data.length, ..Default::default() };
@@ -305,6 +304,36 @@ fn a_stream_of_bulk_bytes_takes_the_inline_path_once_its_pages_are_timed() {
         let [sent, received] = [sender.inline_hits[0], receiver.inline_hits[1]];
         assert!(count > 1000 && received > count * 3 / 4, "{received} of {count}");
         assert!(if is_timed { sent > count * 3 / 4 } else { sent == 0 }, "{sent} of {count}");
+    }
+}
+
+/// Each message has its number as immediate data, and every fifth is too long for a short header.
+#[test]
+fn a_batch_keeps_the_order_of_a_stream_and_stops_at_the_last_receive() {
+    let attributes = ViAttributes { max_transfer_size: MAX_TRANSFER, ..Default::default() };
+    let [mut sender, mut receiver] = pair(attributes, Leniency::Strict, Some(Path::Inline));
+    let data = |host: &Host, number: usize| host.segment(number * 200, 100 + number % 5 * 4);
+    for number in 0..60 {
+        let data = data(&sender, number);
+        let head =
+            ControlSegment { length: data.length, immediate: number as u32, ..Default::default() };
+        sender.post(WorkQueue::Send, head, &[data]);
+    }
+    for number in 0..59 {
+        receiver.post(WorkQueue::Recv, ControlSegment::default(), &[data(&receiver, number)]);
+    }
+    let mut batches = Vec::new();
+    while receiver.link.poll_inline(&mut receiver.endpoint, Path::Inline) == Polled::Received {
+        receiver.link.take_batch(&mut receiver.endpoint);
+        batches.push(receiver.endpoint.recv.take_completions());
+    }
+    assert!(batches.starts_with(&[1, 1]) && batches.ends_with(&[8, 4]), "{batches:?}");
+    let seen = receiver.seen();
+    assert_eq!((seen.completions.len(), seen.end), (59, None));
+    for (number, (status, [length, immediate, _])) in seen.completions.into_iter().enumerate() {
+        let (sent, received) = (data(&sender, number), data(&receiver, number));
+        assert!(status.is_ok() && (length, immediate) == (sent.length, number as u32));
+        assert_eq!(receiver.read(received.span()), sender.read(sent.span()));
     }
 }
 

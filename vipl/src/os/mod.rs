@@ -2,6 +2,8 @@
 
 pub(crate) mod biased;
 pub(crate) mod cross_memory;
+#[cfg(feature = "verbs")]
+pub(crate) mod deletion;
 pub(crate) mod driver;
 mod event_fd;
 pub(crate) mod fence;
@@ -18,8 +20,6 @@ pub(crate) mod pipe_socket;
 pub(crate) mod poller;
 pub(crate) mod procfs;
 pub(crate) mod readiness;
-#[cfg(feature = "verbs")]
-pub(crate) mod deletion;
 pub(crate) mod socket;
 pub(crate) mod span;
 pub(crate) mod sync;

@@ -161,9 +161,6 @@ pub(crate) enum Flush {
 /// A pipe whose records are written and read with plain stores and loads, so that a short message
 /// can take the inline path.
 pub(crate) trait InlinePipe: Pipe {
-    /// Records up to this length are the cheapest. Only for them is the inline path inlined to its end.
-    const SHORT: usize;
-
     /// Like `reserve`, but it may give room for a record beyond the limit, while there is plenty.
     fn reserve_inline(&mut self, len: usize, path: Path) -> Option<Span>;
 
@@ -182,6 +179,9 @@ pub(crate) trait InlinePipe: Pipe {
 
     /// Like `peek`, but gives up at anything unusual, failures included.
     fn peek_inline(&mut self, path: Path) -> Found;
+
+    /// Whether many short records have come in a row, with nothing sent in between.
+    fn is_stream(&self) -> bool;
 
     /// The `len` bulk bytes behind the record that `peek_inline` gave, if they can be had at once.
     fn peek_bulk(&mut self, len: usize) -> Option<Span>;

@@ -85,7 +85,8 @@ fn await_acknowledgement(socket: BorrowedFd<'_>, give_up: Instant) {
 /// An upper bound, in bytes. The count of a Multipath socket that has fallen back to TCP leaves out
 /// what that TCP holds.
 fn most_unacknowledged(socket: BorrowedFd<'_>, info: &TcpInfo) -> u64 {
-    let beneath = u64::from(info.bytes_unsent) + u64::from(info.unacknowledged_segments) * LONGEST_SEGMENT;
+    let beneath =
+        u64::from(info.bytes_unsent) + u64::from(info.unacknowledged_segments) * LONGEST_SEGMENT;
     queued(socket, libc::TIOCOUTQ) as u64 + beneath
 }
 

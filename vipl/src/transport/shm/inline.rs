@@ -10,6 +10,9 @@ use crate::transport::pipe::{Flush, InlinePipe, Pipe, RecordFlags};
 use crate::transport::record::Found;
 use crate::via::path::Path;
 
+/// The longest record of two lines.
+const TWO_LINES: usize = SHORT + LINE;
+
 /// Up to this length, a record is quicker than bulk bytes for as long as the record ring has room.
 const LONGEST_RECORD: usize = 4216;
 
@@ -45,8 +48,6 @@ impl ShmPipe {
 }
 
 impl InlinePipe for ShmPipe {
-    const SHORT: usize = SHORT + LINE;
-
     #[inline(always)]
     fn reserve_inline(&mut self, len: usize, path: Path) -> Option<Span> {
         match path {
@@ -86,7 +87,7 @@ impl InlinePipe for ShmPipe {
             self.flush();
         }
         // The caller will probably wait for an answer now, which leaves time to prepare the next record.
-        if flush == Flush::Now && len > Self::SHORT {
+        if flush == Flush::Now && len > TWO_LINES {
             self.prepare(len);
         }
     }
@@ -117,6 +118,11 @@ impl InlinePipe for ShmPipe {
         }
     }
 
+    #[inline(always)]
+    fn is_stream(&self) -> bool {
+        self.backoff.is_stream()
+    }
+
     #[inline]
     fn peek_bulk(&mut self, len: usize) -> Option<Span> {
         if len > LONGEST_INLINE {
@@ -136,7 +142,7 @@ impl InlinePipe for ShmPipe {
             self.reader.erase(record.len);
         }
         self.reader.pass(record.len);
-        self.expects_two_lines = (SHORT + 1..=Self::SHORT).contains(&record.len);
+        self.expects_two_lines = (SHORT + 1..=TWO_LINES).contains(&record.len);
         if let Some(bulk) = bulk {
             self.reader.consume_bulk(bulk.len);
             self.report_bulk_room();

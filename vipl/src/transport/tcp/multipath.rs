@@ -123,7 +123,9 @@ impl Paths {
 
     fn unacknowledged(&self, socket: &Socket) -> usize {
         let single = self.subflows.first().filter(|_| self.carrier == Carrier::Fallback);
-        socket.unacknowledged().max(single.map_or(0, |it| (it.bytes_unsent + it.unacknowledged_segments) as usize))
+        socket
+            .unacknowledged()
+            .max(single.map_or(0, |it| (it.bytes_unsent + it.unacknowledged_segments) as usize))
     }
 }
 

@@ -10,9 +10,9 @@ use super::cache::{Domains, Policy};
 use super::connector::Connector;
 use super::sys::{CompletionChannel, Context, DeviceEvent, Pd, fork_safety};
 use super::worker::{Member, Wakeup, Worker};
+use crate::os::deletion::DeletionWatch;
 use crate::os::limits;
 use crate::os::poller::{EventFd, Poller, Token, Watched};
-use crate::os::deletion::DeletionWatch;
 
 /// Up to this many connections each get a worker to themselves, so that their threads share
 /// nothing. More workers than cores would gain little, and each pins buffers of its own.

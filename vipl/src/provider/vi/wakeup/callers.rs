@@ -43,6 +43,16 @@ impl Vi {
         }
     }
 
+    /// A Done call's `poll_inline` has received a message. In a stream, this takes some more.
+    #[inline(always)]
+    pub(crate) fn finish_inline_poll(&mut self) {
+        if let Connection::Connected(open) = &mut self.connection {
+            open.link.take_batch(&mut self.endpoint);
+        }
+        let received = self.endpoint.recv.take_completions();
+        self.wakeup.arming.on_saved_polls(received as u32 - 1);
+    }
+
     /// A caller's turn of work.
     #[inline(never)]
     pub(crate) fn poll(&mut self) {
