@@ -1,4 +1,5 @@
-//! Milliseconds to read a batch of scattered blocks from a peer, and to check every word of them.
+//! Milliseconds to read a batch of scattered blocks from a peer, and to check every word of them. It
+//! also counts the registrations after the first batch.
 //!
 //! `taskset -c 0 batch MEMORY BLOCKS SIZES ROUNDS` starts its own peer, on CPU 1. MEMORY is the peer's
 //! kind of region, `ordinary` or `shared`. The blocks have SIZES sizes, which double from 16 KiB.
@@ -51,8 +52,11 @@ fn measure(nic: &Nic, mut vi: Vi, shape: Shape, rounds: usize) -> Result<()> {
     let lens = (0..shape.blocks).map(|block| shape.len(block));
     let mut arena = nic.buffer(lens.clone().sum())?;
     let mut buffers: Vec<Buffer> = lens.map(|len| arena.split_off(arena.len() - len)).collect();
-    let mut start = Instant::now();
+    let (mut start, mut registered) = (Instant::now(), 0);
     for round in 0..WARM_UP + rounds {
+        if round == 1 {
+            registered = nic.stats().registrations;
+        }
         if round == WARM_UP {
             start = Instant::now();
         }
@@ -68,6 +72,7 @@ fn measure(nic: &Nic, mut vi: Vi, shape: Shape, rounds: usize) -> Result<()> {
         }
     }
     println!("milliseconds {:.3}", start.elapsed().as_secs_f64() * 1e3 / rounds as f64);
+    println!("registrations {}", nic.stats().registrations - registered);
     Ok(())
 }
 

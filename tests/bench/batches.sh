@@ -9,4 +9,5 @@ group_batches() {
     row 'One host, a region' ms 'batch milliseconds ordinary 256 8 5' UCX 'gets_ucx sm ordinary 256 8 5'
     row 'One host, a shared region' ms 'batch milliseconds shared 256 8 5' UCX 'gets_ucx sm shared 256 8 5'
     VIPL_ENCRYPT=never row 'Plain TCP' ms 'over_tcp batch milliseconds ordinary 256 8 5' UCX 'gets_ucx tcp ordinary 256 8 5'
+    printf '\nThe batches after the first made %s registrations.\n' "$(batch registrations ordinary 256 8 5)"
 }

@@ -19,6 +19,7 @@ suite! {
     ];
     [
         scattered_ranges_are_read_and_written,
+        batches_share_the_registrations_of_the_first,
         a_range_may_be_longer_than_any_message,
         a_notification_follows_every_read_and_write,
         a_region_serves_and_is_the_local_end_of_many_batches,
@@ -123,6 +124,37 @@ fn scattered_ranges_are_read_and_written() {
 
 fn pattern_part(seed: u64, range: &std::ops::Range<usize>) -> Vec<u8> {
     pattern(seed + range.start as u64, range.len())
+}
+
+fn batches_share_the_registrations_of_the_first() {
+    const BLOCK: usize = 20_000;
+    pair_with(
+        open,
+        |peer, nic, vi| {
+            let (vi, remote) = (vi.into_shared().unwrap(), described(peer));
+            let region = nic.region(BLOCK, Access::NONE).unwrap();
+            let (mut arena, before) = (Buffer::from(vec![0; 8 * BLOCK]), nic.stats().registrations);
+            for _ in 0..3 {
+                let mut batch = Batch::new();
+                for index in (0..8).rev() {
+                    batch.read(remote, arena.split_off(index * BLOCK));
+                }
+                batch.read_to_region(remote, &region, 0);
+                batch.notify(Vec::new());
+                for part in vi.send_batch(batch).wait().unwrap().into_buffers().into_iter().rev() {
+                    arena.join(part).unwrap();
+                }
+                assert_eq!(nic.stats().registrations, before + 1);
+            }
+            assert!(arena.into_vec() == pattern(1, BLOCK).repeat(8));
+            peer.meet();
+        },
+        |peer, nic, _vi| {
+            let region = nic.region_from(pattern(1, BLOCK), Access::READ).unwrap();
+            describe(peer, &region);
+            peer.meet();
+        },
+    );
 }
 
 fn a_range_may_be_longer_than_any_message() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use crate::api::live::nic::OpenNic;
+use crate::api::live::nic::LiveNic;
 use crate::api::refused::check_unshared;
 use crate::api::task::spin::SpinPolicy;
 use crate::api::task::waiter::{Waiter, watch_spinning};
@@ -53,7 +53,7 @@ fn entry((vi, queue): (Handle, WorkQueue)) -> CqEntry {
 
 struct LiveCq {
     handle: Handle,
-    nic: Arc<OpenNic>,
+    nic: Arc<LiveNic>,
     spin: SpinPolicy,
     waiter: Waiter,
 }
@@ -71,7 +71,7 @@ impl Nic {
     pub fn cq(&self) -> Result<Cq> {
         Ok(Cq(Arc::new(LiveCq {
             handle: provider::create_cq(self.handle(), 256)?,
-            nic: self.open_nic().clone(),
+            nic: self.live().clone(),
             spin: SpinPolicy::default(),
             waiter: Waiter::default(),
         })))

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use crate::api::live::nic::OpenNic;
+use crate::api::live::nic::LiveNic;
 use crate::api::task::waiter::{Waiter, watch};
 use crate::provider::{self, Attempt, Discriminator, Handle, RequestInfo};
 use crate::via::error::Result;
@@ -44,7 +44,7 @@ impl Nic {
 
 impl Listener {
     fn request(&self, info: RequestInfo) -> Request {
-        Request { info, _nic: self.nic.open_nic().clone() }
+        Request { info, _nic: self.nic.live().clone() }
     }
 
     /// The address at which clients reach it.
@@ -65,7 +65,7 @@ impl Listener {
 
     /// Like [`wait`](Self::wait). Dropping the future loses no request.
     pub async fn wait_async(&self) -> Result<Request> {
-        self.nic.open_nic().use_async();
+        self.nic.live().use_async();
         let forget = |waker: &_| provider::forget_listener_waker(self.handle, waker);
         watch(|waker| self.poll_with(waker), forget).await
     }
@@ -73,7 +73,7 @@ impl Listener {
     /// Like [`wait_async`](Self::wait_async), for a future that you write yourself. Only the task
     /// that called it last is woken.
     pub fn poll_wait(&self, context: &mut Context<'_>) -> Poll<Result<Request>> {
-        self.nic.open_nic().use_async();
+        self.nic.live().use_async();
         self.waiter.poll(context, |waker| self.poll_with(waker))
     }
 
@@ -121,7 +121,7 @@ impl fmt::Debug for Listener {
 #[doc(alias = "VIP_CONN_HANDLE")]
 pub struct Request {
     info: RequestInfo,
-    _nic: Arc<OpenNic>,
+    _nic: Arc<LiveNic>,
 }
 
 impl Request {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::api::live::nic::OpenNic;
+use crate::api::live::nic::LiveNic;
 use crate::api::task::{background, budget};
 use crate::connect::names::address::{Address, split_address};
 use crate::provider::{self, Handle};
@@ -54,21 +54,21 @@ impl Nic {
     /// Opens a NIC by name: an interface such as `lo`, or an RDMA port such as `mlx5_0:1`.
     #[doc(alias = "VipOpenNic")]
     pub fn open(name: &str) -> Result<Self> {
-        Self::over(OpenNic::new(provider::open_nic(name)?, false))
+        Self::over(LiveNic::new(provider::open_nic(name)?, false))
     }
 
-    pub(crate) fn over(nic: OpenNic) -> Result<Self> {
+    pub(crate) fn over(nic: LiveNic) -> Result<Self> {
         let nic = Arc::new(nic);
         let info = provider::query_nic(nic.handle)?;
         Ok(Self { ptag: Ptag::new(nic)?, name: info.name.into(), host: info.host })
     }
 
-    pub(crate) fn open_nic(&self) -> &Arc<OpenNic> {
+    pub(crate) fn live(&self) -> &Arc<LiveNic> {
         self.ptag.nic()
     }
 
     pub(crate) fn handle(&self) -> Handle {
-        self.open_nic().handle
+        self.live().handle
     }
 
     /// The interface or RDMA port behind it. Its limits are in [`limits`](crate::limits).
@@ -98,7 +98,7 @@ impl Nic {
 
     /// Like [`resolve`](Self::resolve), on a thread of its own.
     pub async fn resolve_async(&self, name: &str) -> Result<SocketAddr> {
-        self.open_nic().use_async();
+        self.live().use_async();
         let (nic, name) = (self.clone(), name.to_owned());
         budget::spend().await;
         background::LOOKUPS.spawn(async move { nic.resolve(&name) }).await
@@ -133,7 +133,7 @@ impl Nic {
     /// Makes a new protection tag.
     #[doc(alias = "VipCreatePtag")]
     pub fn ptag(&self) -> Result<Ptag> {
-        Ptag::new(self.open_nic().clone())
+        Ptag::new(self.live().clone())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use crate::api::live::nic::OpenNic;
+use crate::api::live::nic::LiveNic;
 use crate::settings::{Overrides, Secret};
 use crate::via::error::Result;
 use crate::{Encrypt, Nic, Transport, provider};
@@ -108,6 +108,6 @@ impl NicBuilder {
     pub fn open(&self) -> Result<Nic> {
         let handle =
             provider::open_nic_with(self.device.as_deref().unwrap_or("nic0"), &self.overrides)?;
-        Nic::over(OpenNic::new(handle, self.uses_tokio))
+        Nic::over(LiveNic::new(handle, self.uses_tokio))
     }
 }

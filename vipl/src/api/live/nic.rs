@@ -6,7 +6,7 @@ use crate::api::task::background;
 use crate::provider::{self, Handle};
 
 /// An open NIC handle, which is closed when the last thing made from it has gone.
-pub(crate) struct OpenNic {
+pub(crate) struct LiveNic {
     pub(crate) handle: Handle,
     is_async: AtomicBool,
     /// The futures of its VIs are woken by tokio's I/O driver.
@@ -14,7 +14,7 @@ pub(crate) struct OpenNic {
     pub(crate) uses_tokio: bool,
 }
 
-impl OpenNic {
+impl LiveNic {
     pub(crate) fn new(handle: Handle, uses_tokio: bool) -> Self {
         Self { handle, uses_tokio, is_async: AtomicBool::new(false) }
     }
@@ -36,7 +36,7 @@ impl OpenNic {
     }
 }
 
-impl Drop for OpenNic {
+impl Drop for LiveNic {
     fn drop(&mut self) {
         let handle = self.handle;
         self.tear_down(move || drop(provider::close_nic(handle)));

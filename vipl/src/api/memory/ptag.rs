@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::api::live::nic::OpenNic;
+use crate::api::live::nic::LiveNic;
 use crate::api::refused::check_unshared;
 use crate::provider::{self, Handle, MemAttributes};
 use crate::via::error::Result;
@@ -27,7 +27,7 @@ pub struct Ptag(Arc<LivePtag>);
 
 struct LivePtag {
     handle: Handle,
-    nic: Arc<OpenNic>,
+    nic: Arc<LiveNic>,
 }
 
 impl Drop for LivePtag {
@@ -37,11 +37,11 @@ impl Drop for LivePtag {
 }
 
 impl Ptag {
-    pub(crate) fn new(nic: Arc<OpenNic>) -> Result<Self> {
+    pub(crate) fn new(nic: Arc<LiveNic>) -> Result<Self> {
         Ok(Self(Arc::new(LivePtag { handle: provider::create_ptag(nic.handle)?, nic })))
     }
 
-    pub(crate) fn nic(&self) -> &Arc<OpenNic> {
+    pub(crate) fn nic(&self) -> &Arc<LiveNic> {
         &self.0.nic
     }
 

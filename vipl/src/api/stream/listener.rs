@@ -73,7 +73,7 @@ impl StreamListener {
 
     /// Like [`accept_async`](Self::accept_async), for a future that you write yourself.
     pub fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<Result<Stream>> {
-        self.nic.open_nic().use_async();
+        self.nic.live().use_async();
         self.poll(context)
     }
 
