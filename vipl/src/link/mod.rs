@@ -123,18 +123,27 @@ impl Link {
         self.end_turn(endpoint);
     }
 
-    /// Does a bounded amount of work in both directions, and says whether there was any.
+    /// The first half of a turn: reads a bounded amount of input, and says whether there was any.
     #[inline(always)]
-    pub(crate) fn progress(&mut self, endpoint: &mut Endpoint, read: ReadLimit) -> bool {
-        let mut worked = self.receive(endpoint, read).unwrap_or_else(|Malformed| {
+    pub(crate) fn take_input(&mut self, endpoint: &mut Endpoint, read: ReadLimit) -> bool {
+        self.receive(endpoint, read).unwrap_or_else(|Malformed| {
             self.stop(endpoint, End::Lost(Failure::Malformed));
             true
-        });
-        if self.has_output(endpoint) {
-            worked |= self.send(endpoint);
-        }
+        })
+    }
+
+    /// The second half: writes what is queued or owed, acknowledgements included.
+    #[inline(always)]
+    pub(crate) fn give_output(&mut self, endpoint: &mut Endpoint) -> bool {
+        let worked = self.has_output(endpoint) && self.send(endpoint);
         self.end_turn(endpoint);
         worked
+    }
+
+    /// A whole turn, for a link that has no VI.
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub(crate) fn progress(&mut self, endpoint: &mut Endpoint, read: ReadLimit) -> bool {
+        self.take_input(endpoint, read) | self.give_output(endpoint)
     }
 
     #[inline(always)]

@@ -59,13 +59,14 @@ impl Vi {
         self.empty_polls = self.empty_polls.wrapping_add(1);
         let Some(link) = self.connection.link() else { return };
         let reads = !link.is_idle() || self.wakeup.pacing.allows_read(Instant::now);
-        let worked = reads && link.progress(&mut self.endpoint, ReadLimit::OneMessage);
+        let worked = reads && self.take_turn(ReadLimit::OneMessage);
         if worked {
             self.empty_polls = 0;
             self.wakeup.pacing.on_found();
         }
         // A message that now waits for a receive causes no further event, but needs its timer.
-        let needs_follow_up = worked || link.awaits_receive();
+        let needs_follow_up =
+            worked || self.connection.link().is_some_and(|link| link.awaits_receive());
         self.wakeup.batching.on_poll();
         // A VI that others sleep on stays armed, as this caller may stop polling at any moment.
         if !self.completions.has_audience() {

@@ -19,6 +19,7 @@ use crate::provider::mailbox::Task;
 use crate::provider::policy::arming::{Action, Arming, ROUNDS};
 use crate::provider::policy::batching::Batching;
 use crate::provider::policy::pacing::Pacing;
+use crate::via::attributes::WorkQueue;
 
 /// A VI with more pins than this gives up those that it does not need, at the next tick.
 pub(super) const MAX_PINS: usize = 4096;
@@ -114,13 +115,23 @@ impl Vi {
         self.watch_if_needed();
     }
 
+    /// Does a bounded amount of work in both directions, and says whether there was any.
+    #[inline(always)]
+    fn take_turn(&mut self, read: ReadLimit) -> bool {
+        let Some(link) = self.connection.link() else { return false };
+        let has_read = link.take_input(&mut self.endpoint, read);
+        // A message gets its CQ entry before it is acknowledged. The acknowledgement may cause a
+        // message on another VI, and programs rely on that one's entry coming later.
+        self.publish_queue(WorkQueue::Recv);
+        has_read | self.connection.link().is_some_and(|link| link.give_output(&mut self.endpoint))
+    }
+
     /// Works until nothing is left and the pipe is armed.
     fn serve(&mut self) -> MoreWork {
         let mut has_armed = false;
         for _ in 0..ROUNDS {
-            let mut is_settled = true;
+            let (worked, mut is_settled) = (self.take_turn(ReadLimit::Drain), true);
             if let Some(link) = self.connection.link() {
-                let worked = link.progress(&mut self.endpoint, ReadLimit::Drain);
                 if worked && link.pipe().is_none_or(|pipe| pipe.is_cheap_to_poll()) {
                     // More may follow, and looking costs less than arming and being woken.
                     (has_armed, is_settled) = (false, false);

@@ -40,10 +40,10 @@ impl Vi {
         // A caller whose last poll found nothing is probably still polling, and waiting for a core.
         let may_spin_on_status = !self.wakeup.arming.is_armed() && self.empty_polls == 0;
         self.wakeup.batching.on_unpolled_tick();
-        if may_spin_on_status && let Some(link) = self.connection.link() {
+        if may_spin_on_status {
             // TCP skips one read after it has emptied its socket. This call uses that skip up, so
             // that the next finds the message, and the miss is noticed.
-            link.progress(&mut self.endpoint, ReadLimit::OneMessage);
+            self.take_turn(ReadLimit::OneMessage);
         }
         let more_work = self.serve_in_background();
         if may_spin_on_status && finished(self) != before {
@@ -85,11 +85,11 @@ impl Vi {
 
     /// The pipe has work.
     pub(crate) fn on_work(&mut self) -> MoreWork {
-        let (Some(link), true) = (self.connection.link(), self.wakeup.arming.is_busy()) else {
+        if self.connection.link().is_none() || !self.wakeup.arming.is_busy() {
             return self.serve_in_background();
-        };
+        }
         // The callers seem busy, but may just have stopped. So do one turn, and let a tick find out.
-        if link.progress(&mut self.endpoint, ReadLimit::OneMessage) {
+        if self.take_turn(ReadLimit::OneMessage) {
             self.disarm();
         }
         self.publish();
