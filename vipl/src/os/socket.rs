@@ -219,6 +219,15 @@ impl Socket {
         Ok(sockopt::set_tcp_keepcnt(self, 6)?)
     }
 
+    pub(crate) fn congestion_control(&self) -> Option<String> {
+        sockopt::tcp_congestion(self).ok()
+    }
+
+    /// A route may lock its choice, which then stays.
+    pub(crate) fn set_congestion_control(&self, name: &str) {
+        let _ = sockopt::set_tcp_congestion(self, name);
+    }
+
     /// Keepalive then still asks every 3 s, but ends a subflow only after 6 minutes.
     pub(crate) fn prolong_keepalive(&self) {
         let _ = sockopt::set_tcp_keepintvl(self, Duration::from_secs(3));

@@ -65,6 +65,9 @@ impl Multipath {
             // So that a rail can come back. The watch then tells of a dead host.
             socket.prolong_keepalive();
             let carrier = Paths::of(socket).carrier;
+            if carrier == Carrier::Subflows {
+                avoid_bbr(socket);
+            }
             Self { carrier, awaits_departure: false, failovers: Failovers::default() }
         })
     }
@@ -97,6 +100,14 @@ impl Multipath {
                 socket.unsent() + socket.tcp_info().map_or(0, |it| it.bytes_unsent as usize)
             }
         }
+    }
+}
+
+/// The kernel shares data out by the subflows' pacing rates. BBR's can be many times too high for one
+/// rail, which then gets most of a message while the others idle. Any user may choose Reno.
+fn avoid_bbr(socket: &Socket) {
+    if socket.congestion_control().is_some_and(|name| name.starts_with("bbr")) {
+        socket.set_congestion_control("reno");
     }
 }
 
