@@ -37,6 +37,9 @@ fn a_vi_whose_lock_is_held_delays_only_itself(level: u16) {
             // Nobody polls, so only the progress thread can do these.
             assert_eq!(free.await_status(), RECEIVED);
             end.join(end.nic.vi(level));
+            let reports = vipl::provider::process_reports(|pid| pid == std::process::id()).unwrap();
+            let answer = reports[0].device.as_ref().expect("`vipl stat` gets an answer");
+            assert!(!answer.is_whole && answer.vis.len() == 3, "{answer:?}");
             assert_eq!(held_up.status(), 0);
             page.protect(libc::PROT_READ | libc::PROT_WRITE);
             IS_STUCK.store(false, SeqCst);

@@ -52,10 +52,9 @@ extern "C" fn at_thread_exit(destructor: Destructor, object: *mut c_void) -> c_i
         let mut new = 0;
         let key =
             KEY.get_or_init(|| (libc::pthread_key_create(&mut new, Some(run)) == 0).then_some(new));
-        key.map_or(-1, |key| {
-            let first =
-                Box::new(Registered { destructor, object, next: libc::pthread_getspecific(key) });
-            libc::pthread_setspecific(key, Box::into_raw(first).cast())
-        })
+        let Some(key) = *key else { return -1 };
+        let next = libc::pthread_getspecific(key);
+        let first = Box::new(Registered { destructor, object, next });
+        libc::pthread_setspecific(key, Box::into_raw(first).cast())
     }
 }

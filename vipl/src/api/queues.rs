@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::api::connection::deref_to_connection;
-use crate::provider::{self, Probed};
+use crate::provider::{self, NextMessage};
 use crate::via::error::{Error, Result};
 use crate::{Completion, Connection, Descriptor, Refused, Vi, WorkQueue};
 
@@ -266,10 +266,10 @@ recv_methods!(Vi);
 send_methods!(SendQueue);
 recv_methods!(RecvQueue);
 
-fn message_len(probed: Result<Probed>) -> Result<usize> {
+fn message_len(probed: Result<NextMessage>) -> Result<usize> {
     match probed? {
-        Probed::Held(len) => Ok(len),
-        Probed::ReceivePosted => Err(Error::state(
+        NextMessage::Held(len) => Ok(len),
+        NextMessage::ReceivePosted => Err(Error::state(
             "the receive queue holds a descriptor, which gets the next message; take its completion first",
         )),
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::id::Id;
 use super::names::address::{Address, Discriminator};
-use crate::os::park::Wakeups;
+use crate::os::park::PendingWakers;
 use crate::os::readiness::Readiness;
 use crate::os::sync::Lock;
 use crate::via::attributes::ViAttributes;
@@ -76,7 +76,7 @@ impl Backlog {
     pub(super) fn report(&self, error: &Error) {
         self.update(|contents| {
             contents.failure = Some(error.clone());
-            contents.failure_may_be_over = !contents.readiness.has_audience();
+            contents.failure_may_be_over = !contents.readiness.has_waiters();
         });
     }
 
@@ -92,7 +92,7 @@ impl Backlog {
 
     /// Like `with`, and then wakes whoever waits if there is something to see.
     pub(crate) fn update<T>(&self, work: impl FnOnce(&mut Contents) -> T) -> T {
-        let mut woken = Wakeups::default();
+        let mut woken = PendingWakers::default();
         self.with(|contents| {
             let result = work(contents);
             if contents.requests.is_empty() && contents.failure.is_none() {

@@ -254,10 +254,10 @@ impl Link {
     }
 
     /// Counts the peer's RDMA operations that consumed no receive, and that only an armed pipe
-    /// reports. A pipe with selective wake-ups reports them even while it is disarmed.
+    /// reports.
     pub(crate) fn one_sided_needing_arming(&mut self) -> u32 {
-        let is_selective = self.pipe().and_then(AnyPipe::selective_wakeup).is_some();
-        if is_selective { 0 } else { self.receiver.one_sided }
+        let needs_none = self.pipe().is_some_and(|pipe| pipe.always_reports_one_sided());
+        if needs_none { 0 } else { self.receiver.one_sided }
     }
 
     /// Whether a message is waiting for a receive.

@@ -91,14 +91,14 @@ impl Sleepers {
 
     /// Moves everybody to `woken`, to be woken once the lock is released.
     #[inline]
-    pub(crate) fn release(&mut self, woken: &mut Wakeups) {
+    pub(crate) fn release(&mut self, woken: &mut PendingWakers) {
         if !self.0.is_empty() {
             self.release_for(usize::MAX, woken);
         }
     }
 
     /// Like `release`, but of the exclusive sleepers it moves one for each item, the oldest first.
-    pub(crate) fn release_for(&mut self, mut items: usize, woken: &mut Wakeups) {
+    pub(crate) fn release_for(&mut self, mut items: usize, woken: &mut PendingWakers) {
         let concerned = self.0.extract_if(.., |(_, wait)| match wait {
             Wait::Shared => true,
             Wait::Exclusive if items == 0 => false,
@@ -114,16 +114,16 @@ impl Sleepers {
 /// Wakers that are called on drop. A waker is foreign code, so it never runs under a lock,
 /// and its panic keeps nobody else from being woken.
 #[derive(Debug, Default)]
-pub(crate) struct Wakeups(Vec<Waker>);
+pub(crate) struct PendingWakers(Vec<Waker>);
 
-impl Wakeups {
+impl PendingWakers {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 }
 
-impl Drop for Wakeups {
+impl Drop for PendingWakers {
     fn drop(&mut self) {
         for waker in self.0.drain(..) {
             contain(|| waker.wake());

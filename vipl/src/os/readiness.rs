@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::event_fd::EventFd;
-use super::park::{Sleepers, Wakeups};
+use super::park::{PendingWakers, Sleepers};
 
 /// Who must hear that a queue is not empty. It is kept under the queue's lock, so that a look at the
 /// queue and a change here are one step.
@@ -18,20 +18,20 @@ pub(crate) struct Readiness {
 impl Readiness {
     /// The queue is not empty.
     #[inline]
-    pub(crate) fn raise(&mut self, woken: &mut Wakeups) {
+    pub(crate) fn raise(&mut self, woken: &mut PendingWakers) {
         self.raise_for(usize::MAX, woken);
     }
 
     /// The queue has that many new items.
     #[inline]
-    pub(crate) fn raise_for(&mut self, items: usize, woken: &mut Wakeups) {
-        if self.has_audience() {
-            self.tell_audience(items, woken);
+    pub(crate) fn raise_for(&mut self, items: usize, woken: &mut PendingWakers) {
+        if self.has_waiters() {
+            self.tell_waiters(items, woken);
         }
     }
 
     #[inline(never)]
-    fn tell_audience(&mut self, items: usize, woken: &mut Wakeups) {
+    fn tell_waiters(&mut self, items: usize, woken: &mut PendingWakers) {
         self.sleepers.release_for(items, woken);
         if let Some((flag, raised @ false)) = &mut self.event {
             flag.raise();
@@ -41,7 +41,7 @@ impl Readiness {
 
     /// Has sleepers look again, for a reason of their own.
     #[inline]
-    pub(crate) fn nudge(&mut self, woken: &mut Wakeups) {
+    pub(crate) fn nudge(&mut self, woken: &mut PendingWakers) {
         self.sleepers.release(woken);
     }
 
@@ -60,7 +60,7 @@ impl Readiness {
     }
 
     #[inline]
-    pub(crate) fn has_audience(&self) -> bool {
+    pub(crate) fn has_waiters(&self) -> bool {
         self.has_event() || !self.sleepers.is_empty()
     }
 

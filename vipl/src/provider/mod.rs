@@ -82,4 +82,4 @@ pub(crate) use self::api::stats::{nic_stats, vi_stats};
 pub(crate) use self::api::teardown::{PendingReports, destroy_vi_with};
 pub(crate) use self::api::vi::vi_state;
 
-pub(crate) use self::vi::{Demand, Probed};
+pub(crate) use self::vi::{Demand, NextMessage};

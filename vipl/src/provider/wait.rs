@@ -14,7 +14,7 @@ use super::process::Blocked;
 use super::vi::{Vi, with_vi};
 use crate::os::caller::Caller;
 use crate::os::futex::Parker;
-use crate::os::park::{Deadline, Wakeups};
+use crate::os::park::{Deadline, PendingWakers};
 use crate::transport::{Sleeper, WaitSource};
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
@@ -121,7 +121,7 @@ impl Reference {
 
 impl Drop for Reference {
     fn drop(&mut self) {
-        let mut woken = Wakeups::default();
+        let mut woken = PendingWakers::default();
         let (Ok(mut tables), Some(vi)) = (self.nic.tables(), Vi::find(self.vi)) else { return };
         let refs = &mut tables.vis[self.key].refs;
         let holders = if vi.epoch == self.epoch { &mut refs.blocked } else { &mut refs.woken };

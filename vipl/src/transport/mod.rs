@@ -23,8 +23,8 @@ pub(crate) use self::direct::{
 };
 pub use self::pipe::RailReport;
 pub(crate) use self::pipe::{
-    Batched, CallerWakeup, Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags,
-    SelectiveWakeup, Sleeper, WaitSource,
+    Batched, CallerWakeup, Failure, Flush, InlinePipe, Interest, Pipe, RecordFlags, Sleeper,
+    WaitSource,
 };
 pub(crate) use self::record::Found;
 pub(crate) use self::shm::{await_active_copies, await_peer};
@@ -34,6 +34,11 @@ use crate::os::pipe_socket::PipeSocket;
 pub(crate) trait NetworkPipe: Pipe + Batched {
     /// Its callers are polling, so it needs no event until it is armed again.
     fn disarm(&mut self) {}
+
+    /// See [`AnyPipe::always_reports_one_sided`].
+    fn always_reports_one_sided(&self) -> bool {
+        false
+    }
 
     /// Its paths, if it may have several.
     fn rails(&self) -> Vec<RailReport> {
@@ -94,11 +99,12 @@ impl AnyPipe {
         }
     }
 
+    /// Whether the peer's RDMA through the pipe causes an event even while the pipe is disarmed.
     #[inline]
-    pub(crate) fn selective_wakeup(&mut self) -> Option<&mut dyn SelectiveWakeup> {
+    pub(crate) fn always_reports_one_sided(&self) -> bool {
         match self {
-            Self::Shm(pipe) => Some(&mut **pipe),
-            Self::Network(_) => None,
+            Self::Shm(_) => true,
+            Self::Network(pipe) => pipe.always_reports_one_sided(),
         }
     }
 

@@ -190,12 +190,6 @@ pub(crate) trait InlinePipe: Pipe {
     fn consume_inline(&mut self, record: Span, bulk: Option<Span>);
 }
 
-/// A pipe whose peer can see what it is armed for.
-pub(crate) trait SelectiveWakeup {
-    /// Asks for events only for one-sided records.
-    fn disarm(&mut self);
-}
-
 /// A pipe that can wake one sleeping caller directly, in place of the progress thread.
 pub(crate) trait CallerWakeup {
     /// The pipe must be armed. `None` if another caller has it, or this one cannot sleep on it.

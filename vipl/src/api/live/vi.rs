@@ -9,7 +9,7 @@ use crate::api::descriptor::{self, dequeued, waited, without_buffers};
 use crate::api::task::budget;
 use crate::api::task::spin::SpinPolicy;
 use crate::api::task::waiter::{Waiter, watch, watch_spinning};
-use crate::provider::{self, Attempt, Dequeued, DescriptorAddress, Handle, Probed, ViQueues};
+use crate::provider::{self, Attempt, Dequeued, DescriptorAddress, Handle, NextMessage, ViQueues};
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::tables::pins::TRUSTED;
 use crate::{Completion, Cq, Descriptor, Fault, Ptag, Refused, Srq, ViAttributes, WorkQueue};
@@ -297,13 +297,13 @@ fn outcome_for(
 
 /// Messages of unknown size.
 impl LiveVi {
-    pub(crate) async fn probe_async(&self) -> Result<Probed> {
+    pub(crate) async fn probe_async(&self) -> Result<NextMessage> {
         self.use_async();
         let poll = |waker: Option<&_>| provider::poll_probe(self.handle, waker);
         watch_spinning(&self.spin[WorkQueue::Recv as usize], poll, |waker| self.forget(waker)).await
     }
 
-    pub(crate) fn poll_probe(&self, context: &Context<'_>) -> Poll<Result<Probed>> {
+    pub(crate) fn poll_probe(&self, context: &Context<'_>) -> Poll<Result<NextMessage>> {
         self.use_async();
         self.waiters.probe.poll_spinning(
             &self.spin[WorkQueue::Recv as usize],
@@ -314,8 +314,8 @@ impl LiveVi {
     }
 
     /// Posts a receive that just fits the message, unless one is posted already.
-    pub(crate) fn post_to_fit(&self, probed: Probed, limit: usize) -> Result<()> {
-        let Probed::Held(len) = probed else { return Ok(()) };
+    pub(crate) fn post_to_fit(&self, probed: NextMessage, limit: usize) -> Result<()> {
+        let NextMessage::Held(len) = probed else { return Ok(()) };
         if len > limit {
             let problem = format!("the next message has {len} bytes, and the limit is {limit}");
             return Err(Error::new(ErrorKind::Descriptor, problem).with_fault(Fault::Length));

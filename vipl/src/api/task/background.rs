@@ -13,7 +13,7 @@ use async_task::{Runnable, ScheduleInfo, Task, WithInfo};
 
 use crate::os::fork::PerProcess;
 use crate::os::futex::Parker;
-use crate::os::park::{Sleepers, Wakeups, block_until, deadline_after};
+use crate::os::park::{PendingWakers, Sleepers, block_until, deadline_after};
 use crate::os::sync::Lock;
 use crate::os::thread::{Role, spawn};
 use crate::os::unwind::contain;
@@ -140,7 +140,7 @@ impl Executor {
     fn next(&'static self, parker: &Arc<Parker>, idle_time: Duration) -> Option<Runnable> {
         let mut deadline = None;
         loop {
-            let mut woken = Wakeups::default();
+            let mut woken = PendingWakers::default();
             let mut threads = self.threads.get().lock();
             threads.idle.retain(|other| !Arc::ptr_eq(other, parker));
             if let Some(runnable) = threads.ready.pop_front() {

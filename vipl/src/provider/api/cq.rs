@@ -159,7 +159,7 @@ fn block_on_cq(handle: Handle, deadline: Deadline) -> Result<Option<Entry>> {
         // So that the work below does not wake this very thread.
         let is_alone = Cq::find(handle).is_some_and(|mut cq| {
             cq.readiness.sleepers.remove(&waker);
-            !cq.readiness.has_audience()
+            !cq.readiness.has_waiters()
         });
         for (vi, socket) in sockets {
             let _ = with_vi(vi, |vi| vi.take_back(&socket, |cq| cq == handle && is_alone));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::work::forget_waker;
 use crate::os::park::{Wait, block_until, deadline_after};
 use crate::provider::process::{Blocked, check_awake};
-use crate::provider::vi::{Demand, Dequeued, Probed, Vi, with_vi};
+use crate::provider::vi::{Demand, Dequeued, NextMessage, Vi, with_vi};
 use crate::provider::wait::{block_on_vi, spin, timed_out};
 use crate::via::attributes::WorkQueue;
 use crate::via::close_reason::CloseReason;
@@ -90,15 +90,15 @@ pub(crate) fn done_or_flush(vi: Handle, queue: WorkQueue) -> Result<Dequeued> {
 
 /// Like `done`, but it moves no data.
 pub(crate) fn take_finished(vi: Handle, queue: WorkQueue) -> Option<Dequeued> {
-    with_vi(vi, |vi| vi.endpoint.queue(queue).has_finished().then(|| vi.done(queue).0)).ok()?
+    with_vi(vi, |vi| vi.take_head(queue)).ok()?
 }
 
 /// Waits for a message that has no receive.
-pub(crate) fn probe(vi: Handle, timeout: Option<Duration>) -> Result<Probed> {
+pub(crate) fn probe(vi: Handle, timeout: Option<Duration>) -> Result<NextMessage> {
     block(vi, timeout, "a message", Vi::poll_probe)
 }
 
-pub(crate) fn poll_probe(vi: Handle, waker: Option<&Waker>) -> Poll<Result<Probed>> {
+pub(crate) fn poll_probe(vi: Handle, waker: Option<&Waker>) -> Poll<Result<NextMessage>> {
     poll_vi(vi, waker, Vi::poll_probe)
 }
 

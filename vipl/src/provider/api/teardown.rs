@@ -8,7 +8,7 @@ use tracing::{debug, debug_span};
 
 use crate::connect::request::Command;
 use crate::link::linger::{LONGEST_DRAIN, Linger};
-use crate::os::park::Wakeups;
+use crate::os::park::PendingWakers;
 use crate::provider::cq::Cq;
 use crate::provider::nic::{Nic, REGISTRY, RefCount, Tables};
 use crate::provider::object::{Object, Owned, stale};
@@ -119,7 +119,7 @@ pub fn destroy_cq(handle: Handle) -> Result<()> {
         }
         tables.cqs.remove(key).object.retire(cq)
     };
-    cq.readiness.nudge(&mut Wakeups::default());
+    cq.readiness.nudge(&mut PendingWakers::default());
     nic.context.threads.cancel_and_join(cq.notify.thread.take());
     debug!(target: TARGET, cq = %handle, "destroyed");
     Ok(())
@@ -160,7 +160,7 @@ pub fn close_nic(handle: Handle) -> Result<()> {
     let (context, closed) = (&nic.context, Tables { is_closed: true, ..Default::default() });
     let mut tables = std::mem::replace(&mut *nic.tables.lock(), closed);
     debug!(target: TARGET, vis = tables.vis.len(), regions = tables.regions.len(), "closing");
-    tables.releases.release(&mut Wakeups::default());
+    tables.releases.release(&mut PendingWakers::default());
     for thread in context.threads.all() {
         thread.cancel();
     }
@@ -177,7 +177,7 @@ pub fn close_nic(handle: Handle) -> Result<()> {
     let srqs: Vec<_> = tables.srqs.drain().map(|entry| entry.object.into_inner()).collect();
     let mut cqs: Vec<_> = tables.cqs.drain().map(|entry| entry.object.into_inner()).collect();
     for cq in &mut cqs {
-        cq.readiness.nudge(&mut Wakeups::default());
+        cq.readiness.nudge(&mut PendingWakers::default());
     }
 
     context.threads.cancel_and_join(context.threads.all());

@@ -7,7 +7,7 @@ use std::task::Poll;
 use rustc_hash::FxHashMap;
 
 use crate::os::fork::PerProcess;
-use crate::os::park::{Sleepers, Wakeups, block_on};
+use crate::os::park::{PendingWakers, Sleepers, block_on};
 use crate::os::sync::Lock;
 use crate::os::unwind::contain;
 
@@ -59,7 +59,7 @@ impl Activity {
     }
 
     pub(super) fn finish(&self) {
-        let mut woken = Wakeups::default();
+        let mut woken = PendingWakers::default();
         let mut end = self.end.lock();
         end.is_over = true;
         end.sleepers.release(&mut woken);

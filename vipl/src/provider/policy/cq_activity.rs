@@ -11,7 +11,7 @@ const IDLENESS_LIMIT: u32 = 1024;
 pub(crate) const FEW: usize = 8;
 
 /// A visit to a pipe that is not cheap to poll, such as a socket, costs as much as this many plain ones.
-const DEAR_POLL: u32 = 8;
+const COSTLY_POLL: u32 = 8;
 
 /// What a fruitless visit adds to a VI's idleness.
 #[derive(Clone, Copy)]
@@ -30,8 +30,8 @@ impl VisitCost {
         })
     }
 
-    pub(crate) fn of_dear_poll(self) -> Self {
-        Self(self.0 * DEAR_POLL)
+    pub(crate) fn of_costly_poll(self) -> Self {
+        Self(self.0 * COSTLY_POLL)
     }
 }
 
@@ -82,7 +82,7 @@ mod tests {
     fn a_silent_vi_is_given_up_the_sooner_the_more_it_costs() {
         let beside_a_busy_one = VisitCost::new(1, 2, false);
         assert_eq!(visits_until_quiet(beside_a_busy_one), Some(1024));
-        assert_eq!(visits_until_quiet(beside_a_busy_one.of_dear_poll()), Some(128));
+        assert_eq!(visits_until_quiet(beside_a_busy_one.of_costly_poll()), Some(128));
         assert_eq!(visits_until_quiet(VisitCost::new(0, 256, true)), Some(1));
     }
 }

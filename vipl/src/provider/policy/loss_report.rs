@@ -34,7 +34,7 @@ impl LossReport {
         }
         let drained_at = last_unread.map_or(self.left_at, |at| self.left_at.max(at + LOOK));
         let due = (drained_at + MOMENT).min(self.left_at + LIMIT);
-        (now < due).then(|| due.min(now + LOOK))
+        if now < due { Some(due.min(now + LOOK)) } else { None }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::task::Waker;
 
-use crate::os::park::{Sleepers, Wakeups};
+use crate::os::park::{PendingWakers, Sleepers};
 use crate::os::readiness::Readiness;
 use crate::provider::handlers::Notify;
 use crate::provider::policy::cq_activity::CqActivity;
@@ -27,7 +27,7 @@ impl QueueBinding {
     /// Whether nobody but a caller of Done is to hear of a completion.
     #[inline]
     pub(super) fn is_quiet(&self) -> bool {
-        self.cq.is_null() && !self.readiness.has_audience()
+        self.cq.is_null() && !self.readiness.has_waiters()
     }
 }
 
@@ -55,7 +55,7 @@ pub(crate) struct Completions {
     /// Those who wait for an attempt or a disconnect to end.
     pub(crate) changes: Sleepers,
     /// Called once the VI's lock is released.
-    pub(crate) woken: Wakeups,
+    pub(crate) woken: PendingWakers,
 }
 
 impl Completions {
@@ -91,8 +91,8 @@ impl Completions {
 
     /// Whether anyone but a caller that polls waits on one of the work queues themselves.
     #[inline]
-    pub(super) fn has_audience(&self) -> bool {
-        self.queues.iter().any(|queue| queue.readiness.has_audience())
+    pub(super) fn has_waiters(&self) -> bool {
+        self.queues.iter().any(|queue| queue.readiness.has_waiters())
     }
 
     /// Has those who wait on a work queue look again.

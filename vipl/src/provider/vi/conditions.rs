@@ -16,9 +16,9 @@ use crate::via::close_reason::CloseReason;
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::status::Fault;
 
-/// What the next message would meet.
+/// What a probe found. As in MPI, a probe asks about the next message without receiving it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Probed {
+pub(crate) enum NextMessage {
     /// It waits, for a receive of this many bytes.
     Held(usize),
     ReceivePosted,
@@ -71,7 +71,7 @@ impl Vi {
         Poll::Pending
     }
 
-    pub(crate) fn poll_probe(&mut self, waker: Option<&Waker>) -> Poll<Result<Probed>> {
+    pub(crate) fn poll_probe(&mut self, waker: Option<&Waker>) -> Poll<Result<NextMessage>> {
         self.check_unbound(WorkQueue::Recv)?;
         if self.endpoint.srq.is_some() {
             let why =
@@ -81,8 +81,8 @@ impl Vi {
         let polled = self.poll_until(WorkQueue::Recv, waker, |vi| {
             let is_connecting = vi.connection.attempt().is_some();
             match vi.connection.link() {
-                _ if !vi.endpoint.recv.is_empty() => Some(Ok(Probed::ReceivePosted)),
-                Some(link) => link.waiting_len().map(Probed::Held).map(Ok),
+                _ if !vi.endpoint.recv.is_empty() => Some(Ok(NextMessage::ReceivePosted)),
+                Some(link) => link.waiting_len().map(NextMessage::Held).map(Ok),
                 None if is_connecting => None,
                 None => Some(Err(vi.explain(Fault::Flushed))),
             }

@@ -13,7 +13,7 @@ mod work;
 
 pub(crate) use self::completions::Demand;
 pub use self::completions::ViHandler;
-pub(crate) use self::conditions::Probed;
+pub(crate) use self::conditions::NextMessage;
 pub(super) use self::connection::ConnectResult;
 pub use self::state::ViInfo;
 pub(super) use self::state::{Vi, with_locked, with_vi};

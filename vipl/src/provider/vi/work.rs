@@ -38,8 +38,8 @@ pub(crate) fn queue_is_full() -> Error {
 
 /// Posting.
 impl Vi {
-    /// The first branch of `post`, for when it leaves nobody to be told. It makes no call. False if
-    /// the descriptor was not queued.
+    /// The inline path of `post`, taken only if nobody waits for the completion. False if the
+    /// descriptor was not queued.
     #[inline(always)]
     pub(crate) fn post_inline(
         &mut self,
@@ -170,7 +170,7 @@ impl Vi {
 /// Dequeuing.
 impl Vi {
     #[inline(always)]
-    fn take_head(&mut self, queue: WorkQueue) -> Option<Dequeued> {
+    pub(crate) fn take_head(&mut self, queue: WorkQueue) -> Option<Dequeued> {
         let &Posted { address, status, .. } = self.endpoint.queue(queue).pop()?;
         self.empty_polls = 0;
         Some(Dequeued::Done(address, status))
@@ -231,7 +231,7 @@ impl Vi {
         })
     }
 
-    /// Also says how many polls in a row have been in vain, if it is worth yielding for.
+    /// Also says how many polls in a row have found nothing, so that the caller can yield.
     #[inline(always)]
     pub(crate) fn done(&mut self, queue: WorkQueue) -> (Dequeued, u32) {
         if let Some(found) = self.done_inline(queue, Path::General) {

@@ -37,8 +37,7 @@ use self::residency::Residency;
 use self::ring::{Corrupt, Reader, Writer};
 use super::direct::DirectAccess;
 use super::pipe::{
-    CallerWakeup, Failure, Interest, Pipe, RecordFlags, SelectiveWakeup, Sleeper, WaitSource,
-    WaitWord,
+    CallerWakeup, Failure, Interest, Pipe, RecordFlags, Sleeper, WaitSource, WaitWord,
 };
 use crate::os::fork::Fd;
 use crate::os::futex;
@@ -373,8 +372,9 @@ impl Pipe for ShmPipe {
     }
 }
 
-impl SelectiveWakeup for ShmPipe {
-    fn disarm(&mut self) {
+impl ShmPipe {
+    /// Asks for events only for one-sided records.
+    pub(super) fn disarm(&mut self) {
         self.doorbell.arm(ONE_SIDED);
     }
 }

@@ -69,7 +69,7 @@ impl Vi {
             worked || self.connection.link().is_some_and(|link| link.awaits_receive());
         self.wakeup.batching.on_poll();
         // A VI that others sleep on stays armed, as this caller may stop polling at any moment.
-        if !self.completions.has_audience() {
+        if !self.completions.has_waiters() {
             let action = self.wakeup.arming.on_poll(worked, Instant::now);
             self.obey(action);
         }
@@ -142,7 +142,7 @@ impl Vi {
         if let Some(pipe) = link.pipe().and_then(AnyPipe::caller_wakeup) {
             pipe.take_back(source);
         }
-        if !self.completions.has_audience() && self.completions.cqs().all(is_unattended) {
+        if !self.completions.has_waiters() && self.completions.cqs().all(is_unattended) {
             let action = self.wakeup.arming.on_caller_woken(Instant::now);
             self.obey(action);
         }
@@ -184,7 +184,7 @@ impl Vi {
     pub(crate) fn visit(&mut self, cq: Handle, cost: VisitCost, visit: Visit) -> Visited {
         // Watching a CQ covers only its active VIs, and another thread may just have dropped this one.
         let is_active = *self.completions.activity(cq) != CqActivity::Quiet;
-        if visit == Visit::PollAndDisarm && is_active && !self.completions.has_audience() {
+        if visit == Visit::PollAndDisarm && is_active && !self.completions.has_waiters() {
             let action = self.wakeup.arming.on_cq_poll(Instant::now);
             self.obey(action);
         }
@@ -197,7 +197,7 @@ impl Vi {
         let before = *self.completions.activity(cq);
         let after = match self.connection.link().map(|link| link.pipe()) {
             None => CqActivity::Quiet,
-            Some(Some(pipe)) if !pipe.is_cheap_to_poll() => before.after(cost.of_dear_poll()),
+            Some(Some(pipe)) if !pipe.is_cheap_to_poll() => before.after(cost.of_costly_poll()),
             Some(_) => before.after(cost),
         };
         *self.completions.activity(cq) = after;

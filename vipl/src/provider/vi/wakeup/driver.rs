@@ -47,7 +47,7 @@ impl Vi {
         watching: Watching,
         poll: impl FnOnce(&mut Self) -> T,
     ) -> T {
-        let is_alone = !self.completions.has_audience();
+        let is_alone = !self.completions.has_waiters();
         if let Some(pipe) = self.connection.pipe() {
             if watching != Watching::Quiet {
                 pipe.on_event();
