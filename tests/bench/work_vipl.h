@@ -7,7 +7,7 @@ static void start_pair(void)
 {
     split(1);
     own = open_endpoint();
-    memory data = (getenv("WORK_ALLOCATED") ? allocated : registered)(2 * depth * stride);
+    memory data = (is_allocated ? allocated : registered)(2 * depth * stride);
     pool = data.at, pool_handle = data.handle;
     for (int i = 0; i < 2 * SLOTS; i++)
         descriptors[i / SLOTS][i % SLOTS] = describe(NULL, data, size);

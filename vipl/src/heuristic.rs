@@ -19,6 +19,20 @@ pub(crate) enum Heuristic {
     ShortSlices,
     OneMessagePolls,
     WaitingInPipe,
+
+    ReceiveBatches,
+    LookingAway,
+    Erasing,
+    WriterPrefetch,
+    Preparing,
+    SecondLine,
+    NextRecord,
+    LongRecords,
+    InlineBulk,
+    AnswerParts,
+    NonTemporal,
+    Pulls,
+    WriteStreams,
 }
 
 impl Heuristic {

@@ -38,6 +38,7 @@ pub(crate) use self::rules::admit;
 use self::send::Sender;
 pub(crate) use self::state::Link;
 use self::state::LinkState;
+use crate::heuristic::Heuristic;
 use crate::os::park::{Deadline, earliest};
 
 use crate::transport::{AnyPipe, Failure, Flush, InlinePipe, Interest};
@@ -104,6 +105,7 @@ impl Link {
         if let LinkState::Open { pipe, .. } = &mut self.state
             && let Some(pipe) = pipe.inline()
             && pipe.is_stream()
+            && Heuristic::ReceiveBatches.is_on()
         {
             recv::take_batch(endpoint, &mut self.flow, pipe);
         }

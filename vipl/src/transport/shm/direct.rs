@@ -8,6 +8,7 @@ use super::non_temporal::LAPS_PER_PULL;
 use super::pull_slot::Extent;
 use super::ring::SHORT;
 use super::{ShmPipe, layout, tally};
+use crate::heuristic::Heuristic;
 use crate::os::span::Span;
 use crate::transport::direct::{Direct, DirectAccess, Grant, Opcode, PublishedGrants, Transfer};
 use crate::transport::pipe::Pipe;
@@ -63,6 +64,7 @@ impl PublishedGrants for ShmPipe {
     fn allow_pull(&mut self, region: MemHandle, file: Span, payload: Span) {
         // The ring lets a send complete while its reader is still asleep.
         if payload.len >= SHORTEST_PULL
+            && Heuristic::Pulls.is_on()
             && !self.doorbell.is_armed(INPUT)
             && self.non_temporal.allows_pull(self.writer.bulk_lap(), Instant::now)
             && self.grants.share_file(&self.channel, region, file.len)

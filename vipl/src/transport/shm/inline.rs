@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::ring::{REWIND_AFTER, SHORT};
 use super::{RECORD_LIMIT, ShmPipe, layout};
+use crate::heuristic::Heuristic;
 use crate::os::mapping::LINE;
 use crate::os::span::Span;
 use crate::transport::pipe::{Flush, InlinePipe, Pipe, RecordFlags};
@@ -25,12 +26,17 @@ const LONGEST_INLINE: usize = 32 << 10;
 // A rewind of the bulk ring always leaves room for that many.
 const _: () = assert!(LONGEST_INLINE <= layout::BULK_LEN / REWIND_AFTER as usize);
 
+#[inline(always)]
+fn is_inline_bulk(len: usize) -> bool {
+    len <= LONGEST_INLINE && Heuristic::InlineBulk.is_on()
+}
+
 impl ShmPipe {
     /// Room for a record beyond `RECORD_LIMIT`. Once such records have filled the ring, our output is a
     /// stream, which takes the bulk ring until the peer answers.
     fn reserve_long(&mut self, len: usize) -> Option<Span> {
         let read = Some(self.reader.position());
-        if self.filled_at == read {
+        if self.filled_at == read || !Heuristic::LongRecords.is_on() {
             return None;
         }
         let room = self.reserve(len);
@@ -66,7 +72,7 @@ impl InlinePipe for ShmPipe {
     fn has_bulk_room(&mut self, len: usize) -> bool {
         // Only the general path starts the timer that gives the pages back.
         let is_timed = self.residency.deadline().is_some();
-        if !is_timed || len > LONGEST_INLINE || self.failure.is_some() {
+        if !is_timed || !is_inline_bulk(len) || self.failure.is_some() {
             return false;
         }
         let has_room = self.writer.has_bulk_room(len);
@@ -87,7 +93,7 @@ impl InlinePipe for ShmPipe {
             self.flush();
         }
         // The caller will probably wait for an answer now, which leaves time to prepare the next record.
-        if flush == Flush::Now && len > TWO_LINES {
+        if flush == Flush::Now && len > TWO_LINES && Heuristic::Preparing.is_on() {
             self.prepare(len);
         }
     }
@@ -102,12 +108,12 @@ impl InlinePipe for ShmPipe {
             }
         }
         self.report_room();
-        if self.expects_two_lines {
+        if self.expects_two_lines && Heuristic::SecondLine.is_on() {
             self.reader.prefetch_second_line();
         }
         match self.reader.look() {
             Found::Nothing if self.hung_up => Found::Unknown,
-            Found::Nothing if self.backoff.is_stream() => {
+            Found::Nothing if self.backoff.is_stream() && Heuristic::LookingAway.is_on() => {
                 if path == Path::Inline {
                     return Found::Unknown;
                 }
@@ -125,7 +131,7 @@ impl InlinePipe for ShmPipe {
 
     #[inline]
     fn peek_bulk(&mut self, len: usize) -> Option<Span> {
-        if len > LONGEST_INLINE {
+        if !is_inline_bulk(len) {
             return None;
         }
         // A corrupt ring is left for `read_bulk` to find.
@@ -138,7 +144,7 @@ impl InlinePipe for ShmPipe {
     fn consume_inline(&mut self, record: Span, bulk: Option<Span>) {
         self.backoff.on_record(record.len + bulk.map_or(0, |bulk| bulk.len));
         let is_stream = self.backoff.is_stream();
-        if is_stream {
+        if is_stream && Heuristic::Erasing.is_on() {
             self.reader.erase(record.len);
         }
         self.reader.pass(record.len);
@@ -146,7 +152,7 @@ impl InlinePipe for ShmPipe {
         if let Some(bulk) = bulk {
             self.reader.consume_bulk(bulk.len);
             self.report_bulk_room();
-        } else if is_stream && record.len > WORTH_PREFETCHING {
+        } else if is_stream && record.len > WORTH_PREFETCHING && Heuristic::NextRecord.is_on() {
             self.reader.prefetch_next();
         }
     }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::channel::Channel;
+use crate::heuristic::Heuristic;
 use crate::os::cross_memory::{AddressSpace, KEEPS_ORDER};
 use crate::os::random;
 use crate::os::span::{Cursor, Span};
@@ -54,7 +55,7 @@ impl KernelCopy {
             self.peer = open(channel).map_or_else(|error| refused(&error), PeerMemory::Open);
         }
         let PeerMemory::Open(space) = &mut self.peer else { return false };
-        if self.streak >= STREAM_LENGTH {
+        if self.streak >= STREAM_LENGTH && Heuristic::WriteStreams.is_on() {
             return false;
         }
         // SAFETY: as the caller promises.

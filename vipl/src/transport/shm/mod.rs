@@ -39,6 +39,7 @@ use super::direct::DirectAccess;
 use super::pipe::{
     CallerWakeup, Failure, Interest, Pipe, RecordFlags, Sleeper, WaitSource, WaitWord,
 };
+use crate::heuristic::Heuristic;
 use crate::os::fork::Fd;
 use crate::os::futex;
 use crate::os::mapping::{Lines, Mapping, memory_file};
@@ -230,6 +231,9 @@ impl Pipe for ShmPipe {
             self.checked(committed);
         } else {
             self.writer.commit(len);
+            if Heuristic::WriterPrefetch.is_on() {
+                self.writer.prefetch_ahead(len);
+            }
         }
         if !flags.contains(RecordFlags::REPORT) {
             self.backoff.on_send();
@@ -248,14 +252,14 @@ impl Pipe for ShmPipe {
         }
         let is_long = from.remaining() >= CHUNK / 4;
         let mut part = CHUNK;
-        if self.wrote_bulk_at != self.reader.position() {
+        if self.wrote_bulk_at != self.reader.position() && Heuristic::AnswerParts.is_on() {
             self.wrote_bulk_at = self.reader.position();
             part = (from.remaining() / PARTS).next_multiple_of(SHORTEST_PART);
         }
         for _ in 0..CHUNKS_PER_CALL {
             let bypasses_cache =
                 self.non_temporal.is_non_temporal(self.writer.bulk_lap(), Instant::now);
-            self.writer.bypasses_cache = bypasses_cache && is_long;
+            self.writer.bypasses_cache = bypasses_cache && is_long && Heuristic::NonTemporal.is_on();
             // SAFETY: as the caller promises.
             let wrote = unsafe { self.writer.write_bulk(from, part.clamp(SHORTEST_PART, CHUNK)) };
             if !self.checked(wrote) {

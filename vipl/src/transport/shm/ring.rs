@@ -195,7 +195,11 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn commit(&mut self, len: usize) {
         self.publish(len as u32, lines_for(len));
-        // Hides the wait for a line that the reader last held, if more records follow.
+    }
+
+    /// After a commit: hides the wait for lines that the reader last held, if more such records follow.
+    #[inline(always)]
+    pub(crate) fn prefetch_ahead(&self, len: usize) {
         let (ahead, lines) = (self.position + AHEAD, lines_for(len).min(MOST_PREFETCHED));
         if ahead + lines <= self.limit {
             for line in ahead..ahead + lines {
