@@ -5,9 +5,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use hmac::{Hmac, Mac};
+use ring::hmac;
 use rustc_hash::FxHashMap;
-use sha2::Sha256;
 
 use crate::os;
 use crate::os::fork::PerProcess;
@@ -20,7 +19,7 @@ const LONGEST_FILE: u64 = 64 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Key {
-    mac: Hmac<Sha256>,
+    secret: hmac::Key,
     origin: KeyOrigin,
 }
 
@@ -41,8 +40,7 @@ pub(crate) enum IfMissing {
 
 impl Key {
     pub(crate) fn from_secret(secret: &[u8]) -> Self {
-        let mac = Hmac::new_from_slice(secret).expect("HMAC takes a key of any length");
-        Self { mac, origin: KeyOrigin::Code }
+        Self { secret: hmac::Key::new(hmac::HMAC_SHA256, secret), origin: KeyOrigin::Code }
     }
 
     /// The pre-shared key of the Noise handshake.
@@ -52,7 +50,8 @@ impl Key {
 
     /// What is derived for one purpose shows nothing of the secret, or of another purpose's bytes.
     fn derive(&self, purpose: &str) -> [u8; 32] {
-        self.mac.clone().chain_update(purpose).finalize().into_bytes().into()
+        let tag = hmac::sign(&self.secret, purpose.as_bytes());
+        tag.as_ref().try_into().expect("SHA-256 gives 32 bytes")
     }
 
     /// For people to compare.
@@ -239,6 +238,12 @@ fn make_directory(directory: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// People compare it with those that they have noted, also under earlier releases.
+    #[test]
+    fn the_fingerprint_is_that_of_the_manual() {
+        assert_eq!(Key::from_secret(b"sixteen or more bytes").fingerprint(), "25bd0ade");
+    }
 
     /// Key file 1 is a stored format, so these secrets must never change.
     #[test]

@@ -1,4 +1,4 @@
-//! Runs `Noise_NNpsk0_25519_AESGCM_SHA256` with snow, on ring's X25519 and AES-GCM.
+//! Runs `Noise_NNpsk0_25519_AESGCM_SHA256` with snow, on ring's primitives.
 //!
 //! Each end sends a fresh X25519 key, under a tag that only a holder of the shared key can make.
 //! The session keys depend on both fresh keys, so a key file that leaks later opens no recording.
@@ -6,8 +6,8 @@
 use std::io;
 
 use ring::agreement::{EphemeralPrivateKey, UnparsedPublicKey, X25519, agree_ephemeral};
+use ring::digest::{self, SHA256};
 use ring::rand::SystemRandom;
-use sha2::{Digest, Sha256};
 use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::{CryptoResolver, RingResolver};
 use snow::types::{Dh, Hash, Random};
@@ -99,7 +99,7 @@ impl CryptoResolver for Primitives {
     }
 
     fn resolve_hash(&self, _: &HashChoice) -> Option<Box<dyn Hash>> {
-        Some(Box::new(Wiped::new(Sha256::new())))
+        Some(Box::new(Wiped::new(digest::Context::new(&SHA256))))
     }
 
     fn resolve_cipher(&self, _: &CipherChoice) -> Option<Box<dyn snow::types::Cipher>> {
@@ -155,21 +155,21 @@ impl Dh for EphemeralKey {
     }
 }
 
-impl Hash for Wiped<Sha256> {
+impl Hash for Wiped<digest::Context> {
     fn name(&self) -> &'static str {
         "SHA256"
     }
 
     fn block_len(&self) -> usize {
-        64
+        SHA256.block_len()
     }
 
     fn hash_len(&self) -> usize {
-        Sha256::output_size()
+        SHA256.output_len()
     }
 
     fn reset(&mut self) {
-        **self = Sha256::new();
+        **self = digest::Context::new(&SHA256);
     }
 
     fn input(&mut self, bytes: &[u8]) {
@@ -177,7 +177,7 @@ impl Hash for Wiped<Sha256> {
     }
 
     fn result(&mut self, out: &mut [u8]) {
-        out[..Sha256::output_size()].copy_from_slice(&self.finalize_reset());
+        out[..SHA256.output_len()].copy_from_slice(self.clone().finish().as_ref());
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 
-use sha2::{Digest, Sha256};
+use ring::digest;
 
 use crate::connect::handshake::message::Subject;
 use crate::connect::names::device::DeviceConfig;
@@ -62,10 +62,12 @@ fn by_launcher_job(config: &DeviceConfig, plain: Subject, whose: Whose) -> Vec<S
 }
 
 fn subject(parts: &[&[u8]]) -> Subject {
-    let hash = parts.iter().fold(Sha256::new(), |hash, part| {
-        hash.chain_update((part.len() as u32).to_le_bytes()).chain_update(part)
-    });
-    *hash.finalize().first_chunk().expect("a hash is longer")
+    let mut hash = digest::Context::new(&digest::SHA256);
+    for part in parts {
+        hash.update(&(part.len() as u32).to_le_bytes());
+        hash.update(part);
+    }
+    *hash.finish().as_ref().first_chunk().expect("a hash is longer")
 }
 
 /// What all names for one user and port start with.

@@ -266,11 +266,12 @@ impl Pipe for TcpPipe {
     }
 
     fn peek(&mut self) -> Option<Span> {
-        self.buffered_record().or_else(|| {
-            // SAFETY: there is no bulk.
-            unsafe { self.receive(&[]) };
-            self.buffered_record()
-        })
+        if let Some(record) = self.buffered_record() {
+            return Some(record);
+        }
+        // SAFETY: there is no bulk.
+        unsafe { self.receive(&[]) };
+        self.buffered_record()
     }
 
     fn consume(&mut self, _: bool) {

@@ -133,22 +133,29 @@ impl Paths {
     }
 
     fn unacknowledged(&self, socket: &Socket) -> usize {
-        let single = self.subflows.first().filter(|_| self.carrier == Carrier::Fallback);
-        socket
-            .unacknowledged()
-            .max(single.map_or(0, |it| (it.bytes_unsent + it.unacknowledged_segments) as usize))
+        let mut unacknowledged = socket.unacknowledged();
+        if let (Carrier::Fallback, [tcp]) = (self.carrier, &self.subflows[..]) {
+            unacknowledged = unacknowledged.max((tcp.bytes_unsent + tcp.unacknowledged_segments) as usize);
+        }
+        unacknowledged
     }
 }
 
+/// Each subflow's two addresses, as text, and its counts.
+fn named_subflows(socket: &Socket) -> Vec<(String, TcpInfo)> {
+    let names = mptcp::subflow_addresses(socket).into_iter();
+    let names = names.map(|[local, remote]| format!("{local}-{remote}"));
+    names.zip(mptcp::subflows(socket).unwrap_or_default()).collect()
+}
+
 pub(super) fn reports(socket: &Socket) -> Vec<RailReport> {
-    let subflows = mptcp::subflows(socket).unwrap_or_default();
-    let report = |([local, remote], info): ([_; 2], TcpInfo)| RailReport {
-        path: format!("{local}-{remote}"),
+    let report = |(path, info): (String, TcpInfo)| RailReport {
+        path,
         state: if info.is_stalled() { "stalled" } else { "up" }.into(),
         bytes_sent: info.bytes_acknowledged,
         bytes_received: info.bytes_received,
     };
-    mptcp::subflow_addresses(socket).into_iter().zip(subflows).map(report).collect()
+    named_subflows(socket).into_iter().map(report).collect()
 }
 
 /// The subflows that have been seen to stall, so that each failover is logged once.
@@ -160,13 +167,15 @@ impl Failovers {
         if self.0.is_empty() && !paths.subflows.iter().any(TcpInfo::is_stalled) {
             return;
         }
-        let (up, stalled): (Vec<_>, Vec<_>) =
-            reports(socket).into_iter().partition(|it| it.state == "up");
-        self.0
-            .extract_if(.., |path| up.iter().any(|it| it.path == *path))
-            .for_each(|it| log_up(&it));
-        for RailReport { path, .. } in stalled.into_iter().filter(|_| !up.is_empty()) {
-            if !self.0.contains(&path) {
+        let subflows = named_subflows(socket);
+        // If all have stalled, the connection is lost or slow, and nothing has failed over.
+        let is_any_up = subflows.iter().any(|(_, info)| !info.is_stalled());
+        for (path, info) in subflows {
+            let is_known = self.0.contains(&path);
+            if is_known && !info.is_stalled() {
+                log_up(&path);
+                self.0.retain(|known| *known != path);
+            } else if !is_known && info.is_stalled() && is_any_up {
                 log_failover(&path, UNANSWERED);
                 self.0.push(path);
             }

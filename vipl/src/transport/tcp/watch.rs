@@ -95,7 +95,7 @@ impl DeliveryWatch {
             return Some(if may_be_size { Failure::Unacknowledged } else { Failure::Silent });
         }
         let is_stuck = now >= self.stuck_at && sample.retransmits > self.earlier_retransmits;
-        (is_stuck && self.last_heard == now).then_some(Failure::Undelivered)
+        if is_stuck && self.last_heard == now { Some(Failure::Undelivered) } else { None }
     }
 
     /// What a reset means. If large packets are stuck both ways, the peer may just have given up first.
