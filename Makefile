@@ -95,6 +95,7 @@ test: stage
 # On one host, TCP is encrypted only on demand.
 test-encrypted: stage
 	VIPL_ENCRYPT=always TEST_VIPL_TRANSPORTS=tcp $(CARGO_TEST) --test conformance --test rust-api -- $(CASES)
+	$(if $(CASES),,VIPL_ENCRYPT=always TEST_VIPL_TRANSPORTS=tcp $(CARGO_TEST) --test process -- failures:: limits:: fork)
 
 test-hosts: stage
 	tests/hosts/run $(STAGE)

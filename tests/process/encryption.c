@@ -49,33 +49,6 @@ static void trade(Side *side)
     CHECK_EQ(received_number(side->vi), 7);
 }
 
-/* Each message is a record, and a key is renewed after 65,536 of them. One thread polls both ends,
- * as a wait that sleeps allocates on any transport. */
-CASE_ON(tcp, messages_outlast_their_key_and_allocate_nothing)
-{
-    setenv("VIPL_ENCRYPT", "always", 1);
-    Endpoint e = open_endpoint();
-    VIP_VI_HANDLE from = create_vi(&e), to = create_vi(&e);
-    VIP_DESCRIPTOR *out = message(&e, take(&e, sizeof(int)), sizeof(int)), *done;
-    VIP_DESCRIPTOR *in = message(&e, take(&e, sizeof(int)), sizeof(int));
-    VIP_BOOLEAN is_encrypted;
-    connect_here(e.nic, from, to);
-    CHECK_OK(VipxQueryEncryption(from, &is_encrypted));
-    CHECK(is_encrypted);
-    long before = allocations;
-    for (int round = 0; round < 66000; round++) {
-        *(int *)data_of(out) = round;
-        CHECK_OK(VipPostRecv(to, in, e.memory));
-        CHECK_OK(VipPostSend(from, out, e.memory));
-        AWAIT(VipSendDone(from, &done) == VIP_SUCCESS);
-        AWAIT(VipRecvDone(to, &done) == VIP_SUCCESS);
-        CHECK_EQ(*(int *)data_of(in), round);
-    }
-    /* Lists grow at first, and the progress thread's mailbox takes a block now and then. */
-    if (allocations - before > 660)
-        FAIL("66,000 messages took %ld allocations", allocations - before);
-}
-
 enum { SCHEDULE_WORDS = 60 };
 
 /* In an expanded AES-256 key, three words in four are the XOR of two earlier ones. */
@@ -111,6 +84,41 @@ static int keys_in_memory(void)
     close(memory);
     munmap(copy, CHUNK);
     return found;
+}
+
+/* Each message is a record, and a key is renewed after 65,536 of them. One thread polls both ends,
+ * as a wait that sleeps allocates on any transport. */
+static void *send_past_a_new_key(void *unused)
+{
+    Endpoint e = open_endpoint();
+    VIP_VI_HANDLE from = create_vi(&e), to = create_vi(&e);
+    VIP_DESCRIPTOR *out = message(&e, take(&e, sizeof(int)), sizeof(int)), *done;
+    VIP_DESCRIPTOR *in = message(&e, take(&e, sizeof(int)), sizeof(int));
+    connect_here(e.nic, from, to);
+    long before = allocations;
+    for (int round = 0; round < 66000; round++) {
+        *(int *)data_of(out) = round;
+        CHECK_OK(VipPostRecv(to, in, e.memory));
+        CHECK_OK(VipPostSend(from, out, e.memory));
+        AWAIT(VipSendDone(from, &done) == VIP_SUCCESS);
+        AWAIT(VipRecvDone(to, &done) == VIP_SUCCESS);
+        CHECK_EQ(*(int *)data_of(in), round);
+    }
+    /* Lists grow at first, and the progress thread's mailbox takes a block now and then. */
+    if (allocations - before > 660)
+        FAIL("66,000 messages took %ld allocations", allocations - before);
+    return unused;
+}
+
+/* The C library keeps the stack of a thread that has ended, so the search covers it. */
+CASE_ON(tcp, messages_allocate_nothing_and_a_new_key_leaves_no_copy)
+{
+    pthread_t thread;
+    setenv("VIPL_ENCRYPT", "always", 1);
+    CHECK_EQ(pthread_create(&thread, NULL, send_past_a_new_key, NULL), 0);
+    CHECK_EQ(pthread_join(thread, NULL), 0);
+    /* Two at each end. */
+    CHECK_EQ(keys_in_memory(), 4);
 }
 
 static void trade_before_and_after(Side *side)

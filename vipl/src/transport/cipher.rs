@@ -14,8 +14,8 @@ pub(crate) type Tag = [u8; TAG_LEN];
 /// 256 times as many messages of the same size.
 pub(crate) const REKEY_EVERY: u64 = 1 << 16;
 
-/// The stack that renewing a key uses. It may be a program's thread, whose stack may be small.
-const REKEY_STACK: usize = 3 << 10;
+/// The stack that ring uses to expand a key. Wiping much more could overflow a program's thread.
+const REKEY_STACK: usize = 8 << 10;
 
 /// A key of Noise's `AESGCM`. No nonce may be sealed twice.
 pub(crate) struct AesKey(Wiped<LessSafeKey>);

@@ -23,7 +23,7 @@ const PROTOCOL: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 const X25519_LEN: usize = 32;
 
 /// More stack than any step of the handshake uses. They run on the progress thread.
-const STEP_STACK: usize = 16 << 10;
+const STEP_STACK: usize = 32 << 10;
 
 /// Either of the two handshake messages: a public key, and the tag of an empty payload.
 pub(super) type NoiseMessage = [u8; X25519_LEN + TAG_LEN];

@@ -47,6 +47,7 @@ impl Encryption {
                 unread: 0..0,
                 next: 0,
                 is_broken: false,
+                was_filled: false,
                 target: Cursor::default(),
             },
         })
@@ -106,11 +107,37 @@ impl Sealer {
     pub(crate) unsafe fn send(
         &mut self,
         spans: &[Span],
-        mut write: impl FnMut(&[u8]) -> io::Result<usize>,
+        write: impl FnMut(&[u8]) -> io::Result<usize>,
     ) -> io::Result<usize> {
         point_at(&mut self.source, spans);
         let offered = self.source.remaining();
         self.source.advance(self.untaken.min(offered));
+        // SAFETY: as the caller promises.
+        unsafe { self.send_up_to(offered, write) }
+    }
+
+    /// Sends what has been sealed, for a caller that will not offer all of it again.
+    pub(crate) fn send_sealed(
+        &mut self,
+        write: impl FnMut(&[u8]) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        self.source.clear();
+        // SAFETY: the source is empty.
+        unsafe { self.send_up_to(self.untaken, write) }
+    }
+
+    /// Whether the socket has taken a part of a record, which no count of taken bytes shows.
+    pub(crate) fn is_within_record(&self) -> bool {
+        self.written != self.oldest
+    }
+
+    /// # Safety
+    /// The rest of the source is readable.
+    unsafe fn send_up_to(
+        &mut self,
+        offered: usize,
+        mut write: impl FnMut(&[u8]) -> io::Result<usize>,
+    ) -> io::Result<usize> {
         let mut taken = 0;
         for _ in 0..BUFFERS_PER_SEND {
             if self.untaken == 0 {
@@ -185,6 +212,8 @@ pub(crate) struct Opener {
     next: usize,
     /// The record at `next` has failed its check.
     is_broken: bool,
+    /// The last read took all the room that there was, so the socket may hold more.
+    was_filled: bool,
     target: Cursor,
 }
 
@@ -223,11 +252,17 @@ impl Opener {
                 return Err(io::ErrorKind::InvalidData.into());
             }
             self.buffer.drain(..self.next);
-            (self.unread, self.next) = (0..0, 0);
+            (self.unread, self.next, self.was_filled) = (0..0, 0, false);
             let count @ 1.. = read(spare_room(&mut self.buffer))? else { return Ok(0) };
             // SAFETY: `read` has filled that much of the spare room.
             unsafe { self.buffer.set_len(self.buffer.len() + count) };
+            self.was_filled = self.buffer.len() == BUFFER_LEN;
         }
+    }
+
+    /// Whether it may have left bytes in the socket, which an edge-triggered poller would not report.
+    pub(crate) fn may_have_left_input(&self) -> bool {
+        self.was_filled
     }
 
     /// Whether `receive` has something to report without reading the socket.
@@ -261,5 +296,73 @@ impl Opener {
         self.unread = self.next + HEADER_LEN..self.next + HEADER_LEN + len;
         self.next += len + OVERHEAD;
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// It can open what it seals.
+    fn looped() -> Encryption {
+        let ciphers = Ciphers { outbound: Cipher::new(&[1; 32]), inbound: Cipher::new(&[1; 32]) };
+        Encryption::new(ciphers).unwrap()
+    }
+
+    /// Writes to a socket that has room for `room` bytes in all.
+    fn socket(wire: &mut Vec<u8>, room: usize) -> impl FnMut(&[u8]) -> io::Result<usize> {
+        move |bytes| {
+            let count = bytes.len().min(room - wire.len());
+            wire.extend(&bytes[..count]);
+            if count == 0 { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(count) }
+        }
+    }
+
+    fn send(sealer: &mut Sealer, parts: &[&[u8]], wire: &mut Vec<u8>, room: usize) -> usize {
+        let spans: Vec<_> = parts.iter().map(|part| Span::of(part)).collect();
+        // SAFETY: the spans are of slices.
+        unsafe { sealer.send(&spans, socket(wire, room)) }.unwrap_or(0)
+    }
+
+    fn receive(opener: &mut Opener, wire: &mut Vec<u8>) -> Vec<u8> {
+        let mut bytes = vec![0; 1 << 20];
+        let read = |room: Span| {
+            let count @ 1.. = room.len.min(wire.len()) else {
+                return Err(io::ErrorKind::WouldBlock.into());
+            };
+            // SAFETY: the opener has lent the room.
+            unsafe { room.copy_from(Span::of(&wire[..count])) };
+            wire.drain(..count);
+            Ok(count)
+        };
+        // SAFETY: the span is of our own vector, and `read` fills what it says.
+        let count = unsafe { opener.receive(&[Span::of_mut(&mut bytes)], read) }.unwrap_or(0);
+        bytes.truncate(count);
+        bytes
+    }
+
+    #[test]
+    fn a_record_still_goes_out_when_the_sender_gives_up_its_second_half() {
+        let (Encryption { mut sealer, mut opener }, mut wire) = (looped(), Vec::new());
+        assert_eq!(send(&mut sealer, &[b"staged", b"bulk"], &mut wire, 3), 0);
+        assert!(sealer.is_within_record());
+        assert_eq!(send(&mut sealer, &[b"staged"], &mut wire, 1000), 0);
+        assert_eq!(sealer.send_sealed(socket(&mut wire, 1000)).unwrap(), 10);
+        assert_eq!(sealer.send_sealed(socket(&mut wire, 1000)).unwrap(), 0);
+        assert!(!sealer.is_within_record());
+        assert_eq!(receive(&mut opener, &mut wire), b"stagedbulk");
+    }
+
+    #[test]
+    fn the_opener_says_so_while_it_leaves_bytes_in_the_socket() {
+        let (Encryption { mut sealer, mut opener }, mut wire) = (looped(), Vec::new());
+        let long = vec![7; 3 * BUFFER_LEN];
+        send(&mut sealer, &[b"short"], &mut wire, usize::MAX);
+        send(&mut sealer, &[&long], &mut wire, usize::MAX);
+        let mut received = receive(&mut opener, &mut wire).len();
+        while opener.may_have_left_input() {
+            received += receive(&mut opener, &mut wire).len();
+        }
+        assert_eq!((received, wire.len()), (5 + long.len(), 0));
     }
 }

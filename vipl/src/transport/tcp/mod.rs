@@ -139,6 +139,11 @@ impl TcpPipe {
             None if bulk.is_empty() => self.socket.send(&self.staged),
             None => self.socket.send_spans(&self.spans),
         };
+        self.count_sent(sent)
+    }
+
+    /// Takes in the result of a send, and says how many bytes went beyond what was staged.
+    fn count_sent(&mut self, sent: io::Result<usize>) -> usize {
         let count = sent.unwrap_or_else(|error| {
             self.write_failed = !would_block(&error);
             // If the peer has gone, its last messages are still to be read, so that is no failure yet.
@@ -312,7 +317,9 @@ impl Pipe for TcpPipe {
     }
 
     fn handle_timeout(&mut self, now: Instant) -> Deadline {
-        if self.acknowledged == self.accepted && self.multipath.is_none() {
+        let is_within_record =
+            self.encryption.as_ref().is_some_and(|it| it.sealer.is_within_record());
+        if self.acknowledged == self.accepted && !is_within_record && self.multipath.is_none() {
             return None;
         }
         let (mut watch, mut next_check) =
@@ -332,6 +339,14 @@ impl Pipe for TcpPipe {
     }
 
     fn linger(&mut self) -> usize {
+        // Staged bytes may share a sealed record with bulk bytes that the link has given up.
+        if let Some(encryption) = &mut self.encryption
+            && !self.staged.is_empty()
+            && !self.write_failed
+        {
+            let sent = encryption.sealer.send_sealed(|sealed| self.socket.send(sealed));
+            self.count_sent(sent);
+        }
         for _ in 0..64 {
             (self.taken, self.emptied) = (self.input.len(), false);
             // SAFETY: there is no bulk.
@@ -350,8 +365,8 @@ impl Pipe for TcpPipe {
 
 impl Batched for TcpPipe {
     fn has_read_ahead(&mut self) -> bool {
-        self.taken != self.input.len()
-            || self.encryption.as_ref().is_some_and(|encryption| encryption.opener.has_input())
+        let has_more = |it: &Encryption| it.opener.has_input() || it.opener.may_have_left_input();
+        self.taken != self.input.len() || self.encryption.as_ref().is_some_and(has_more)
     }
 
     fn keeps_time(&self) -> bool {
