@@ -5,7 +5,9 @@
 #include "node.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <poll.h>
+#include <sched.h>
 
 /* See docs/protocol.md. A client sends three packets: preamble, request and confirmation. */
 enum { PACKET = 256, CLIENT_BYTES = 3 * PACKET, VERSION_AT = 4, KIND_AT = 6, BODY_AT = 8 };
@@ -189,9 +191,9 @@ static void mock(const char *kind)
 }
 
 /* Records the client's handshake, and sets 4 bytes of its frames to 0xFF unless `spoil` < 0. */
-static void pass_on(int client, long spoil)
+static void pass_on(int client, int server, long spoil)
 {
-    struct pollfd ends[2] = {{client, POLLIN, 0}, {connect_to_target(), POLLIN, 0}};
+    struct pollfd ends[2] = {{client, POLLIN, 0}, {server, POLLIN, 0}};
     unsigned char bytes[4096];
     for (long at = 0; poll(ends, 2, -1) > 0;) {
         int from = ends[0].revents ? 0 : 1;
@@ -219,9 +221,27 @@ static void relay(long spoil)
     for (int fd; (fd = accept(listener, NULL, NULL)) >= 0; close(fd))
         if (!fork()) {
             close(listener);
-            pass_on(fd, spoil);
+            pass_on(fd, connect_to_target(), spoil);
             exit(0);
         }
+}
+
+/* Forwards from this host's loopback to that of the host with that namespace, and keeps each client's
+ * port. So both ends see just what they would on one host. It needs root. */
+static void tunnel(const char *namespace)
+{
+    int listener = listen_at(target);
+    REQUIRE(!setns(open(namespace, O_RDONLY), CLONE_NEWNET), "setns: %m");
+    for (;;) {
+        struct sockaddr_in from;
+        int client = accept(listener, (struct sockaddr *)&from, &(socklen_t){sizeof from});
+        int server = socket(AF_INET, SOCK_STREAM, 0);
+        REQUIRE(!bind(server, (struct sockaddr *)&from, sizeof from), "bind: %m");
+        REQUIRE(!connect(server, (struct sockaddr *)&target, sizeof target), "connect: %m");
+        pass_on(client, server, -1);
+        close(client);
+        close(server);
+    }
 }
 
 int main(int argc, char **argv)
@@ -247,6 +267,8 @@ int main(int argc, char **argv)
         mock(argv[4]); /* future, past, banner, mute or mirror */
     else if (!strcmp(argv[1], "relay") && argc > 4)
         relay(atol(argv[4]));
+    else if (!strcmp(argv[1], "tunnel") && argc > 4)
+        tunnel(argv[4]);
     printf("wire %s failed\n", argv[1]);
     return 1;
 }

@@ -12,7 +12,7 @@ use super::handshake::message::{Packet, Refusal};
 use super::handshake::{ServerHandshake, Terms};
 use super::id::Id;
 use super::request::Mode;
-use super::socket::HandshakeSocket;
+use super::socket::{Family, HandshakeSocket};
 use super::tuning::{HOLD, POLL};
 use crate::os::fork::Fd;
 use crate::os::park::Deadline;
@@ -44,9 +44,9 @@ pub(super) struct Allowance {
 }
 
 /// What to tell the client, and the error if the failure is our own.
-pub(super) type Failure = (Refusal, Option<Error>);
+pub(super) type AcceptFailure = (Refusal, Option<Error>);
 
-const HANG_UP: Failure = (Refusal::Retry, None);
+const HANG_UP: AcceptFailure = (Refusal::Retry, None);
 
 pub(super) struct Accepting {
     id: Id,
@@ -102,7 +102,7 @@ impl Accepting {
         socket: &HandshakeSocket,
         handshake: &mut ServerHandshake,
         answer: Option<&[u8]>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), AcceptFailure> {
         cx.timers.set(self.id, self.taker.deadline);
         let Some(mut trial) = self.trial.take() else {
             return self.try_next_transport(cx, socket, handshake);
@@ -153,13 +153,14 @@ impl Accepting {
         cx: &mut ConnectContext,
         socket: &HandshakeSocket,
         handshake: &mut ServerHandshake,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), AcceptFailure> {
         let kind = self.preferred().ok_or(HANG_UP)?;
         let has_fallback = self.allowance.transports != kind.transport.into();
         let attempt = socket.attempt(self.id, has_fallback);
         let setup = cx.transports.setup(kind.transport).ok_or(HANG_UP)?;
-        let started = if kind.medium == Medium::Host {
-            match cx.fds.open(Purpose::MemoryFile, self.id, cx.now, || setup.offer(attempt)) {
+        // Only a Unix socket can pass an fd, which must then fit the budget.
+        let started = if socket.family() == Family::Unix {
+            match cx.fds.open(Purpose::PassedFd, self.id, cx.now, || setup.offer(attempt)) {
                 Ok((negotiation, permit)) => Ok((negotiation, Some(permit))),
                 Err(NotOpened::Wait) => return Ok(()),
                 Err(NotOpened::Failed(error)) => Err(error),
@@ -182,7 +183,7 @@ impl Accepting {
         cx: &ConnectContext,
         kind: &TransportKind,
         error: &io::Error,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), AcceptFailure> {
         self.allowance.transports.remove(kind.transport.into());
         if let Some(next) = self.preferred() {
             warn_once!("{} is used in place of {}, as {error}", next.title, kind.title);
@@ -212,7 +213,7 @@ impl Accepting {
         socket: &HandshakeSocket,
         accept: Box<Packet>,
         fd: Fd,
-    ) -> Result<Awaited, Failure> {
+    ) -> Result<Awaited, AcceptFailure> {
         match socket.write_with(&accept, &fd) {
             Ok(()) => Ok(Awaited::Confirmation),
             Err(error) if is_congestion(&error) => {

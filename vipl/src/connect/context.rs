@@ -9,6 +9,7 @@ use std::time::Instant;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::fd_budget::{FdBudget, NotOpened, Permit, Purpose};
+use super::handshake::message::SocketName;
 use super::id::Id;
 use super::key::Key;
 use super::key_loader::KeyLoader;
@@ -16,7 +17,7 @@ use super::names::device::DeviceConfig;
 use super::timers::Timers;
 use super::transports::DeviceTransports;
 use super::tuning::{CACHE_LIFE, PROVOKED_WARNINGS};
-use crate::os::interfaces::{self, Interface};
+use crate::os::interfaces::{self, Interface, NetworkStack};
 use crate::os::mptcp;
 use crate::os::poller::Poller;
 use crate::os::socket::Protocol;
@@ -40,6 +41,8 @@ pub(super) struct ConnectContext {
     pub(super) port_is_open: bool,
     /// The addresses of this host, and when they were listed.
     addresses: Option<(Vec<Interface>, Instant)>,
+    /// Once it has been needed.
+    network_stack: Option<NetworkStack>,
     provoked: [FxHashSet<String>; 2],
 }
 
@@ -70,6 +73,7 @@ impl ConnectContext {
             bound: FxHashMap::default(),
             port_is_open: false,
             addresses: None,
+            network_stack: None,
             provoked: Default::default(),
         }
     }
@@ -115,6 +119,15 @@ impl ConnectContext {
         host.ip().is_loopback()
             || host == self.config.host
             || self.addresses().iter().any(|entry| entry.holds(host))
+    }
+
+    /// Names this host's socket at that address. Without a name, its connection counts as one that
+    /// leaves the host.
+    pub(super) fn socket_name(&mut self, address: SocketAddr) -> Option<SocketName> {
+        if self.network_stack.is_none() {
+            self.network_stack = NetworkStack::own();
+        }
+        Some(SocketName::new(address, self.network_stack?))
     }
 
     pub(super) fn warn_provoked(&mut self, kind: Provoked, text: String) {

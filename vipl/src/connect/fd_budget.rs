@@ -17,7 +17,7 @@ use crate::os::socket::is_out_of_descriptors;
 /// What an fd is for. Those nearer the end of a handshake come first.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Purpose {
-    MemoryFile,
+    PassedFd,
     BindingAccept,
     Handoff,
     PortAccept,

@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use tracing::{Span, debug, debug_span};
 
-use super::accepting::{Accepting, Allowance, Failure, Taker};
+use super::accepting::{AcceptFailure, Accepting, Allowance, Taker};
 use super::backlog::{Backlog, ConnectRequest};
 use super::context::{ConnectContext, Provoked};
 use super::fd_budget::Permit;
-use super::handshake::message::{Foreign, HostAddress, ONLY_UNENCRYPTED, Packet, Refusal, kind};
+use super::handshake::message::{Foreign, ONLY_UNENCRYPTED, Packet, Refusal, kind};
 use super::handshake::{AuthenticatedRequest, ServerEvent, ServerHandshake, Unproven};
 use super::id::Id;
 use super::request::{Connection, Peer, Session};
@@ -72,8 +72,8 @@ pub(super) enum IncomingStep {
 
 const HANG_UP: IncomingStep = IncomingStep::Refuse(Refusal::Retry, None);
 
-impl From<Result<(), Failure>> for IncomingStep {
-    fn from(advanced: Result<(), Failure>) -> Self {
+impl From<Result<(), AcceptFailure>> for IncomingStep {
+    fn from(advanced: Result<(), AcceptFailure>) -> Self {
         match advanced {
             Ok(()) => Self::Pending,
             Err((refusal, error)) => Self::Refuse(refusal, error),
@@ -385,7 +385,8 @@ fn network_allowance(
         return Err(Refusal::NoTransport);
     }
     // Somebody on the path can change what we see, but not what the client has said under its key.
-    let leaves_host = request.same_host_socket != HostAddress::new(seen) || !cx.is_this_host(seen);
+    let leaves_host =
+        !cx.is_this_host(seen) || cx.socket_name(seen) != Some(request.same_host_socket);
     let encrypt = cx.config.settings.encrypt.stricter(request.encrypt);
     if !encrypt.allows_fabric(leaves_host) {
         for kind in TRANSPORTS.iter().filter(|kind| kind.medium == Medium::Fabric) {

@@ -9,6 +9,23 @@ use nix::sys::socket::SockaddrStorage;
 use super::fork::without_fork;
 use super::socket::canonical;
 
+/// One network namespace of one running kernel. Traffic within it passes through no network.
+#[derive(Clone, Copy)]
+pub(crate) struct NetworkStack {
+    pub(crate) boot_id: u128,
+    /// The namespace's inode number.
+    pub(crate) namespace: u64,
+}
+
+impl NetworkStack {
+    /// The calling thread's. `None` without `/proc`.
+    pub(crate) fn own() -> Option<Self> {
+        let uuid = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        let boot_id = u128::from_str_radix(&uuid.trim().replace('-', ""), 16).ok()?;
+        Some(Self { boot_id, namespace: rustix::fs::stat("/proc/thread-self/ns/net").ok()?.st_ino })
+    }
+}
+
 /// One address of an interface that is up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Interface {

@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::noise::NoiseMessage;
 use crate::connect::names::address::{Address, to_ipv6};
+use crate::os::interfaces::NetworkStack;
 use crate::transport::cipher::{Ciphers, TAG_LEN, Tag};
 use crate::transport::setup::LONGEST_OFFER;
 use crate::via::attributes::{Access, Reliability, ViAttributes};
@@ -210,9 +211,9 @@ pub(crate) struct Request {
     pub(crate) from: Origin,
     /// The client's [`Encrypt`].
     pub(crate) encrypt: u8,
-    /// The address of the client's TCP socket if it has dialled its own host, and otherwise zeros.
-    /// A server that sees another address is behind a relay, such as a tunnel to another host.
-    pub(crate) same_host_socket: HostAddress,
+    /// The client's TCP socket if it has dialled its own host, and otherwise zeros. A server that
+    /// sees another socket is behind a relay, such as a tunnel to another host.
+    pub(crate) same_host_socket: SocketName,
     pub(crate) pid: U32,
 }
 
@@ -223,7 +224,7 @@ impl Request {
 
     /// As far as the client can tell.
     pub(super) fn leaves_host(&self) -> bool {
-        self.same_host_socket == HostAddress::default()
+        self.same_host_socket == SocketName::default()
     }
 }
 
@@ -237,14 +238,30 @@ pub(super) struct Accept {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct HostAddress {
+struct HostAddress {
     ip: [u8; 16],
     port: U16,
 }
 
 impl HostAddress {
-    pub(crate) fn new(address: SocketAddr) -> Self {
+    fn new(address: SocketAddr) -> Self {
         Self { ip: to_ipv6(address.ip()).octets(), port: address.port().into() }
+    }
+}
+
+/// Names a socket among those of all hosts. An address is not enough, as every host has 127.0.0.1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct SocketName {
+    address: HostAddress,
+    boot_id: [u8; 16],
+    namespace: U64,
+}
+
+impl SocketName {
+    pub(crate) fn new(address: SocketAddr, stack: NetworkStack) -> Self {
+        let (boot_id, namespace) = (stack.boot_id.to_be_bytes(), stack.namespace.into());
+        Self { address: HostAddress::new(address), boot_id, namespace }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use super::message::{Accept, Attributes, Foreign, HostAddress, Packet, Refusal, Request, kind};
+use super::message::{Accept, Attributes, Foreign, Packet, Refusal, Request, SocketName, kind};
 use super::noise::NoiseHandshake;
 use super::{Progress, Terms};
 use crate::connect::key::Key;
@@ -25,7 +25,7 @@ pub(crate) struct AuthenticatedRequest {
     pub(crate) resume_token: [u8; 16],
     pub(crate) encrypt: Encrypt,
     /// See [`Request::same_host_socket`].
-    pub(crate) same_host_socket: HostAddress,
+    pub(crate) same_host_socket: SocketName,
 }
 
 /// What the server's driver is to do.

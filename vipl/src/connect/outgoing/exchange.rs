@@ -156,7 +156,7 @@ impl Exchange {
         if let Some(mut earlier) = self.trial.take_if(|trial| trial.kind.transport != transport) {
             if earlier.has_agreed {
                 warn_once!(
-                    "{} is used in place of {}, as the path did not pass its probe; the peer's log says why",
+                    "{} is used in place of {}, whose set-up has failed; the peer's log says why",
                     kind.title,
                     earlier.kind.title
                 );

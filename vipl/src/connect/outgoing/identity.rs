@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::connect::context::ConnectContext;
 use crate::connect::handshake::ClientHandshake;
 use crate::connect::handshake::message::{
-    Attributes, HostAddress, Origin, Preamble, Request, Subject,
+    Attributes, Origin, Preamble, Request, SocketName, Subject,
 };
 use crate::connect::names::address::to_ipv6;
 use crate::connect::request::{ConnectParams, Mode};
@@ -58,7 +58,7 @@ impl Identity {
             pid: std::process::id().into(),
             from: Origin::new(cx.config.host, params.local.as_bytes()),
             encrypt: cx.config.settings.encrypt as u8,
-            same_host_socket: HostAddress::default(),
+            same_host_socket: SocketName::default(),
         }
     }
 
@@ -101,7 +101,7 @@ impl Identity {
         if socket.peer_address().is_some_and(|peer| cx.is_this_host(peer))
             && let Some(own) = socket.local_address()
         {
-            request.same_host_socket = HostAddress::new(own);
+            request.same_host_socket = cx.socket_name(own).unwrap_or_default();
         }
         let key = cx.key.loaded().expect("the port is dialled only once the key is loaded");
         ClientHandshake::remote(request, key, &preamble)
