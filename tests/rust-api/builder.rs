@@ -11,6 +11,7 @@ suite! {
         two_nics_of_one_process_differ,
         a_bad_setting_is_named_and_a_replaced_one_is_not_read,
         a_key_in_code_is_the_only_key,
+        each_nic_keeps_the_directory_of_its_relative_key_path,
         a_listener_tells_that_it_lacks_its_port_until_it_gets_it,
     ];
     "tcp" => [
@@ -85,6 +86,19 @@ fn a_key_in_code_is_the_key_of_a_file() {
         "give both ends the same key (ours was set in code, with the fingerprint ",
     );
     assert!(!home().join("vipl").exists());
+}
+
+fn each_nic_keeps_the_directory_of_its_relative_key_path() {
+    let builder = Nic::builder().transports([Transport::Tcp]);
+    let homes = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    std::env::set_current_dir(&homes[0]).unwrap();
+    let first = builder.clone().job("first").key_file("key").open().unwrap();
+    std::env::set_current_dir(&homes[1]).unwrap();
+    drop(builder.clone().key_file("key").open().unwrap().listen("makes its key").unwrap());
+    let with_key_of =
+        |home: usize| builder.clone().job("first").key_file(homes[home].path().join("key"));
+    fails(join(&first, &with_key_of(1)), ErrorKind::Rejected, "another key");
+    join(&first, &with_key_of(0)).unwrap();
 }
 
 fn a_key_in_code_is_the_only_key() {

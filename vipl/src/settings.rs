@@ -156,6 +156,9 @@ pub(crate) struct Overrides {
     pub(crate) values: BTreeMap<&'static str, OsString>,
     /// It stands in for the key file.
     pub(crate) key: Option<Secret>,
+    /// The working directory at the open, if the key path is relative. The key is read only when it
+    /// is needed, and again on resuming, maybe after a `chdir`.
+    pub(crate) key_directory: Option<PathBuf>,
 }
 
 /// A key, which no diagnostic may show.
@@ -240,6 +243,15 @@ impl Settings {
             if let Some(value) = overrides.values.get(setting.name) {
                 settings.apply(setting, value, ", as set in code,")?;
             }
+        }
+        if let Some(path) = settings.key_file.as_mut().filter(|path| path.is_relative()) {
+            let directory = match &overrides.key_directory {
+                Some(directory) => directory.clone(),
+                None => env::current_dir()
+                    .map_err(|error| Error::system("find the directory of the key file", &error))?,
+            };
+            *path = directory.join(&*path);
+            settings.overrides.key_directory = Some(directory);
         }
         Ok(settings)
     }

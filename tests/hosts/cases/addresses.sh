@@ -119,7 +119,8 @@ case_name_never_means_another_host() {
     user_file "$(home)/.config/vipl/hosts" 644 '10.0.0.7 db.east db.east.example\n10.0.0.8 db.west\n'
     run client h1 actor resolves worker.1.example "$own" resolves worker "$own" \
         resolves worker:24000 10.0.0.1:24000 unknown worker.2.example unknown worker.2.example:24000 \
-        unknown db resolves db.west "10.0.0.8:$(default_port)" unknown 10.0.0.010 unknown 10.0.2
+        unknown db resolves db.west "10.0.0.8:$(default_port)" unknown 10.0.0.010 unknown 10.0.2 \
+        unknown 10.0.0.0x10 unknown 0X0a000008 unknown 010 unknown 0
     said client '"db" may mean db\.east or db\.west' 'without leading zeros'
 }
 

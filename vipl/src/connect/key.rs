@@ -6,11 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 
 use ring::hmac;
-use rustc_hash::FxHashMap;
 
 use crate::os;
-use crate::os::fork::PerProcess;
-use crate::os::sync::Lock;
 use crate::settings::{Secret, Settings, configuration_file};
 use crate::via::error::{Error, Result};
 
@@ -138,29 +135,8 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// What each relative key path meant when a NIC was opened with it.
-static ANCHORS: PerProcess<Lock<FxHashMap<PathBuf, PathBuf>>> = PerProcess::new();
-
-/// Remembers what a relative key path means now. The key is read only when it is needed, and again
-/// on resuming, maybe after a `chdir`.
-pub(super) fn anchor_path(settings: &Settings) {
-    if let Some(path) = settings.key_file.as_ref().filter(|path| path.is_relative())
-        && let Ok(here) = std::path::absolute(path)
-    {
-        let (exists, mut anchors) = (here.exists(), ANCHORS.get().lock());
-        if exists || !anchors.contains_key(path) {
-            anchors.insert(path.clone(), here);
-        }
-    }
-}
-
-fn anchored(path: &Path) -> PathBuf {
-    let anchor = ANCHORS.get().lock().get(path).cloned();
-    anchor.filter(|anchor| anchor.exists() || !path.exists()).unwrap_or_else(|| path.into())
-}
-
 pub(crate) fn path_of(settings: &Settings) -> Result<PathBuf> {
-    let path = settings.key_file.as_deref().map(anchored).or_else(|| configuration_file("key"));
+    let path = settings.key_file.clone().or_else(|| configuration_file("key"));
     path.ok_or_else(|| {
         Error::resource("there is no home directory for the key file; set HOME or VIPL_KEY_FILE")
     })
@@ -183,9 +159,8 @@ pub(crate) fn check_file(settings: &Settings) -> Result<bool> {
     if path.symlink_metadata().is_ok() {
         return Key::read(&path, is_named).map(|_| true);
     }
-    let absolute = std::path::absolute(&path).map_err(|error| cannot_make(&path, &error))?;
-    let directory = absolute.ancestors().skip(1).find(|directory| is_named || directory.exists());
-    rustix::fs::access(directory.unwrap_or(&absolute), rustix::fs::Access::WRITE_OK)
+    let directory = path.ancestors().skip(1).find(|directory| is_named || directory.exists());
+    rustix::fs::access(directory.unwrap_or(&path), rustix::fs::Access::WRITE_OK)
         .map_err(|error| cannot_make(&path, &error.into()))?;
     Ok(false)
 }

@@ -23,7 +23,7 @@ use super::key::Key;
 use super::names::address::{Address, Discriminator};
 use super::names::device::DeviceConfig;
 use super::outgoing::attempt::Outgoing;
-use super::outgoing::connector::{Connectors, PortEvent};
+use super::outgoing::dialler::{Diallers, PortEvent};
 use super::rendezvous::binding::Binding;
 use super::rendezvous::gateway::{Gateway, GatewayEvent};
 use super::rendezvous::name::{binding_name, waiter_subjects};
@@ -44,7 +44,7 @@ pub(crate) struct ConnectionManager {
     outgoing: FxHashMap<Id, Outgoing>,
     /// Peer requests by their two addresses. Equal ones share a name, and so take turns.
     peer_requests: FxHashMap<(Discriminator, Address), BTreeSet<Id>>,
-    connectors: Connectors,
+    diallers: Diallers,
     incoming: FxHashMap<Id, Incoming>,
     bindings: FxHashMap<Id, Binding>,
     binding_ids: FxHashMap<String, Id>,
@@ -52,7 +52,7 @@ pub(crate) struct ConnectionManager {
     awaiting_port: Vec<PortWaiter>,
     pub(crate) outcomes: Vec<Outcome>,
     /// VIs for which a transport has reported work.
-    pub(crate) troubled: Vec<Token>,
+    pub(crate) vis_with_work: Vec<Token>,
 }
 
 /// It has asked for the port to be opened, and waits to hear how that went.
@@ -68,14 +68,14 @@ impl ConnectionManager {
             clock: Instant::now,
             outgoing: FxHashMap::default(),
             peer_requests: FxHashMap::default(),
-            connectors: Connectors::default(),
+            diallers: Diallers::default(),
             incoming: FxHashMap::default(),
             bindings: FxHashMap::default(),
             binding_ids: FxHashMap::default(),
             gateway: Gateway::new(),
             awaiting_port: Vec::new(),
             outcomes: Vec::new(),
-            troubled: Vec::new(),
+            vis_with_work: Vec::new(),
         }
     }
 
@@ -116,8 +116,8 @@ impl ConnectionManager {
             self.on_step(id, step);
         } else if self.bindings.contains_key(&id) {
             self.advance_binding(id);
-        } else if let Some(connector) = self.connectors.get_mut(id) {
-            for (attempt, event) in connector.advance(&mut self.cx) {
+        } else if let Some(dialler) = self.diallers.get_mut(id) {
+            for (attempt, event) in dialler.advance(&mut self.cx) {
                 self.advance_outgoing(attempt, Some(event));
             }
         } else if id == self.gateway.id() && !self.cx.port_is_open {
@@ -130,8 +130,8 @@ impl ConnectionManager {
         } else if let Some(events) = self.gateway.advance(&mut self.cx, id) {
             self.on_gateway_events(events);
         } else {
-            self.cx.transports.on_event(id, &mut self.troubled);
-            let attempts = self.troubled.extract_if(.., |token| !Handle::is_one(*token));
+            self.cx.transports.on_event(id, &mut self.vis_with_work);
+            let attempts = self.vis_with_work.extract_if(.., |token| !Handle::is_one(*token));
             for attempt in attempts {
                 self.cx.wake(attempt);
             }
@@ -162,7 +162,7 @@ impl ConnectionManager {
     /// Whom an attempt is connecting to, and what it is held up by.
     pub(crate) fn describe_attempt(&self, id: Id) -> Option<(Address, &'static str)> {
         let attempt = self.outgoing.get(&id)?;
-        Some((attempt.params().remote.clone(), attempt.note(&self.cx, &self.connectors)))
+        Some((attempt.params().remote.clone(), attempt.note(&self.cx, &self.diallers)))
     }
 
     /// The discriminators that are being waited on.
@@ -207,7 +207,7 @@ impl ConnectionManager {
 
     fn connect(&mut self, id: Id, params: ConnectParams) {
         let (vi, mode) = (params.vi, params.mode);
-        let mut attempt = match Outgoing::new(&mut self.cx, &self.connectors, id, params) {
+        let mut attempt = match Outgoing::new(&mut self.cx, &self.diallers, id, params) {
             Ok(attempt) => attempt,
             Err(error) => {
                 return self.outcomes.push(Outcome { vi, attempt: id, result: Err(error) });
@@ -219,7 +219,7 @@ impl ConnectionManager {
             ahead = equal.len();
             equal.insert(id);
         }
-        if ahead < turns(&attempt) {
+        if ahead < concurrent_limit(&attempt) {
             attempt.release(&mut self.cx);
         }
         self.outgoing.insert(id, attempt);
@@ -242,7 +242,7 @@ impl ConnectionManager {
         // The peer may already count itself connected, so only its answer can end the attempt.
         if !rival.is_some_and(Incoming::is_committed)
             && let Some(result) =
-                attempt.advance(&mut self.cx, &mut self.connectors, event).transpose()
+                attempt.advance(&mut self.cx, &mut self.diallers, event).transpose()
         {
             return self.end_outgoing(id, result);
         }
@@ -269,7 +269,7 @@ impl ConnectionManager {
             && let Some(equal) = self.peer_requests.get_mut(&addresses)
         {
             equal.remove(&id);
-            for next in equal.iter().take(turns(&attempt)) {
+            for next in equal.iter().take(concurrent_limit(&attempt)) {
                 if let Some(next) = self.outgoing.get_mut(next) {
                     next.release(&mut self.cx);
                 }
@@ -278,7 +278,7 @@ impl ConnectionManager {
                 self.peer_requests.remove(&addresses);
             }
         }
-        attempt.finish(&mut self.cx, &mut self.connectors);
+        attempt.finish(&mut self.cx, &mut self.diallers);
     }
 
     // Waiters
@@ -293,7 +293,8 @@ impl ConnectionManager {
     fn listen(&mut self, backlog: Arc<Backlog>) {
         for (place, name) in self.names_for(&backlog).into_iter().enumerate() {
             let id = *self.binding_ids.entry(name.clone()).or_insert_with(new_id);
-            let new = || Binding::new(id, name, place != 0, self.cx.now);
+            let is_for_visitors = place != 0;
+            let new = || Binding::new(id, name, is_for_visitors, self.cx.now);
             self.bindings.entry(id).or_insert_with(new).attach(backlog.clone());
             self.advance_binding(id);
         }
@@ -416,7 +417,7 @@ impl ConnectionManager {
         else {
             return self.refuse(id, Refusal::Retry, None);
         };
-        if !attempt.yield_to(&mut self.cx, &mut self.connectors, id, request.tiebreaker) {
+        if !attempt.yield_to(&mut self.cx, &mut self.diallers, id, request.tiebreaker) {
             return self.refuse(id, Refusal::Retry, None);
         }
         let &ConnectParams { vi, attributes, mode, .. } = attempt.params();
@@ -494,7 +495,7 @@ fn addresses_of(attempt: &Outgoing) -> Option<(Discriminator, Address)> {
 }
 
 /// How many equal peer requests run at once. Two that name themselves may be each other's peer.
-fn turns(attempt: &Outgoing) -> usize {
+fn concurrent_limit(attempt: &Outgoing) -> usize {
     1 + usize::from(attempt.is_symmetric())
 }
 

@@ -5,7 +5,6 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use super::launcher::LauncherJob;
-use crate::connect::key;
 use crate::os::interfaces::{self, Interface};
 use crate::os::netlink::{self, DefaultRoute};
 use crate::os::socket::is_exhaustion;
@@ -39,7 +38,6 @@ impl DeviceConfig {
             let none = "VIPL_JOB=@launcher is not valid here: this process was not started by Slurm, PBS, Open MPI or MPICH";
             settings.job = launcher.as_ref().ok_or_else(|| Error::parameter(none).logged())?.name();
         }
-        key::anchor_path(&settings);
         let all = unless_forbidden(interfaces::list(), "list the network interfaces")?;
         if let Some(rails) = &settings.rails {
             rails.check()?;

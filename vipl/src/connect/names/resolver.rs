@@ -94,8 +94,13 @@ impl Names {
     }
 
     fn ask_system(&self, name: &str) -> Result<Vec<SocketAddr>> {
-        // The C library would read 10.0.0.010 as 10.0.0.8, and 10.1.2 as 10.1.0.2.
-        if name.contains('.') && name.chars().all(|c| c.is_ascii_digit() || c == '.') {
+        let own_name = host_name();
+        // The C library would read 10.0.0.010 as 10.0.0.8, 10.1.2 as 10.1.0.2, and a rank as 0.0.0.N.
+        if !name.is_empty() && name.split('.').all(is_number) {
+            // A container's name may consist of digits.
+            if name == own_name {
+                return Ok(vec![self.own]);
+            }
             return Err(failure(format!(
                 "{name:?} is not an IP address; write four numbers up to 255, without leading zeros"
             )));
@@ -104,7 +109,6 @@ impl Names {
         if let Ok(addresses) = (name, self.own.port()).to_socket_addrs() {
             found.extend(addresses.map(canonical));
         }
-        let own_name = host_name();
         if !found.is_empty() {
             Ok(found)
         } else if same_name(name, &own_name) || same_name(name, first_label(&own_name)) {
@@ -134,6 +138,14 @@ impl Names {
 
 fn failure(text: String) -> Error {
     Error::new(ErrorKind::NameService, text).logged()
+}
+
+/// In decimal, octal or hexadecimal, as `inet_aton` takes it.
+fn is_number(label: &str) -> bool {
+    match label.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
+        None => label.bytes().all(|byte| byte.is_ascii_digit()),
+    }
 }
 
 fn same_name(a: &str, b: &str) -> bool {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tracing::{Span, debug, debug_span};
 
-use super::connector::{Connectors, Greeted, PortEvent};
+use super::dialler::{Diallers, Greeted, PortEvent};
 use super::exchange::{Acceptance, End, Exchange, ExchangeStep};
 use super::identity::Identity;
 use super::obstacle::{self, Obstacle};
@@ -53,14 +53,14 @@ impl Outgoing {
     /// It does nothing until `release`.
     pub(crate) fn new(
         cx: &mut ConnectContext,
-        connectors: &Connectors,
+        diallers: &Diallers,
         id: Id,
         params: ConnectParams,
     ) -> Result<Self> {
         let (vi, mode) = (params.vi, params.mode.name());
         let span = debug_span!("outgoing", id, %vi, mode, to = %params.remote);
         debug!(parent: &span, from = %params.local, "started");
-        let search = Search::new(cx, connectors, id, &params);
+        let search = Search::new(cx, diallers, id, &params);
         let mut bindings = Vec::new();
         if !matches!(params.mode, Mode::Client) {
             let from = match params.mode {
@@ -122,7 +122,7 @@ impl Outgoing {
     pub(crate) fn yield_to(
         &mut self,
         cx: &mut ConnectContext,
-        connectors: &mut Connectors,
+        diallers: &mut Diallers,
         incoming: Id,
         tiebreaker: u64,
     ) -> bool {
@@ -135,7 +135,7 @@ impl Outgoing {
         if yields {
             debug!(parent: &self.span, incoming, "the peer's request takes its place");
             self.stage = AttemptStage::Yielded { incoming };
-            self.search.on_incoming(cx, connectors);
+            self.search.on_incoming(cx, diallers);
         }
         yields
     }
@@ -166,8 +166,8 @@ impl Outgoing {
     }
 
     /// Gives back what it holds of the device.
-    pub(crate) fn finish(self, cx: &mut ConnectContext, connectors: &mut Connectors) {
-        self.search.leave_connector(cx, connectors);
+    pub(crate) fn finish(self, cx: &mut ConnectContext, diallers: &mut Diallers) {
+        self.search.leave_dialler(cx, diallers);
         for binding in self.bindings {
             binding.release(cx);
         }
@@ -175,14 +175,14 @@ impl Outgoing {
     }
 
     /// For `vipl stat`.
-    pub(crate) fn note(&self, cx: &ConnectContext, connectors: &Connectors) -> &'static str {
-        self.obstacle(cx, connectors).note()
+    pub(crate) fn note(&self, cx: &ConnectContext, diallers: &Diallers) -> &'static str {
+        self.obstacle(cx, diallers).note()
     }
 
-    fn obstacle(&self, cx: &ConnectContext, connectors: &Connectors) -> Obstacle {
+    fn obstacle(&self, cx: &ConnectContext, diallers: &Diallers) -> Obstacle {
         match &self.stage {
             AttemptStage::Behind => Obstacle::NoWaiter,
-            AttemptStage::Searching => self.search.obstacle(cx, connectors),
+            AttemptStage::Searching => self.search.obstacle(cx, diallers),
             AttemptStage::Handshaking(exchange) => exchange.obstacle(cx.now),
             AttemptStage::Yielded { .. } => Obstacle::NoReply,
         }
@@ -198,11 +198,11 @@ impl Outgoing {
         }
     }
 
-    /// Takes the next steps. `event` is from the connector, if that is what has happened.
+    /// Takes the next steps. `event` is from the dialler, if that is what has happened.
     pub(crate) fn advance(
         &mut self,
         cx: &mut ConnectContext,
-        connectors: &mut Connectors,
+        diallers: &mut Diallers,
         event: Option<PortEvent>,
     ) -> Result<Option<Connection>> {
         let _span = self.span.clone().entered();
@@ -215,27 +215,27 @@ impl Outgoing {
                 self.on_greeting(cx, *greeted)?
             }
             (Some(PortEvent::Failed(failure)), AttemptStage::Searching) => {
-                self.search.on_port_failure(cx, connectors, &self.params, failure, visibility)?;
+                self.search.on_port_failure(cx, diallers, &self.params, failure, visibility)?;
                 ExchangeStep::Pending
             }
             (_, AttemptStage::Handshaking(exchange)) => exchange.advance(cx),
             _ => ExchangeStep::Pending,
         };
-        if let Some(connection) = self.on_step(cx, connectors, step)? {
+        if let Some(connection) = self.on_step(cx, diallers, step)? {
             return Ok(Some(connection));
         }
-        self.check_time(cx, connectors)?;
+        self.check_time(cx, diallers)?;
         if matches!(self.stage, AttemptStage::Searching) {
-            self.search(cx, connectors)?;
+            self.search(cx, diallers)?;
         }
         Ok(None)
     }
 
-    fn check_time(&mut self, cx: &mut ConnectContext, connectors: &Connectors) -> Result<()> {
+    fn check_time(&mut self, cx: &mut ConnectContext, diallers: &Diallers) -> Result<()> {
         let is_client = self.is_client();
         let is_over = self.params.deadline.is_some_and(|deadline| cx.now >= deadline);
         if is_over || (is_client && cx.now >= self.gives_up_at) {
-            let mut obstacle = self.obstacle(cx, connectors);
+            let mut obstacle = self.obstacle(cx, diallers);
             // A handshake that is under way is silent whether or not there is a waiter.
             if matches!(self.stage, AttemptStage::Handshaking(_))
                 && obstacle == Obstacle::NoWaiter
@@ -291,7 +291,7 @@ impl Outgoing {
         Ok(())
     }
 
-    fn search(&mut self, cx: &mut ConnectContext, connectors: &mut Connectors) -> Result<()> {
+    fn search(&mut self, cx: &mut ConnectContext, diallers: &mut Diallers) -> Result<()> {
         self.bind(cx)?;
         let visibility = self.visibility(cx);
         if visibility != Visibility::Hidden
@@ -300,15 +300,15 @@ impl Outgoing {
             return Ok(());
         }
         if let Some(socket) = self.search.try_name(cx, visibility)? {
-            self.begin_local(cx, connectors, socket);
+            self.begin_local(cx, diallers, socket);
             return Ok(());
         }
         if !self.search.has_use_for_port(visibility) {
-            self.search.leave_connector(cx, connectors);
+            self.search.leave_dialler(cx, diallers);
             return Ok(());
         }
         if !self.search.is_exhausted(cx.now) {
-            self.search.try_port(cx, connectors, &self.params, visibility)?;
+            self.search.try_port(cx, diallers, &self.params, visibility)?;
         }
         if self.search.is_exhausted(cx.now) {
             return Err(self.search.last_obstacle().error(cx, &self.params));
@@ -319,11 +319,11 @@ impl Outgoing {
     fn begin_local(
         &mut self,
         cx: &mut ConnectContext,
-        connectors: &mut Connectors,
+        diallers: &mut Diallers,
         socket: HandshakeSocket,
     ) {
         debug!("reached a binding on this host");
-        self.search.leave_connector(cx, connectors);
+        self.search.leave_dialler(cx, diallers);
         let handshake = self.identity.local_handshake(cx, &self.params, self.search.holds(cx.now));
         self.note_socket(cx.now);
         self.stage =
@@ -353,7 +353,7 @@ impl Outgoing {
     fn on_step(
         &mut self,
         cx: &mut ConnectContext,
-        connectors: &mut Connectors,
+        diallers: &mut Diallers,
         step: ExchangeStep,
     ) -> Result<Option<Connection>> {
         let AttemptStage::Handshaking(exchange) = &self.stage else { return Ok(None) };
@@ -361,17 +361,17 @@ impl Outgoing {
         match step {
             ExchangeStep::Pending => {}
             ExchangeStep::Queued => self.gives_up_at = cx.now + OVERLOAD_SLACK,
-            ExchangeStep::Request(packet) => self.request(cx, connectors, &packet, family)?,
+            ExchangeStep::Request(packet) => self.request(cx, diallers, &packet, family)?,
             ExchangeStep::Accepted(acceptance) => match self.confirm(*acceptance) {
                 Some(connection) => {
                     if family == Family::Tcp {
-                        self.search.on_connected(cx, connectors);
+                        self.search.on_connected(cx, diallers);
                     }
                     return Ok(Some(connection));
                 }
-                None => self.on_end(cx, connectors, End::HungUp, family, is_taken)?,
+                None => self.on_end(cx, diallers, End::HungUp, family, is_taken)?,
             },
-            ExchangeStep::Ended(end) => self.on_end(cx, connectors, end, family, is_taken)?,
+            ExchangeStep::Ended(end) => self.on_end(cx, diallers, end, family, is_taken)?,
         }
         Ok(None)
     }
@@ -380,18 +380,18 @@ impl Outgoing {
     fn request(
         &mut self,
         cx: &mut ConnectContext,
-        connectors: &mut Connectors,
+        diallers: &mut Diallers,
         packet: &Packet,
         family: Family,
     ) -> Result<()> {
         let is_fallback = family == Family::Tcp && self.search.prefers_local();
         if is_fallback && let Some(socket) = self.search.try_name_now(cx)? {
-            self.begin_local(cx, connectors, socket);
+            self.begin_local(cx, diallers, socket);
         } else if let AttemptStage::Handshaking(exchange) = &mut self.stage {
             debug!("request sent");
             // A failure shows at the next read.
             exchange.send(packet);
-            self.search.leave_connector(cx, connectors);
+            self.search.leave_dialler(cx, diallers);
             if let Mode::Client = self.params.mode {
                 exchange.release_permit();
             }
@@ -411,7 +411,7 @@ impl Outgoing {
     fn on_end(
         &mut self,
         cx: &mut ConnectContext,
-        connectors: &mut Connectors,
+        diallers: &mut Diallers,
         end: End,
         family: Family,
         is_taken: bool,
@@ -422,7 +422,7 @@ impl Outgoing {
         let is_fallback = family == Family::Tcp && self.search.prefers_local() && !is_taken;
         let (obstacle, pause) = match end {
             End::UseNetwork => {
-                self.search.use_network(cx, connectors);
+                self.search.use_network(cx, diallers);
                 return Ok(());
             }
             End::HungUp => (Obstacle::HungUp, Duration::ZERO),
@@ -441,7 +441,7 @@ impl Outgoing {
             End::Failed(error) => return Err(error),
         };
         let visibility = self.visibility(cx);
-        self.search.on_miss(cx, connectors, family, obstacle, pause, visibility);
+        self.search.on_miss(cx, diallers, family, obstacle, pause, visibility);
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Outgoing attempts: a client's request, a peer request, or a resumption.
 
 pub(super) mod attempt;
-pub(super) mod connector;
+pub(super) mod dialler;
 mod exchange;
 mod identity;
 mod obstacle;

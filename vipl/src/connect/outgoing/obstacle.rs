@@ -93,7 +93,7 @@ impl Obstacle {
             Self::Unreachable(code) => unreachable(params, code),
             // This is not logged, as ports refuse all the time while a job starts.
             Self::Refused if absent == ErrorKind::NoMatch => failure(params, absent, FIREWALL),
-            Self::Refused => refused(params),
+            Self::Refused => host_failure(params, absent, FIREWALL),
             Self::NoGreeting { .. } => host_failure(
                 params,
                 absent,
@@ -153,8 +153,8 @@ pub(super) fn host_failure(params: &ConnectParams, kind: ErrorKind, why: impl Di
     Error::new(kind, format!("cannot connect to {}: {why}", params.remote.host)).logged()
 }
 
-pub(super) fn refused(params: &ConnectParams) -> Error {
-    host_failure(params, ErrorKind::Timeout, FIREWALL)
+pub(super) fn warn_of_refusal(params: &ConnectParams) {
+    host_failure(params, ErrorKind::Timeout, FIREWALL);
 }
 
 pub(super) fn unreachable(params: &ConnectParams, code: i32) -> Error {

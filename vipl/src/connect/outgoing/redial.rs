@@ -41,7 +41,7 @@ pub(super) enum FailureKind {
     Other,
 }
 
-/// What the connector needs, and has under way.
+/// What the dialler needs, and has under way.
 pub(super) struct Demand<'a> {
     /// How many attempts could use a connection now. It is at least 1.
     pub(super) wanted: usize,

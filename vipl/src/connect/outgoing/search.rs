@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::connector::{Connectors, PortFailure};
+use super::dialler::{Diallers, PortFailure};
 use super::identity::Holds;
 use super::obstacle::{self, Obstacle, host_failure};
 use super::redial::FailureKind;
@@ -61,7 +61,7 @@ enum Route {
 enum PortTry {
     Never,
     At(Instant),
-    /// It is queued or parked at the connector, or has been given a connection.
+    /// It is queued or parked at the dialler, or has been given a connection.
     UnderWay,
 }
 
@@ -76,7 +76,7 @@ pub(super) enum Visibility {
 impl Search {
     pub(super) fn new(
         cx: &mut ConnectContext,
-        connectors: &Connectors,
+        diallers: &Diallers,
         id: Id,
         params: &ConnectParams,
     ) -> Self {
@@ -95,7 +95,7 @@ impl Search {
             let time = params.deadline.map_or(HOLD, |at| at.saturating_duration_since(now));
             if !cx.transports.allows(Medium::Socket) {
                 port_try = PortTry::Never;
-            } else if !connectors.find(port).is_some_and(|it| it.has_connected()) {
+            } else if !diallers.find(port).is_some_and(|it| it.has_connected()) {
                 port_try = PortTry::At(hold_until.min(now + PORT_FALLBACK.min(time / 4)));
             }
         }
@@ -183,15 +183,15 @@ impl Search {
         }
     }
 
-    pub(super) fn obstacle(&self, cx: &ConnectContext, connectors: &Connectors) -> Obstacle {
+    pub(super) fn obstacle(&self, cx: &ConnectContext, diallers: &Diallers) -> Obstacle {
         let (since, obstacle) = self.last_miss;
         match self.route {
             Route::Local { .. } if cx.fds.is_waiting(self.id) => Obstacle::NoFds,
             Route::Local { .. } => obstacle,
             Route::Port if cx.key.is_awaited_by(self.id) => Obstacle::ReadingKey,
             Route::Port => {
-                let connector = connectors.find(self.port);
-                connector.and_then(|it| it.obstacle(cx, self.id, since)).unwrap_or(obstacle)
+                let dialler = diallers.find(self.port);
+                dialler.and_then(|it| it.obstacle(cx, self.id, since)).unwrap_or(obstacle)
             }
         }
     }
@@ -252,7 +252,7 @@ impl Search {
     pub(super) fn try_port(
         &mut self,
         cx: &mut ConnectContext,
-        connectors: &mut Connectors,
+        diallers: &mut Diallers,
         params: &ConnectParams,
         visibility: Visibility,
     ) -> Result<()> {
@@ -268,14 +268,14 @@ impl Search {
         // Work on one host never makes a key.
         match cx.key.poll(self.id, if is_fallback { IfMissing::Fail } else { IfMissing::Make }) {
             Poll::Pending => {}
-            Poll::Ready(Err(_)) if is_fallback => self.plan_fallback(cx, connectors, visibility),
+            Poll::Ready(Err(_)) if is_fallback => self.plan_fallback(cx, diallers, visibility),
             Poll::Ready(Err(error)) => return Err(error.logged()),
             Poll::Ready(Ok(())) if is_fallback && !self.is_client() => {
-                self.park(cx, connectors, visibility)
+                self.park(cx, diallers, visibility)
             }
             Poll::Ready(Ok(())) => {
                 self.port_try = PortTry::UnderWay;
-                connectors.to(self.port).enqueue(cx, self.id, is_fallback);
+                diallers.to(self.port).enqueue(cx, self.id, is_fallback);
             }
         }
         Ok(())
@@ -332,32 +332,32 @@ impl Search {
     pub(super) fn on_miss(
         &mut self,
         cx: &mut ConnectContext,
-        connectors: &mut Connectors,
+        diallers: &mut Diallers,
         family: Family,
         obstacle: Obstacle,
         pause: Duration,
         visibility: Visibility,
     ) {
         let at = cx.now + self.backoff().max(pause);
-        self.leave_connector(cx, connectors);
+        self.leave_dialler(cx, diallers);
         match (&mut self.route, family) {
             (Route::Local { next_try, .. }, Family::Unix) => {
                 *next_try = at;
                 self.note_miss(cx.now, obstacle);
                 if self.port_try == PortTry::UnderWay {
-                    self.plan_fallback(cx, connectors, visibility);
+                    self.plan_fallback(cx, diallers, visibility);
                 }
             }
             (Route::Local { .. }, Family::Tcp) if obstacle == Obstacle::OtherUser => {
                 self.last_miss.1 = obstacle;
                 self.port_try = PortTry::Never;
             }
-            (Route::Local { .. }, Family::Tcp) => self.plan_fallback(cx, connectors, visibility),
+            (Route::Local { .. }, Family::Tcp) => self.plan_fallback(cx, diallers, visibility),
             (Route::Port, _) => {
                 self.note_miss(cx.now, obstacle);
                 self.port_try = PortTry::At(at);
                 if obstacle == Obstacle::NoWaiter && pause.is_zero() && !self.is_client() {
-                    self.park(cx, connectors, visibility);
+                    self.park(cx, diallers, visibility);
                 }
             }
         }
@@ -366,12 +366,12 @@ impl Search {
     fn plan_fallback(
         &mut self,
         cx: &mut ConnectContext,
-        connectors: &mut Connectors,
+        diallers: &mut Diallers,
         visibility: Visibility,
     ) {
         let again = cx.now + (cx.now - self.started).max(PORT_FALLBACK);
         if !self.is_client() && cx.key.loaded().is_some() {
-            self.park(cx, connectors, visibility);
+            self.park(cx, diallers, visibility);
         } else if cx.now < self.hold_until {
             self.port_try = PortTry::At(again.min(self.hold_until));
             cx.timers.set(self.id, again.min(self.hold_until));
@@ -380,31 +380,26 @@ impl Search {
         }
     }
 
-    fn park(
-        &mut self,
-        cx: &mut ConnectContext,
-        connectors: &mut Connectors,
-        visibility: Visibility,
-    ) {
+    fn park(&mut self, cx: &mut ConnectContext, diallers: &mut Diallers, visibility: Visibility) {
         let peer_will_connect = visibility == Visibility::ToAll
             && (matches!(self.mode, Mode::Peer) || self.prefers_local());
         let first = if peer_will_connect { RESPONSE } else { QUICK_RETRY };
         self.port_try = PortTry::UnderWay;
         self.was_parked = true;
-        connectors.to(self.port).park(cx, self.id, first, self.prefers_local());
+        diallers.to(self.port).park(cx, self.id, first, self.prefers_local());
     }
 
     pub(super) fn on_port_failure(
         &mut self,
         cx: &mut ConnectContext,
-        connectors: &mut Connectors,
+        diallers: &mut Diallers,
         params: &ConnectParams,
         PortFailure { code, kind, lasted }: PortFailure,
         visibility: Visibility,
     ) -> Result<()> {
         if self.prefers_local() {
-            self.leave_connector(cx, connectors);
-            self.plan_fallback(cx, connectors, visibility);
+            self.leave_dialler(cx, diallers);
+            self.plan_fallback(cx, diallers, visibility);
             return Ok(());
         }
         let obstacle = match code {
@@ -428,18 +423,18 @@ impl Search {
         self.note_miss(cx.now, obstacle);
         let is_expected = matches!(self.mode, Mode::Resume { .. });
         if obstacle == Obstacle::Refused && lasted >= REFUSED_WARNING && !is_expected {
-            // Only for the warning: a program that asks in a loop never shows the error.
-            let _ = obstacle::refused(params);
+            // A program that asks in a loop never shows the error.
+            obstacle::warn_of_refusal(params);
         }
         if kind == FailureKind::Refused && !self.is_client() && visibility == Visibility::ToAll {
-            self.park(cx, connectors, visibility);
+            self.park(cx, diallers, visibility);
         }
         Ok(())
     }
 
     /// From now on, only the port is tried.
-    pub(super) fn use_network(&mut self, cx: &mut ConnectContext, connectors: &mut Connectors) {
-        self.leave_connector(cx, connectors);
+    pub(super) fn use_network(&mut self, cx: &mut ConnectContext, diallers: &mut Diallers) {
+        self.leave_dialler(cx, diallers);
         self.route = Route::Port;
         self.port_try = PortTry::At(cx.now);
         self.misses = 0;
@@ -455,22 +450,22 @@ impl Search {
     }
 
     /// The peer's request has taken the place of ours.
-    pub(super) fn on_incoming(&mut self, cx: &mut ConnectContext, connectors: &mut Connectors) {
-        self.leave_connector(cx, connectors);
+    pub(super) fn on_incoming(&mut self, cx: &mut ConnectContext, diallers: &mut Diallers) {
+        self.leave_dialler(cx, diallers);
         if self.port_try != PortTry::Never {
-            connectors.to(self.port).on_incoming(cx);
+            diallers.to(self.port).on_incoming(cx);
             self.port_try = PortTry::At(cx.now);
         }
         self.on_bound(cx.now);
     }
 
-    pub(super) fn on_connected(&self, cx: &mut ConnectContext, connectors: &mut Connectors) {
-        connectors.to(self.port).on_connected(cx, self.was_parked);
+    pub(super) fn on_connected(&self, cx: &mut ConnectContext, diallers: &mut Diallers) {
+        diallers.to(self.port).on_connected(cx, self.was_parked);
     }
 
-    pub(super) fn leave_connector(&self, cx: &mut ConnectContext, connectors: &mut Connectors) {
-        if connectors.find(self.port).is_some() {
-            connectors.to(self.port).leave(cx, self.id);
+    pub(super) fn leave_dialler(&self, cx: &mut ConnectContext, diallers: &mut Diallers) {
+        if diallers.find(self.port).is_some() {
+            diallers.to(self.port).leave(cx, self.id);
         }
     }
 }

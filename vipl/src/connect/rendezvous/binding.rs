@@ -25,7 +25,7 @@ use crate::via::error::{Error, Result, warn_once};
 pub(crate) struct Binding {
     id: Id,
     name: String,
-    /// A launcher's job binds this name for clients of no job. Other jobs may do the same.
+    /// A launcher's job binds this name for visitors, which are clients of no job. Other jobs may do the same.
     is_for_visitors: bool,
     state: BindingState,
     backlogs: VecDeque<Arc<Backlog>>,

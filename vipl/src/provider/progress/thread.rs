@@ -156,7 +156,7 @@ impl ProgressLoop {
                 self.manager.advance(token);
                 // The VI must have its pipe before the pipe's first event is read.
                 self.deliver_outcomes();
-                self.unfinished.extend(self.manager.troubled.drain(..).map(Handle));
+                self.unfinished.extend(self.manager.vis_with_work.drain(..).map(Handle));
             }
         }
         if !self.read_mail() {

@@ -23,27 +23,27 @@ use crate::os::socket::{Socket, is_exhaustion, with_input};
 
 /// One for each port that has been asked for. An idle one holds no socket and no timer.
 #[derive(Default)]
-pub(crate) struct Connectors {
-    by_id: FxHashMap<Id, Connector>,
+pub(crate) struct Diallers {
+    by_id: FxHashMap<Id, Dialler>,
     ids: FxHashMap<SocketAddr, Id>,
 }
 
-impl Connectors {
-    pub(super) fn to(&mut self, to: SocketAddr) -> &mut Connector {
+impl Diallers {
+    pub(super) fn to(&mut self, to: SocketAddr) -> &mut Dialler {
         let id = *self.ids.entry(to).or_insert_with(new_id);
-        self.by_id.entry(id).or_insert_with(|| Connector::new(id, to))
+        self.by_id.entry(id).or_insert_with(|| Dialler::new(id, to))
     }
 
-    pub(super) fn find(&self, to: SocketAddr) -> Option<&Connector> {
+    pub(super) fn find(&self, to: SocketAddr) -> Option<&Dialler> {
         self.by_id.get(self.ids.get(&to)?)
     }
 
-    pub(crate) fn get_mut(&mut self, id: Id) -> Option<&mut Connector> {
+    pub(crate) fn get_mut(&mut self, id: Id) -> Option<&mut Dialler> {
         self.by_id.get_mut(&id)
     }
 }
 
-pub(crate) struct Connector {
+pub(crate) struct Dialler {
     id: Id,
     to: SocketAddr,
     /// Attempts that want a connection, oldest first.
@@ -72,7 +72,7 @@ struct Parked {
     last_incoming: Option<Instant>,
 }
 
-/// What a connector has for an attempt.
+/// What a dialler has for an attempt.
 pub(crate) enum PortEvent {
     Greeted(Box<Greeted>),
     Failed(PortFailure),
@@ -92,7 +92,7 @@ pub(crate) struct PortFailure {
     pub(super) lasted: Duration,
 }
 
-impl Connector {
+impl Dialler {
     fn new(id: Id, to: SocketAddr) -> Self {
         Self {
             id,
