@@ -27,7 +27,7 @@ endif
 comma := ,
 RPATH := $(if $(filter /usr/lib% /lib%,$(LIBDIR)),, -Wl$(comma)-rpath$(comma)$${libdir})
 
-.PHONY: all build install uninstall stage deb test test-encrypted test-hosts test-guest test-families test-rails test-nic test-fabric test-mpi4py test-package test-release test-toolchains tsan asan soak fuzz bench clean
+.PHONY: all build install uninstall stage deb test test-encrypted test-hosts test-guest test-ideal-nic test-families test-rails test-nic test-fabric test-mpi4py test-package test-release test-toolchains tsan asan soak fuzz bench clean
 
 all: build $(OUT)/libvipl.a
 
@@ -102,6 +102,13 @@ test-hosts: stage
 
 test-guest:
 	tests/guest/run
+
+# The ideal NIC delays its work here, so that many requests are in flight.
+IDEAL := TEST_VIPL_TRANSPORTS=verbs VIPL_ZERO_COPY=1 IDEAL_NIC_DELAY=50
+test-ideal-nic:
+	$(IDEAL) tests/ideal-nic/run env $(CARGO_TEST) --test conformance --test guest -- $(CASES)
+	$(IDEAL) IDEAL_NIC_UNORDERED=1 tests/ideal-nic/run env $(CARGO_TEST) --test guest
+	$(IDEAL) VIPL_RAILS=ideal0,ideal1 tests/ideal-nic/run env $(CARGO_TEST) --test guest
 
 test-families:
 	tests/guest/run families

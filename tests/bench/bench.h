@@ -72,6 +72,10 @@ static inline void split(int pinned)
     first = getpid();
     other = fork_peer();
     second = other.pid;
+    /* Each may have settings of its own, as words like NAME=VALUE. */
+    char *settings = strdup(getenv(second ? "BENCH_FIRST" : "BENCH_SECOND") ?: "");
+    for (char *word = strtok(settings, " "); word; word = strtok(NULL, " "))
+        putenv(word);
     if (pinned)
         pin(!second);
 }
@@ -100,6 +104,18 @@ static inline VIP_VI_HANDLE connect_vi(VIP_VI_HANDLE vi)
     char name[16];
     sprintf(name, "%d", first);
     (second ? connect_to : accept_on)(&own, vi, name);
+    return vi;
+}
+
+/* Likewise, where the two may have different devices, and so different addresses. */
+static inline VIP_VI_HANDLE connect_across(VIP_VI_HANDLE vi)
+{
+    Address local = named(own.nic, second ? "first" : "second"), remote;
+    VIP_VI_ATTRIBUTES attributes;
+    CHECK(write(other.line, &local, sizeof local) == sizeof local);
+    CHECK(recv(other.line, &remote, sizeof remote, MSG_WAITALL) == sizeof remote);
+    CHECK_OK(VipConnectPeerRequest(vi, &local.net, &remote.net, PATIENCE_MS));
+    CHECK_OK(VipConnectPeerWait(vi, &attributes));
     return vi;
 }
 

@@ -12,7 +12,7 @@ static void start_pair(void)
     for (int i = 0; i < 2 * SLOTS; i++)
         descriptors[i / SLOTS][i % SLOTS] = describe(NULL, data, size);
     level |= VIP_SERVICE_DFC;
-    vi = connect_vi(create_large_vi(NULL));
+    vi = connect_across(create_large_vi(NULL));
 }
 
 static void post(int queue, long n)

@@ -145,13 +145,15 @@ fn work_that_a_disconnect_leaves_on_its_way_is_not_flushed(level: u16) {
         |end| {
             let (remote, data) = (Segment::hear(end.peer), end.memory(8).fill(1));
             let room = end.memory(64);
+            // On verbs, the first use of a region waits for its key, and a write behind a send is copied.
+            end.sent(end.read(remote, &[end.memory(8)]), READ);
             end.peer.stop();
-            let (write, send) = (end.write(remote, &[data]), end.send(&[]));
+            let (send, write) = (end.send(&[]), end.write(remote, &[data]));
             let freed = end.vi.post(Send, Desc::new(room, 0, &[]));
             end.deregister(room);
             end.vi.disconnect();
-            end.sent(write, WRITTEN | IN_DOUBT);
             end.sent(send, SENT | IN_DOUBT);
+            end.sent(write, WRITTEN | IN_DOUBT);
             assert_eq!(end.vi.done(Send), (VIP_DESCRIPTOR_ERROR, freed.pointer));
             end.assert_no_error();
             end.peer.resume();

@@ -9,7 +9,6 @@ suite! {
         no_message_registers_memory_that_is_staged,
         a_region_is_pinned_once_and_unpinned_with_its_deregistration,
         two_hundred_connections_fit_the_default_limit,
-        so_they_do_without_shared_receive_queues,
         a_hundred_vis_share_a_few_domains_and_queues,
         zero_copy_needs_no_cpu_at_the_target,
         nor_does_its_static_memory,
@@ -17,6 +16,8 @@ suite! {
         allocated_memory_needs_none_even_if_the_source_is_staged,
         rdma_needs_no_cpu_after_a_message_has_been_received,
         a_large_send_is_not_copied,
+        an_offered_receive_needs_no_cpu,
+        without_a_promise_of_order_the_target_stores_the_last_word,
     ]
 }
 
@@ -83,11 +84,6 @@ fn two_hundred_connections_fit_the_default_limit() {
         }
         println!("{count} connections pin {} KiB", pinned_bytes() / KIB);
     });
-}
-
-fn so_they_do_without_shared_receive_queues() {
-    set("FAKEHW", "irdma");
-    two_hundred_connections_fit_the_default_limit();
 }
 
 fn a_hundred_vis_share_a_few_domains_and_queues() {
@@ -180,6 +176,72 @@ fn rdma_needs_no_cpu_after_a_message_has_been_received() {
             end.settle();
             end.meet();
             end.sent(end.send(&[]), SENT);
+        },
+    );
+}
+
+fn an_offered_receive_needs_no_cpu() {
+    zero_copy();
+    const LEN: usize = 64 * KIB;
+    connected(
+        DELIVERY,
+        |end| {
+            let (reply, data) = (end.recv(&[]), end.memory(LEN).fill(1));
+            end.meet();
+            end.sent(end.send(&[data]), SENT);
+            end.received(reply, RECEIVED);
+            end.peer.stop();
+            // More than the pipe holds.
+            for send in [(); 8].map(|()| end.send(&[data])) {
+                end.sent(send, SENT);
+            }
+            end.peer.resume();
+            end.meet();
+        },
+        |end| {
+            let inboxes = [(); 9].map(|()| end.memory(LEN));
+            let receives = inboxes.map(|inbox| end.recv(&[inbox]));
+            end.meet();
+            for (index, receive) in receives.into_iter().enumerate() {
+                end.received(receive, RECEIVED);
+                inboxes[index].assert_holds(1);
+                if index == 0 {
+                    end.sent(end.send(&[]), SENT);
+                }
+            }
+            end.meet();
+        },
+    );
+}
+
+/// A read shows what the device alone has placed in the stopped target.
+fn without_a_promise_of_order_the_target_stores_the_last_word() {
+    set("FAKEHW", "bnxt_re");
+    zero_copy();
+    const LEN: usize = 64 * KIB;
+    connected(
+        DELIVERY,
+        |end| {
+            let (remote, sink) = (Segment::hear(end.peer), end.memory(LEN));
+            let other = end.join(end.nic.vi(DELIVERY));
+            let read = |vi: Vi| {
+                let read = end.rdma(VIP_CONTROL_OP_RDMAREAD, remote, &[sink]);
+                vi.expect(Send, vi.post(Send, read), READ);
+            };
+            read(end.vi);
+            read(other);
+            end.peer.stop();
+            end.sent(end.write(remote, &[end.memory(LEN).set(&[1; LEN])]), WRITTEN);
+            read(other);
+            sink.assert_is(&[&[1; LEN - 8][..], &[0; 8]].concat());
+            end.peer.resume();
+            end.meet();
+        },
+        |end| {
+            let target = end.target(LEN).tell(end.peer);
+            end.join(end.nic.vi(DELIVERY));
+            end.meet();
+            until("the last word", || target.last_word() != 0);
         },
     );
 }

@@ -207,6 +207,9 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
     lower(&device->max_sge, family->send_sges);
     lower(&device->max_sge, family->recv_sges);
     lower(&device->max_sge_rd, device->max_sge);
+    /* Then vipl does not know it for Soft-RoCE, and it promises no order of its data. */
+    if (family != families)
+        device->vendor_id = 0;
     if (has_habit(NO_SRQ))
         device->max_srq = device->max_srq_wr = device->max_srq_sge = 0;
     if (has_habit(NO_ATOMICS))

@@ -9,9 +9,11 @@ suite! {
     [
         traffic_survives_packet_loss,
         a_cut_link_is_a_lost_connection,
+        a_write_whose_acknowledgement_is_lost_lands_once,
+        a_deregistration_that_waits_for_the_device_holds_no_lock,
         a_stopped_peer_holds_up_no_other_connection,
         a_sleeping_vi_is_woken_beside_one_that_is_polled,
-        connections_that_end_in_mid_message_leave_the_shared_buffers_working,
+        connections_that_end_in_mid_message_take_no_buffer_from_others,
         closing_leaves_no_verbs_object_and_no_thread,
         closing_spares_files_that_have_taken_the_numbers_of_its_fds,
         a_device_is_deleted_under_traffic,
@@ -52,7 +54,71 @@ fn a_cut_link_is_a_lost_connection() {
     connected(RECEPTION, cut, |end| _ = end.expect_error(VIP_ERROR_CONN_LOST, end.vi));
 }
 
-/// What is on its way to the stopped peer takes every shared send buffer.
+/// The target's packets are lost until the writer's device has given up.
+fn a_write_whose_acknowledgement_is_lost_lands_once() {
+    between("rxe1", "rxe0");
+    connected(
+        RECEPTION,
+        |end| {
+            let (remote, one) = (Segment::hear(end.peer), end.memory(8).set(&[1; 8]));
+            end.sent(end.read(remote, &[end.memory(8)]), READ);
+            shell("tc qdisc add dev veth0 root netem loss 100%");
+            let write = end.write(remote, &[one]);
+            end.meet();
+            end.sent(write, WRITTEN | IN_DOUBT);
+            shell("tc qdisc del dev veth0 root");
+            end.meet();
+        },
+        |end| {
+            let flag = end.allocated(8).tell(end.peer);
+            until("the write", || flag.last_word() != 0);
+            flag.set(&[0; 8]);
+            end.meet();
+            end.meet();
+            flag.assert_zero();
+        },
+    );
+}
+
+fn a_deregistration_that_waits_for_the_device_holds_no_lock() {
+    between("rxe1", "rxe0");
+    zero_copy();
+    connected(
+        RECEPTION,
+        |end| {
+            let (remote, source) = (Segment::hear(end.peer), end.memory(4 * KIB).fill(1));
+            end.sent(end.read(remote, &[end.memory(8)]), READ);
+            let (nic, mut write, mut deregistering) = (Shared::new(end.handle), None, None);
+            with_loss("100%", || {
+                write = Some(end.write(remote, &[source]));
+                let thread = deregistering.insert(std::thread::spawn(move || {
+                    ok!(VipDeregisterMem(nic.get(), source.pointer(), source.handle));
+                }));
+                let query = || {
+                    call!(VipQueryMem(
+                        end.handle,
+                        source.pointer(),
+                        source.handle,
+                        &mut Default::default()
+                    ))
+                };
+                until("the deregistration to begin", || query() != VIP_SUCCESS);
+                assert!((0..1000).all(|_| end.vi.state() == VIP_STATE_CONNECTED));
+                assert!(!thread.is_finished());
+            });
+            deregistering.unwrap().join().unwrap();
+            end.sent(write.unwrap(), WRITTEN);
+            end.meet();
+        },
+        |end| {
+            let target = end.target(4 * KIB).tell(end.peer);
+            end.meet();
+            target.assert_holds(1);
+        },
+    );
+}
+
+/// Eight connections use all their credits on a stopped peer, which has a buffer for each of them.
 fn a_stopped_peer_holds_up_no_other_connection() {
     const LEN: usize = 60 * KIB;
     const EACH: usize = 3;
@@ -84,6 +150,7 @@ fn a_stopped_peer_holds_up_no_other_connection() {
             waiter.join().unwrap();
             end.meet();
             end.peer.stop();
+            let not_ready = counter("rxe0", "send_rnr_err");
             let (data, inbox) = (end.memory(LEN).fill(1), end.memory(LEN));
             let sends = post(end, vis, Send, data);
             let receive = own[1].post(Recv, end.descriptor(0, &[inbox]));
@@ -92,6 +159,7 @@ fn a_stopped_peer_holds_up_no_other_connection() {
             inbox.assert_holds(1);
             end.peer.resume();
             sends.into_iter().for_each(|(vi, send)| _ = vi.expect(Send, send, SENT));
+            assert_eq!(counter("rxe0", "send_rnr_err"), not_ready);
         },
         |end| {
             let (vis, inbox) = (join(end), end.memory(LEN));
@@ -135,25 +203,27 @@ fn a_sleeping_vi_is_woken_beside_one_that_is_polled() {
 }
 
 /// Each of these messages loses its second packet, and its connection ends while the receiver's
-/// device waits for that. There are more of them than the receiver has buffers at first.
-fn connections_that_end_in_mid_message_leave_the_shared_buffers_working() {
+/// device waits for that. Soft-RoCE then never completes the receive.
+fn connections_that_end_in_mid_message_take_no_buffer_from_others() {
     between("rxe1", "rxe0");
-    // Then there is one worker.
-    limit_locked_memory(2 * MIB);
+    // The memory for them runs out unless each gives all of its own back.
+    limit_locked_memory(MIB);
     let drop_last_packets = |drops: bool| {
         shell(match drops {
             true => {
                 "tc qdisc add dev veth1 root handle 1: prio
                  tc qdisc add dev veth1 parent 1:3 netem loss 100%
-                 tc filter add dev veth1 parent 1: protocol ip u32 match ip dport 4791 0xffff match u8 3 0xff at 28 flowid 1:3"
+                 tc filter add dev veth1 parent 1: protocol ip u32 match ip dport 4791 0xffff match u8 2 0xff at 28 flowid 1:3"
             }
             false => "tc qdisc del dev veth1 root",
         })
     };
     let run = |end: &End, sends: bool| {
         let data = end.memory(6 * KIB);
-        sends.then(|| drop_last_packets(true));
-        for _ in 0..40 {
+        if sends {
+            drop_last_packets(true);
+        }
+        for _ in 0..12 {
             let vi = end.join(end.nic.vi(DELIVERY));
             let received = || counter("rxe0", "rcvd_pkts");
             let before = received();
@@ -166,7 +236,9 @@ fn connections_that_end_in_mid_message_leave_the_shared_buffers_working() {
             }
             vi.destroy();
         }
-        sends.then(|| drop_last_packets(false));
+        if sends {
+            drop_last_packets(false);
+        }
         end.meet();
         exercise(end, Nic::target, &[8, 40 * KIB]);
     };

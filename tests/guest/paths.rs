@@ -129,6 +129,7 @@ fn a_gid_index_that_is_not_there_falls_back_to_tcp() {
 }
 
 fn a_low_limit_on_locked_memory_stages_the_data() {
+    zero_copy();
     limit_locked_memory(512 * KIB);
     both(DELIVERY, |end| exercise(end, Nic::target, &[8, 2 * MIB, 100 * KIB]));
     assert_logged("ulimit -l");

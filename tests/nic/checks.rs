@@ -5,16 +5,35 @@ use std::time::{Duration, Instant};
 use vipl_tests::ffi::*;
 use vipl_tests::verbs::*;
 
+use crate::perftest::Perftest;
+
 pub struct Check {
     pub name: &'static str,
     pub level: u16,
     /// It is told whether this is the client.
     pub run: fn(&End, bool),
+    pub perftest: Option<Perftest>,
 }
 
 const fn check(name: &'static str, level: u16, run: fn(&End, bool)) -> Check {
-    Check { name, level, run }
+    Check { name, level, run, perftest: None }
 }
+
+const fn timed(name: &'static str, perftest: Perftest, run: fn(&End, bool)) -> Check {
+    Check { name, level: DELIVERY, run, perftest: Some(perftest) }
+}
+
+/// What a stream consists of.
+#[derive(Clone, Copy, PartialEq)]
+enum Pattern {
+    Sends,
+    Writes,
+    WritesWithImmediate,
+    WritesThenSends,
+    Reads,
+}
+
+const LARGE: usize = 64 * KIB;
 
 pub const CHECKS: &[Check] = &[
     check("Sends, writes and reads of every size", RECEPTION, |end, _| {
@@ -24,7 +43,7 @@ pub const CHECKS: &[Check] = &[
         exercise(end, Nic::allocated, &SIZES)
     }),
     check("The last word of a write lands last", DELIVERY, the_last_word_lands_last),
-    check("RDMA into a stopped target", RECEPTION, the_target_is_stopped),
+    check("An RDMA read of a stopped target", RECEPTION, the_target_is_stopped),
     check("Memory is replaced under a live registration", RECEPTION, memory_is_replaced),
     check("Nothing lands after a deregistration", RECEPTION, |end, is_client| {
         withdraw_under_writes(end, is_client, |target| end.deregister(target))
@@ -36,17 +55,42 @@ pub const CHECKS: &[Check] = &[
         withdraw_under_writes(end, is_client, |_| end.vi.disconnect())
     }),
     check("64 connections share one region", DELIVERY, many_connections),
-    check("Latency of an 8 B send, one way", DELIVERY, latency),
-    check("Stream of 8 B sends", DELIVERY, |end, is_client| stream(end, is_client, None, 8)),
-    check("Stream of 32 KiB sends", DELIVERY, |end, is_client| {
-        stream(end, is_client, None, 32 * KIB)
+    timed("Latency of an 8 B send, one way", ("ib_send_lat", 8), |end, is_client| {
+        latency(end, is_client, 8)
     }),
-    check("Stream of 1 MiB sends", DELIVERY, |end, is_client| stream(end, is_client, None, MIB)),
-    check("Stream of 1 MiB writes", DELIVERY, |end, is_client| {
-        stream(end, is_client, Some(VIP_CONTROL_OP_RDMAWRITE), MIB)
+    timed("The same for 64 KiB", ("ib_send_lat", LARGE), |end, is_client| {
+        latency(end, is_client, LARGE)
     }),
-    check("Stream of 1 MiB reads", DELIVERY, |end, is_client| {
-        stream(end, is_client, Some(VIP_CONTROL_OP_RDMAREAD), MIB)
+    timed("Stream of 8 B sends", ("ib_send_bw", 8), |end, is_client| {
+        stream(end, is_client, Pattern::Sends, 8)
+    }),
+    timed("Stream of 4 KiB sends", ("ib_send_bw", 4 * KIB), |end, is_client| {
+        stream(end, is_client, Pattern::Sends, 4 * KIB)
+    }),
+    timed("Stream of 64 KiB sends", ("ib_send_bw", LARGE), |end, is_client| {
+        stream(end, is_client, Pattern::Sends, LARGE)
+    }),
+    timed("Stream of 1 MiB sends", ("ib_send_bw", MIB), |end, is_client| {
+        stream(end, is_client, Pattern::Sends, MIB)
+    }),
+    timed("Stream of 8 B writes", ("ib_write_bw", 8), |end, is_client| {
+        stream(end, is_client, Pattern::Writes, 8)
+    }),
+    timed("Stream of 1 MiB writes", ("ib_write_bw", MIB), |end, is_client| {
+        stream(end, is_client, Pattern::Writes, MIB)
+    }),
+    timed(
+        "Stream of 64 KiB writes with immediate data",
+        ("ib_write_bw", LARGE),
+        |end, is_client| stream(end, is_client, Pattern::WritesWithImmediate, LARGE),
+    ),
+    timed(
+        "Stream of 64 KiB writes that a send follows",
+        ("ib_write_bw", LARGE),
+        |end, is_client| stream(end, is_client, Pattern::WritesThenSends, LARGE),
+    ),
+    timed("Stream of 1 MiB reads", ("ib_read_bw", MIB), |end, is_client| {
+        stream(end, is_client, Pattern::Reads, MIB)
     }),
 ];
 
@@ -106,7 +150,7 @@ fn the_last_word_lands_last(end: &End, is_client: bool) {
 }
 
 fn the_target_is_stopped(end: &End, is_client: bool) {
-    let target = end.allocated(MIB).tell(end.peer);
+    end.allocated(MIB).fill(1).tell(end.peer);
     let remote = Segment::hear(end.peer);
     if is_client {
         end.sent(end.read(remote, &[end.memory(8)]), READ);
@@ -115,11 +159,13 @@ fn the_target_is_stopped(end: &End, is_client: bool) {
     if is_client {
         // The server's parent answers these two.
         end.meet();
-        write_and_read_back(end, remote);
+        // A write's last word may need the target's processor, but a read never does.
+        let sink = end.memory(MIB);
+        end.sent(end.read(remote, &[sink]), READ);
+        sink.assert_holds(1);
         end.meet();
     } else {
         call!(libc::raise(libc::SIGSTOP));
-        target.assert_holds(MIB);
     }
 }
 
@@ -143,12 +189,12 @@ fn many_connections(end: &End, _: bool) {
     println!("{each:.1?} each, {} KiB pinned", pinned_bytes() / KIB);
 }
 
-fn latency(end: &End, is_client: bool) {
-    const ROUNDS: u32 = 200;
-    let [send, receive] = [(); 2].map(|()| end.descriptor(0, &[end.memory(8)]));
+fn latency(end: &End, is_client: bool, len: usize) {
+    let rounds = (MIB / len).min(200);
+    let [send, receive] = [(); 2].map(|()| end.descriptor(0, &[end.allocated(len)]));
     end.vi.post(Recv, receive);
     let volley = || {
-        for sends in [is_client, !is_client].repeat(ROUNDS as usize) {
+        for sends in [is_client, !is_client].repeat(rounds) {
             if sends {
                 end.vi.post(Send, send);
                 reap(end, Send);
@@ -158,25 +204,37 @@ fn latency(end: &End, is_client: bool) {
             }
         }
     };
-    println!("{:.2?}", repeat(end, is_client, || (), volley) / (2 * ROUNDS));
+    println!("{:.2?}", repeat(end, is_client, || (), volley) / (2 * rounds as u32));
 }
 
-/// With no kind of RDMA, it is of sends.
-fn stream(end: &End, is_client: bool, rdma: Option<u16>, len: usize) {
+fn stream(end: &End, is_client: bool, pattern: Pattern, len: usize) {
     let (memory, count) = (end.allocated(len).tell(end.peer), (8 * MIB / len).min(1000));
     let remote = Segment::hear(end.peer);
-    let work = |_| {
-        rdma.map_or_else(|| end.descriptor(0, &[memory]), |kind| end.rdma(kind, remote, &[memory]))
+    let write = || end.rdma(VIP_CONTROL_OP_RDMAWRITE, remote, &[memory]);
+    let descriptors = |_| match (pattern, is_client) {
+        (Pattern::Sends, _) => vec![end.descriptor(0, &[memory])],
+        (Pattern::Writes, true) => vec![write()],
+        (Pattern::WritesWithImmediate, true) => vec![write().with_immediate(0)],
+        (Pattern::WritesThenSends, true) => vec![write(), end.descriptor(0, &[])],
+        (Pattern::Reads, true) => vec![end.rdma(VIP_CONTROL_OP_RDMAREAD, remote, &[memory])],
+        (Pattern::WritesWithImmediate | Pattern::WritesThenSends, false) => {
+            vec![end.descriptor(0, &[])]
+        }
+        (Pattern::Writes | Pattern::Reads, false) => Vec::new(),
     };
-    let work: Vec<_> = (0..if is_client || rdma.is_none() { count } else { 0 }).map(work).collect();
+    let work: Vec<_> = (0..count).flat_map(descriptors).collect();
     let queue = if is_client { Send } else { Recv };
-    let post = |is_due: bool| {
-        work.iter().filter(|_| is_due).for_each(|&work| _ = end.vi.post(queue, work))
+    let post_if = |is_due: bool| {
+        for &descriptor in work.iter().filter(|_| is_due) {
+            end.vi.post(queue, descriptor);
+        }
     };
     let batch = || {
-        post(is_client);
-        work.iter().for_each(|_| reap(end, queue));
+        post_if(is_client);
+        for _ in &work {
+            reap(end, queue);
+        }
     };
-    let rate = count as f64 / repeat(end, is_client, || post(!is_client), batch).as_secs_f64();
+    let rate = count as f64 / repeat(end, is_client, || post_if(!is_client), batch).as_secs_f64();
     println!("{rate:.0} a second, {:.0} MB/s", rate * len as f64 / 1e6);
 }

@@ -8,6 +8,7 @@
 
 mod checks;
 mod host;
+mod perftest;
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -25,7 +26,7 @@ use vipl_tests::{Peer, call, eventually, set, setting, spawn};
 
 use self::checks::{CHECKS, Check};
 
-/// The library gets the one after it.
+/// The library gets the one after it, and perftest the next.
 const PORT: u64 = 19_900;
 
 const SECONDS_PER_CHECK: u32 = 120;
@@ -100,7 +101,7 @@ fn swap(peer: &Peer, is_client: bool, own: &str) -> [String; 2] {
     if is_client { [own.into(), theirs] } else { [theirs, own.into()] }
 }
 
-fn report(role: &Role, device: &str, home: &Path) -> (String, usize) {
+fn report(role: &Role, device: &str, port: u16, home: &Path) -> (String, usize) {
     let ((peer, other), is_client) = (role.line(), role.is_client());
     let [key, _] = swap(&peer, is_client, &format!("{:032x}", fastrand::u128(..)));
     std::fs::write(home.join("key"), key).expect("a key file");
@@ -120,7 +121,12 @@ fn report(role: &Role, device: &str, home: &Path) -> (String, usize) {
         assert_eq!(caller, other, "a third host has called");
         let result = run(check, is_client, &line, home);
         drop(line);
-        let [figures, _] = swap(&peer, is_client, result.as_deref().unwrap_or(""));
+        let mut figures = result.clone().unwrap_or_default();
+        if let Some(tool) = check.perftest {
+            let server = if is_client { Some(other) } else { None };
+            _ = write!(figures, "; {}", perftest::measure(tool, device, port + 2, server, &peer));
+        }
+        let [figures, _] = swap(&peer, is_client, &figures);
         let failures = swap(&peer, is_client, result.as_ref().err().map_or("", String::as_str));
         let has_failed = failures.iter().any(|failure| !failure.is_empty());
         failed += usize::from(has_failed);
@@ -193,7 +199,7 @@ fn main() -> ExitCode {
         }
     });
     let Ok(role) = role.inspect_err(|why| eprintln!("{why}")) else { return ExitCode::from(2) };
-    let (text, failed) = report(&role, device, home.path());
+    let (text, failed) = report(&role, device, port, home.path());
     print!("{text}");
     if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

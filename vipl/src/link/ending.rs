@@ -68,6 +68,7 @@ impl Link {
         let Self { state, flow, sender, .. } = self;
         if let Some(pipe) = state.pipe() {
             sender.collect_last(endpoint, pipe);
+            sender.settle_ahead(endpoint, flow);
             sender.in_flight.complete_ready(endpoint, flow.acknowledged(), pipe.batched());
         }
         self.revoke(endpoint, end, Origin::Peer);
@@ -105,8 +106,7 @@ impl Link {
     }
 
     fn flush_sends(&mut self, endpoint: &mut Endpoint, end: End) {
-        let is_next_placed = self.sender.direct.has_placed_next();
-        self.sender.in_flight.fail_all(endpoint, matches!(end, End::Lost(_)), is_next_placed);
+        self.sender.fail_all(endpoint, matches!(end, End::Lost(_)));
     }
 
     /// Fails the send queue of a link that has ended, and gives what is left to tell the peer.

@@ -232,9 +232,20 @@ impl Endpoint {
         let Some((posted, descriptor)) = self.reopen_head(WorkQueue::Send, None) else {
             return false;
         };
-        let status = self.note_sent(descriptor, posted.operation, length);
-        self.send.finish(status);
+        self.complete_send(descriptor, posted.operation, length);
         true
+    }
+
+    /// Completes the oldest unfinished descriptor of the send queue, which has succeeded.
+    #[inline(always)]
+    pub(super) fn complete_send(
+        &mut self,
+        descriptor: CheckedDescriptor,
+        operation: Operation,
+        length: u32,
+    ) {
+        let status = self.note_sent(descriptor, operation, length);
+        self.send.finish(status);
     }
 
     /// Finishes the oldest unfinished receive. False if it failed.

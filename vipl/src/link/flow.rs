@@ -3,6 +3,8 @@
 
 use std::collections::VecDeque;
 
+use super::direct::Offering;
+use super::endpoint::Endpoint;
 use super::frame::{Header, Malformed, flag, kind};
 use crate::transport::RemoteKey;
 use crate::via::status::{Fault, Operation, Status};
@@ -26,12 +28,17 @@ pub(super) struct Flow {
     /// How many requests we have written, and how many the peer says have taken effect.
     requests: u64,
     acknowledged: u64,
+    /// How many of them are messages, which consume a receive.
+    messages_sent: u64,
     /// Their cost, and how much of it has been given back. Both wrap.
     spent: u32,
     returned: u32,
 
     /// How many of the peer's requests have taken effect.
     landed: u64,
+    messages_landed: u64,
+    /// So many more are sends that have completed their receives ahead of their frames.
+    pub(super) landed_early: u32,
     /// Their cost, and how much of it we have reported. Both wrap.
     consumed: u32,
     reported: u32,
@@ -42,6 +49,7 @@ pub(super) struct Flow {
     /// the word's old value in place of its address.
     pub(super) reads: VecDeque<(u64, Header)>,
     pub(super) answer: Option<Answer>,
+    pub(super) offering: Offering,
 }
 
 /// Our requests.
@@ -57,6 +65,11 @@ impl Flow {
     }
 
     #[inline]
+    pub(super) fn messages_sent(&self) -> u64 {
+        self.messages_sent
+    }
+
+    #[inline]
     pub(super) fn has_credit(&self) -> bool {
         self.spent.wrapping_sub(self.returned) < WINDOW
     }
@@ -68,6 +81,7 @@ impl Flow {
     #[inline(always)]
     pub(super) fn on_request_sent(&mut self, request: &Header) {
         self.requests += 1;
+        self.messages_sent += u64::from(request.needs_receive());
         self.spent = self.spent.wrapping_add(request.cost());
     }
 
@@ -97,8 +111,21 @@ impl Flow {
     #[inline(always)]
     pub(super) fn on_request_landed(&mut self, request: &Header) {
         self.landed += 1;
+        self.messages_landed += u64::from(request.needs_receive());
         self.consumed = self.consumed.wrapping_add(request.cost());
         self.is_ack_due |= request.has(flag::ACKNOWLEDGE);
+    }
+
+    /// The number of the message that will meet our oldest unfinished receive.
+    #[inline]
+    pub(super) fn next_arriving_message(&self) -> u64 {
+        self.messages_landed + u64::from(self.landed_early) + 1
+    }
+
+    /// The message whose receive is to be offered now, if any.
+    #[inline]
+    pub(super) fn offer_due(&self, endpoint: &Endpoint) -> Option<u64> {
+        self.offering.due(endpoint, self.next_arriving_message()).filter(|_| !self.has_refused())
     }
 
     /// The request that is about to land is a read or an atomic.
@@ -164,7 +191,9 @@ impl Flow {
 
     /// The last frame of a connection: one of that kind, unless a request was refused.
     pub(super) fn last_frame(&self, kind: u8) -> Header {
-        let Some((request, fault)) = self.refused else { return self.report(kind) };
+        let Some((request, fault)) = self.refused else {
+            return Header { length: self.landed_early.into(), ..self.report(kind) };
+        };
         let region = Status::new(Operation::Send, Some(fault)).0.into();
         Header { number: request.into(), region, ..Header::new(kind::BREAK) }
     }

@@ -35,6 +35,7 @@ pub(super) mod kind {
     /// Starts a short header, which is read as that of a `SEND`.
     pub(super) const SHORT_SEND: u8 = 13;
     pub(crate) const PING: u8 = 14;
+    pub(crate) const OFFER: u8 = 15;
 }
 
 pub(super) mod flag {
@@ -44,6 +45,8 @@ pub(super) mod flag {
     pub(crate) const PLACED: u8 = 4;
     /// Likewise for all of a write but its last word.
     pub(crate) const BODY_PLACED: u8 = 8;
+    /// A write that may have landed directly already. It is judged, and never carried out.
+    pub(crate) const IN_DOUBT: u8 = 16;
 }
 
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
@@ -148,7 +151,7 @@ impl Header {
                 last_word_len(self.remote())
             }
             kind::SEND | kind::WRITE if !self.has(flag::PLACED) => self.len(),
-            kind::REPLY | kind::KEY => self.len(),
+            kind::REPLY | kind::KEY | kind::OFFER => self.len(),
             kind::FETCH_ADD | kind::COMPARE_SWAP => size_of::<Operands>(),
             _ => 0,
         }

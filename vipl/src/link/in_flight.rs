@@ -16,10 +16,6 @@ pub(super) enum CompletesOn {
     Departure(u64),
     Ack,
     Reply,
-    /// The end of a direct transfer, which a frame may then have to announce.
-    Direct {
-        announce: bool,
-    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +23,8 @@ pub(super) struct InFlight {
     pub(super) completes_on: CompletesOn,
     /// The number of its request, if it has gone through the pipe.
     pub(super) request: Option<u64>,
+    /// It is a write of which a device has placed some bytes, whatever becomes of its request.
+    pub(super) is_placed: bool,
     /// Its length, or why it failed.
     pub(super) outcome: Result<u32, Fault>,
 }
@@ -60,11 +58,6 @@ impl InFlightQueue {
         self.started.front().map(|entry| entry.completes_on)
     }
 
-    #[inline]
-    pub(super) fn newest(&self) -> Option<CompletesOn> {
-        self.started.back().map(|entry| entry.completes_on)
-    }
-
     /// Finishes, in order, the descriptors that wait for nothing more. Says whether there were any.
     #[inline]
     pub(super) fn complete_ready(
@@ -75,7 +68,7 @@ impl InFlightQueue {
     ) -> bool {
         let before = self.started.len();
         while !self.has_failed
-            && let Some(&InFlight { completes_on, request, outcome }) = self.started.front()
+            && let Some(&InFlight { completes_on, request, outcome, .. }) = self.started.front()
         {
             let is_acknowledged = request.is_some_and(|request| request <= acknowledged);
             let is_ready = match completes_on {
@@ -90,7 +83,7 @@ impl InFlightQueue {
                     }
                     position <= self.departed || is_acknowledged
                 }
-                CompletesOn::Payload | CompletesOn::Reply | CompletesOn::Direct { .. } => false,
+                CompletesOn::Payload | CompletesOn::Reply => false,
             };
             if !is_ready {
                 break;
@@ -138,19 +131,19 @@ impl InFlightQueue {
 
     /// Nothing more will be sent or answered. A descriptor is flushed only if it has changed nothing
     /// at the peer, so that the program can safely post it again. The others fail for their transport.
+    /// `may_be_placed` tells of the descriptors that have been started ahead of their turn.
     pub(super) fn fail_all(
         &mut self,
         endpoint: &mut Endpoint,
         is_lost: bool,
-        is_next_placed: bool,
+        mut may_be_placed: impl Iterator<Item = bool>,
     ) {
         // The standard gives a loss to the oldest descriptor, if that waits for the peer's word.
         let mut takes_loss = is_lost && !self.has_failed;
-        let mut is_placed = is_next_placed;
         while let Some(&Posted { operation, .. }) = endpoint.send.waiting(0) {
             let may_be_done = match self.started.pop_front() {
                 Some(entry) => self.may_have_changed_peer(entry, operation),
-                None => std::mem::take(&mut is_placed),
+                None => may_be_placed.next().unwrap_or(false),
             };
             let needs_answer =
                 operation == Operation::RdmaRead || operation.is_atomic() || endpoint.needs_ack();
@@ -167,6 +160,8 @@ impl InFlightQueue {
             return true;
         };
         // A write's bytes land as they arrive, so the peer may have stopped in the middle of one.
-        request < first_undone || (request == first_undone && operation == Operation::RdmaWrite)
+        entry.is_placed
+            || request < first_undone
+            || (request == first_undone && operation == Operation::RdmaWrite)
     }
 }

@@ -4,6 +4,7 @@
 mod atomic;
 mod buffers;
 mod counters;
+mod device;
 mod direct;
 mod end;
 mod ending;
@@ -28,6 +29,7 @@ pub(crate) use self::atomic::admit_atomic;
 pub(crate) use self::end::End;
 pub(crate) use self::ending::Closed;
 use self::endpoint::Endpoint;
+use self::flow::Flow;
 use self::frame::{HEADER, Malformed};
 pub use self::inspect::Activity;
 pub(crate) use self::pause::Absence;
@@ -53,6 +55,7 @@ impl Link {
         let mut link = Self {
             state: LinkState::Paused(Absence::default()),
             is_idle: false,
+            has_device: false,
             timed_output: None,
             inputs: 0,
             pinged_at: None,
@@ -66,6 +69,7 @@ impl Link {
     }
 
     fn open(&mut self, mut pipe: AnyPipe) {
+        self.has_device = pipe.key_exchange().is_some();
         let batched = pipe.batched();
         self.timed_output = batched.as_ref().is_none_or(|it| !it.keeps_time()).then_some(0);
         self.sender.asks_for_acks = batched.is_some_and(|it| it.is_slow_to_depart());
@@ -95,8 +99,13 @@ impl Link {
         let (true, LinkState::Open { pipe, .. }) = (self.is_idle, &mut self.state) else {
             return Polled::Unknown;
         };
-        let Some(pipe) = pipe.inline() else { return Polled::Unknown };
-        recv::poll_inline(endpoint, &mut self.flow, pipe, path)
+        if let Some(pipe) = pipe.inline() {
+            return recv::poll_inline(endpoint, &mut self.flow, pipe, path);
+        }
+        match pipe.network() {
+            Some(pipe) if self.has_device => recv::poll_device(endpoint, &mut self.flow, pipe),
+            _ => Polled::Unknown,
+        }
     }
 
     /// See `recv::take_batch`.
@@ -194,7 +203,10 @@ impl Link {
         };
         let mut worked = match pause {
             None => sender.transmit(endpoint, flow, pipe),
-            Some(pause) => sender.finish_frame(endpoint, pipe) | write_pause(sender, pipe, pause),
+            Some(pause) => {
+                sender.finish_frame(endpoint, pipe)
+                    | write_pause(sender, endpoint, flow, pipe, pause)
+            }
         };
         pipe.flush();
         worked |= sender.in_flight.complete_ready(endpoint, flow.acknowledged(), pipe.batched());
@@ -209,6 +221,7 @@ impl Link {
     pub(crate) fn has_output(&self, endpoint: &Endpoint) -> bool {
         endpoint.send.unfinished() != 0
             || self.flow.owes_peer()
+            || self.flow.offer_due(endpoint).is_some()
             || self.sender.is_writing()
             || !matches!(self.state, LinkState::Open { pause: None, .. })
     }
@@ -226,11 +239,21 @@ impl Link {
     }
 }
 
-/// Writes our `PAUSE` once nothing of ours is half done, and says whether it did.
-fn write_pause(sender: &mut Sender, pipe: &mut AnyPipe, pause: &mut Pause) -> bool {
-    let is_due = !pause.is_sent() && !sender.is_writing() && sender.direct.is_idle();
-    if !is_due || !sender.write_control(pipe, pause.frame(), &[]) {
+/// Writes our `PAUSE` once nothing of ours is half done, and says whether it wrote anything.
+fn write_pause(
+    sender: &mut Sender,
+    endpoint: &mut Endpoint,
+    flow: &mut Flow,
+    pipe: &mut AnyPipe,
+    pause: &mut Pause,
+) -> bool {
+    if pause.is_sent() {
         return false;
+    }
+    let worked = sender.finish_ahead(endpoint, flow, pipe);
+    let is_due = !sender.is_writing() && sender.direct.is_idle();
+    if !is_due || !sender.write_control(pipe, pause.frame(), &[]) {
+        return worked;
     }
     pause.on_sent();
     true
@@ -362,6 +385,12 @@ impl Link {
             || self.pipe().and_then(AnyPipe::direct).is_some_and(|pipe| pipe.relies_on(region))
     }
 
+    /// Whether `unpin` would now cut off no transfer that a device is making for us. Until then no
+    /// other is started, so the caller must keep asking.
+    pub(crate) fn quiesce(&mut self, region: Option<MemHandle>) -> bool {
+        self.pipe().and_then(AnyPipe::key_exchange).is_none_or(|pipe| pipe.quiesce(region))
+    }
+
     /// Stops touching one region or all, lets `release` give up the pins, and then carries on with
     /// whatever is still allowed. See also `has_active_copy`.
     pub(crate) fn unpin(
@@ -381,7 +410,9 @@ impl Link {
             pipe.revoke(region);
         }
         release(endpoint);
-        if let LinkState::Open { pipe, .. } = &mut self.state {
+        if let LinkState::Open { pipe, .. } = &mut self.state
+            && let Some(pipe) = pipe.key_exchange()
+        {
             direct::update_protection(pipe, endpoint);
         }
         let mut link = Parts { endpoint, flow: &mut self.flow, sender: &mut self.sender };
@@ -436,6 +467,7 @@ impl Link {
         self.count_direct(&mut endpoint.counters);
         self.state = LinkState::Paused(absence);
         self.flow.answer = None;
+        self.flow.offering.on_pipe_gone();
         self.sender.direct.on_pipe_gone();
         self.sender.in_flight.on_all_departed();
         self.send(endpoint);

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::buffers::Buffers;
 use super::direct::Target;
@@ -18,7 +18,9 @@ use super::send::Sender;
 use super::unexpected::Unexpected;
 use crate::heuristic::Heuristic;
 use crate::os::span::Span;
-use crate::transport::{AnyPipe, Failure, Found, InlinePipe, PublishedGrants};
+use crate::transport::{
+    ARRIVAL_BITS, AnyPipe, Failure, Found, InlinePipe, LARGE_TRANSFER, NetworkPipe, PublishedGrants,
+};
 use crate::via::atomic::Operands;
 use crate::via::descriptor::CheckedDescriptor;
 use crate::via::path::Path;
@@ -214,6 +216,46 @@ fn take_long(
     Polled::Received
 }
 
+/// Like `poll_inline`, on an RDMA device.
+#[inline(never)]
+pub(super) fn poll_device(
+    endpoint: &mut Endpoint,
+    flow: &mut Flow,
+    pipe: &mut dyn NetworkPipe,
+) -> Polled {
+    if endpoint.recv.unfinished() == 0 || flow.offer_due(endpoint).is_some() {
+        return Polled::Unknown;
+    }
+    let Some(record) = pipe.peek() else {
+        let has_news = pipe.failure().is_some() || pipe.has_read_ahead();
+        return if has_news { Polled::Unknown } else { Polled::Empty };
+    };
+    // SAFETY: the pipe lends the record until it is consumed.
+    if let Some((header, payload)) = unsafe { Header::parse_short(record) }
+        && let Some(receive) = ShortReceive::next(endpoint, Path::Inline)
+        // SAFETY: likewise.
+        && unsafe { receive.deliver_inline(endpoint, flow, &header, payload, Length::Any) }
+    {
+        pipe.consume(false);
+        return Polled::Received;
+    }
+    Polled::Unknown
+}
+
+/// Copies a payload that must be exactly one `T`.
+///
+/// # Safety
+/// `payload` is readable.
+unsafe fn decode<T: FromBytes + IntoBytes>(payload: Span) -> Result<T, Malformed> {
+    if payload.len != size_of::<T>() {
+        return Err(Malformed);
+    }
+    let mut value = T::new_zeroed();
+    // SAFETY: as the caller promises.
+    unsafe { Span::of_mut(value.as_mut_bytes()).copy_from(payload) };
+    Ok(value)
+}
+
 /// Where a frame's payload goes.
 #[derive(Debug)]
 enum Destination {
@@ -256,7 +298,7 @@ pub(super) struct Receiver {
 impl Receiver {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
-        self.partial.is_none() && self.unexpected.is_idle() && !self.direct.has_granted_receive()
+        self.partial.is_none() && self.unexpected.is_idle()
     }
 
     pub(super) fn writes_to(&self, region: MemHandle) -> bool {
@@ -320,6 +362,9 @@ impl Receiver {
             return Ok(Taken::Nothing);
         }
         let Some(record) = pipe.peek() else {
+            if link.flow.offering.has_offered(1) && self.deliver_arrival(link, pipe) {
+                return Ok(Taken::Record);
+            }
             let lost = |failure| Taken::Event(PeerEvent::Ended(End::Lost(failure)));
             return Ok(pipe.failure().map_or(Taken::Nothing, lost));
         };
@@ -327,7 +372,6 @@ impl Receiver {
         let (header, inline) = unsafe { Header::parse(record) }.ok_or(Malformed)?;
         if self.unexpected.is_empty()
             && !link.flow.has_refused()
-            && !self.direct.has_granted_receive()
             && let Some(receive) = ShortReceive::next(link.endpoint, Path::General)
             // SAFETY: likewise.
             && unsafe { receive.deliver(link.endpoint, link.flow, &header, inline, Length::Any) }
@@ -337,6 +381,31 @@ impl Receiver {
             return Ok(Taken::Record);
         }
         self.take_record(link, pipe, header, inline, read)
+    }
+
+    /// Completes the oldest receive, if a device has brought its message and all requests before that
+    /// have taken effect. Its frame comes a round trip later, or never if the peer has died.
+    fn deliver_arrival(&mut self, link: &mut Parts<'_>, pipe: &mut AnyPipe) -> bool {
+        let Parts { endpoint, flow, .. } = link;
+        let message = flow.next_arriving_message();
+        let Some(arrival) = pipe.key_exchange().and_then(|pipe| pipe.arrival(message)) else {
+            return false;
+        };
+        let request = flow.landed() + u64::from(flow.landed_early) + 1;
+        let send = Header { length: arrival.len.into(), ..Header::new(kind::SEND) };
+        // A fault is left to the frame.
+        let is_deliverable = arrival.request == request as u32 & ARRIVAL_BITS
+            && self.unexpected.is_empty()
+            && !flow.has_refused()
+            && rules::match_request(endpoint, &send, &mut self.target) == Match::Accepted;
+        self.target.clear();
+        if is_deliverable {
+            rules::conclude(endpoint, &send, Match::Accepted);
+            self.unexpected.on_receive_found();
+            flow.offering.on_large_transfer(message);
+            flow.landed_early += 1;
+        }
+        is_deliverable
     }
 
     #[inline(never)]
@@ -350,11 +419,19 @@ impl Receiver {
     ) -> Result<Taken, Malformed> {
         let is_bulk = inline.len != header.payload_len();
         let longest = link.endpoint.attributes.max_transfer_size;
-        if (is_bulk && inline.len != 0) || (header.kind != kind::KEY && header.len() > longest) {
+        let is_about_access = matches!(header.kind, kind::KEY | kind::OFFER);
+        if (is_bulk && inline.len != 0) || (header.len() > longest && !is_about_access) {
             return Err(Malformed);
         }
         let is_behind = !self.unexpected.is_empty();
         let destination = match header.kind {
+            // It has been delivered already, even if the peer has found reason to repeat its payload.
+            kind::SEND if link.flow.landed_early != 0 => {
+                link.flow.landed_early -= 1;
+                link.flow.on_request_landed(&header);
+                self.target.clear();
+                Destination::Matched(Match::Ignored)
+            }
             _ if header.is_request() && (is_behind || self.must_wait(link, &header)) => {
                 if !is_behind && !self.must_pass(link, read) {
                     return Ok(Taken::Nothing);
@@ -404,8 +481,13 @@ impl Receiver {
             _ => rules::match_request(link.endpoint, header, &mut self.target),
         };
         match (matched, header.kind) {
+            // Carrying it out could make it land twice, and dropping it could lose it.
+            (Match::Accepted, kind::WRITE) if header.has(flag::IN_DOUBT) => {
+                link.flow.refuse_next(Fault::Transport);
+                return Ok(Match::Ignored);
+            }
             (Match::Accepted, kind::SEND | kind::WRITE) if header.has(flag::PLACED) => {
-                if !self.direct.had_grant_for(header) {
+                if !self.direct.had_grant_for(header, link.flow) {
                     return Err(Malformed);
                 }
             }
@@ -413,7 +495,7 @@ impl Receiver {
                 let (body, last) = header.remote().split_last_word();
                 if !header.has(flag::BODY_PLACED) {
                     self.target.cursor.push(body);
-                } else if !self.direct.had_grant_for(header) {
+                } else if !self.direct.had_grant_for(header, link.flow) {
                     return Err(Malformed);
                 }
                 self.target.cursor.push(Span::of_mut(&mut self.last_word[..last.len]));
@@ -484,7 +566,7 @@ impl Receiver {
         let Parts { endpoint, flow, .. } = link;
         match (request.kind, matched) {
             (_, Match::Ignored) => return Ok(()),
-            (kind::SEND, _) => self.direct.revoke_receive(pipe),
+            (kind::SEND, _) => {}
             _ if request.needs_reply()
                 && (!endpoint.is_reliable() || flow.reads.len() == MAX_READS) =>
             {
@@ -494,7 +576,7 @@ impl Receiver {
             (_, Match::Accepted) => {
                 // The peer may go directly as soon as it sees an effect of this request.
                 if let Some(pipe) = pipe {
-                    self.direct.offer(endpoint, pipe, request);
+                    self.direct.publish(endpoint, pipe, request);
                 }
                 match request.atomic() {
                     Some(atomic) => {
@@ -508,6 +590,9 @@ impl Receiver {
                 }
             }
             _ => {}
+        }
+        if request.len() >= LARGE_TRANSFER {
+            flow.offering.on_large_transfer(flow.next_arriving_message());
         }
         match rules::conclude(endpoint, request, matched) {
             Some(fault) if endpoint.is_reliable() => flow.refuse_next(fault),
@@ -560,17 +645,18 @@ impl Receiver {
             kind::PING => flow.owe_report(),
             kind::CLOSE => {
                 flow.on_report(header)?;
-                sender.in_flight.on_last_report(number);
+                sender.on_last_report(header);
                 return Ok(Some(PeerEvent::Ended(End::Closed)));
             }
             kind::BREAK => {
                 flow.acknowledge(number)?;
                 let refusal = Status(header.region.get()).fault();
                 match refusal {
-                    None => sender.in_flight.on_last_report(number),
-                    Some(fault @ (Fault::RdmaProtection | Fault::RemoteDescriptor)) => {
-                        sender.in_flight.on_refusal(number, fault)
-                    }
+                    None => sender.on_last_report(header),
+                    Some(
+                        fault
+                        @ (Fault::RdmaProtection | Fault::RemoteDescriptor | Fault::Transport),
+                    ) => sender.in_flight.on_refusal(number, fault),
                     Some(_) => return Err(Malformed),
                 }
                 let fault = refusal.or(Fault::from_number(header.flags)).ok_or(Malformed)?;
@@ -582,9 +668,20 @@ impl Receiver {
             kind::ASK if !self.unexpected.is_empty() || flow.has_refused() => {
                 flow.owe_answer(Answer::UsePipe)?
             }
-            kind::ASK => flow.owe_answer(self.direct.answer(endpoint, pipe, header))?,
-            // SAFETY: the record is still lent.
-            kind::KEY => unsafe { sender.direct.on_key(pipe, payload) }?,
+            kind::ASK => {
+                let answer = self.direct.answer(endpoint, flow, pipe, header);
+                flow.owe_answer(answer)?;
+            }
+            kind::KEY => {
+                // SAFETY: the record is still lent.
+                let key = if payload.len == 0 { None } else { Some(unsafe { decode(payload) }?) };
+                sender.direct.on_key(pipe.key_exchange().ok_or(Malformed)?, key)?;
+            }
+            kind::OFFER => {
+                // SAFETY: likewise.
+                let offer = unsafe { decode(payload) }?;
+                sender.direct.on_offer(pipe.key_exchange().ok_or(Malformed)?, flow, offer);
+            }
             _ => return Err(Malformed),
         }
         Ok(None)

@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::atomic;
 use super::buffers::Buffers;
-use super::direct::{Initiator, NextAction, allow_pull, update_protection};
+use super::direct::{Ahead, Initiator, NextAction, Route, allow_pull};
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
 use super::frame::{HEADER, Header, LONGEST_SHORT_SEND, Malformed, SHORT_HEADER, flag, kind};
@@ -17,7 +17,7 @@ use super::in_flight::{CompletesOn, InFlight, InFlightQueue};
 use super::rules::{self, Match};
 use crate::os::heap;
 use crate::os::span::{Cursor, Span};
-use crate::transport::{AnyPipe, DirectAccess, Flush, InlinePipe, Interest, PublishedGrants};
+use crate::transport::{AnyPipe, Flush, InlinePipe, Interest, PublishedGrants};
 use crate::via::attributes::Access;
 use crate::via::descriptor::{CheckedDescriptor, DescriptorAddress};
 use crate::via::path::Path;
@@ -47,6 +47,8 @@ pub(super) struct Sender {
     /// A stream has found too little room in the pipe for its next write.
     pub(super) awaits_room: bool,
     bulk_written: u64,
+    /// How many of our requests the peer had carried out when it ended the connection.
+    last_landed: u64,
     /// See `Batched::is_slow_to_depart`.
     pub(super) asks_for_acks: bool,
 }
@@ -237,12 +239,20 @@ impl Sender {
         request: &Header,
         (region, data): (MemHandle, Span),
     ) -> bool {
-        if self.direct.rule_out(request, &self.in_flight).is_some() {
+        if self.direct.rules_out(request) {
             return false;
         }
         // SAFETY: the buffer is pinned, and such a pipe is done with it on return.
-        let next = unsafe { self.direct.start(pipe, flow, request, &[data], &[region]) };
-        matches!(next, NextAction::Started(_))
+        let next = unsafe { self.direct.copy(pipe, flow, request, (&[data], &[region])) };
+        matches!(next, NextAction::Done)
+    }
+
+    /// Whether every descriptor is in flight or ahead, and no frame is half written.
+    #[inline(always)]
+    pub(super) fn has_started_all(&self, endpoint: &Endpoint) -> bool {
+        self.in_flight.started.len() + self.direct.ahead().len() == endpoint.send.unfinished()
+            && !self.is_writing()
+            && !self.in_flight.has_failed()
     }
 
     /// Writes what can be written, without flushing. Says whether anything was.
@@ -257,7 +267,10 @@ impl Sender {
         let mut worked = self.finish_frame(endpoint, pipe);
         while !self.is_writing() && self.bulk_written < limit {
             // What is owed and our own work take turns, so that neither starves the other.
-            let answered = flow.owes_peer() && self.answer_peer(endpoint, flow, pipe);
+            let answered = match flow.offer_due(endpoint) {
+                Some(_) => self.write_offers(endpoint, flow, pipe),
+                None => flow.owes_peer() && self.answer_peer(endpoint, flow, pipe),
+            };
             self.write_payload(endpoint, pipe);
             let started = !self.is_writing() && self.start_next(endpoint, flow, pipe);
             self.write_payload(endpoint, pipe);
@@ -274,7 +287,7 @@ impl Sender {
     /// Carries on with what has been started, and starts nothing. Says whether that got anywhere.
     #[inline]
     pub(super) fn finish_frame(&mut self, endpoint: &Endpoint, pipe: &mut AnyPipe) -> bool {
-        let collected = !self.direct.is_idle() && self.direct.collect(pipe, &mut self.in_flight);
+        let collected = !self.direct.is_idle() && self.direct.collect(pipe);
         let wrote = self.write_payload(endpoint, pipe);
         self.is_blocked = self.is_writing();
         collected | wrote
@@ -300,10 +313,37 @@ impl Sender {
 
     /// The peer has ended the connection. Collects the transfers that were done before that.
     pub(super) fn collect_last(&mut self, endpoint: &Endpoint, pipe: &mut AnyPipe) {
-        self.direct.collect(pipe, &mut self.in_flight);
+        self.direct.collect(pipe);
         if pipe.published_grants().is_some_and(|pipe| pipe.is_pulled()) {
             self.write_payload(endpoint, pipe);
         }
+    }
+
+    /// Offers the receives that are due. They go before any `KEY`, so that its reader finds them.
+    fn write_offers(
+        &mut self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        pipe: &mut AnyPipe,
+    ) -> bool {
+        let mut worked = false;
+        while let Some(message) = flow.offer_due(endpoint)
+            && let Some(device) = pipe.key_exchange()
+        {
+            let arriving = flow.next_arriving_message();
+            let offer = flow.offering.make(endpoint, device, message, arriving);
+            let length = (size_of_val(&offer) as u32).into();
+            if !self.write_control(
+                pipe,
+                Header { length, ..Header::new(kind::OFFER) },
+                offer.as_bytes(),
+            ) {
+                break;
+            }
+            flow.offering.on_sent();
+            worked = true;
+        }
+        worked
     }
 
     /// Writes one frame that is owed to the peer.
@@ -374,46 +414,52 @@ impl Sender {
         written
     }
 
-    /// Starts the next descriptor, if nothing holds it back.
+    /// Whether another descriptor can be put in flight.
     #[inline(always)]
-    fn start_next(&mut self, endpoint: &mut Endpoint, flow: &mut Flow, pipe: &mut AnyPipe) -> bool {
-        let Some(posted) = self.in_flight.next(endpoint) else { return false };
-        if self.is_halted || self.in_flight.has_failed() || self.direct.is_asking() {
-            return false;
-        }
+    pub(super) fn can_start(&mut self) -> bool {
         // If the list cannot grow, the descriptor waits until an earlier one has left it.
         let started = &mut self.in_flight.started;
-        if !started.is_empty() && heap::reserve(started).is_err() {
+        (started.is_empty() || heap::reserve(started).is_ok())
+            && !self.is_halted
+            && !self.in_flight.has_failed()
+    }
+
+    /// Takes a step with the next descriptor, or with a later one while a device works on that.
+    #[inline(always)]
+    fn start_next(&mut self, endpoint: &mut Endpoint, flow: &mut Flow, pipe: &mut AnyPipe) -> bool {
+        if self.in_flight.next(endpoint).is_none() || !self.can_start() {
             return false;
         }
-        let work = match rules::list_send(endpoint, posted, &mut self.staging) {
-            Ok(work) => work,
-            Err(_) if !self.direct.is_idle() => return false,
-            Err(fault) => {
-                self.is_halted = endpoint.is_reliable();
-                return self.started(CompletesOn::Nothing, None, Err(fault));
-            }
+        if self.direct.ahead().is_empty() {
+            return self.start_first(endpoint, flow, pipe);
+        }
+        self.start_oldest_ahead(endpoint, flow, pipe) || self.look_ahead(endpoint, flow, pipe)
+    }
+
+    /// Starts the next descriptor, when none is ahead.
+    #[inline(always)]
+    fn start_first(
+        &mut self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        pipe: &mut AnyPipe,
+    ) -> bool {
+        let Some(work) = self.list_next(endpoint) else {
+            self.direct.on_skipped();
+            return true;
         };
-        if work.is_fenced && (self.reads != 0 || !self.direct.is_idle()) {
+        if work.is_fenced && self.reads != 0 {
             return false;
         }
-        let (request, Buffers { cursor, regions }) = (work.request, &self.staging);
-        let next = self.direct.rule_out(&request, &self.in_flight).unwrap_or_else(|| {
-            update_protection(pipe, endpoint);
-            // A device's atomics need not be atomic with the processor's, so none is asked.
-            let pipe = match request.atomic() {
-                Some(_) => pipe.published_grants().map(|pipe| pipe as &mut dyn DirectAccess),
-                None => pipe.direct(),
-            };
-            pipe.map_or(NextAction::Request(0), |pipe| {
-                // SAFETY: the buffers are pinned, and `Link::unpin` tells the pipe before a pin goes.
-                unsafe { self.direct.start(pipe, flow, &request, cursor.rest(), regions) }
-            })
-        });
-        match next {
-            NextAction::Request(flags) => {
-                let flags = request.flags | flags;
-                self.write_request(endpoint, flow, pipe, Header { flags, ..request })
+        let request = work.request;
+        match self.choose(endpoint, flow, pipe, &request) {
+            NextAction::Request { is_allowed } => {
+                let flags = request.flags | self.direct.flags(is_allowed);
+                let written = self.write_request(endpoint, flow, pipe, Header { flags, ..request });
+                if written {
+                    self.direct.on_written(flow, &request, is_allowed);
+                }
+                written
             }
             NextAction::Ask(ask) => {
                 let written = self.write_frame(pipe, ask);
@@ -422,11 +468,171 @@ impl Sender {
                 }
                 written
             }
-            NextAction::Started(completes_on) => {
-                self.started(completes_on, None, Ok(request.length.get()))
+            NextAction::Ahead => true,
+            NextAction::Done => {
+                self.started(CompletesOn::Nothing, None, Ok(request.length.get()));
+                self.direct.on_skipped();
+                true
             }
             NextAction::Wait => false,
         }
+    }
+
+    /// Lists the next descriptor's buffers in `staging`. If it is bad, it is now in flight as failed.
+    #[inline(always)]
+    fn list_next(&mut self, endpoint: &mut Endpoint) -> Option<rules::Work> {
+        let posted = self.in_flight.next(endpoint).expect("a descriptor is waiting");
+        match rules::list_send(endpoint, posted, &mut self.staging) {
+            Ok(work) => Some(work),
+            Err(fault) => {
+                self.is_halted = endpoint.is_reliable();
+                self.started(CompletesOn::Nothing, None, Err(fault));
+                None
+            }
+        }
+    }
+
+    /// Chooses the way of the request whose buffers are in `staging`.
+    #[inline(always)]
+    fn choose(
+        &mut self,
+        endpoint: &Endpoint,
+        flow: &Flow,
+        pipe: &mut AnyPipe,
+        request: &Header,
+    ) -> NextAction {
+        if self.direct.rules_out(request) {
+            return NextAction::Request { is_allowed: false };
+        }
+        let local = (self.staging.cursor.rest(), &self.staging.regions[..]);
+        // SAFETY: the buffers are pinned, and `Link::unpin` tells the pipe before a pin goes.
+        unsafe { self.direct.choose(endpoint, flow, pipe, request, local) }
+    }
+
+    /// While a device is moving payloads, gives it that of the first descriptor which is not ahead.
+    fn look_ahead(&mut self, endpoint: &mut Endpoint, flow: &Flow, pipe: &mut AnyPipe) -> bool {
+        let place = self.in_flight.started.len() + self.direct.ahead().len();
+        let Some(&posted) = endpoint.send.waiting(place).filter(|_| !self.direct.is_idle()) else {
+            return false;
+        };
+        // A fault, like a fence, waits for the descriptor's turn.
+        let request = match rules::list_send(endpoint, posted, &mut self.staging) {
+            Ok(work) if !work.is_fenced => work.request,
+            _ => return false,
+        };
+        match self.choose(endpoint, flow, pipe, &request) {
+            NextAction::Ahead => true,
+            NextAction::Request { is_allowed } => {
+                self.direct.defer(endpoint, flow, &request, is_allowed)
+            }
+            NextAction::Ask(_) | NextAction::Done | NextAction::Wait => false,
+        }
+    }
+
+    /// Puts the oldest descriptor that is ahead in flight, once the device has finished with it.
+    #[inline]
+    fn start_oldest_ahead(
+        &mut self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        pipe: &mut AnyPipe,
+    ) -> bool {
+        let Some(&Ahead { request, route, is_moving: false, first_route }) =
+            self.direct.ahead().front()
+        else {
+            return false;
+        };
+        // The peer's acknowledgement tells the ledger what later payloads need no longer pass.
+        let acknowledge = if pipe.key_exchange().is_some() { flag::ACKNOWLEDGE } else { 0 };
+        let flagged = |request: Header, flags| Header {
+            flags: request.flags | flags | acknowledge,
+            ..request
+        };
+        let is_started = match &route {
+            Route::Whole => {
+                self.started(CompletesOn::Nothing, None, Ok(request.length.get()));
+                true
+            }
+            Route::Placed | Route::Announced => {
+                self.staging.clear();
+                self.write_request(endpoint, flow, pipe, flagged(request, flag::PLACED))
+            }
+            Route::Body(word) => {
+                self.staging.set_private(Span::of(word));
+                self.write_request(endpoint, flow, pipe, flagged(request, flag::BODY_PLACED))
+            }
+            &Route::Pipe(flags) => self.list_next(endpoint).is_none_or(|work| {
+                self.write_request(endpoint, flow, pipe, flagged(work.request, flags))
+            }),
+        };
+        if is_started {
+            let entry = self.in_flight.started.back_mut().expect("it has just been started");
+            entry.is_placed = request.kind == kind::WRITE && !matches!(first_route, Route::Pipe(_));
+            // The peer has all that it needs to deliver the message, even if this frame is lost.
+            if route == Route::Announced && !endpoint.needs_ack() {
+                entry.completes_on = CompletesOn::Nothing;
+            }
+            self.direct.pop();
+        }
+        is_started
+    }
+
+    /// Before a pause: puts in flight what is ahead, as far as that is possible now.
+    pub(super) fn finish_ahead(
+        &mut self,
+        endpoint: &mut Endpoint,
+        flow: &mut Flow,
+        pipe: &mut AnyPipe,
+    ) -> bool {
+        let mut worked = false;
+        while !self.is_writing()
+            && self.can_start()
+            && self.start_oldest_ahead(endpoint, flow, pipe)
+        {
+            self.write_payload(endpoint, pipe);
+            worked = true;
+        }
+        self.is_blocked |= self.is_writing();
+        worked
+    }
+
+    /// The peer has ended the connection with this frame, which counts what it has carried out.
+    pub(super) fn on_last_report(&mut self, report: &Header) {
+        self.last_landed = report.number.get() + u64::from(report.length.get());
+        self.in_flight.on_last_report(self.last_landed);
+    }
+
+    /// The peer is gone. What is ahead and has taken effect without a frame still succeeds.
+    pub(super) fn settle_ahead(&mut self, endpoint: &Endpoint, flow: &mut Flow) {
+        while let Some(&oldest) = self.direct.ahead().front()
+            && self.can_start()
+        {
+            let is_announced = oldest.first_route == Route::Announced;
+            let has_landed = match oldest.route {
+                _ if is_announced && flow.requests() < self.last_landed => true,
+                Route::Whole => !oldest.is_moving,
+                Route::Announced => !oldest.is_moving && !endpoint.needs_ack(),
+                _ => false,
+            };
+            if !has_landed {
+                break;
+            }
+            if is_announced {
+                flow.on_request_sent(&oldest.request);
+            }
+            self.started(CompletesOn::Nothing, None, Ok(oldest.request.length.get()));
+            self.direct.pop();
+        }
+        let _ = flow.acknowledge(self.last_landed.min(flow.requests()));
+    }
+
+    /// See `InFlightQueue::fail_all`.
+    pub(super) fn fail_all(&mut self, endpoint: &mut Endpoint, is_lost: bool) {
+        let may_be_placed = self.direct.ahead().iter().map(|entry| {
+            !matches!(entry.first_route, Route::Pipe(_)) && entry.request.kind != kind::READ
+        });
+        self.in_flight.fail_all(endpoint, is_lost, may_be_placed);
+        self.direct = Initiator::default();
     }
 
     #[inline(always)]
@@ -438,14 +644,11 @@ impl Sender {
         mut request: Header,
     ) -> bool {
         let is_read = request.needs_reply();
-        if !self.direct.is_idle() || !flow.has_credit() || (is_read && self.reads == MAX_READS) {
+        if !flow.has_credit() || (is_read && self.reads == MAX_READS) {
             return false;
         }
         if endpoint.needs_ack() || self.asks_for_acks {
             request.flags |= flag::ACKNOWLEDGE;
-        }
-        if request.has(flag::BODY_PLACED) {
-            self.staging.cursor.advance(request.len() - request.payload_len());
         }
         if request.kind == kind::SEND {
             allow_pull(pipe, endpoint, &self.staging);
@@ -457,24 +660,30 @@ impl Sender {
         self.reads += usize::from(is_read);
         let completes_on = if is_read {
             CompletesOn::Reply
+        } else if request.has(flag::IN_DOUBT) {
+            CompletesOn::Ack
         } else if self.is_writing() {
             CompletesOn::Payload
         } else {
             once_written(endpoint, pipe)
         };
-        self.started(completes_on, Some(flow.requests()), Ok(request.length.get()))
+        self.started(completes_on, Some(flow.requests()), Ok(request.length.get()));
+        true
     }
 
     #[inline(always)]
-    fn started(
+    pub(super) fn started(
         &mut self,
         completes_on: CompletesOn,
         request: Option<u64>,
         outcome: Result<u32, Fault>,
-    ) -> bool {
-        self.in_flight.started.push_back(InFlight { completes_on, request, outcome });
-        self.direct.on_started();
-        true
+    ) {
+        self.in_flight.started.push_back(InFlight {
+            completes_on,
+            request,
+            is_placed: false,
+            outcome,
+        });
     }
 
     /// Lists the buffers of the read that a reply answers.
@@ -561,7 +770,7 @@ impl Sender {
         flow: &mut Flow,
     ) -> VecDeque<(Header, Vec<u8>)> {
         let mut frames = VecDeque::new();
-        if self.is_halted || self.in_flight.has_failed() || self.direct.has_placed_next() {
+        if self.is_halted || self.in_flight.has_failed() || !self.direct.ahead().is_empty() {
             return frames;
         }
         while flow.has_credit()

@@ -66,6 +66,8 @@ pub(crate) struct Link {
     pub(super) state: LinkState,
     /// Nothing is ahead of the next send or message, so the inline path may run. Set by `end_turn`.
     pub(super) is_idle: bool,
+    /// Its pipe is an RDMA device's, whose posts and polls are cheap enough to deserve short paths.
+    pub(super) has_device: bool,
     /// The pipe's count of output at the last `handle_timeout`. `None` if the pipe needs a first call
     /// even without output.
     pub(super) timed_output: Option<u64>,

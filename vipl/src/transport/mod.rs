@@ -18,8 +18,8 @@ mod verbs;
 use std::ops::{Deref, DerefMut};
 
 pub(crate) use self::direct::{
-    Direct, DirectAccess, Grant, KeyExchange, Opcode, Protection, PublishedGrants, RemoteKey,
-    Transfer,
+    ARRIVAL_BITS, Backlog, Direct, DirectAccess, Grant, KeyExchange, LARGE_TRANSFER, MAX_OFFERS,
+    Opcode, Outcome, Protection, PublishedGrants, Question, ReceiveKey, RemoteKey, Transfer,
 };
 pub use self::pipe::RailReport;
 pub(crate) use self::pipe::{
@@ -88,6 +88,14 @@ impl AnyPipe {
         match self {
             Self::Shm(pipe) => Some(&mut **pipe),
             Self::Network(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn network(&mut self) -> Option<&mut dyn NetworkPipe> {
+        match self {
+            Self::Shm(_) => None,
+            Self::Network(pipe) => Some(&mut **pipe),
         }
     }
 

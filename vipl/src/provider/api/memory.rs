@@ -9,8 +9,8 @@ use crate::provider::nic::{Nic, RegionEntry, Tables, Uses, check_limit};
 use crate::provider::object::Object;
 use crate::provider::process::check_awake;
 use crate::provider::srq::Srq;
-use crate::provider::vi::with_vi;
-use crate::transport::await_active_copies;
+use crate::provider::vi::Vi;
+use crate::transport::{await_active_copies, await_peer};
 use crate::via::attributes::MemAttributes;
 use crate::via::error::{Error, Result};
 use crate::via::handle::Handle;
@@ -144,9 +144,16 @@ fn unpin(handle: MemHandle) {
         region.pinned_by.iter().map(|(_, &holder)| holder).collect::<Vec<_>>()
     });
     for holder in holders.unwrap_or_default() {
-        if with_vi(holder, |vi| vi.unpin(Some(handle), |_| {})).is_err()
-            && let Ok(mut srq) = Srq::lock(holder)
-        {
+        // The VI's lock is free while its device finishes with the region.
+        await_peer(|| {
+            let Some(mut vi) = Vi::find(holder) else { return false };
+            let is_quiet = vi.quiesce(Some(handle));
+            if is_quiet {
+                vi.unpin(Some(handle), |_| {});
+            }
+            !is_quiet
+        });
+        if let Ok(mut srq) = Srq::lock(holder) {
             srq.pins.release(handle);
         }
     }

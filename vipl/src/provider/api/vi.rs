@@ -1,6 +1,7 @@
 //! Creating a VI, and its attributes.
 
 use crate::link::endpoint::Endpoint;
+use crate::os::sync::back_off;
 use crate::provider::cq::Cq;
 use crate::provider::nic::{Nic, RefCount, Uses, ViEntry, check_limit};
 use crate::provider::object::Object;
@@ -78,8 +79,16 @@ pub(crate) fn vi_state(vi: Handle) -> Result<ViState> {
 /// `VipSetViAttributes`. Unless the VI is idle, only the tag and the RDMA access may change.
 pub fn set_vi_attributes(handle: Handle, attributes: ViAttributes, ptag: Handle) -> Result<()> {
     let (nic, key) = Nic::of::<Vi>(handle)?;
-    let mut tables = nic.tables()?;
-    let mut vi = Vi::lock(handle)?;
+    // No lock is held while the VI's device finishes its transfers.
+    let mut tries = 0;
+    let (mut tables, mut vi) = loop {
+        let (tables, mut vi) = (nic.tables()?, Vi::lock(handle)?);
+        if vi.quiesce(None) {
+            break (tables, vi);
+        }
+        drop((vi, tables));
+        back_off(&mut tries);
+    };
     attributes.validate()?;
     let old = tables.vis[key].uses;
     let uses = Uses { ptag: nic.ptag_key(ptag)?, ..old };

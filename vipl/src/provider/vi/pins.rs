@@ -6,6 +6,17 @@ use crate::link::endpoint::Endpoint;
 use crate::via::region::MemHandle;
 
 impl Vi {
+    /// See `Link::quiesce`.
+    pub(crate) fn quiesce(&mut self, region: Option<MemHandle>) -> bool {
+        let Some(link) = self.connection.link() else { return true };
+        let is_quiet = link.quiesce(region);
+        // The transfers that were held back must be started again.
+        if link.has_output(&self.endpoint) {
+            self.watch();
+        }
+        is_quiet
+    }
+
     pub(crate) fn has_active_copy(&mut self) -> bool {
         self.connection.link().is_some_and(|link| link.has_active_copy())
     }

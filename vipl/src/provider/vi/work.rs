@@ -47,6 +47,9 @@ impl Vi {
         address: DescriptorAddress,
         region: u64,
     ) -> bool {
+        if queue == WorkQueue::Send && self.has_device() {
+            return self.post_on_device(address, region);
+        }
         let is_plain = match queue {
             WorkQueue::Send => {
                 matches!(&self.connection, Connection::Connected(open) if open.link.is_idle())
@@ -67,6 +70,27 @@ impl Vi {
             self.endpoint.send.take_completions();
         }
         is_posted
+    }
+
+    #[inline(always)]
+    fn has_device(&self) -> bool {
+        matches!(&self.connection, Connection::Connected(open) if open.link.has_device())
+    }
+
+    /// `post_inline` for a send queue on an RDMA device. The descriptor finishes later, so a poll or a
+    /// tick must be sure to come.
+    #[inline(never)]
+    fn post_on_device(&mut self, address: DescriptorAddress, region: u64) -> bool {
+        let Self { connection: Connection::Connected(open), endpoint, wakeup, .. } = self else {
+            return false;
+        };
+        if !wakeup.is_polled() || !self.completions.of(WorkQueue::Send).is_quiet() {
+            return false;
+        }
+        let has_earlier_sends = !endpoint.send.is_empty();
+        let flush = || wakeup.on_send(has_earlier_sends);
+        admit(&mut endpoint.pins, address, region, WorkQueue::Send, Path::Inline)
+            .is_some_and(|admitted| open.link.post_on_device(endpoint, admitted, flush))
     }
 
     #[inline(always)]
@@ -180,11 +204,12 @@ impl Vi {
     #[inline(always)]
     pub(crate) fn done_inline(&mut self, queue: WorkQueue, path: Path) -> Option<Dequeued> {
         if !self.endpoint.queue(queue).has_finished() {
+            if queue == WorkQueue::Send {
+                let has_reaped = path == Path::Inline && self.has_device() && self.reap_sends();
+                return if has_reaped { self.take_head(queue) } else { None };
+            }
             let empty_polls = self.empty_polls.wrapping_add(1);
-            if queue == WorkQueue::Send
-                || !self.completions.of(queue).is_quiet()
-                || ends_turn(empty_polls)
-            {
+            if !self.completions.of(queue).is_quiet() || ends_turn(empty_polls) {
                 return None;
             }
             match self.poll_inline(path) {

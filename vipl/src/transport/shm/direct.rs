@@ -10,7 +10,7 @@ use super::ring::SHORT;
 use super::{ShmPipe, layout, tally};
 use crate::heuristic::Heuristic;
 use crate::os::span::Span;
-use crate::transport::direct::{Direct, DirectAccess, Grant, Opcode, PublishedGrants, Transfer};
+use crate::transport::direct::{Direct, DirectAccess, Grant, PublishedGrants, Transfer};
 use crate::transport::pipe::Pipe;
 use crate::via::region::MemHandle;
 use crate::via::stats::RdmaStats;
@@ -22,7 +22,7 @@ impl DirectAccess for ShmPipe {
     #[inline(always)]
     unsafe fn start(&mut self, transfer: &Transfer<'_>) -> Direct {
         self.backoff.on_send();
-        let possible = transfer.opcode != Opcode::Send && !self.hung_up;
+        let possible = !self.hung_up;
         // SAFETY: as the caller promises.
         if possible && unsafe { self.remote.transfer(&self.channel, transfer) } {
             tally::count(&self.tally, transfer);

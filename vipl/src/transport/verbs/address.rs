@@ -54,12 +54,12 @@ fn window(address: &VerbsAddress) -> Window {
     }
 }
 
-/// Completes `local`, which has what the peer has no say in. Also gives each end's window.
+/// Completes `local`, which has what the peer has no say in. Also gives the peer's window.
 pub(super) fn agree(
     local: Path,
     own: &VerbsAddress,
     peer: &VerbsAddress,
-) -> Result<(Path, [Window; 2]), String> {
+) -> Result<(Path, Window), String> {
     if peer.is_ethernet != own.is_ethernet {
         return Err("one end has InfiniBand and the other RoCE".into());
     }
@@ -85,7 +85,7 @@ pub(super) fn agree(
         psn,
         ..local
     };
-    Ok((path, windows))
+    Ok((path, windows[1]))
 }
 
 /// Sequence numbers have 24 bits, as do the numbers of queue pairs.

@@ -1,14 +1,14 @@
-//! The library's own registered memory. Connections share nearly all of it, as the kernel counts
-//! every pinned page against a limit that is 8 MiB unless somebody has raised it.
+//! The library's own registered memory. The kernel counts every pinned page against a limit that is
+//! 8 MiB unless somebody has raised it. So connections share their send buffers, and get fewer
+//! receive buffers as that limit comes near.
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
 
-use super::sys::{Mr, Pd, Rights, Segment, Srq};
+use super::sys::{Mr, Pd, Rights, Segment};
 use crate::os::mapping::Mapping;
-use crate::os::span::Span;
 use crate::os::sync::Lock;
 
 /// The longest message of the pipe.
@@ -18,14 +18,15 @@ pub(super) const LARGE: usize = 8 << 10;
 /// ones that are on their way to it, and must not be able to hold up the others.
 pub(super) const SMALL: usize = 1 << 10;
 
-/// How many buffers are registered at a time.
+/// Behind a connection's own send buffer, this much holds the messages that have no data.
+const SMALL_TAIL: usize = 64;
+
+/// How many send buffers are registered at a time, and how many large ones a worker has at most.
 const PER_BLOCK: usize = 16;
+const MAX_LARGE: usize = 256;
 
-const MAX_RECEIVES: usize = 512;
-const MAX_SENDS: usize = 256;
-
-/// Marks the id of a request on a shared receive queue. The rest is its buffer's index.
-pub(super) const SHARED_RECEIVE: u64 = 1 << 63;
+/// Without a limit on locked memory, the buffers of thousands of connections still stay within this.
+const MOST_PINNED: usize = 1 << 30;
 
 /// How much a device's buffers pin, against the limit on locked memory.
 pub(super) struct Budget {
@@ -35,11 +36,11 @@ pub(super) struct Budget {
 
 impl Budget {
     pub(super) fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, used: 0.into() })
+        Arc::new(Self { limit: limit.min(MOST_PINNED), used: 0.into() })
     }
 
     /// Whether `len` more bytes stay within that fraction of the limit.
-    pub(super) fn has_room(&self, len: usize, fraction: usize) -> bool {
+    fn has_room(&self, len: usize, fraction: usize) -> bool {
         self.used.load(Relaxed) + len <= self.limit / fraction
     }
 
@@ -66,15 +67,15 @@ impl Block {
     ) -> io::Result<Self> {
         let mapping = Mapping::private(count * size)?;
         // SAFETY: the memory is ours, and outlives the registration.
-        let mr = unsafe { Mr::new(pd, mapping.span(), Rights::LOCAL_WRITE) }?;
-        budget.used.fetch_add(count * size, Relaxed);
+        let mr = unsafe { Mr::new(pd, mapping.span(), None, Rights::LOCAL_WRITE) }?;
+        budget.used.fetch_add(mapping.span().len, Relaxed);
         Ok(Self { mr, mapping, size, budget: budget.clone() })
     }
 
     #[inline]
     pub(super) fn buffer(&self, index: usize) -> Segment {
-        let span: Span = self.mapping.span().skip(index * self.size).take(self.size);
-        Segment::new(span, self.mr.local_key)
+        let address = self.mapping.span().address + index * self.size;
+        Segment::new(address, self.size, self.mr.local_key)
     }
 }
 
@@ -122,95 +123,20 @@ impl Drop for Lease {
     }
 }
 
-/// A shared receive queue, with its buffers.
-///
-/// A queue pair that ends in the middle of a message can take a buffer with it: Soft-RoCE never
-/// completes that receive, and qedr never says when it is safe to stop waiting for it. Such a
-/// buffer shows by being overtaken. It may also just be slow, so it is made up for and not reused.
-pub(super) struct SharedReceives {
-    pub(super) srq: Arc<Srq>,
-    blocks: [OnceLock<Block>; MAX_RECEIVES / PER_BLOCK],
-    /// For each buffer that is posted, its place in the order of posting. Otherwise 0.
-    places: Box<[AtomicU64]>,
-    posted: AtomicU64,
-    latest_completed: AtomicU64,
-}
-
-impl SharedReceives {
-    fn new(pd: &Arc<Pd>, depth: usize) -> io::Result<Self> {
-        Ok(Self {
-            srq: Srq::new(pd, depth)?,
-            blocks: Default::default(),
-            places: (0..depth).map(|_| AtomicU64::new(0)).collect(),
-            posted: 0.into(),
-            latest_completed: 0.into(),
-        })
-    }
-
-    fn len(&self) -> usize {
-        self.blocks.iter().map_while(OnceLock::get).count() * PER_BLOCK
-    }
-
-    fn is_full(&self) -> bool {
-        self.len() + PER_BLOCK > self.srq.depth
-    }
-
-    /// How many buffers have not been overtaken.
-    fn working(&self) -> usize {
-        let overtaken = 1..self.latest_completed.load(Relaxed);
-        let places = self.places[..self.len()].iter();
-        places.filter(|place| !overtaken.contains(&place.load(Relaxed))).count()
-    }
-
-    fn add(&self, block: Block) -> io::Result<()> {
-        let first = self.len();
-        self.blocks[first / PER_BLOCK].get_or_init(|| block);
-        (first..first + PER_BLOCK).try_for_each(|index| self.post(index))
-    }
-
-    #[inline]
-    pub(super) fn buffer(&self, index: usize) -> Segment {
-        let block = self.blocks[index / PER_BLOCK].get().expect("it has been posted");
-        block.buffer(index % PER_BLOCK)
-    }
-
-    #[inline]
-    pub(super) fn post(&self, index: usize) -> io::Result<()> {
-        self.places[index].store(self.posted.fetch_add(1, Relaxed) + 1, Relaxed);
-        // SAFETY: the buffer is ours, and is not read until its receive has ended.
-        unsafe { self.srq.post(SHARED_RECEIVE | index as u64, self.buffer(index)) }
-    }
-
-    #[inline]
-    pub(super) fn on_completed(&self, index: usize) {
-        self.latest_completed.store(self.places[index].load(Relaxed), Relaxed);
-        self.places[index].store(0, Relaxed);
-    }
-}
-
-/// What the connections of a worker share. It grows with their number, and never with their
-/// traffic, so that no message causes a registration.
-pub(super) struct SharedBuffers {
-    /// `None` on a device without shared receive queues.
-    pub(super) receives: Option<SharedReceives>,
+/// The send buffers of a worker's connections. They grow with the number of connections, and never
+/// with their traffic, so that no message causes a registration.
+pub(super) struct SendBuffers {
     pub(super) large: Arc<Pool>,
     small: Arc<Pool>,
     pub(super) pd: Arc<Pd>,
     pub(super) budget: Arc<Budget>,
-    /// Whoever grows the buffers holds this.
-    connections: Lock<usize>,
 }
 
-impl SharedBuffers {
+impl SendBuffers {
     pub(super) fn new(pd: &Arc<Pd>, budget: &Arc<Budget>) -> io::Result<Arc<Self>> {
-        let limits = pd.context.limits;
-        let depth = limits.srq_depth.min(limits.cq_entries / 2).min(MAX_RECEIVES);
-        let receives =
-            (depth >= 2 * PER_BLOCK).then(|| SharedReceives::new(pd, depth).ok()).flatten();
-        let (large, small, connections) = Default::default();
-        let buffers =
-            Self { receives, large, small, pd: pd.clone(), budget: budget.clone(), connections };
-        buffers.grow(0)?;
+        let (pd, budget) = (pd.clone(), budget.clone());
+        let buffers = Self { large: Arc::default(), small: Arc::default(), pd, budget };
+        buffers.large.add(buffers.block(LARGE)?);
         Ok(Arc::new(buffers))
     }
 
@@ -218,53 +144,27 @@ impl SharedBuffers {
         Block::new(&self.pd, &self.budget, PER_BLOCK, size)
     }
 
-    /// An error means that there are fewer than any connection needs.
-    fn grow(&self, connections: usize) -> io::Result<()> {
-        let spare =
-            || self.budget.can_spare(PER_BLOCK * LARGE).then(|| self.block(LARGE).ok()).flatten();
-        if let Some(receives) = &self.receives {
-            while receives.len() < 2 * PER_BLOCK {
-                receives.add(self.block(LARGE)?)?;
-            }
-            let block = match receives.working() {
-                _ if receives.is_full() => None,
-                ..PER_BLOCK => self.block(LARGE).ok(),
-                working => (working < 8 * connections).then(spare).flatten(),
-            };
-            block.map_or(Ok(()), |block| receives.add(block))?;
-        }
-        match self.large.len() {
-            0 => self.large.add(self.block(LARGE)?),
-            len if len < MAX_SENDS.min(4 * connections) => {
-                spare().into_iter().for_each(|block| self.large.add(block))
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// Counts a connection, and gives it its own send buffer.
+    /// Gives a new connection its own send buffer, and adds shared ones if it is one of many.
     pub(super) fn join(&self) -> io::Result<Lease> {
-        let mut connections = self.connections.lock();
-        self.grow(*connections + 1)?;
-        loop {
-            if let Some(lease) = self.small.take() {
-                *connections += 1;
-                return Ok(lease);
+        let lease = loop {
+            match self.small.take() {
+                Some(lease) => break lease,
+                None => self.small.add(self.block(SMALL + SMALL_TAIL)?),
             }
-            self.small.add(self.block(SMALL)?);
+        };
+        let connections = self.small.len() - self.small.free.lock().len();
+        if self.large.len() < MAX_LARGE.min(4 * connections)
+            && self.budget.can_spare(PER_BLOCK * LARGE)
+            && let Ok(block) = self.block(LARGE)
+        {
+            self.large.add(block);
         }
-    }
-
-    /// Its queue pair is gone, perhaps with a buffer.
-    pub(super) fn leave(&self) {
-        let mut connections = self.connections.lock();
-        *connections -= 1;
-        let _ = self.grow(0);
+        Ok(lease)
     }
 }
 
-/// What an end can receive.
+/// What an end can receive. Each credit has a buffer of the connection's own behind it, so a message
+/// never finds the receiver not ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Window {
     pub(super) credits: usize,
@@ -272,23 +172,34 @@ pub(super) struct Window {
 }
 
 impl Window {
-    /// The window of a connection that is not short of memory.
+    /// The window of a connection that is not short of memory. It covers 5 µs at 200 Gb/s.
     pub(super) const FULL: Self = Self { credits: 16, message_size: LARGE };
+    const MODEST: Self = Self { credits: 6, message_size: 2 * SMALL };
+    pub(super) const LEAST: Self = Self { credits: 2, message_size: SMALL };
 
     /// Two more than the credits, for messages that only return credits.
-    pub(super) fn buffers(self) -> usize {
+    pub(super) const fn buffers(self) -> usize {
         self.credits + 2
     }
 
-    /// For a connection with receive buffers of its own: the less memory is left, the fewer.
-    pub(super) fn affordable(budget: &Budget, queue_depth: usize) -> Self {
-        let choices = [(Self::FULL, 8), (Self { credits: 6, message_size: 2 * SMALL }, 4)];
-        let fits = |&(window, fraction): &(Self, usize)| {
-            budget.has_room(window.buffers() * window.message_size, fraction)
-        };
-        let least = Self { credits: 2, message_size: SMALL };
-        let window = choices.into_iter().find(fits).map_or(least, |(window, _)| window);
-        Self { credits: window.credits.min(queue_depth.saturating_sub(2).max(1)), ..window }
+    fn bytes(self) -> usize {
+        self.buffers() * self.message_size
+    }
+
+    /// The less of the budget is left, the smaller it is.
+    pub(super) fn affordable(budget: &Budget) -> Self {
+        if budget.can_spare(Self::FULL.bytes()) {
+            Self::FULL
+        } else if budget.has_room(Self::MODEST.bytes(), 3) {
+            Self::MODEST
+        } else {
+            Self::LEAST
+        }
+    }
+
+    /// As much of it as a receive queue of that depth holds.
+    pub(super) fn within(self, queue_depth: usize) -> Self {
+        Self { credits: self.credits.min(queue_depth.saturating_sub(2).max(1)), ..self }
     }
 }
 
@@ -297,20 +208,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_thousand_connections_with_their_own_buffers_fit_the_default_limit() {
+    fn a_thousand_connections_fit_the_default_limit() {
         let budget = Budget::new(8 << 20);
-        let mut windows = (0..1000).map(|_| {
-            let window = Window::affordable(&budget, 1024);
-            budget.used.fetch_add(window.buffers() * window.message_size + SMALL, Relaxed);
-            window
-        });
-        assert_eq!(windows.next(), Some(Window::FULL));
-        assert!(windows.all(|window| window.message_size >= SMALL));
+        for connection in 0..1000 {
+            let window = Window::affordable(&budget);
+            assert!(window == Window::FULL || connection >= 10);
+            budget.used.fetch_add(window.bytes() + SMALL + SMALL_TAIL, Relaxed);
+        }
         assert!(budget.has_room(4 * PER_BLOCK * LARGE, 1));
     }
 
     #[test]
     fn credits_fit_a_shallow_queue() {
-        assert_eq!(Window::affordable(&Budget::new(usize::MAX), 8).buffers(), 8);
+        assert_eq!(Window::FULL.within(8).buffers(), 8);
     }
 }

@@ -7,12 +7,14 @@
 
 use std::hash::Hash;
 use std::io;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
 use super::buffers::Budget;
-use super::sys::{Context, ForkSafety, Mr, Pd, Rights, explain};
+use super::sys::{Context, ForkSafety, Mr, Pd, Rights, Segment, explain};
 use crate::os::span::Span;
 use crate::os::sync::Lock;
 use crate::transport::direct::Protection;
@@ -25,6 +27,8 @@ use crate::via::region::{self, Backing, MemHandle};
 pub(super) struct Policy {
     pub(super) zero_copy: bool,
     pub(super) fork: ForkSafety,
+    /// Each registration gets addresses of its own: see `new_base`.
+    pub(super) uses_bases: bool,
 }
 
 impl Policy {
@@ -44,6 +48,29 @@ impl Policy {
 pub(super) struct Registration {
     pub(super) mr: Mr,
     pub(super) rights: Rights,
+    /// What is added to an address of the program's to make it the device's.
+    shift: usize,
+}
+
+impl Registration {
+    #[inline]
+    pub(super) fn device_address(&self, address: usize) -> u64 {
+        address.wrapping_add(self.shift) as u64
+    }
+
+    #[inline]
+    pub(super) fn segment(&self, span: Span) -> Segment {
+        Segment::new(span.address.wrapping_add(self.shift), span.len, self.mr.local_key)
+    }
+}
+
+/// An address for a registration that no earlier one has had. mlx5 gives the key of an ended
+/// registration to the next, and a peer that still holds it must find its addresses out of bounds.
+fn new_base(span: Span) -> usize {
+    /// The device can use a huge page only if the base has the same place in it.
+    const ALIGNMENT: usize = 1 << 30;
+    static NEXT: AtomicUsize = AtomicUsize::new(ALIGNMENT);
+    NEXT.fetch_add((span.len / ALIGNMENT + 2) * ALIGNMENT, Relaxed) + span.address % ALIGNMENT
 }
 
 /// Values that live as long as somebody uses them.
@@ -91,12 +118,17 @@ impl Domains {
     }
 }
 
-fn register(pd: &Arc<Pd>, span: Span, access: Access) -> io::Result<Registration> {
+fn register(pd: &Arc<Pd>, span: Span, access: Access, policy: Policy) -> io::Result<Registration> {
     let mut rights = Rights::LOCAL_WRITE;
     rights.set(Rights::REMOTE_WRITE, access.allows(Access::WRITE));
     rights.set(Rights::REMOTE_READ, access.allows(Access::READ));
-    // SAFETY: the registration is dropped before the last pin on the region is.
-    let pin = |rights| unsafe { Mr::new(pd, span, rights) }.map(|mr| Registration { mr, rights });
+    let base = if policy.uses_bases { Some(new_base(span)) } else { None };
+    let shift = base.map_or(0, |base| base.wrapping_sub(span.address));
+    let pin = |rights| {
+        // SAFETY: the registration is dropped before the last pin on the region is.
+        let mr = unsafe { Mr::new(pd, span, base, rights) }?;
+        io::Result::Ok(Registration { mr, rights, shift })
+    };
     match pin(rights) {
         // The memory may be constant.
         Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {
@@ -125,6 +157,7 @@ impl Cache {
         Self { held: FxHashMap::default(), domain: None, protection, domains }
     }
 
+    #[inline]
     pub(super) fn protection(&self) -> Option<Protection> {
         self.protection
     }
@@ -162,7 +195,7 @@ impl Cache {
         let found = match self.domains.policy.reason_to_stage(&backing) {
             Some(why) => Err(io::Error::other(why)),
             None => self.domain().and_then(|domain| {
-                let make = || register(&domain.pd, span, access);
+                let make = || register(&domain.pd, span, access, self.domains.policy);
                 domain.registrations.get_or_make((handle, access.bits()), make)
             }),
         };
@@ -189,7 +222,7 @@ mod tests {
     use super::*;
 
     fn is_pinned(backing: Backing, zero_copy: bool, fork: ForkSafety) -> bool {
-        Policy { zero_copy, fork }.reason_to_stage(&backing).is_none()
+        Policy { zero_copy, fork, uses_bases: true }.reason_to_stage(&backing).is_none()
     }
 
     #[test]

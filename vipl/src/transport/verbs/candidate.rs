@@ -43,9 +43,9 @@ impl Candidate {
     }
 
     fn connect(&mut self, peer: &VerbsAddress) -> Result<Path, String> {
-        let (path, windows) = agree(self.local, &self.own, peer)?;
+        let (path, theirs) = agree(self.local, &self.own, peer)?;
         self.rail
-            .connect(path, peer.queue_pair.get(), windows)
+            .connect(path, peer.queue_pair.get(), theirs)
             .map_err(|error| explain("the queue pair cannot reach its peer", &error))?;
         Ok(path)
     }

@@ -1,4 +1,4 @@
-//! A candidate whose QP is connected on its device's connector thread. On RoCE that call waits up to
+//! A candidate whose QP is connected on its device's QP thread. On RoCE that call waits up to
 //! a second for the neighbour's address, which the progress thread must not do.
 
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::os::sync::Lock;
 
 enum Custody {
     Here(Box<Candidate>),
-    WithConnector,
+    WithThread,
     /// The candidate is kept until the failure is read, as its token is reported only while it lives.
     Failed(String, Option<Box<Candidate>>),
 }
@@ -21,13 +21,13 @@ enum Custody {
 pub(super) struct ConnectingCandidate(Arc<Lock<Custody>>);
 
 impl ConnectingCandidate {
-    /// If it is dropped, the connector also destroys its QP, which can take seconds on a cut path.
+    /// If it is dropped, the QP thread also destroys its QP, which can take seconds on a cut path.
     pub(super) fn new(mut candidate: Candidate, devices: &mut Devices) -> Self {
         devices.defer_destroy(&mut candidate);
         Self(Arc::new(Lock::new(Custody::Here(Box::new(candidate)))))
     }
 
-    /// Has the connector run `connect`, and then report the candidate's token.
+    /// Has the QP thread run `connect`, and then report the candidate's token.
     pub(super) fn connect(
         &self,
         devices: &mut Devices,
@@ -46,7 +46,7 @@ impl ConnectingCandidate {
             *custody.lock() = outcome;
             inbox.alert();
         };
-        if let Err(error) = devices.device(&device).and_then(|open| open.connector.run(job)) {
+        if let Err(error) = devices.device(&device).and_then(|open| open.qp_thread.run(job)) {
             *self.0.lock() = Custody::Failed(explain("its QP cannot be connected", &error), None);
         }
     }
@@ -55,7 +55,7 @@ impl ConnectingCandidate {
     pub(super) fn address(&self) -> Option<VerbsAddress> {
         match &*self.0.lock() {
             Custody::Here(candidate) => Some(candidate.address()),
-            Custody::WithConnector | Custody::Failed(..) => None,
+            Custody::WithThread | Custody::Failed(..) => None,
         }
     }
 
@@ -63,10 +63,10 @@ impl ConnectingCandidate {
         match &mut *self.0.lock() {
             Custody::Here(candidate) => candidate.probe(now),
             // The job has the only weak reference, and is dropped with its device.
-            Custody::WithConnector if Arc::weak_count(&self.0) == 0 => {
+            Custody::WithThread if Arc::weak_count(&self.0) == 0 => {
                 Probed::Fails("its device has gone".into())
             }
-            Custody::WithConnector => Probed::Pending(None),
+            Custody::WithThread => Probed::Pending(None),
             Custody::Failed(why, candidate) => {
                 *candidate = None;
                 Probed::Fails(why.clone())
@@ -81,7 +81,7 @@ impl ConnectingCandidate {
 
     fn take(&self) -> Option<Box<Candidate>> {
         let mut custody = self.0.lock();
-        match std::mem::replace(&mut *custody, Custody::WithConnector) {
+        match std::mem::replace(&mut *custody, Custody::WithThread) {
             Custody::Here(candidate) => Some(candidate),
             other => {
                 *custody = other;

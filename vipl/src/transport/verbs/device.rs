@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::buffers::{Budget, LARGE, SharedBuffers};
+use super::buffers::{Budget, LARGE, SendBuffers};
 use super::cache::{Domains, Policy};
-use super::connector::Connector;
+use super::ports::{self, System};
+use super::qp_thread::QpThread;
 use super::sys::{CompletionChannel, Context, DeviceEvent, Pd, fork_safety};
 use super::worker::{Member, Wakeup, Worker};
 use crate::os::deletion::DeletionWatch;
@@ -52,7 +53,7 @@ pub(super) struct OpenDevice {
     events: Watched<Arc<Context>>,
     /// Some drivers send no event when their device is deleted, and make that wait until we let go.
     deletion: Option<Watched<DeletionWatch>>,
-    pub(super) connector: Connector,
+    pub(super) qp_thread: QpThread,
 }
 
 impl OpenDevice {
@@ -62,8 +63,9 @@ impl OpenDevice {
         tokens: Tokens,
         zero_copy: bool,
     ) -> io::Result<Self> {
-        let context = Arc::new(Context::open(name)?);
-        let policy = Policy { zero_copy, fork: fork_safety() };
+        let context = Arc::new(Context::open(name, ports::is_software(&System, name))?);
+        let policy =
+            Policy { zero_copy, fork: fork_safety(), uses_bases: !ports::is_rdmavt(&System, name) };
         let domains = Domains::new(&context, &Budget::new(limits::locked_memory()), policy);
         let flag = Arc::new(EventFd::new()?);
         let deletion = DeletionWatch::of(context.file())
@@ -79,7 +81,7 @@ impl OpenDevice {
             flag: Watched::new(flag, poller, tokens.wakeups)?,
             events: Watched::new(context.clone(), poller, tokens.events)?,
             deletion: deletion.ok(),
-            connector: Connector::default(),
+            qp_thread: QpThread::default(),
             device: Arc::new(Device { context, domains, has_failed: false.into() }),
         })
     }
@@ -101,9 +103,9 @@ impl OpenDevice {
         Ok(worker.join(token))
     }
 
-    fn add_worker(&mut self, buffers: Option<Arc<SharedBuffers>>) -> io::Result<Arc<Worker>> {
-        let buffers = buffers
-            .map_or_else(|| SharedBuffers::new(&self.pd, &self.device.domains.budget), Ok)?;
+    fn add_worker(&mut self, buffers: Option<Arc<SendBuffers>>) -> io::Result<Arc<Worker>> {
+        let buffers =
+            buffers.map_or_else(|| SendBuffers::new(&self.pd, &self.device.domains.budget), Ok)?;
         let worker = Worker::new(&self.channel, self.workers.len(), buffers, &self.wakeup)?;
         self.workers.push(worker.clone());
         Ok(worker)
@@ -118,12 +120,16 @@ impl OpenDevice {
     ) -> DeviceEvent {
         let event = if token == tokens.completions {
             let reported = self.channel.take_event();
-            reported.iter().flatten().for_each(|&number| self.workers[number].on_event(due));
+            if let Ok(Some(number)) = reported {
+                self.workers[number].on_event(due);
+            }
             if reported.is_ok() { DeviceEvent::None } else { DeviceEvent::Failed }
         } else if token == tokens.wakeups {
             self.flag.lower();
             let has_alerts = self.wakeup.has_alerts.swap(false, Acquire);
-            self.workers.iter().for_each(|worker| worker.on_wakeup(has_alerts, due));
+            for worker in &self.workers {
+                worker.on_wakeup(has_alerts, due);
+            }
             DeviceEvent::None
         } else if self
             .deletion
@@ -138,7 +144,9 @@ impl OpenDevice {
             self.device.has_failed.store(true, Relaxed);
         }
         if event != DeviceEvent::None {
-            self.workers.iter().for_each(|worker| worker.alert_all(due));
+            for worker in &self.workers {
+                worker.alert_all(due);
+            }
         }
         event
     }

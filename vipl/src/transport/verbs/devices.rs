@@ -9,9 +9,9 @@ use rustc_hash::FxHashMap;
 
 use super::address::VerbsAddress;
 use super::candidate::Candidate;
-use super::connector::Connector;
 use super::device::{OpenDevice, Tokens};
 use super::ports::{self, LinkLayer, PortName, Source, System};
+use super::qp_thread::QpThread;
 use super::rail::Rail;
 use super::selection::Selection;
 use super::survey;
@@ -26,9 +26,9 @@ pub(super) struct Devices {
     settings: VerbsSettings,
     pub(super) selection: Selection,
     open: FxHashMap<String, OpenDevice>,
-    /// The connector of the device that failed last. Joining its thread at once would hold up the
+    /// The QP thread of the device that failed last. Joining its thread at once would hold up the
     /// failover.
-    closed: Connector,
+    closed: QpThread,
 }
 
 impl Devices {
@@ -44,7 +44,7 @@ impl Devices {
             settings,
             selection,
             open: FxHashMap::default(),
-            closed: Connector::default(),
+            closed: QpThread::default(),
         }
     }
 
@@ -132,10 +132,10 @@ impl Devices {
         })
     }
 
-    /// Has the connector destroy the candidate's QPs, so that dropping it never waits for the device.
+    /// Has the QP thread destroy the candidate's QPs, so that dropping it never waits for the device.
     pub(super) fn defer_destroy(&mut self, candidate: &mut Candidate) {
         let open = self.open.get_mut(&candidate.source.port.name.0);
-        candidate.rail.deferred_destroy = open.and_then(|it| it.connector.deferred_destroy());
+        candidate.rail.deferred_destroy = open.and_then(|it| it.qp_thread.deferred_destroy());
     }
 
     pub(super) fn device(&mut self, name: &str) -> io::Result<&mut OpenDevice> {
@@ -160,7 +160,7 @@ impl Devices {
                     selection.forget_ports();
                 }
                 if event == DeviceEvent::Failed {
-                    *closed = std::mem::take(&mut device.connector);
+                    *closed = std::mem::take(&mut device.qp_thread);
                     closed.close();
                 }
                 event != DeviceEvent::Failed

@@ -3,20 +3,22 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::address::PairName;
 use super::buffers::{SMALL, Window};
+use super::initiator::{Permission, PostedReceive};
+use super::messages;
 use super::rail::Rail;
 use super::worker::IfBusy;
 use crate::os::park::Deadline;
 use crate::os::poller::{QUIET, Watched};
 use crate::os::socket::{Socket, would_block};
 use crate::os::span::{Cursor, Span};
-use crate::os::sync::back_off;
 use crate::transport::NetworkPipe;
 use crate::transport::direct::{
-    Direct, DirectAccess, Grant, KeyExchange, Protection, RemoteKey, Transfer,
+    Arrival, Backlog, Direct, DirectAccess, Grant, KeyExchange, LARGE_TRANSFER, Opcode, Outcome,
+    Protection, Question, ReceiveKey, RemoteKey, Transfer,
 };
 use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RecordFlags};
 use crate::via::region::MemHandle;
@@ -26,9 +28,6 @@ const PREFIX: usize = 4;
 /// How many messages one call copies, so that it returns to other work.
 const MESSAGES_PER_CALL: usize = 2 * Window::FULL.credits;
 
-/// The longest that a revocation waits for the device, which gives up by itself before then.
-const LANDING: Duration = Duration::from_secs(5);
-
 pub(super) struct VerbsPipe {
     rail: Rail,
     socket: Watched<Arc<Socket>>,
@@ -37,19 +36,27 @@ pub(super) struct VerbsPipe {
     peeked: usize,
     /// Set once all the input from before a failure has been read.
     failure: Option<Failure>,
+    /// A caller of `quiesce` is waiting for direct transfers to end.
+    is_quiescing: bool,
 }
 
 impl VerbsPipe {
     pub(super) fn new(rail: Rail, socket: Watched<Arc<Socket>>) -> Self {
-        Self { rail, socket, reserved: Span::EMPTY, peeked: 0, failure: None }
+        Self { rail, socket, reserved: Span::EMPTY, peeked: 0, failure: None, is_quiescing: false }
     }
 
-    #[inline]
+    #[inline(always)]
     fn room(&mut self, least: usize, wanted: usize) -> Option<Span> {
-        self.rail.messages.room(least, wanted).or_else(|| {
-            self.rail.collect(IfBusy::Skip);
-            self.rail.messages.room(least, wanted)
-        })
+        match self.rail.messages.room(least, wanted) {
+            None => self.room_after_poll(least, wanted),
+            room => room,
+        }
+    }
+
+    #[inline(never)]
+    fn room_after_poll(&mut self, least: usize, wanted: usize) -> Option<Span> {
+        self.rail.collect(IfBusy::Skip);
+        self.rail.messages.room(least, wanted)
     }
 
     /// What is left of the oldest message.
@@ -80,7 +87,7 @@ impl VerbsPipe {
 impl Pipe for VerbsPipe {
     /// Any record fits the one buffer that the connection is sure to get.
     fn record_limit(&self) -> usize {
-        SMALL - PREFIX
+        SMALL - messages::HEADER - PREFIX
     }
 
     fn is_cheap_to_poll(&self) -> bool {
@@ -108,6 +115,7 @@ impl Pipe for VerbsPipe {
     }
 
     fn flush(&mut self) {
+        self.rail.initiator.flush();
         self.rail.messages.flush();
     }
 
@@ -130,9 +138,10 @@ impl Pipe for VerbsPipe {
 
     unsafe fn read_bulk(&mut self, into: &mut Cursor) {
         for _ in 0..MESSAGES_PER_CALL {
-            let Some(rest) = (into.remaining() != 0).then(|| self.input()).flatten() else {
+            if into.remaining() == 0 {
                 return;
-            };
+            }
+            let Some(rest) = self.input() else { return };
             // SAFETY: the device is done with the buffer, and the caller vouches for `into`.
             self.rail.messages.advance(unsafe { into.scatter(rest) });
         }
@@ -177,7 +186,7 @@ impl Pipe for VerbsPipe {
 
 impl Batched for VerbsPipe {
     fn has_read_ahead(&mut self) -> bool {
-        self.rail.messages.input().is_some()
+        self.rail.messages.input().is_some() || self.rail.target.has_arrivals()
     }
 
     fn keeps_time(&self) -> bool {
@@ -198,27 +207,86 @@ impl Batched for VerbsPipe {
     }
 }
 
+/// Chooses the way of each direct transfer.
+impl VerbsPipe {
+    fn ask(&mut self, transfer: &Transfer<'_>) -> Direct {
+        match transfer.question {
+            Question::Allowed => {
+                self.rail.question(transfer).map_or(Direct::No, |name| Direct::Ask(name.0))
+            }
+            Question::NotNow => Direct::Busy,
+            Question::Answered => Direct::No,
+        }
+    }
+
+    /// # Safety
+    /// As for `DirectAccess::start`.
+    #[inline]
+    unsafe fn start_rdma(&mut self, transfer: &Transfer<'_>) -> Direct {
+        let (destination, is_in_order) = match self.rail.initiator.permission(transfer) {
+            Permission::Unasked => return self.ask(transfer),
+            Permission::Denied => return Direct::No,
+            Permission::Granted { destination, is_in_order } => (destination, is_in_order),
+        };
+        // A last word must land after all else. Without the device's promise, only a frame does that.
+        let is_read = transfer.opcode == Opcode::Read;
+        let body = transfer.remote.split_last_word().0;
+        let needs_frame = !is_read && (transfer.announced || !is_in_order);
+        match transfer.backlog {
+            // SAFETY: as the caller promises.
+            Backlog::None if !needs_frame => unsafe {
+                self.rail.start_rdma(transfer, destination, true)
+            },
+            _ if transfer.remote.len < LARGE_TRANSFER => Direct::NotYet,
+            // One round trip now frees a stream of such transfers from the target's processor.
+            Backlog::Writes if !needs_frame => self.ask(transfer),
+            Backlog::Blocking => self.ask(transfer),
+            _ if is_read => self.ask(transfer),
+            _ => {
+                let transfer = Transfer { remote: body, ..*transfer };
+                // SAFETY: as the caller promises.
+                match unsafe { self.rail.start_rdma(&transfer, destination, false) } {
+                    Direct::Started => Direct::BodyStarted,
+                    other => other,
+                }
+            }
+        }
+    }
+}
+
 impl DirectAccess for VerbsPipe {
     unsafe fn start(&mut self, transfer: &Transfer<'_>) -> Direct {
-        // SAFETY: as the caller promises.
-        unsafe { self.rail.start(transfer) }
+        if !self.rail.can_make(transfer) {
+            return Direct::No;
+        }
+        if let Opcode::Send { message, .. } = transfer.opcode {
+            self.rail.initiator.skip_receives_before(message);
+        }
+        if self.is_quiescing || self.rail.initiator.is_busy() {
+            self.rail.initiator.flush();
+            return Direct::Busy;
+        }
+        let Opcode::Send { message, is_offered, announces } = transfer.opcode else {
+            // SAFETY: as the caller promises.
+            return unsafe { self.start_rdma(transfer) };
+        };
+        let initiator = &self.rail.initiator;
+        match initiator.receive_for(message) {
+            _ if !initiator.is_connected() || !is_offered => self.ask(transfer),
+            Some(receive) if receive.len >= transfer.remote.len => match transfer.backlog {
+                Backlog::Blocking => self.ask(transfer),
+                // SAFETY: as the caller promises.
+                _ => unsafe { self.rail.start_send(transfer, announces) },
+            },
+            _ => Direct::No,
+        }
     }
 
     fn relies_on(&self, region: MemHandle) -> bool {
         self.rail.relies_on(region)
     }
 
-    /// A transfer that is cut off might be repeated though it has landed, so it is waited for.
     fn revoke(&mut self, region: Option<MemHandle>) {
-        let (began, mut tries) = (Instant::now(), 0);
-        while self.rail.initiator.is_touching(region)
-            && self.rail.messages.failure.is_none()
-            && !self.socket.has_hung_up()
-            && began.elapsed() < LANDING
-        {
-            self.rail.collect(IfBusy::Wait);
-            back_off(&mut tries);
-        }
         self.rail.revoke(region);
     }
 }
@@ -228,23 +296,52 @@ impl KeyExchange for VerbsPipe {
         self.rail.set_protection(protection);
     }
 
-    fn outcome(&mut self) -> Option<bool> {
-        self.rail.initiator.outcome().or_else(|| {
-            self.rail.collect(IfBusy::Skip);
-            self.rail.initiator.outcome()
-        })
+    /// The device ends every request within its few seconds of retries.
+    fn quiesce(&mut self, region: Option<MemHandle>) -> bool {
+        if self.rail.initiator.is_touching(region) {
+            self.rail.initiator.flush();
+            self.rail.collect(IfBusy::Wait);
+        }
+        self.is_quiescing =
+            self.rail.initiator.is_touching(region) && self.rail.messages.failure.is_none();
+        !self.is_quiescing
+    }
+
+    fn keeps_order(&self) -> bool {
+        true
+    }
+
+    fn outcome(&mut self) -> Option<Outcome> {
+        if let Some(outcome) = self.rail.initiator.outcome() {
+            return Some(outcome);
+        }
+        self.rail.collect(IfBusy::Skip);
+        self.rail.initiator.outcome()
     }
 
     fn answer(&mut self, question: u32, grant: Option<Grant>) -> RemoteKey {
-        grant.and_then(|grant| self.rail.answer(PairName(question), grant)).unwrap_or_default()
+        self.rail.answer(PairName(question), grant)
     }
 
     fn learn(&mut self, key: RemoteKey) {
         self.rail.learn(key);
     }
 
-    fn revoke_receive(&mut self) {
-        self.rail.revoke_receive(None);
+    fn post_receive(&mut self, message: u64, region: MemHandle, buffer: Span) -> ReceiveKey {
+        self.rail.post_receive(message, region, buffer)
+    }
+
+    fn learn_receive(&mut self, message: u64, key: ReceiveKey, next_message: u64) {
+        if key.len != 0 {
+            let receive = PostedReceive { message, offset: 0, len: key.len.get() as usize };
+            self.rail.initiator.learn_receive(PairName(key.question.get()), receive);
+        }
+        self.rail.initiator.skip_receives_before(next_message);
+        self.rail.initiator.flush();
+    }
+
+    fn arrival(&mut self, message: u64) -> Option<Arrival> {
+        self.rail.target.arrival(message)
     }
 }
 

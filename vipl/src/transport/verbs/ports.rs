@@ -118,6 +118,19 @@ fn path((device, number): &PortName, file: &str) -> String {
     format!("{DEVICES}/{device}/ports/{number}/{file}")
 }
 
+/// Whether the kernel's rdmavt drives the device. That knows local memory by its own address, whatever
+/// base it was registered with, and it changes a key before it uses that again.
+pub(super) fn is_rdmavt(files: &impl Files, device: &str) -> bool {
+    let about = files.entry(&format!("{DEVICES}/{device}/device/uevent")).unwrap_or_default();
+    about.lines().any(|line| matches!(line, "DRIVER=hfi1" | "DRIVER=ib_qib"))
+}
+
+/// Whether the kernel does the device's work, so that posting a request is a system call.
+pub(super) fn is_software(files: &impl Files, device: &str) -> bool {
+    // Only Soft-RoCE has this file.
+    files.exists(&format!("{DEVICES}/{device}/parent")) || is_rdmavt(files, device)
+}
+
 pub(super) fn no_reliable_connections(device: &str) -> String {
     format!("{device} has no reliable connections, which VIs need")
 }
@@ -222,10 +235,9 @@ pub(super) fn rank(
             source.port.link == LinkLayer::InfiniBand
                 && address.ends_with(&format!("{:016x}", source.gid.to_bits() as u64))
         };
-        sources
-            .iter_mut()
-            .filter(is_behind)
-            .for_each(|source| source.ipoib_partition = Some(partition));
+        for source in sources.iter_mut().filter(is_behind) {
+            source.ipoib_partition = Some(partition);
+        }
     }
     let has_address = |source: &Source| source.gid.to_canonical() == local;
     sources.sort_by(|a, b| {
@@ -282,11 +294,12 @@ pub(super) fn find_pkey(
         let text = files.entry(&path(port, &format!("pkeys/{index}")))?;
         let key = parse_pkey(&text);
         let fits = key & !FULL_MEMBER != 0 && (wanted == 0 || wanted == key & !FULL_MEMBER);
-        match fits {
-            _ if text.is_empty() => break,
-            true if key & FULL_MEMBER != 0 => return Ok(Some((index, key))),
-            true => limited = limited.or(Some((index, key))),
-            false => {}
+        if text.is_empty() {
+            break;
+        } else if fits && key & FULL_MEMBER != 0 {
+            return Ok(Some((index, key)));
+        } else if fits {
+            limited = limited.or(Some((index, key)));
         }
     }
     Ok(limited)

@@ -132,9 +132,10 @@ impl Selection {
         let read = self.read_rails(&interfaces::list().unwrap_or_default());
         self.most_rails = self.most_rails.max(read.len());
         let sources: Arc<[_]> = read.into_iter().flatten().collect();
-        let life = match sources.len() == self.most_rails {
-            true => LISTED_FOR,
-            false => (50 * now.elapsed()).clamp(RAIL_DOWN_FOR, 4 * RAIL_DOWN_FOR),
+        let life = if sources.len() == self.most_rails {
+            LISTED_FOR
+        } else {
+            (50 * now.elapsed()).clamp(RAIL_DOWN_FOR, 4 * RAIL_DOWN_FOR)
         };
         self.rail_sources.insert((sources, now + life)).0.clone()
     }
@@ -145,7 +146,9 @@ impl Selection {
         let interface = all.iter().find(|entry| entry.ip == local).map(|entry| entry.name.as_str());
         let mut sources = ports::rank(&System, &ports, (local, interface), self.gid_index)
             .map_err(|error| explain("the addresses of the RDMA ports cannot be read", &error))?;
-        sources.iter_mut().for_each(|source| set_prefix(source, &all));
+        for source in &mut sources {
+            set_prefix(source, &all);
+        }
         // The socket may go over a network that is no rail.
         let rails: Vec<_> = self.read_rails(&all).into_iter().flatten().collect();
         if self.named.is_none() && !rails.is_empty() {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::buffers::{Block, LARGE};
 use super::cache::{Cache, Registration};
-use super::sys::{Capacity, Request, Rights, Segment, Verb};
+use super::sys::{Capacity, Chain, MAX_SEGMENTS, Request, Rights, Segment, Verb};
 use super::worker::{Member, RoutedQueuePair};
 use crate::os::span::Span;
 use crate::transport::direct::{Direct, Opcode, Transfer};
@@ -17,32 +17,21 @@ use crate::via::region::MemHandle;
 
 const DEPTH: usize = 32;
 
-/// A large send with more buffers goes through the pipe.
-const MAX_SEGMENTS: usize = 4;
+/// The most requests that the QP has outstanding.
+pub(super) const CAPACITY: Capacity =
+    Capacity { sends: DEPTH, receives: 1, segments: MAX_SEGMENTS };
 
-/// Up to this size, a copy is quicker than finding out whether a registration still holds.
+/// Up to this size, a copy into a slot is quicker than finding a registration.
 const SHORT: usize = 256;
-
-/// How many requests are posted with one call.
-const CHAIN: usize = 8;
-
-/// How the device gets at local bytes.
-#[derive(Clone)]
-enum Local {
-    Registered(Arc<Registration>),
-    Staged,
-    /// The last word of a write. It is a request of its own, which the device keeps in order.
-    LastWord([u8; 8]),
-}
 
 /// Contiguous bytes of a transfer.
 #[derive(Clone)]
 struct Piece {
-    local: Local,
     span: Span,
     region: MemHandle,
-    opcode: Opcode,
-    remote: (usize, u32),
+    /// `None` if it goes through a slot.
+    registration: Option<Arc<Registration>>,
+    verb: Verb,
     ends_transfer: bool,
 }
 
@@ -54,41 +43,68 @@ enum Growth {
     Done,
 }
 
+/// Where an RDMA transfer goes, as the peer's device knows it.
+#[derive(Clone, Copy)]
+pub(super) struct Destination {
+    pub(super) address: u64,
+    pub(super) key: u32,
+}
+
 pub(super) struct SendQueue {
     /// First, so that the device is done before the memory goes.
     pub(super) queue_pair: RoutedQueuePair,
     slots: Block,
     growth: Growth,
-    /// What has been posted, oldest first, each with its request's id.
-    posted: VecDeque<(u64, Piece)>,
+    /// The requests that the next flush posts.
+    chain: Chain,
+    /// What is in the chain or has been posted, oldest first, each with its request's id.
+    issued: VecDeque<(u64, Piece)>,
     /// The rest of the newest transfer.
     waiting: VecDeque<Piece>,
+    /// The last word of the newest write, if it had to be gathered from several buffers.
+    last_word: Box<[u8; 8]>,
+    /// The ids of the next request, and of the oldest that has not completed.
     next_id: u64,
+    oldest_id: u64,
     reads: usize,
+    longest_message: usize,
 }
 
 impl SendQueue {
-    pub(super) fn new(cache: &mut Cache, member: &Member) -> io::Result<Self> {
-        let (pd, wanted) =
-            (cache.pd()?, Capacity { sends: DEPTH, receives: 1, segments: MAX_SEGMENTS });
+    pub(super) fn new(
+        cache: &mut Cache,
+        member: &Member,
+        longest_message: usize,
+    ) -> io::Result<Self> {
+        let pd = cache.pd()?;
         Ok(Self {
             slots: Block::new(&pd, &cache.domains.budget, DEPTH, SHORT)?,
-            queue_pair: member.queue_pair(&pd, None, wanted)?,
+            queue_pair: member.queue_pair(&pd, CAPACITY)?,
             growth: Growth::Untried,
-            posted: VecDeque::new(),
+            chain: Chain::new(),
+            issued: VecDeque::new(),
             waiting: VecDeque::new(),
+            last_word: Box::default(),
             next_id: 0,
+            oldest_id: 0,
             reads: 0,
+            longest_message,
         })
     }
 
+    #[inline]
+    fn has_free_place(&self) -> bool {
+        self.next_id - self.oldest_id < self.queue_pair.granted.sends as u64
+    }
+
     /// Whether another transfer must wait for a completion.
+    #[inline]
     pub(super) fn is_full(&self) -> bool {
-        !self.waiting.is_empty() || self.posted.len() >= self.queue_pair.granted.sends
+        !self.waiting.is_empty() || !self.has_free_place()
     }
 
     pub(super) fn is_touching(&self, region: Option<MemHandle>) -> bool {
-        let mut pieces = self.posted.iter().map(|(_, piece)| piece).chain(&self.waiting);
+        let mut pieces = self.issued.iter().map(|(_, piece)| piece).chain(&self.waiting);
         pieces.any(|piece| region.is_none_or(|region| region == piece.region))
     }
 
@@ -98,205 +114,255 @@ impl SendQueue {
         }
     }
 
-    /// An error means that the transfer has been started, and the queue pair is beyond use.
+    fn slot(&self, id: u64) -> Segment {
+        self.slots.buffer(id as usize % DEPTH)
+    }
+
+    /// Posts the requests that have been issued. An error, here and in the other methods, means
+    /// that the QP is beyond use.
+    #[inline]
+    pub(super) fn flush(&mut self) -> io::Result<()> {
+        // SAFETY: `issued` keeps the memory registered, and says that it is being touched.
+        unsafe { self.chain.post(&self.queue_pair) }
+    }
+
+    #[inline(always)]
+    fn add_request(
+        &mut self,
+        verb: Verb,
+        local: &[Segment],
+        may_be_inline: bool,
+    ) -> io::Result<()> {
+        if self.chain.is_full() {
+            self.flush()?;
+        }
+        let is_read = matches!(verb, Verb::Read { .. });
+        // The device may repeat a read, which must not then see a later write or fail after it.
+        let is_fenced = !is_read && self.reads != 0;
+        let request = Request { id: self.next_id, verb, local, may_be_inline, is_fenced };
+        self.chain.push(&self.queue_pair, &request);
+        self.next_id += 1;
+        self.reads += usize::from(is_read);
+        Ok(())
+    }
+
+    /// The requests before `end` have succeeded. Says how many transfers have ended with them.
+    pub(super) fn retire(&mut self, end: u64) -> usize {
+        let mut transfers = 0;
+        self.oldest_id = self.oldest_id.max(end);
+        while let Some((id, piece)) = self.issued.front()
+            && *id < end
+        {
+            if let Verb::Read { .. } = piece.verb {
+                self.reads -= 1;
+                if piece.registration.is_none() {
+                    // SAFETY: the device is done with the slot, and the region has not been revoked.
+                    unsafe { piece.span.copy_from(self.slot(*id).span()) };
+                }
+            }
+            transfers += usize::from(piece.ends_transfer);
+            self.issued.pop_front();
+        }
+        transfers
+    }
+
+    /// Fills the places that have become free, and posts them.
+    pub(super) fn refill(&mut self) -> io::Result<()> {
+        while self.has_free_place()
+            && let Some(mut piece) = self.waiting.pop_front()
+        {
+            let most = match piece.registration {
+                Some(_) => self.longest_message,
+                None => self.slots.size,
+            };
+            if piece.span.len > most {
+                let (span, verb) = (piece.span.skip(most), piece.verb.skip(most));
+                self.waiting.push_front(Piece { span, verb, ..piece.clone() });
+                (piece.span, piece.ends_transfer) = (piece.span.take(most), false);
+            }
+            self.issue(piece)?;
+        }
+        self.flush()
+    }
+
+    /// Makes one request of a piece that fits one.
+    #[inline(always)]
+    fn issue(&mut self, piece: Piece) -> io::Result<()> {
+        let (id, verb) = (self.next_id, piece.verb);
+        let (segment, may_be_inline) = match &piece.registration {
+            Some(registration) => (registration.segment(piece.span), false),
+            None => (self.slot(id).take(piece.span.len), matches!(verb, Verb::Write { .. })),
+        };
+        if may_be_inline {
+            // SAFETY: the slot is free, and the source is valid until its region is revoked.
+            unsafe { segment.span().copy_from(piece.span) };
+        }
+        self.issued.push_back((id, piece));
+        self.add_request(verb, &[segment], may_be_inline)
+    }
+}
+
+/// RDMA.
+impl SendQueue {
+    /// Starts a read, or a write. If that `is_whole`, its last word is a request of its own, since a
+    /// packet could end in the middle of it. Otherwise the last word is left out.
     ///
     /// # Safety
     /// As for `DirectAccess::start`.
-    pub(super) unsafe fn start(
+    #[inline(always)]
+    pub(super) unsafe fn start_rdma(
         &mut self,
         transfer: &Transfer<'_>,
-        key: u32,
+        Destination { address, key }: Destination,
+        is_whole: bool,
         cache: &mut Cache,
-        longest: usize,
     ) -> io::Result<Direct> {
-        // SAFETY: as the caller promises.
-        unsafe { self.cut(transfer, key, cache, longest) };
-        let fits_slot = if transfer.opcode == Opcode::Send { 0 } else { SHORT };
-        let is_staged =
-            |piece: &Piece| matches!(piece.local, Local::Staged) && piece.span.len > fits_slot;
-        let step = match self.waiting.iter().any(is_staged) {
-            true if transfer.opcode == Opcode::Send => Direct::No,
-            true => self.grow_slots(cache),
-            false => Direct::Started,
+        let (verb, (body, last)) = match transfer.opcode {
+            Opcode::Read => (Verb::Read { address, key }, (transfer.remote, Span::EMPTY)),
+            _ if is_whole => (Verb::Write { address, key }, transfer.remote.split_last_word()),
+            _ => (Verb::Write { address, key }, (transfer.remote, Span::EMPTY)),
         };
-        match (&step, transfer.opcode) {
-            (Direct::Started, Opcode::Send) => self.post_send()?,
-            (Direct::Started, _) => self.post_rdma()?,
-            _ => self.waiting.clear(),
+        let has_two_parts = body.len != 0 && last.len != 0;
+        if let (&[span], &[region]) = (transfer.local, transfer.local_regions)
+            && span.len == transfer.remote.len
+            && span.len <= SHORT
+            && (!has_two_parts || self.next_id + 1 - self.oldest_id < self.places())
+        {
+            let piece = Piece { span, region, registration: None, verb, ends_transfer: true };
+            if has_two_parts {
+                self.issue(Piece {
+                    span: span.take(body.len),
+                    ends_transfer: false,
+                    ..piece.clone()
+                })?;
+                self.issue(Piece {
+                    span: span.skip(body.len),
+                    verb: verb.skip(body.len),
+                    ..piece
+                })?;
+            } else {
+                self.issue(piece)?;
+            }
+            return Ok(Direct::Started);
         }
-        Ok(step)
+        // SAFETY: as the caller promises.
+        unsafe { self.start_long(transfer, verb, body.len, cache) }
     }
 
-    /// Lists the pieces of a transfer, none of them longer than `longest`.
+    /// # Safety
+    /// As for `DirectAccess::start`.
+    #[inline(never)]
+    unsafe fn start_long(
+        &mut self,
+        transfer: &Transfer<'_>,
+        verb: Verb,
+        body: usize,
+        cache: &mut Cache,
+    ) -> io::Result<Direct> {
+        // SAFETY: as the caller promises.
+        unsafe { self.cut(transfer, verb, body, cache) };
+        let is_bulk_staged = |piece: &Piece| piece.registration.is_none() && piece.span.len > SHORT;
+        if self.waiting.iter().any(is_bulk_staged)
+            && let Err(instead) = self.grow_slots(cache)
+        {
+            self.waiting.clear();
+            return Ok(instead);
+        }
+        self.refill()?;
+        Ok(Direct::Started)
+    }
+
+    fn places(&self) -> u64 {
+        self.queue_pair.granted.sends as u64
+    }
+
+    /// Lists a transfer's first `body` bytes as pieces, and then the rest as one.
     ///
     /// # Safety
     /// The local spans are readable.
-    unsafe fn cut(&mut self, transfer: &Transfer<'_>, key: u32, cache: &mut Cache, longest: usize) {
-        let opcode = transfer.opcode;
-        let (body, last) = match opcode {
-            Opcode::Write => transfer.remote.split_last_word(),
-            _ => (transfer.remote, Span::EMPTY),
-        };
-        let needed = if opcode == Opcode::Read { Rights::LOCAL_WRITE } else { Rights::empty() };
-        let (mut done, mut word, mut gathered) = (0, [0; 8], 0);
+    unsafe fn cut(&mut self, transfer: &Transfer<'_>, verb: Verb, body: usize, cache: &mut Cache) {
+        let is_read = transfer.opcode == Opcode::Read;
+        let needed = if is_read { Rights::LOCAL_WRITE } else { Rights::empty() };
+        let last_word = Span::of_mut(&mut self.last_word[..transfer.remote.len - body]);
+        let (mut done, mut gathered) = (0, 0);
         for (&whole, &region) in transfer.local.iter().zip(transfer.local_regions) {
-            let mut rest = whole.take(body.len - done);
+            let span = whole.take(body - done);
             // SAFETY: as the caller promises.
-            gathered +=
-                unsafe { Span::of_mut(&mut word[gathered..]).copy_from(whole.skip(rest.len)) };
-            let is_worth_pinning = rest.len > SHORT || opcode == Opcode::Send;
-            let registration = is_worth_pinning.then(|| cache.get(region, needed)).flatten();
-            let local = registration.map_or(Local::Staged, Local::Registered);
-            while rest.len != 0 {
-                let (span, remote) = (rest.take(longest), (body.address + done, key));
+            gathered += unsafe { last_word.skip(gathered).copy_from(whole.skip(span.len)) };
+            if span.len != 0 {
+                let registration = if span.len > SHORT { cache.get(region, needed) } else { None };
+                let verb = verb.skip(done);
                 self.waiting.push_back(Piece {
-                    local: local.clone(),
                     span,
                     region,
-                    opcode,
-                    remote,
+                    registration,
+                    verb,
                     ends_transfer: false,
                 });
-                (rest, done) = (rest.skip(span.len), done + span.len);
+                done += span.len;
             }
         }
-        if last.len != 0 {
-            let (local, span, remote) =
-                (Local::LastWord(word), Span::new(0, last.len), (last.address, key));
+        if last_word.len != 0 {
+            let (span, verb) = (last_word, verb.skip(body));
             self.waiting.push_back(Piece {
-                local,
                 span,
                 region: 0,
-                opcode,
-                remote,
+                registration: None,
+                verb,
                 ends_transfer: false,
             });
         }
         self.waiting.back_mut().expect("a direct transfer is not empty").ends_transfer = true;
     }
 
-    fn grow_slots(&mut self, cache: &mut Cache) -> Direct {
+    /// The error says what to do in place of the transfer.
+    fn grow_slots(&mut self, cache: &mut Cache) -> Result<(), Direct> {
         if self.growth == Growth::Untried {
-            if !self.posted.is_empty() {
-                return Direct::Busy;
+            if !self.issued.is_empty() {
+                return Err(Direct::Busy);
             }
+            self.growth = Growth::Refused;
             let budget = cache.domains.budget.clone();
-            let pd = cache.pd().ok().filter(|_| budget.can_spare(DEPTH * LARGE));
-            let slots = pd.and_then(|pd| Block::new(&pd, &budget, DEPTH, LARGE).ok());
-            self.growth =
-                slots.map(|slots| self.slots = slots).map_or(Growth::Refused, |()| Growth::Done);
-        }
-        if self.growth == Growth::Done { Direct::Started } else { Direct::No }
-    }
-
-    fn slot(&self, id: u64) -> Segment {
-        self.slots.buffer(id as usize % DEPTH)
-    }
-
-    /// All the pieces are one request, as they are one message.
-    fn post_send(&mut self) -> io::Result<()> {
-        let (id, mut segments) = (self.next_id, Vec::with_capacity(MAX_SEGMENTS));
-        self.next_id += 1;
-        for piece in self.waiting.drain(..) {
-            let Local::Registered(registration) = &piece.local else {
-                unreachable!("checked by `start`")
-            };
-            segments.push(Segment::new(piece.span, registration.mr.local_key));
-            self.posted.push_back((id, piece));
-        }
-        let (verb, is_fenced) = (Verb::Send { immediate: 0 }, self.reads != 0);
-        // SAFETY: `posted` keeps the memory registered, and says that it is being touched.
-        unsafe {
-            self.queue_pair.post::<1>([Request {
-                id,
-                verb,
-                local: &segments,
-                is_signalled: true,
-                is_fenced,
-            }])
-        }
-    }
-
-    fn post_rdma(&mut self) -> io::Result<()> {
-        loop {
-            let mut chain = [(Segment::NONE, Verb::Send { immediate: 0 }, false, false); CHAIN];
-            let (first, room) =
-                (self.next_id, self.queue_pair.granted.sends.saturating_sub(self.posted.len()));
-            let mut count = 0;
-            while count < room.min(CHAIN)
-                && let Some((segment, piece)) = self.next_request()
+            if budget.can_spare(DEPTH * LARGE)
+                && let Ok(slots) = cache.pd().and_then(|pd| Block::new(&pd, &budget, DEPTH, LARGE))
             {
-                let ((address, key), is_read) = (piece.remote, piece.opcode == Opcode::Read);
-                let verb = if is_read {
-                    Verb::Read { address, key }
-                } else {
-                    Verb::Write { address, key }
-                };
-                // A write that landed behind an unanswered read could be repeated with it.
-                chain[count] = (segment, verb, piece.ends_transfer, !is_read && self.reads != 0);
-                self.reads += usize::from(is_read);
-                self.posted.push_back((self.next_id, piece));
-                (self.next_id, count) = (self.next_id + 1, count + 1);
+                (self.slots, self.growth) = (slots, Growth::Done);
             }
-            if count == 0 {
-                return Ok(());
-            }
-            let requests = (first..).zip(&chain[..count]).map(
-                |(id, (segment, verb, ends_transfer, is_fenced))| Request {
-                    id,
-                    verb: *verb,
-                    local: std::slice::from_ref(segment),
-                    is_signalled: *ends_transfer || id + 1 == self.next_id,
-                    is_fenced: *is_fenced,
-                },
-            );
-            // SAFETY: `posted` keeps the memory registered, and says that it is being touched.
-            unsafe { self.queue_pair.post::<CHAIN>(requests) }?;
         }
+        if self.growth == Growth::Done { Ok(()) } else { Err(Direct::No) }
     }
+}
 
-    /// Takes as much of the next piece as one request carries.
-    fn next_request(&mut self) -> Option<(Segment, Piece)> {
-        let (mut piece, slot) = (self.waiting.pop_front()?, self.slot(self.next_id));
-        if matches!(piece.local, Local::Staged) && piece.span.len > self.slots.size {
-            let (size, (address, key)) = (self.slots.size, piece.remote);
-            self.waiting.push_front(Piece {
-                span: piece.span.skip(size),
-                remote: (address + size, key),
-                ..piece.clone()
-            });
-            (piece.span, piece.ends_transfer) = (piece.span.take(size), false);
-        }
-        let source = match &piece.local {
-            Local::Registered(registration) => {
-                return Some((Segment::new(piece.span, registration.mr.local_key), piece));
-            }
-            Local::Staged if piece.opcode == Opcode::Read => Span::EMPTY,
-            Local::Staged => piece.span,
-            Local::LastWord(word) => Span::of(word),
-        };
-        // SAFETY: the slot is free, and the source is valid until its region is revoked.
-        unsafe { slot.span().copy_from(source) };
-        Some((slot.take(piece.span.len), piece))
-    }
-
-    /// The requests up to `id` have succeeded. Adds an outcome for each transfer that has ended.
-    pub(super) fn on_completion(
+/// Sends, each of which takes the next receive that the peer has posted.
+impl SendQueue {
+    /// The buffers are pinned, and no more than the QP takes in one request.
+    ///
+    /// # Safety
+    /// As for `DirectAccess::start`.
+    pub(super) unsafe fn start_send(
         &mut self,
-        id: u64,
-        outcomes: &mut VecDeque<bool>,
+        transfer: &Transfer<'_>,
+        verb: Verb,
+        cache: &mut Cache,
     ) -> io::Result<()> {
-        while self.posted.front().is_some_and(|&(first, _)| first <= id) {
-            let (id, piece) = self.posted.pop_front().expect("just seen");
-            if piece.opcode == Opcode::Read {
-                self.reads -= 1;
-                if let Local::Staged = piece.local {
-                    // SAFETY: the device is done with the slot, and the region has not been revoked.
-                    unsafe { piece.span.copy_from(self.slot(id).span()) };
-                }
-            }
-            outcomes.extend(piece.ends_transfer.then_some(true));
+        let (mut segments, count) = ([Segment::NONE; MAX_SEGMENTS], transfer.local.len());
+        for (index, (&span, &region)) in
+            transfer.local.iter().zip(transfer.local_regions).enumerate()
+        {
+            let registration = cache.get(region, Rights::empty()).expect("the buffers are pinned");
+            segments[index] = registration.segment(span);
+            let (registration, ends_transfer) = (Some(registration), index + 1 == count);
+            self.issued.push_back((
+                self.next_id,
+                Piece { span, region, registration, verb, ends_transfer },
+            ));
         }
-        if self.waiting.is_empty() { Ok(()) } else { self.post_rdma() }
+        self.add_request(verb, &segments[..count], false)?;
+        self.flush()
+    }
+
+    /// Uses up a receive without touching it, since its message has gone through the pipe.
+    pub(super) fn skip_receive(&mut self) -> io::Result<()> {
+        self.add_request(Verb::Send, &[], false)
     }
 }

@@ -255,7 +255,7 @@ impl Negotiation for Requester {
             }
         }
         let Some(trial) = &self.trial else { return Next::Wait(None) };
-        // The probe takes the connector's alert, so the address must be read after it.
+        // The probe takes the QP thread's alert, so the address must be read after it.
         match (trial.candidate.probe(now), trial.candidate.address()) {
             (Probed::Fails(why), _) if !self.has_answered => self.try_next_port(why, now),
             (Probed::Fails(why), _) => Next::Failed(why),

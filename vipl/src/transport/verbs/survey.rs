@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use super::buffers::{Budget, SharedBuffers};
-use super::ports::{LinkLayer, Port, Source, no_reliable_connections};
+use super::buffers::{Budget, SendBuffers};
+use super::ports::{LinkLayer, Port, Source, System, is_software, no_reliable_connections};
 use super::selection::{Selection, read_ports};
 use super::sys::{
     Capacity, CompletionChannel, Context, Cq, ForkSafety, Pd, QueuePair, explain, fork_safety,
@@ -22,13 +22,13 @@ pub(super) fn obstacle(device: &str, error: &io::Error) -> String {
 
 fn try_port(port: &Port) -> Result<String, String> {
     let (device, number) = &port.name;
-    let context = Context::open(device)
+    let context = Context::open(device, is_software(&System, device))
         .map_err(|error| explain(&format!("{device} cannot be opened"), &error))?;
     let context = Arc::new(context);
     let try_objects = || {
         let (pd, cq) = (Pd::new(&context)?, Cq::new(&CompletionChannel::new(&context)?, 2, 0)?);
-        QueuePair::new(&pd, &cq, None, Capacity { sends: 1, receives: 1, segments: 1 })?;
-        SharedBuffers::new(&pd, &Budget::new(limits::locked_memory()))?;
+        QueuePair::new(&pd, &cq, Capacity { sends: 1, receives: 1, segments: 1 })?;
+        SendBuffers::new(&pd, &Budget::new(limits::locked_memory()))?;
         context.port(*number)
     };
     let mtu =
@@ -76,6 +76,9 @@ pub(crate) fn survey_rails(settings: &Settings) -> Result<String, String> {
         Err(why) => format!("not used: {why}"),
     };
     let mut parts: Vec<_> = read.into_iter().map(describe).collect();
-    parts.extend((count < 2).then(|| "VIPL_RAILS needs two active RDMA ports".into()));
-    if count < 2 { Err(parts.join("; ")) } else { Ok(parts.join("; ")) }
+    if count >= 2 {
+        return Ok(parts.join("; "));
+    }
+    parts.push("VIPL_RAILS needs two active RDMA ports".into());
+    Err(parts.join("; "))
 }

@@ -14,19 +14,20 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::buffers::{SHARED_RECEIVE, SharedBuffers};
-use super::sys::{
-    Batch, Capacity, Completion, CompletionChannel, Cq, POLL_BATCH, Pd, QueuePair, Srq,
-};
+use super::buffers::SendBuffers;
+use super::sys::{Batch, Capacity, Completion, CompletionChannel, Cq, POLL_BATCH, Pd, QueuePair};
+use super::{messages, send_queue, target};
 use crate::os::poller::{EventFd, Token};
 use crate::os::sync::Lock;
 
 const CQ_ENTRIES: usize = 4095;
 
-/// The most requests that the queue pairs of one connection have outstanding, with and without
-/// receives of its own. When a queue pair fails, each of them becomes a completion.
-const ENTRIES_EACH: usize = 56;
-const OWN_RECEIVES: usize = 18;
+/// The most requests that the QPs of one connection have outstanding. When a QP fails, each of them
+/// becomes a completion.
+const ENTRIES_EACH: usize = messages::CAPACITY.sends
+    + messages::CAPACITY.receives
+    + send_queue::CAPACITY.sends
+    + target::CAPACITY.receives;
 
 /// Tells apart queue pairs that have had the same number.
 pub(super) type Serial = u64;
@@ -50,6 +51,13 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
+    #[inline(never)]
+    fn push(&self, serial: Serial, completion: Completion) {
+        let mut completions = self.completions.lock();
+        completions.push((serial, completion));
+        self.has_completions.store(true, Release);
+    }
+
     /// Has the connection served, and look at its device and its target. It does not allocate.
     pub(super) fn alert(&self) {
         self.has_alert.store(true, Release);
@@ -71,7 +79,7 @@ struct Slot {
 }
 
 #[derive(Default)]
-struct State {
+struct Members {
     members: Slab<Slot>,
     /// By queue pair number: its serial and its member.
     routes: FxHashMap<u32, (Serial, usize)>,
@@ -84,7 +92,7 @@ struct State {
     batch: Batch,
 }
 
-impl State {
+impl Members {
     fn set_mode(&mut self, member: usize, mode: Mode) {
         let old = std::mem::replace(&mut self.members[member].mode, mode);
         self.armed =
@@ -96,9 +104,9 @@ impl State {
 
 pub(super) struct Worker {
     cq: Arc<Cq>,
-    state: Lock<State>,
+    state: Lock<Members>,
     capacity: usize,
-    pub(super) buffers: Arc<SharedBuffers>,
+    pub(super) buffers: Arc<SendBuffers>,
     wakeup: Arc<Wakeup>,
 }
 
@@ -107,14 +115,11 @@ impl Worker {
     pub(super) fn new(
         channel: &Arc<CompletionChannel>,
         number: usize,
-        buffers: Arc<SharedBuffers>,
+        buffers: Arc<SendBuffers>,
         wakeup: &Arc<Wakeup>,
     ) -> io::Result<Arc<Self>> {
         let entries = CQ_ENTRIES.min(buffers.pd.context.limits.cq_entries);
-        let capacity = match &buffers.receives {
-            Some(receives) => (entries - receives.srq.depth) / ENTRIES_EACH,
-            None => entries / (ENTRIES_EACH + OWN_RECEIVES),
-        };
+        let capacity = entries / ENTRIES_EACH;
         if capacity == 0 {
             return Err(io::Error::other("its completion queues are too short"));
         }
@@ -124,53 +129,47 @@ impl Worker {
 
     /// How many connections it has, unless it has room for no more.
     pub(super) fn load(&self) -> Option<usize> {
-        Some(self.state.lock().members.len()).filter(|&members| members < self.capacity)
+        let members = self.state.lock().members.len();
+        if members < self.capacity { Some(members) } else { None }
     }
 
     /// Empties the queue, and says whether it held anything. Those of `own` bypass its inbox.
-    #[inline]
+    #[inline(always)]
     fn drain(
         &self,
-        state: &mut State,
+        state: &mut Members,
         mut own: Option<(usize, &mut Completions)>,
     ) -> io::Result<bool> {
-        let State { members, routes, armed, due, batch, .. } = state;
+        let Members { members, routes, armed, due, batch, .. } = state;
         let mut route = |completion: Completion| {
-            if let (Some(receives), SHARED_RECEIVE..) = (&self.buffers.receives, completion.id) {
-                receives.on_completed((completion.id - SHARED_RECEIVE) as usize);
-            }
-            let Some(&(serial, member)) = routes.get(&completion.queue_pair) else {
-                return self.discard(&completion);
-            };
+            let Some(&(serial, member)) = routes.get(&completion.queue_pair) else { return };
             let slot = &mut members[member];
             match &mut own {
                 Some((own, completions)) if *own == member => {
                     completions.push((serial, completion))
                 }
-                _ => {
-                    let mut completions = slot.inbox.completions.lock();
-                    completions.push((serial, completion));
-                    slot.inbox.has_completions.store(true, Release);
-                }
+                _ => slot.inbox.push(serial, completion),
             }
             if slot.mode == Mode::Armed {
                 (slot.mode, *armed) = (Mode::Due, *armed - 1);
                 due.push(slot.token);
             }
         };
-        let mut count = self.cq.poll(batch, &mut route)?;
-        let found = count != 0;
-        while count == POLL_BATCH {
-            count = self.cq.poll(batch, &mut route)?;
+        let mut found = false;
+        loop {
+            let count = self.cq.poll(batch, &mut route)?;
+            found |= count != 0;
+            if count != POLL_BATCH {
+                return Ok(found);
+            }
         }
-        Ok(found)
     }
 
     /// Drains it for anybody but the progress thread, who must hear of those that became due.
-    #[inline]
+    #[inline(always)]
     fn drain_and_wake(
         &self,
-        state: &mut State,
+        state: &mut Members,
         own: Option<(usize, &mut Completions)>,
     ) -> io::Result<()> {
         let was_quiet = state.due.is_empty();
@@ -181,16 +180,8 @@ impl Worker {
         drained.map(drop)
     }
 
-    /// Nobody wants the completion, but a shared buffer must go back.
-    #[cold]
-    fn discard(&self, completion: &Completion) {
-        if let (Some(receives), SHARED_RECEIVE..) = (&self.buffers.receives, completion.id) {
-            let _ = receives.post((completion.id - SHARED_RECEIVE) as usize);
-        }
-    }
-
     /// What came before the request causes no event, so the queue is drained after it.
-    fn request_event(&self, state: &mut State) {
+    fn request_event(&self, state: &mut Members) {
         if !state.expects_event {
             self.cq.request_event();
             let _ = self.drain_and_wake(state, None);
@@ -232,9 +223,12 @@ impl Worker {
 
     /// `token` is how the connection is named when it is to be served.
     pub(super) fn join(self: &Arc<Self>, token: Token) -> Member {
-        let (completions, has_completions, has_alert) = Default::default();
-        let wakeup = self.wakeup.clone();
-        let inbox = Arc::new(Inbox { completions, has_completions, has_alert, wakeup });
+        let inbox = Arc::new(Inbox {
+            completions: Lock::default(),
+            has_completions: false.into(),
+            has_alert: false.into(),
+            wakeup: self.wakeup.clone(),
+        });
         let key =
             self.state.lock().members.insert(Slot { inbox: inbox.clone(), token, mode: Mode::Due });
         Member { worker: self.clone(), key, inbox }
@@ -258,7 +252,7 @@ pub(super) enum IfBusy {
 
 impl Member {
     /// Adds the connection's completions, in order. An error means that the device has failed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll(&self, into: &mut Completions, if_busy: IfBusy) -> io::Result<()> {
         let state = &self.worker.state;
         let state = if if_busy == IfBusy::Wait { Some(state.lock()) } else { state.try_lock() };
@@ -267,9 +261,10 @@ impl Member {
             into.append(&mut completions);
             self.inbox.has_completions.store(false, Relaxed);
         }
-        state.map_or(Ok(()), |mut state| {
-            self.worker.drain_and_wake(&mut state, Some((self.key, into)))
-        })
+        match state {
+            Some(mut state) => self.worker.drain_and_wake(&mut state, Some((self.key, into))),
+            None => Ok(()),
+        }
     }
 
     #[inline]
@@ -296,20 +291,15 @@ impl Member {
         state.members[self.key].token = token;
     }
 
-    pub(super) fn queue_pair(
-        &self,
-        pd: &Arc<Pd>,
-        srq: Option<&Arc<Srq>>,
-        wanted: Capacity,
-    ) -> io::Result<RoutedQueuePair> {
-        let queue_pair = Arc::new(QueuePair::new(pd, &self.worker.cq, srq, wanted)?);
+    pub(super) fn queue_pair(&self, pd: &Arc<Pd>, wanted: Capacity) -> io::Result<RoutedQueuePair> {
+        let queue_pair = Arc::new(QueuePair::new(pd, &self.worker.cq, wanted)?);
         let state = &mut *self.worker.state.lock();
         // An earlier queue pair with this number may have left completions behind.
         self.worker.drain_and_wake(state, None)?;
         state.serials += 1;
         state.routes.insert(queue_pair.number, (state.serials, self.key));
         let (serial, worker) = (state.serials, self.worker.clone());
-        Ok(RoutedQueuePair { queue_pair, serial, takes_shared_buffers: srq.is_some(), worker })
+        Ok(RoutedQueuePair { queue_pair, serial, worker })
     }
 }
 
@@ -318,7 +308,6 @@ impl Drop for Member {
         let state = &mut *self.worker.state.lock();
         state.set_mode(self.key, Mode::Due);
         state.members.remove(self.key);
-        self.inbox.completions.lock().iter().for_each(|(_, left)| self.worker.discard(left));
         // The others may have relied on its polls.
         if state.armed != 0 {
             self.worker.request_event(state);
@@ -330,7 +319,6 @@ impl Drop for Member {
 pub(super) struct RoutedQueuePair {
     pub(super) queue_pair: Arc<QueuePair>,
     pub(super) serial: Serial,
-    takes_shared_buffers: bool,
     worker: Arc<Worker>,
 }
 
@@ -345,10 +333,6 @@ impl Deref for RoutedQueuePair {
 
 impl Drop for RoutedQueuePair {
     fn drop(&mut self) {
-        // Destroying it may wipe its completions, and with them all word of the buffers they name.
-        if self.takes_shared_buffers {
-            self.queue_pair.stop();
-        }
         let state = &mut *self.worker.state.lock();
         state.routes.remove(&self.queue_pair.number);
         let _ = self.worker.drain_and_wake(state, None);

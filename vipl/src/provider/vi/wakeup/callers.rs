@@ -53,6 +53,22 @@ impl Vi {
         self.wakeup.arming.on_saved_polls(received as u32 - 1);
     }
 
+    /// A poll only for sends that a device has finished, when that leaves nobody to be told. False
+    /// if it takes a general poll to get anywhere.
+    #[inline(never)]
+    pub(crate) fn reap_sends(&mut self) -> bool {
+        let Connection::Connected(open) = &mut self.connection else { return false };
+        let has_reaped = self.wakeup.is_polled()
+            && self.completions.of(WorkQueue::Send).is_quiet()
+            && open.link.reap_sends(&mut self.endpoint);
+        if has_reaped {
+            self.endpoint.send.take_completions();
+            self.wakeup.batching.on_poll();
+            self.wakeup.arming.on_poll(true, Instant::now);
+        }
+        has_reaped
+    }
+
     /// A caller's turn of work.
     #[inline(never)]
     pub(crate) fn poll(&mut self) {

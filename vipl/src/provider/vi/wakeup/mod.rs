@@ -20,6 +20,7 @@ use crate::provider::policy::arming::{Action, Arming, ROUNDS};
 use crate::provider::policy::batching::Batching;
 use crate::provider::policy::pacing::Pacing;
 use crate::via::attributes::WorkQueue;
+use crate::transport::Flush;
 
 /// A VI with more pins than this gives up those that it does not need, at the next tick.
 pub(super) const MAX_PINS: usize = 4096;
@@ -51,6 +52,12 @@ impl Wakeup {
     #[inline(always)]
     pub(super) fn is_polled(&self) -> bool {
         self.arming.is_polled()
+    }
+
+    /// Whether a send that is being posted may wait for the next poll.
+    #[inline(always)]
+    pub(super) fn on_send(&mut self, has_earlier_sends: bool) -> Flush {
+        self.batching.on_send(has_earlier_sends)
     }
 
     /// A caller spins in a wait, and so does the work.

@@ -38,6 +38,8 @@ pub(crate) struct Active<R> {
     /// Of the stream, which is copied, and of direct transfers.
     pub(super) stream_rate: Rate,
     pub(crate) direct_rate: Rate,
+    /// When a direct transfer was last seen to end.
+    direct_ended: Instant,
     in_flight: VecDeque<Segment>,
     bytes_in_flight: usize,
     /// While bulk is in flight: since when that has not been counted.
@@ -56,6 +58,7 @@ impl<R: Rail> Active<R> {
             owes_status: true,
             stream_rate: rates[0],
             direct_rate: rates[1],
+            direct_ended: now,
             in_flight: VecDeque::new(),
             bytes_in_flight: 0,
             timed_since: None,
@@ -66,8 +69,10 @@ impl<R: Rail> Active<R> {
     /// When `len` more bytes would have arrived, in seconds from now. A guess of its rate may be far
     /// too high, so until that is measured, it is `None` for more than a little.
     pub(super) fn delay(&self, len: usize) -> Option<f64> {
-        (self.stream_rate.is_measured() || self.bytes_in_flight < SAMPLE / 2)
-            .then(|| (self.bytes_in_flight + len).max(BULK) as f64 / self.stream_rate.get())
+        if !self.stream_rate.is_measured() && self.bytes_in_flight >= SAMPLE / 2 {
+            return None;
+        }
+        Some((self.bytes_in_flight + len).max(BULK) as f64 / self.stream_rate.get())
     }
 
     pub(super) fn has_data_in_flight(&self) -> bool {
@@ -92,6 +97,12 @@ impl<R: Rail> Active<R> {
         }
     }
 
+    /// Direct transfers have ended, of which the first `began` then. It may have waited for others.
+    pub(super) fn on_direct_bytes(&mut self, bytes: usize, began: Instant, now: Instant) {
+        let since = began.max(std::mem::replace(&mut self.direct_ended, now));
+        self.direct_rate.measure(bytes, now - since);
+    }
+
     /// Follows a poll. Says whether a stall has ended.
     pub(super) fn on_polled(&mut self, now: impl Fn() -> Instant) -> bool {
         let before = self.bytes_in_flight;
@@ -104,7 +115,7 @@ impl<R: Rail> Active<R> {
         if let Some(since) = self.timed_since.take_if(|_| self.bytes_in_flight != before) {
             let (now, (bytes, time)) = (now(), self.sample);
             self.sample = (bytes + before - self.bytes_in_flight, time + (now - since));
-            self.timed_since = (self.bytes_in_flight >= BULK).then_some(now);
+            self.timed_since = if self.bytes_in_flight >= BULK { Some(now) } else { None };
             if self.sample.0 >= SAMPLE || self.sample.1 >= SAMPLE_TIME {
                 let (bytes, time) = std::mem::take(&mut self.sample);
                 self.stream_rate.measure(bytes, time);
@@ -133,7 +144,7 @@ impl<R: Rail> Active<R> {
     /// What it has in flight is now for others to carry.
     pub(super) fn stall(&mut self) {
         (self.health, self.watch.0) = (Health::Stalled, self.rail.acknowledgements());
-        (self.bytes_in_flight, self.timed_since, self.sample) = Default::default();
+        (self.bytes_in_flight, self.timed_since, self.sample) = (0, None, (0, Duration::ZERO));
         self.in_flight.clear();
         if !self.rail.awaits_acknowledgement() {
             self.rail.ping();

@@ -4,12 +4,12 @@
 //! again. They also carry each end's status, by which the two add and give up rails.
 //!
 //! `connection` is that state machine. It reaches devices and the clock only through `seam`, so
-//! its tests simulate both. `driver` puts it on real QPs, `pipe` gives it to the link, and `stripe`
+//! its tests simulate both. `device_io` puts it on real QPs, `pipe` gives it to the link, and `stripe`
 //! spreads direct transfers over the rails.
 
 mod active;
 mod connection;
-mod driver;
+mod device_io;
 mod notice;
 mod pipe;
 mod rate;
@@ -25,6 +25,6 @@ mod wire;
 
 use self::connection::{RailId, Rails, Role};
 pub(super) use self::pipe::RailsPipe;
-use self::seam::{Candidate, Driver, Port, Rail};
+use self::seam::{Candidate, Port, Rail, RailIo};
 use self::stream::LONGEST;
 use self::wire::MAX_RAILS;

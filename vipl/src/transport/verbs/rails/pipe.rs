@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::driver::{Driver, port_of};
+use super::device_io::{DeviceIo, port_of};
 use super::notice::Notice;
 use super::stripe::Stripe;
 use crate::os::park::{Deadline, earliest};
@@ -15,7 +15,8 @@ use crate::os::sync::Lock;
 use crate::transport::NetworkPipe;
 use crate::transport::cipher::Cipher;
 use crate::transport::direct::{
-    Direct, DirectAccess, Grant, KeyExchange, Protection, RemoteKey, Transfer,
+    Arrival, Direct, DirectAccess, Grant, KeyExchange, Outcome, Protection, ReceiveKey, RemoteKey,
+    Transfer,
 };
 use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RailReport, RecordFlags};
 use crate::transport::setup::{Attempt, Connected};
@@ -30,7 +31,7 @@ const PREFIX: usize = 4;
 const LINK: u16 = 0;
 
 pub(in crate::transport::verbs) struct RailsPipe {
-    rails: Rails<Driver>,
+    rails: Rails<DeviceIo>,
     stripe: Stripe,
     /// Its end is the news of death. It may be cut like a rail, and is then done without.
     socket: Watched<Arc<Socket>>,
@@ -55,9 +56,9 @@ impl RailsPipe {
         let attempt = Attempt { token: vi, has_fallback: true, ..first.attempt };
         let (outbound, inbound) = ciphers.map(|both| (both.outbound, both.inbound)).unzip();
         let devices = Arc::downgrade(devices);
-        let driver = Driver { devices, socket: Arc::clone(&socket), attempt, cipher: outbound };
+        let io = DeviceIo { devices, socket: Arc::clone(&socket), attempt, cipher: outbound };
         let role = if first.is_requester() { Role::Requester } else { Role::Acceptor };
-        let rails = Rails::new(driver, role, port_of(&first.source), first.into_rail());
+        let rails = Rails::new(io, role, port_of(&first.source), first.into_rail());
         Self {
             rails,
             stripe: Stripe::default(),
@@ -70,7 +71,7 @@ impl RailsPipe {
     }
 
     /// Room for a record, whose prefix has been written.
-    fn room(rails: &mut Rails<Driver>, kind: u16, len: usize) -> Option<&mut [u8]> {
+    fn room(rails: &mut Rails<DeviceIo>, kind: u16, len: usize) -> Option<&mut [u8]> {
         if rails.outbound.reserve(PREFIX + len).is_none() {
             rails.poll();
         }
@@ -98,13 +99,13 @@ impl RailsPipe {
         while self.failure.is_none() {
             let prefix = u32::from_le_bytes(*self.rails.inbound.peek(PREFIX)?.first_chunk()?);
             let (kind, len) = ((prefix >> 16) as u16, PREFIX + usize::from(prefix as u16));
-            let notice = match len <= LONGEST {
-                true if kind == LINK => {
-                    self.peeked = len;
-                    return Some(Span::of(&self.rails.inbound.peek(len)?[PREFIX..]));
-                }
-                true => Notice::decode(kind, &self.rails.inbound.peek(len)?[PREFIX..]),
-                false => None,
+            let notice = if len > LONGEST {
+                None
+            } else if kind == LINK {
+                self.peeked = len;
+                return Some(Span::of(&self.rails.inbound.peek(len)?[PREFIX..]));
+            } else {
+                Notice::decode(kind, &self.rails.inbound.peek(len)?[PREFIX..])
             };
             let Some(notice) = notice else {
                 self.failure = Some(Failure::Malformed);
@@ -229,7 +230,9 @@ impl Pipe for RailsPipe {
 
     /// Room and departure both come with a completion.
     fn arm(&mut self, _: Interest) -> bool {
-        self.rails.all().for_each(|rail| rail.member.arm());
+        for rail in self.rails.all() {
+            rail.member.arm();
+        }
         true
     }
 
@@ -290,9 +293,10 @@ impl DirectAccess for RailsPipe {
         self.rails.any(|rail| rail.relies_on(region))
     }
 
-    /// Nothing is waited for, as a transfer that is cut off can be repeated.
     fn revoke(&mut self, region: Option<MemHandle>) {
-        self.rails.all().for_each(|rail| rail.revoke(region));
+        for rail in self.rails.all() {
+            rail.revoke(region);
+        }
     }
 }
 
@@ -301,21 +305,46 @@ impl KeyExchange for RailsPipe {
         self.stripe.set_protection(&mut self.rails, protection);
     }
 
-    fn outcome(&mut self) -> Option<bool> {
+    /// Nothing is waited for, as a transfer that is cut off can be repeated.
+    fn quiesce(&mut self, _: Option<MemHandle>) -> bool {
+        true
+    }
+
+    fn keeps_order(&self) -> bool {
+        false
+    }
+
+    fn outcome(&mut self) -> Option<Outcome> {
         self.rails.poll();
         self.stripe.outcome(&mut self.rails)
     }
 
+    /// Each rail's key goes in a notice.
     fn answer(&mut self, _: u32, grant: Option<Grant>) -> RemoteKey {
-        self.stripe.answer(&mut self.rails, grant)
+        self.stripe.answer(&mut self.rails, grant);
+        RemoteKey::default()
     }
 
     fn learn(&mut self, _: RemoteKey) {
         self.stripe.learn(&mut self.rails);
     }
 
-    fn revoke_receive(&mut self) {
-        self.rails.all().for_each(|rail| rail.revoke_receive(None));
+    /// Likewise for each rail's part.
+    fn post_receive(&mut self, message: u64, region: MemHandle, buffer: Span) -> ReceiveKey {
+        self.stripe.post_receive(&mut self.rails, message, region, buffer);
+        ReceiveKey::default()
+    }
+
+    fn learn_receive(&mut self, _: u64, _: ReceiveKey, next_message: u64) {
+        for rail in self.rails.all() {
+            rail.initiator.skip_receives_before(next_message);
+            rail.initiator.flush();
+        }
+    }
+
+    /// No part shows that a message is whole.
+    fn arrival(&mut self, _: u64) -> Option<Arrival> {
+        None
     }
 }
 
@@ -325,7 +354,9 @@ impl NetworkPipe for RailsPipe {
     }
 
     fn disarm(&mut self) {
-        self.rails.all().for_each(|rail| rail.member.disarm());
+        for rail in self.rails.all() {
+            rail.member.disarm();
+        }
     }
 
     fn rails(&self) -> Vec<RailReport> {

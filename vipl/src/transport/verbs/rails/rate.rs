@@ -52,7 +52,9 @@ pub(super) fn split(len: usize, rates: &mut [&mut Rate]) -> Vec<usize> {
         rates.iter().map(|rate| share(rate) / SHORTEST_PART * SHORTEST_PART).collect();
     parts[fastest] += len - parts.iter().sum::<usize>();
     let unused = rates.iter_mut().zip(&parts).filter(|(_, part)| **part == 0);
-    unused.for_each(|(rate, _)| rate.on_passed_over(best));
+    for (rate, _) in unused {
+        rate.on_passed_over(best);
+    }
     parts
 }
 

@@ -17,7 +17,7 @@ pub(crate) struct Port {
     pub(crate) gigabits: f32,
 }
 
-pub(crate) trait Driver {
+pub(crate) trait RailIo {
     type Candidate: Candidate<Rail = Self::Rail>;
     type Rail: Rail;
 

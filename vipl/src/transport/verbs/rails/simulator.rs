@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::seam::{Candidate, Driver, Port, Rail};
+use super::seam::{Candidate, Port, Rail, RailIo};
 use crate::transport::pipe::Failure;
 use crate::transport::verbs::address::VerbsAddress;
 use crate::transport::verbs::probe::Probed;
@@ -72,8 +72,8 @@ impl Fabric {
         let (own, to) = (&self.pairs[from], self.pairs[from].peer?);
         let is_open = matches!(self.cables[own.cable].1, None | Some(Fault::NoAcknowledgements));
         let peer = &self.pairs[to];
-        (is_open && peer.cable == own.cable && peer.peer == Some(from) && !peer.is_dead)
-            .then_some(to)
+        let is_paired = peer.cable == own.cable && peer.peer == Some(from);
+        if is_open && is_paired && !peer.is_dead { Some(to) } else { None }
     }
 
     pub(super) fn step(&mut self) {
@@ -104,7 +104,9 @@ impl Fabric {
                 (own.acknowledgements, own.waited) = (own.acknowledgements + 1, Duration::ZERO);
             }
             own.has_failed |= own.waited >= RETRIES;
-            to.into_iter().for_each(|to| self.pairs[to].arrived.extend(sent.drain(..)));
+            if let Some(to) = to {
+                self.pairs[to].arrived.extend(sent);
+            }
         }
     }
 
@@ -144,7 +146,7 @@ impl Drop for Pair {
     }
 }
 
-impl Driver for Host {
+impl RailIo for Host {
     type Candidate = Pair;
     type Rail = Pair;
 
@@ -164,19 +166,25 @@ impl Driver for Host {
         let number = self.0.borrow().pairs.len();
         let pair = QueuePair { end: self.1, cable: port.gid[14].into(), ..QueuePair::default() };
         self.0.borrow_mut().pairs.push(pair);
-        let (fabric, is_answer, (room, input)) =
-            (self.0.clone(), offer.is_some(), Default::default());
-        let mut pair = Pair { fabric, number, is_answer, connected_at: None, room, input };
-        offer.into_iter().for_each(|offer| pair.connect(offer));
+        let (fabric, is_answer) = (self.0.clone(), offer.is_some());
+        let mut pair = Pair {
+            fabric,
+            number,
+            is_answer,
+            connected_at: None,
+            room: Vec::new(),
+            input: VecDeque::new(),
+        };
+        if let Some(offer) = offer {
+            pair.connect(offer);
+        }
         Ok(pair)
     }
 
     fn send_on_socket(&mut self, status: &[u8]) {
-        self.0
-            .borrow_mut()
-            .socket
-            .iter_mut()
-            .for_each(|ends| ends[1 - self.1].push_back(status.into()));
+        if let Some(ends) = &mut self.0.borrow_mut().socket {
+            ends[1 - self.1].push_back(status.into());
+        }
     }
 
     fn on_up(&mut self, _: &Port) {}
@@ -228,7 +236,7 @@ impl Rail for Pair {
     }
 
     fn failure(&self) -> Option<Failure> {
-        self.with(|pair| pair.has_failed.then_some(Failure::Silent))
+        if self.with(|pair| pair.has_failed) { Some(Failure::Silent) } else { None }
     }
 
     fn take_port_down(&mut self) -> bool {
@@ -249,7 +257,7 @@ impl Rail for Pair {
 
     fn room(&mut self, _: usize, wanted: usize) -> Option<&mut [u8]> {
         self.room = vec![0; wanted.min(8 << 10)];
-        self.with(|pair| pair.sending.len() < CREDITS).then_some(&mut self.room)
+        if self.with(|pair| pair.sending.len() < CREDITS) { Some(&mut self.room) } else { None }
     }
 
     fn post(&mut self, len: usize) -> u64 {

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use super::active::{Active, Health};
-use super::seam::{Candidate, Driver, Port};
+use super::seam::{Candidate, Port, RailIo};
 use super::wire::{Report, stage};
 use crate::transport::verbs::address::VerbsAddress;
 
@@ -15,7 +15,7 @@ const MAX_DOUBLINGS: u32 = 5;
 /// An offer to a stopped peer is taken back, as it keeps its device from being deleted.
 const OFFER_LIFE: Duration = Duration::from_secs(10);
 
-pub(super) enum State<D: Driver> {
+pub(super) enum SlotState<D: RailIo> {
     Down,
     /// The acceptor's offer, before the answer.
     Offering(D::Candidate),
@@ -26,8 +26,8 @@ pub(super) enum State<D: Driver> {
     Up(Active<D::Rail>),
 }
 
-pub(super) struct Slot<D: Driver> {
-    pub(super) state: State<D>,
+pub(super) struct Slot<D: RailIo> {
+    pub(super) state: SlotState<D>,
     pub(super) generation: u32,
     /// That of the newest generation.
     pub(super) port: Option<Port>,
@@ -40,10 +40,10 @@ pub(super) struct Slot<D: Driver> {
     pub(super) bytes_received: u64,
 }
 
-impl<D: Driver> Default for Slot<D> {
+impl<D: RailIo> Default for Slot<D> {
     fn default() -> Self {
         Self {
-            state: State::Down,
+            state: SlotState::Down,
             generation: 0,
             port: None,
             worked_on: None,
@@ -55,18 +55,18 @@ impl<D: Driver> Default for Slot<D> {
     }
 }
 
-impl<D: Driver> Slot<D> {
+impl<D: RailIo> Slot<D> {
     pub(super) fn active(&mut self) -> Option<&mut Active<D::Rail>> {
-        if let State::Up(active) = &mut self.state { Some(active) } else { None }
+        if let SlotState::Up(active) = &mut self.state { Some(active) } else { None }
     }
 
     pub(super) fn health(&self) -> Option<Health> {
-        if let State::Up(active) = &self.state { Some(active.health) } else { None }
+        if let SlotState::Up(active) = &self.state { Some(active.health) } else { None }
     }
 
     pub(super) fn working(&self) -> Option<&Active<D::Rail>> {
-        let State::Up(active) = &self.state else { return None };
-        (active.health == Health::Working).then_some(active)
+        let SlotState::Up(active) = &self.state else { return None };
+        if active.health == Health::Working { Some(active) } else { None }
     }
 
     pub(super) fn is_for(&self, port: &Port) -> bool {
@@ -74,7 +74,7 @@ impl<D: Driver> Slot<D> {
     }
 
     pub(super) fn holds(&self, port: &Port) -> bool {
-        !matches!(self.state, State::Down | State::Offered(_)) && self.is_for(port)
+        !matches!(self.state, SlotState::Down | SlotState::Offered(_)) && self.is_for(port)
     }
 
     pub(super) fn has_worked_on(&self, port: &Port) -> bool {
@@ -92,11 +92,11 @@ impl<D: Driver> Slot<D> {
     /// Connects an offer that has been answered, and takes back one that is too old.
     pub(super) fn advance_offer(&mut self, now: Instant) {
         let is_old = self.offered_at.is_some_and(|at| now >= at + OFFER_LIFE);
-        self.state = match std::mem::replace(&mut self.state, State::Down) {
-            State::Offering(_) if is_old => State::Down,
-            State::Answered(mut candidate, answer) => {
+        self.state = match std::mem::replace(&mut self.state, SlotState::Down) {
+            SlotState::Offering(_) if is_old => SlotState::Down,
+            SlotState::Answered(mut candidate, answer) => {
                 candidate.connect(&answer);
-                State::Probing(candidate)
+                SlotState::Probing(candidate)
             }
             state => state,
         };
@@ -105,43 +105,69 @@ impl<D: Driver> Slot<D> {
     pub(super) fn is_due_for_offer(&self, now: Instant) -> bool {
         let failures = if self.worked_on.is_some() { 0 } else { self.tried.len() as u32 };
         let gap = RETRY * (1 << failures.saturating_sub(1).min(MAX_DOUBLINGS));
-        matches!(self.state, State::Down) && self.offered_at.is_none_or(|at| now >= at + gap)
+        matches!(self.state, SlotState::Down) && self.offered_at.is_none_or(|at| now >= at + gap)
     }
 
     pub(super) fn report(&self) -> Report {
         let (stage, address) = match &self.state {
-            State::Down => (stage::DOWN, None),
-            State::Offered(_) => (stage::OPENING, None),
-            State::Offering(candidate)
-            | State::Answered(candidate, _)
-            | State::Probing(candidate) => match candidate.address() {
+            SlotState::Down => (stage::DOWN, None),
+            SlotState::Offered(_) => (stage::OPENING, None),
+            SlotState::Offering(candidate)
+            | SlotState::Answered(candidate, _)
+            | SlotState::Probing(candidate) => match candidate.address() {
                 None => (stage::OPENING, None),
                 address => (stage::PROBING, address),
             },
-            State::Up(Active { health: Health::Stalled, .. }) => (stage::STALLED, None),
-            State::Up(_) => (stage::UP, None),
+            SlotState::Up(Active { health: Health::Stalled, .. }) => (stage::STALLED, None),
+            SlotState::Up(_) => (stage::UP, None),
         };
         Report { generation: self.generation.into(), stage, address: address.unwrap_or_default() }
     }
 }
 
-/// The offer that the requester answers next, and with which port: one that has worked in that
-/// place, or else the least tried, and of those, one on the offer's network.
-pub(super) fn best_match<'a, D: Driver>(
+/// How well a port suits an offer. The least is the best, and earlier fields count for more.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    /// No rail has worked on it in the offer's place.
+    is_unproven: bool,
+    tries: usize,
+    is_on_other_network: bool,
+    /// A rail has worked on it in another place.
+    belongs_elsewhere: bool,
+}
+
+/// `None` if the place has no offer that the port could answer.
+fn rank<D: RailIo>(slots: &[Slot<D>], slot: &Slot<D>, port: &Port) -> Option<Rank> {
+    let SlotState::Offered(offer) = &slot.state else { return None };
+    let is_unproven = !slot.has_worked_on(port);
+    let rank = Rank {
+        is_unproven,
+        tries: slot.tried.iter().filter(|name| **name == port.name).count(),
+        is_on_other_network: !offer.is_beside(port.gid, port.prefix),
+        belongs_elsewhere: is_unproven && slots.iter().any(|other| other.has_worked_on(port)),
+    };
+    let is_same_kind = port.is_ethernet == (offer.is_ethernet != 0);
+    if is_same_kind && !(rank.is_on_other_network && rank.belongs_elsewhere) {
+        Some(rank)
+    } else {
+        None
+    }
+}
+
+/// The place of the offer that the requester answers next, and the port with which it does.
+pub(super) fn best_match<'a, D: RailIo>(
     slots: &[Slot<D>],
     ports: &'a [Port],
 ) -> Option<(usize, &'a Port)> {
-    let free = ports.iter().filter(|port| !slots.iter().any(|slot| slot.holds(port)));
-    let pairs = free
-        .flat_map(|port| slots.iter().enumerate().map(move |(index, slot)| (index, slot, port)));
-    let ranked = pairs.filter_map(|(index, slot, port)| {
-        let State::Offered(offer) = &slot.state else { return None };
-        let (is_own, is_beside) =
-            (slot.has_worked_on(port), offer.is_beside(port.gid, port.prefix));
-        let is_anothers = !is_own && slots.iter().any(|other| other.has_worked_on(port));
-        let tries = slot.tried.iter().filter(|name| **name == port.name).count();
-        let fits = port.is_ethernet == (offer.is_ethernet != 0) && (is_beside || !is_anothers);
-        fits.then_some(((!is_own, tries, !is_beside, is_anothers), (index, port)))
-    });
-    ranked.min_by_key(|(rank, _)| *rank).map(|(_, found)| found)
+    let mut best: Option<(Rank, usize, &Port)> = None;
+    for port in ports.iter().filter(|port| !slots.iter().any(|slot| slot.holds(port))) {
+        for (index, slot) in slots.iter().enumerate() {
+            if let Some(rank) = rank(slots, slot, port)
+                && best.as_ref().is_none_or(|(best, ..)| rank < *best)
+            {
+                best = Some((rank, index, port));
+            }
+        }
+    }
+    best.map(|(_, index, port)| (index, port))
 }

@@ -75,7 +75,7 @@ impl Outbound {
 
     /// Room for exactly `len` bytes, which is at most `LONGEST`.
     pub(crate) fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
-        (len <= self.room()).then(|| self.ring.piece(self.written, len))
+        if len <= self.room() { Some(self.ring.piece(self.written, len)) } else { None }
     }
 
     /// Room for up to `wanted` bytes.
@@ -201,10 +201,12 @@ impl Inbound {
         let merge =
             |all: Range<u64>, one: Range<u64>| all.start.min(one.start)..all.end.max(one.end);
         let merged = self.early.drain(from..to).fold(start..end, merge);
-        match merged.start == self.arrived {
-            true => self.arrived = merged.end,
-            false if self.early.len() == MAX_GAPS => return Err(Malformed),
-            false => self.early.insert(from, merged),
+        if merged.start == self.arrived {
+            self.arrived = merged.end;
+        } else if self.early.len() == MAX_GAPS {
+            return Err(Malformed);
+        } else {
+            self.early.insert(from, merged);
         }
         Ok(())
     }

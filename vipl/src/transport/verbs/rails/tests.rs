@@ -61,7 +61,9 @@ impl World {
             let Some(load) = self.loads[index] else { continue };
             let statuses =
                 self.fabric.borrow_mut().socket.as_mut().map(|it| std::mem::take(&mut it[index]));
-            statuses.into_iter().flatten().for_each(|status| end.on_socket_status(&status));
+            for status in statuses.unwrap_or_default() {
+                end.on_socket_status(&status);
+            }
             end.poll();
             // Both ways of reading and of writing take turns, so that each meets the ring's end.
             while let Some(record) = end.inbound.peek(LONGEST - 3) {
@@ -97,7 +99,9 @@ impl World {
     }
 
     fn run(&mut self, milliseconds: usize) {
-        (0..milliseconds).for_each(|_| self.step());
+        for _ in 0..milliseconds {
+            self.step();
+        }
     }
 
     fn has_rails(&self, count: usize) -> bool {
@@ -198,9 +202,13 @@ fn the_connection_is_lost_with_its_last_rail_and_outlasts_a_short_loss_of_all() 
     let mut world = World::new(&[1000; 2]);
     world.loads = [Some(500); 2];
     for milliseconds in [2000, 9000] {
-        (0..2).for_each(|cable| world.fabric.borrow_mut().cut(cable, Fault::Silent));
+        for cable in 0..2 {
+            world.fabric.borrow_mut().cut(cable, Fault::Silent);
+        }
         world.run(milliseconds);
-        (0..2).for_each(|cable| world.fabric.borrow_mut().cables[cable].1 = None);
+        for cable in 0..2 {
+            world.fabric.borrow_mut().cables[cable].1 = None;
+        }
         let before = world.read;
         world.run(3000);
         let is_lost = milliseconds == 9000;
@@ -231,7 +239,9 @@ fn a_host_that_dies_at_any_step_of_adding_a_rail_is_lost() {
         let mut world = World::plugged(&[1000; 2], [&[0, 1]; 2], true);
         world.run(steps);
         world.loads[dead] = None;
-        (0..2).for_each(|cable| world.fabric.borrow_mut().cut(cable, Fault::Silent));
+        for cable in 0..2 {
+            world.fabric.borrow_mut().cut(cable, Fault::Silent);
+        }
         world.run(11_000);
         assert_eq!(world.failures()[1 - dead], Some(Failure::Silent), "after {steps} steps");
     }

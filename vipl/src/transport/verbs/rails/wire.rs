@@ -47,4 +47,4 @@ pub(super) mod stage {
     pub(crate) const STALLED: u8 = 4;
 }
 
-const _: () = assert!(HEADER + size_of::<Status>() + MAX_RAILS * size_of::<Report>() <= 1024);
+const _: () = assert!(HEADER + size_of::<Status>() + MAX_RAILS * size_of::<Report>() <= 1020);

@@ -13,13 +13,24 @@ use crate::os::socket::would_block;
 
 pub(crate) const POLL_BATCH: usize = 16;
 
+/// How a request has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    Success,
+    /// The target has refused its key, address or rights.
+    AccessDenied,
+    /// No acknowledgement came. That does not show whether the request has landed.
+    TimedOut,
+    Failed,
+}
+
 /// What a request was is told by its id, and never by the opcode: some versions of irdma report
 /// every receive with immediate data as an RDMA write.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Completion {
     pub(crate) id: u64,
     pub(crate) queue_pair: u32,
-    pub(crate) succeeded: bool,
+    pub(crate) status: Status,
     /// These two mean something only for a receive that succeeded.
     pub(crate) len: u32,
     pub(crate) immediate: u32,
@@ -105,7 +116,7 @@ impl Cq {
     }
 
     /// Passes on a batch of completions, and says how many. An error means that the device has failed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(
         &self,
         entries: &mut Batch,
@@ -122,7 +133,12 @@ impl Cq {
             take(Completion {
                 id: entry.wr_id,
                 queue_pair: entry.qp_num,
-                succeeded: entry.status == ibv_wc_status::IBV_WC_SUCCESS,
+                status: match entry.status {
+                    ibv_wc_status::IBV_WC_SUCCESS => Status::Success,
+                    ibv_wc_status::IBV_WC_REM_ACCESS_ERR => Status::AccessDenied,
+                    ibv_wc_status::IBV_WC_RETRY_EXC_ERR => Status::TimedOut,
+                    _ => Status::Failed,
+                },
                 len: entry.byte_len,
                 immediate: if has_immediate { u32::from_be(immediate) } else { 0 },
             });

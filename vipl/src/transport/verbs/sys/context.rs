@@ -21,8 +21,6 @@ pub(crate) struct Limits {
     pub(crate) queue_depth: usize,
     pub(crate) segments: usize,
     pub(crate) cq_entries: usize,
-    /// 0 if it has no shared receive queues.
-    pub(crate) srq_depth: usize,
     /// RDMA reads in flight on a queue pair, in either direction.
     pub(crate) reads: u8,
 }
@@ -51,9 +49,14 @@ pub(crate) struct Context {
     pub(crate) limits: Limits,
     /// The most inline data that is worth asking for. No query tells it.
     pub(super) inline_limit: AtomicU32,
+    pub(super) is_soft_roce: bool,
+    /// Its posts are `write`s, which are cancellation points.
+    pub(super) is_software: bool,
     events: ForeignFd,
     pub(super) context: Owned<ibv_context>,
 }
+
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 const NO_DRIVER: &str = "libibverbs has no driver for it; install ibverbs-providers";
 
@@ -116,11 +119,17 @@ fn why_unlisted(otherwise: io::Error) -> io::Error {
 }
 
 impl Context {
-    pub(crate) fn open(name: &str) -> io::Result<Self> {
+    pub(crate) fn open(name: &str, is_software: bool) -> io::Result<Self> {
         let opened = || adopt(above_standard_descriptors(|| open_device(name))?);
         let (context, events) = uncancelled(opened)?;
-        let mut opened =
-            Self { limits: Limits::default(), inline_limit: u32::MAX.into(), events, context };
+        let mut opened = Self {
+            limits: Limits::default(),
+            inline_limit: u32::MAX.into(),
+            is_soft_roce: false,
+            is_software,
+            events,
+            context,
+        };
         // SAFETY: all-zero is valid for the structure, and the context is live.
         let device = unsafe {
             let mut device: ibv_device_attr = zeroed();
@@ -132,9 +141,9 @@ impl Context {
             queue_depth: count(device.max_qp_wr),
             segments: count(device.max_sge),
             cq_entries: count(device.max_cqe),
-            srq_depth: if device.max_srq > 0 { count(device.max_srq_wr) } else { 0 },
             reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(0, 16) as u8,
         };
+        opened.is_soft_roce = device.vendor_id == SOFT_ROCE_VENDOR;
         Ok(opened)
     }
 
@@ -167,8 +176,7 @@ impl Context {
     /// Reads the pending events.
     pub(crate) fn take_events(&self) -> DeviceEvent {
         use ibv_event_type::*;
-        const FAILURES: [u32; 3] =
-            [IBV_EVENT_DEVICE_FATAL as u32, IBV_EVENT_CQ_ERR as u32, IBV_EVENT_SRQ_ERR as u32];
+        const FAILURES: [u32; 2] = [IBV_EVENT_DEVICE_FATAL as u32, IBV_EVENT_CQ_ERR as u32];
         const CHANGES: [u32; 4] = [
             IBV_EVENT_PORT_ACTIVE as u32,
             IBV_EVENT_PORT_ERR as u32,

@@ -61,8 +61,6 @@ functions! {
     ibv_destroy_cq(*mut ibv_cq) -> c_int;
     ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
     ibv_ack_cq_events(*mut ibv_cq, c_uint);
-    ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
-    ibv_destroy_srq(*mut ibv_srq) -> c_int;
     ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
@@ -70,6 +68,8 @@ functions! {
     [optional]
     ibv_fork_init() -> c_int;
     ibv_is_fork_initialized() -> c_uint;
+    ibv_reg_mr_iova(*mut ibv_pd, *mut c_void, usize, u64, c_int) -> *mut ibv_mr;
+    ibv_query_qp_data_in_order(*mut ibv_qp, c_uint, u32) -> c_int;
 }
 
 static FUNCTIONS: OnceLock<Option<Functions>> = OnceLock::new();
@@ -139,6 +139,7 @@ pub(crate) fn fork_safety() -> ForkSafety {
 }
 
 /// Providers give an error's number, its negative, or -1 with `errno`.
+#[inline]
 pub(super) fn checked(status: c_int) -> io::Result<()> {
     match status {
         0 => Ok(()),

@@ -1,13 +1,13 @@
-//! Protection domains, memory regions and shared receive queues.
+//! Protection domains and memory regions.
 
 use std::ffi::c_int;
+use std::io;
 use std::sync::Arc;
-use std::{io, ptr};
 
 use rdma_sys::*;
 
 use super::context::Context;
-use super::library::{Owned, api, checked};
+use super::library::{Owned, api};
 use crate::os::span::Span;
 
 bitflags::bitflags! {
@@ -28,11 +28,13 @@ pub(crate) struct Segment(ibv_sge);
 impl Segment {
     pub(crate) const NONE: Self = Self(ibv_sge { addr: 0, length: 0, lkey: 0 });
 
+    /// The address is the one by which the device knows the memory.
     #[inline]
-    pub(crate) fn new(span: Span, local_key: u32) -> Self {
-        Self(ibv_sge { addr: span.address as u64, length: span.len as u32, lkey: local_key })
+    pub(crate) fn new(address: usize, len: usize, local_key: u32) -> Self {
+        Self(ibv_sge { addr: address as u64, length: len as u32, lkey: local_key })
     }
 
+    /// Only for memory that has been registered without a base.
     #[inline]
     pub(crate) fn span(self) -> Span {
         Span::new(self.0.addr as usize, self.0.length as usize)
@@ -40,13 +42,12 @@ impl Segment {
 
     #[inline]
     pub(crate) fn take(self, len: usize) -> Self {
-        Self::new(self.span().take(len), self.0.lkey)
+        Self(ibv_sge { length: (self.0.length as usize).min(len) as u32, ..self.0 })
     }
 
-    /// It points into `self`.
     #[inline]
-    pub(super) fn as_receive(&mut self, id: u64) -> ibv_recv_wr {
-        ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: &mut self.0, num_sge: 1 }
+    pub(crate) fn skip(self, count: usize) -> Self {
+        Self::new(self.0.addr as usize + count, self.0.length as usize - count, self.0.lkey)
     }
 }
 
@@ -73,42 +74,31 @@ pub(crate) struct Mr {
 }
 
 impl Mr {
+    /// With a `base`, the device knows the first byte by that address in place of its own.
+    ///
     /// # Safety
     /// Until the result is dropped, the memory may be touched as `rights` allows.
-    pub(crate) unsafe fn new(pd: &Arc<Pd>, span: Span, rights: Rights) -> io::Result<Self> {
+    pub(crate) unsafe fn new(
+        pd: &Arc<Pd>,
+        span: Span,
+        base: Option<usize>,
+        rights: Rights,
+    ) -> io::Result<Self> {
         let (start, rights) = (span.pointer().cast(), rights.bits() as c_int);
+        if base.is_some() && api().ibv_reg_mr_iova.is_none() {
+            return Err(io::Error::other("libibverbs lacks ibv_reg_mr_iova; install a newer one"));
+        }
         // SAFETY: as the caller promises.
         unsafe {
-            let create = || (api().ibv_reg_mr)(pd.pd.raw(), start, span.len, rights);
+            let create = || match base.zip(api().ibv_reg_mr_iova) {
+                Some((base, register)) => {
+                    register(pd.pd.raw(), start, span.len, base as u64, rights)
+                }
+                None => (api().ibv_reg_mr)(pd.pd.raw(), start, span.len, rights),
+            };
             let mr = pd.pd.commands.create(create, api().ibv_dereg_mr)?;
             let ibv_mr { lkey, rkey, .. } = *mr.raw();
             Ok(Self { local_key: lkey, remote_key: rkey, _mr: mr, _pd: pd.clone() })
         }
-    }
-}
-
-pub(crate) struct Srq {
-    pub(crate) depth: usize,
-    pub(super) srq: Owned<ibv_srq>,
-    _pd: Arc<Pd>,
-}
-
-impl Srq {
-    pub(crate) fn new(pd: &Arc<Pd>, depth: usize) -> io::Result<Arc<Self>> {
-        let attr = ibv_srq_attr { max_wr: depth as u32, max_sge: 1, srq_limit: 0 };
-        let mut wanted = ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
-        // SAFETY: the domain is live, and the result keeps it.
-        let create = || unsafe { (api().ibv_create_srq)(pd.pd.raw(), &mut wanted) };
-        let srq = pd.pd.commands.create(create, api().ibv_destroy_srq)?;
-        Ok(Arc::new(Self { depth: depth.min(wanted.attr.max_wr as usize), srq, _pd: pd.clone() }))
-    }
-
-    /// # Safety
-    /// The segment may be written until the receive ends.
-    #[inline]
-    pub(crate) unsafe fn post(&self, id: u64, mut into: Segment) -> io::Result<()> {
-        let mut request = into.as_receive(id);
-        // SAFETY: as the caller promises.
-        checked(unsafe { ibv_post_srq_recv(self.srq.raw(), &mut request, &mut ptr::null_mut()) })
     }
 }

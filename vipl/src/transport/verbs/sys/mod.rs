@@ -9,8 +9,8 @@ mod library;
 mod memory;
 mod queue_pair;
 
-pub(super) use self::completion::{Batch, Completion, CompletionChannel, Cq, POLL_BATCH};
+pub(super) use self::completion::{Batch, Completion, CompletionChannel, Cq, POLL_BATCH, Status};
 pub(super) use self::context::{Context, DeviceEvent};
 pub(super) use self::library::{ForkSafety, explain, fork_safety, is_installed, preload};
-pub(super) use self::memory::{Mr, Pd, Rights, Segment, Srq};
-pub(super) use self::queue_pair::{Capacity, Path, QueuePair, Request, Verb};
+pub(super) use self::memory::{Mr, Pd, Rights, Segment};
+pub(super) use self::queue_pair::{Capacity, Chain, MAX_SEGMENTS, Path, QueuePair, Request, Verb};

@@ -1,7 +1,7 @@
 //! Reliable-connected queue pairs, and the requests that are posted to them.
 
 use std::ffi::c_int;
-use std::mem::zeroed;
+use std::mem::{MaybeUninit, zeroed};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
@@ -10,11 +10,18 @@ use rdma_sys::{ibv_qp_attr_mask as mask, *};
 
 use super::completion::Cq;
 use super::library::{Owned, api, checked};
-use super::memory::{Pd, Rights, Segment, Srq};
+use super::memory::{Pd, Rights, Segment};
 
 /// A device refuses more than it has, and does not say how much that is. These suit mlx5 and qedr,
 /// then irdma, bnxt_re and erdma, and then the first irdma.
 const INLINE_SIZES: [u32; 3] = [220, 96, 48];
+
+/// The most segments in one send.
+pub(crate) const MAX_SEGMENTS: usize = 4;
+
+/// The most requests, and the most receives, that are posted with one call.
+const CHAIN: usize = 16;
+const RECEIVE_CHAIN: usize = 18;
 
 /// What a queue pair holds.
 #[derive(Clone, Copy, Debug)]
@@ -46,9 +53,21 @@ pub(crate) struct Path {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verb {
-    Send { immediate: u32 },
-    Write { address: usize, key: u32 },
-    Read { address: usize, key: u32 },
+    Send,
+    SendWithImmediate(u32),
+    Write { address: u64, key: u32 },
+    Read { address: u64, key: u32 },
+}
+
+impl Verb {
+    /// The same, that many bytes further on in the peer's memory.
+    #[inline]
+    pub(crate) fn skip(mut self, count: usize) -> Self {
+        if let Self::Write { address, .. } | Self::Read { address, .. } = &mut self {
+            *address = address.wrapping_add(count as u64);
+        }
+        self
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -56,7 +75,8 @@ pub(crate) struct Request<'a> {
     pub(crate) id: u64,
     pub(crate) verb: Verb,
     pub(crate) local: &'a [Segment],
-    pub(crate) is_signalled: bool,
+    /// The processor can read its segments at their addresses, and so copy them into the request.
+    pub(crate) may_be_inline: bool,
     /// It waits for the reads before it.
     pub(crate) is_fenced: bool,
 }
@@ -66,32 +86,29 @@ pub(crate) struct QueuePair {
     pub(crate) number: u32,
     pub(crate) granted: Capacity,
     inline_limit: usize,
+    is_software: bool,
     qp: Owned<ibv_qp>,
-    _parents: (Arc<Pd>, Arc<Cq>, Option<Arc<Srq>>),
+    pd: Arc<Pd>,
+    _cq: Arc<Cq>,
 }
 
 impl QueuePair {
     /// It may be granted less than `wanted`, and is never taken to have more.
-    pub(crate) fn new(
-        pd: &Arc<Pd>,
-        cq: &Arc<Cq>,
-        srq: Option<&Arc<Srq>>,
-        wanted: Capacity,
-    ) -> io::Result<Self> {
+    pub(crate) fn new(pd: &Arc<Pd>, cq: &Arc<Cq>, wanted: Capacity) -> io::Result<Self> {
         let (limits, inline_limit) = (pd.context.limits, &pd.context.inline_limit);
         let create = |max_inline_data| {
             let asked = ibv_qp_cap {
                 max_send_wr: wanted.sends.min(limits.queue_depth) as u32,
                 max_recv_wr: wanted.receives.min(limits.queue_depth) as u32,
                 max_send_sge: wanted.segments.min(limits.segments) as u32,
-                max_recv_sge: srq.is_none().into(),
+                max_recv_sge: 1,
                 max_inline_data,
             };
             let mut attributes = ibv_qp_init_attr {
                 qp_context: ptr::null_mut(),
                 send_cq: cq.cq.raw(),
                 recv_cq: cq.cq.raw(),
-                srq: srq.map_or(ptr::null_mut(), |srq| srq.srq.raw()),
+                srq: ptr::null_mut(),
                 cap: asked,
                 qp_type: ibv_qp_type::IBV_QPT_RC,
                 sq_sig_all: 0,
@@ -110,8 +127,10 @@ impl QueuePair {
                     segments: asked.max_send_sge.min(given.max_send_sge) as usize,
                 },
                 inline_limit: max_inline_data.min(given.max_inline_data) as usize,
+                is_software: pd.context.is_software,
                 qp,
-                _parents: (pd.clone(), cq.clone(), srq.cloned()),
+                pd: pd.clone(),
+                _cq: cq.clone(),
             })
         };
         let mut sizes = INLINE_SIZES.into_iter().filter(|&size| size <= inline_limit.load(Relaxed));
@@ -178,10 +197,11 @@ impl QueuePair {
             (ibv_qp_state::IBV_QPS_RTR, receiving),
             (ibv_qp_state::IBV_QPS_RTS, sending),
         ];
-        steps.into_iter().try_for_each(|(state, fields)| {
+        for (state, fields) in steps {
             attributes.qp_state = state;
-            self.modify(&mut attributes, fields | mask::IBV_QP_STATE)
-        })
+            self.modify(&mut attributes, fields | mask::IBV_QP_STATE)?;
+        }
+        Ok(())
     }
 
     /// Has the peer's further RDMA refused, where the device obeys that.
@@ -195,68 +215,158 @@ impl QueuePair {
         let _ = self.modify(&mut attributes, mask::IBV_QP_STATE);
     }
 
-    /// Posts a chain of at most `MOST` requests with one call.
+    /// Whether the peer's RDMA writes become visible to the processor in their order.
+    pub(crate) fn places_data_in_order(&self) -> bool {
+        // Soft-RoCE makes no promise, but a processor copies each of its requests before the next.
+        if self.pd.context.is_soft_roce {
+            return cfg!(target_arch = "x86_64");
+        }
+        let Some(query) = api().ibv_query_qp_data_in_order else { return false };
+        // SAFETY: the queue pair is live.
+        let query = || unsafe { query(self.qp.raw(), ibv_wr_opcode::IBV_WR_RDMA_WRITE, 0) };
+        self.qp.commands.call(query).is_ok_and(|answer| answer == 1)
+    }
+
+    /// Without a signal, a request that succeeds has no completion.
     ///
     /// # Safety
-    /// Each segment is valid until its request ends.
-    #[inline]
-    pub(crate) unsafe fn post<'a, const MOST: usize>(
-        &self,
-        chain: impl IntoIterator<Item = Request<'a>>,
-    ) -> io::Result<()> {
-        let mut room = [const { std::mem::MaybeUninit::<ibv_send_wr>::uninit() }; MOST];
-        let (mut first, mut places) = (ptr::null_mut(), room.iter_mut());
-        let mut link: *mut *mut ibv_send_wr = &raw mut first;
-        for request in chain {
-            let place: *mut _ = places.next().expect("the chain fits").write(self.encode(&request));
-            // SAFETY: `link` is `first`, or in the request before this one.
-            unsafe {
-                *link = place;
-                link = &raw mut (*place).next;
-            }
+    /// Each segment is valid until the request ends.
+    #[inline(always)]
+    pub(crate) unsafe fn post(&self, request: &Request<'_>, is_signalled: bool) -> io::Result<()> {
+        // SAFETY: all-zero is valid for the structure.
+        let mut raw: ibv_send_wr = unsafe { zeroed() };
+        self.encode(request, &mut raw);
+        if is_signalled {
+            raw.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
         }
-        // SAFETY: the chain is whole, and the caller vouches for the memory.
+        // SAFETY: as the caller promises.
+        unsafe { self.post_list(&mut raw) }
+    }
+
+    /// # Safety
+    /// The list is whole, and each segment is valid until its request ends.
+    #[inline(always)]
+    unsafe fn post_list(&self, first: *mut ibv_send_wr) -> io::Result<()> {
+        if self.is_software {
+            // SAFETY: as the caller promises.
+            return unsafe { self.post_by_system_call(first) };
+        }
+        // SAFETY: likewise.
+        checked(unsafe { ibv_post_send(self.qp.raw(), first, &mut ptr::null_mut()) })
+    }
+
+    /// # Safety
+    /// As for `post_list`.
+    #[inline(never)]
+    unsafe fn post_by_system_call(&self, first: *mut ibv_send_wr) -> io::Result<()> {
+        // SAFETY: as the caller promises.
         let post = || unsafe { ibv_post_send(self.qp.raw(), first, &mut ptr::null_mut()) };
-        // On hfi1 and Soft-RoCE it is a `write`.
         checked(self.qp.commands.call_quickly(post)?)
     }
 
-    #[inline]
-    fn encode(&self, request: &Request<'_>) -> ibv_send_wr {
-        // SAFETY: all-zero is valid for the structure.
-        let mut raw: ibv_send_wr = unsafe { zeroed() };
+    /// The result points to the request's segments.
+    #[inline(always)]
+    fn encode(&self, request: &Request<'_>, raw: &mut ibv_send_wr) {
         (raw.wr_id, raw.num_sge) = (request.id, request.local.len() as c_int);
         raw.sg_list = request.local.as_ptr().cast_mut().cast();
         raw.opcode = match request.verb {
-            Verb::Send { immediate } => {
+            Verb::Send => ibv_wr_opcode::IBV_WR_SEND,
+            Verb::SendWithImmediate(immediate) => {
                 raw.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
                 ibv_wr_opcode::IBV_WR_SEND_WITH_IMM
             }
             Verb::Write { address, key } => {
-                raw.wr.rdma = rdma_t { remote_addr: address as u64, rkey: key };
+                raw.wr.rdma = rdma_t { remote_addr: address, rkey: key };
                 ibv_wr_opcode::IBV_WR_RDMA_WRITE
             }
             Verb::Read { address, key } => {
-                raw.wr.rdma = rdma_t { remote_addr: address as u64, rkey: key };
+                raw.wr.rdma = rdma_t { remote_addr: address, rkey: key };
                 ibv_wr_opcode::IBV_WR_RDMA_READ
             }
         };
-        let is_inline = !matches!(request.verb, Verb::Read { .. })
+        let is_inline = request.may_be_inline
             && matches!(request.local, [only] if only.span().len <= self.inline_limit);
         let flag = |is_set, flag: ibv_send_flags| if is_set { flag.0 } else { 0 };
-        raw.send_flags = flag(request.is_signalled, ibv_send_flags::IBV_SEND_SIGNALED)
-            | flag(request.is_fenced, ibv_send_flags::IBV_SEND_FENCE)
+        raw.send_flags = flag(request.is_fenced, ibv_send_flags::IBV_SEND_FENCE)
             | flag(is_inline, ibv_send_flags::IBV_SEND_INLINE);
-        raw
+    }
+
+    /// Posts receives, each with its id, in one call.
+    ///
+    /// # Safety
+    /// Each segment may be written until its receive ends.
+    pub(crate) unsafe fn post_receives(
+        &self,
+        receives: impl IntoIterator<Item = (u64, Segment)>,
+    ) -> io::Result<()> {
+        let mut room = [const { MaybeUninit::<(ibv_recv_wr, Segment)>::uninit() }; RECEIVE_CHAIN];
+        let (mut first, mut places) = (ptr::null_mut(), room.iter_mut());
+        let mut link: *mut *mut ibv_recv_wr = &raw mut first;
+        for (wr_id, into) in receives {
+            let raw =
+                ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list: ptr::null_mut(), num_sge: 1 };
+            let place: *mut _ = places.next().expect("the chain fits").write((raw, into));
+            // SAFETY: `link` is `first`, or in the receive before this one.
+            unsafe {
+                (*place).0.sg_list = (&raw mut (*place).1).cast();
+                *link = &raw mut (*place).0;
+                link = &raw mut (*place).0.next;
+            }
+        }
+        // SAFETY: the chain is whole, and the caller vouches for the memory.
+        checked(unsafe { ibv_post_recv(self.qp.raw(), first, &mut ptr::null_mut()) })
+    }
+}
+
+/// Requests that are posted together, with one doorbell and one completion.
+pub(crate) struct Chain {
+    requests: Box<[(ibv_send_wr, [Segment; MAX_SEGMENTS]); CHAIN]>,
+    len: usize,
+}
+
+// SAFETY: its pointers are set and used within `post`, and point only into itself.
+unsafe impl Send for Chain {}
+
+impl Chain {
+    pub(crate) fn new() -> Self {
+        // SAFETY: all-zero is valid for both structures.
+        Self { requests: Box::new(unsafe { zeroed() }), len: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn is_full(&self) -> bool {
+        self.len == CHAIN
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, queue_pair: &QueuePair, request: &Request<'_>) {
+        let (raw, segments) = &mut self.requests[self.len];
+        queue_pair.encode(request, raw);
+        segments[..request.local.len()].copy_from_slice(request.local);
+        self.len += 1;
     }
 
     /// # Safety
-    /// The segment may be written until the receive ends.
-    #[inline]
-    pub(crate) unsafe fn post_receive(&self, id: u64, mut into: Segment) -> io::Result<()> {
-        let mut request = into.as_receive(id);
+    /// Each segment is valid until its request ends.
+    #[inline(always)]
+    pub(crate) unsafe fn post(&mut self, queue_pair: &QueuePair) -> io::Result<()> {
         // SAFETY: as the caller promises.
-        checked(unsafe { ibv_post_recv(self.qp.raw(), &mut request, &mut ptr::null_mut()) })
+        if self.len == 0 { Ok(()) } else { unsafe { self.link_and_post(queue_pair) } }
+    }
+
+    /// # Safety
+    /// As for `post`.
+    #[inline(never)]
+    unsafe fn link_and_post(&mut self, queue_pair: &QueuePair) -> io::Result<()> {
+        let count = std::mem::take(&mut self.len);
+        self.requests[count - 1].0.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+        let mut next = ptr::null_mut();
+        for (raw, segments) in self.requests[..count].iter_mut().rev() {
+            (raw.next, raw.sg_list) = (next, segments.as_mut_ptr().cast());
+            next = raw;
+        }
+        // SAFETY: the chain is whole, and the caller vouches for the memory.
+        unsafe { queue_pair.post_list(next) }
     }
 }
 

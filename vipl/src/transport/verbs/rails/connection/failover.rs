@@ -6,8 +6,8 @@ use super::Rails;
 use crate::os::park::Deadline;
 use crate::transport::pipe::Failure;
 use crate::transport::verbs::rails::active::{Active, Health};
-use crate::transport::verbs::rails::seam::{Driver, Rail};
-use crate::transport::verbs::rails::slot::{Slot, State};
+use crate::transport::verbs::rails::seam::{Rail, RailIo};
+use crate::transport::verbs::rails::slot::{Slot, SlotState};
 
 /// How often the rails are checked while there is work, and while there is none.
 const CHECK_BUSY: Duration = Duration::from_millis(100);
@@ -17,7 +17,7 @@ const CHECK_IDLE: Duration = Duration::from_secs(1);
 /// time to find a stall, it is about what TCP allows.
 const WITHOUT_RAILS: Duration = Duration::from_secs(8);
 
-impl<D: Driver> Rails<D> {
+impl<D: RailIo> Rails<D> {
     /// Says when it is next needed. The connection `is_busy` if more than the stream is under way.
     pub(crate) fn check(&mut self, now: Instant, is_busy: bool) -> Deadline {
         if let Some(since) = self.without_rails_since
@@ -56,7 +56,7 @@ impl<D: Driver> Rails<D> {
         if let Some(active) = self.slots[index].active() {
             active.rail.stop();
             active.rail.poll(true);
-            active.on_polled(|| self.driver.now());
+            active.on_polled(|| self.io.now());
             if self.receive(index, usize::MAX).is_err() {
                 self.failure = Some(Failure::Malformed);
             }
@@ -64,8 +64,10 @@ impl<D: Driver> Rails<D> {
     }
 
     pub(super) fn stall(&mut self, index: usize) {
-        if self.slots[index].working().is_some() {
-            self.slots[index].active().into_iter().for_each(Active::stall);
+        if let Some(active) = self.slots[index].active()
+            && active.health == Health::Working
+        {
+            active.stall();
             self.send_again();
         }
     }
@@ -82,15 +84,15 @@ impl<D: Driver> Rails<D> {
         let version = std::mem::replace(&mut self.peer_version, u64::MAX);
         self.drain(index);
         self.peer_version = version;
-        let state = std::mem::replace(&mut self.slots[index].state, State::Down);
+        let state = std::mem::replace(&mut self.slots[index].state, SlotState::Down);
         self.has_changed = true;
-        let State::Up(Active { health, .. }) = state else { return self.publish() };
+        let SlotState::Up(Active { health, .. }) = state else { return self.publish() };
         self.last_failure = failure;
         if let Some(port) = &self.slots[index].port
             && health != Health::Unconfirmed
             && self.slots.iter().any(|slot| slot.health().is_some())
         {
-            self.driver.on_failover(port, why);
+            self.io.on_failover(port, why);
         }
         self.send_again();
     }

@@ -10,8 +10,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::active::{Active, Health};
 use super::rate;
-use super::seam::{Driver, Port, Rail};
-use super::slot::{Slot, State};
+use super::seam::{Port, Rail, RailIo};
+use super::slot::{Slot, SlotState};
 use super::stream::{Inbound, Malformed, Outbound};
 use super::wire::{HEADER, Header, Report, STATUS};
 use crate::transport::pipe::{Failure, RailReport};
@@ -36,7 +36,7 @@ pub(crate) struct RailId {
     pub(crate) generation: u32,
 }
 
-pub(crate) struct Rails<D: Driver> {
+pub(crate) struct Rails<D: RailIo> {
     slots: Vec<Slot<D>>,
     pub(crate) outbound: Outbound,
     pub(crate) inbound: Inbound,
@@ -57,14 +57,14 @@ pub(crate) struct Rails<D: Driver> {
     /// That of the rail that was given up last.
     last_failure: Failure,
     failure: Option<Failure>,
-    driver: D,
+    io: D,
 }
 
 /// Moving data.
-impl<D: Driver> Rails<D> {
-    pub(crate) fn new(driver: D, role: Role, port: Port, first: D::Rail) -> Self {
+impl<D: RailIo> Rails<D> {
+    pub(crate) fn new(io: D, role: Role, port: Port, first: D::Rail) -> Self {
         let streams = Outbound::new().and_then(|outbound| Ok((outbound, Inbound::new()?)));
-        let failure = streams.is_err().then_some(Failure::OutOfMemory);
+        let failure = if streams.is_err() { Some(Failure::OutOfMemory) } else { None };
         let (outbound, inbound) = streams.unwrap_or_default();
         let mut rails = Self {
             slots: vec![Slot { port: Some(port), ..Slot::default() }],
@@ -82,7 +82,7 @@ impl<D: Driver> Rails<D> {
             peer_uses_socket: false,
             last_failure: Failure::Silent,
             failure,
-            driver,
+            io,
         };
         if failure.is_none() {
             rails.activate(0, first, Health::Working);
@@ -99,7 +99,9 @@ impl<D: Driver> Rails<D> {
     pub(crate) fn fail(&mut self, failure: Failure) {
         if self.failure.is_none() {
             self.failure = Some(failure);
-            (0..self.slots.len()).for_each(|index| self.drain(index));
+            for index in 0..self.slots.len() {
+                self.drain(index);
+            }
         }
     }
 
@@ -110,7 +112,7 @@ impl<D: Driver> Rails<D> {
                 continue;
             };
             active.rail.poll(false);
-            let has_recovered = active.on_polled(|| self.driver.now());
+            let has_recovered = active.on_polled(|| self.io.now());
             let (failure, is_port_down) = (active.rail.failure(), active.rail.take_port_down());
             if has_recovered {
                 self.publish();
@@ -129,7 +131,7 @@ impl<D: Driver> Rails<D> {
 
     fn receive(&mut self, index: usize, most: usize) -> Result<(), Malformed> {
         for _ in 0..most {
-            let Slot { state: State::Up(active), bytes_received, .. } = &mut self.slots[index]
+            let Slot { state: SlotState::Up(active), bytes_received, .. } = &mut self.slots[index]
             else {
                 break;
             };
@@ -185,7 +187,7 @@ impl<D: Driver> Rails<D> {
     }
 
     fn send_segment(&mut self, index: usize, wanted: usize) -> Option<()> {
-        let Slot { state: State::Up(active), bytes_sent, .. } = &mut self.slots[index] else {
+        let Slot { state: SlotState::Up(active), bytes_sent, .. } = &mut self.slots[index] else {
             return None;
         };
         let room = active.rail.room(HEADER + 1, HEADER + wanted)?;
@@ -196,7 +198,7 @@ impl<D: Driver> Rails<D> {
             self.outbound.take(&mut room[HEADER..][..len]);
         }
         let message = active.rail.post(HEADER + len);
-        active.on_posted(message, offset, len, || self.driver.now());
+        active.on_posted(message, offset, len, || self.io.now());
         *bytes_sent += len as u64;
         Some(())
     }
@@ -210,7 +212,7 @@ impl<D: Driver> Rails<D> {
 }
 
 /// For direct transfers, which use the rails without the stream.
-impl<D: Driver> Rails<D> {
+impl<D: RailIo> Rails<D> {
     pub(crate) fn all(&mut self) -> impl Iterator<Item = &mut D::Rail> {
         self.slots.iter_mut().filter_map(|slot| Some(&mut slot.active()?.rail))
     }
@@ -218,7 +220,7 @@ impl<D: Driver> Rails<D> {
     pub(crate) fn any(&self, holds: impl Fn(&D::Rail) -> bool) -> bool {
         self.slots
             .iter()
-            .any(|slot| matches!(&slot.state, State::Up(active) if holds(&active.rail)))
+            .any(|slot| matches!(&slot.state, SlotState::Up(active) if holds(&active.rail)))
     }
 
     pub(crate) fn working(&self) -> Vec<RailId> {

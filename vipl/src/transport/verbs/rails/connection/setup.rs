@@ -7,14 +7,14 @@ use crate::os::park::{Deadline, earliest};
 use crate::transport::verbs::probe::Probed;
 use crate::transport::verbs::rails::active::{Active, Health};
 use crate::transport::verbs::rails::rate::Rate;
-use crate::transport::verbs::rails::seam::{Candidate, Driver};
-use crate::transport::verbs::rails::slot::{Slot, State, best_match};
+use crate::transport::verbs::rails::seam::{Candidate, RailIo};
+use crate::transport::verbs::rails::slot::{Slot, SlotState, best_match};
 use crate::transport::verbs::rails::wire::MAX_RAILS;
 
-impl<D: Driver> Rails<D> {
+impl<D: RailIo> Rails<D> {
     /// Offers, answers and probes rails. Says when that is next needed.
     pub(crate) fn maintain(&mut self, now: Instant) -> Deadline {
-        let is_probing = self.slots.iter().any(|slot| matches!(slot.state, State::Probing(_)));
+        let is_probing = self.slots.iter().any(|slot| matches!(slot.state, SlotState::Probing(_)));
         if self.failure.is_some() || !(is_probing || self.has_changed) {
             return None;
         }
@@ -36,14 +36,14 @@ impl<D: Driver> Rails<D> {
         let mut next = None;
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];
-            let State::Probing(candidate) = &mut slot.state else { continue };
+            let SlotState::Probing(candidate) = &mut slot.state else { continue };
             let probed = candidate.probe(now);
             if let Probed::Pending(until) = probed {
                 next = earliest(next, until);
                 continue;
             }
-            match (probed, std::mem::replace(&mut slot.state, State::Down)) {
-                (Probed::Works, State::Probing(candidate)) => {
+            match (probed, std::mem::replace(&mut slot.state, SlotState::Down)) {
+                (Probed::Works, SlotState::Probing(candidate)) => {
                     let is_known = self.role == Role::Acceptor;
                     let health = if is_known { Health::Working } else { Health::Unconfirmed };
                     self.activate(index, candidate.into_rail(), health);
@@ -67,8 +67,10 @@ impl<D: Driver> Rails<D> {
     }
 
     fn offer(&mut self, now: Instant) {
-        self.slots.iter_mut().for_each(|slot| slot.advance_offer(now));
-        let ports = if self.has_free_port { self.driver.ports() } else { Vec::new() };
+        for slot in &mut self.slots {
+            slot.advance_offer(now);
+        }
+        let ports = if self.has_free_port { self.io.ports() } else { Vec::new() };
         for port in &ports {
             let known = self.slots.iter().position(|slot| slot.is_for(port));
             let index = known.unwrap_or(self.slots.len());
@@ -81,28 +83,32 @@ impl<D: Driver> Rails<D> {
             };
             (slot.generation, slot.offered_at) = (slot.generation.wrapping_add(1), Some(now));
             slot.on_try(port);
-            match self.driver.open(port, None) {
-                Ok(candidate) => slot.state = State::Offering(candidate),
+            match self.io.open(port, None) {
+                Ok(candidate) => slot.state = SlotState::Offering(candidate),
                 Err(why) => self.on_refused(index, &why),
             }
         }
     }
 
     fn answer(&mut self) {
-        let ports = self.driver.ports();
+        let ports = self.io.ports();
         while let Some((index, port)) = best_match(&self.slots, &ports) {
             let slot = &mut self.slots[index];
-            let State::Offered(offer) = std::mem::replace(&mut slot.state, State::Down) else {
+            let SlotState::Offered(offer) = std::mem::replace(&mut slot.state, SlotState::Down)
+            else {
                 break;
             };
             slot.on_try(port);
-            match self.driver.open(port, Some(&offer)) {
-                Ok(candidate) => slot.state = State::Probing(candidate),
+            match self.io.open(port, Some(&offer)) {
+                Ok(candidate) => slot.state = SlotState::Probing(candidate),
                 Err(why) => self.on_refused(index, &why),
             }
         }
-        let unanswered = self.slots.iter_mut().filter(|it| matches!(it.state, State::Offered(_)));
-        unanswered.for_each(|slot| slot.state = State::Down);
+        let unanswered =
+            self.slots.iter_mut().filter(|it| matches!(it.state, SlotState::Offered(_)));
+        for slot in unanswered {
+            slot.state = SlotState::Down;
+        }
         self.has_free_port = ports.iter().any(|port| !self.slots.iter().any(|it| it.holds(port)));
     }
 
@@ -116,7 +122,7 @@ impl<D: Driver> Rails<D> {
             [other.stream_rate, other.direct_rate].map(|rate| rate.get() / speed)
         });
         let rates = fractions.map(|fraction| Rate::guess(fraction * speed(&self.slots[index])));
-        self.slots[index].state = State::Up(Active::new(rail, health, rates, self.driver.now()));
+        self.slots[index].state = SlotState::Up(Active::new(rail, health, rates, self.io.now()));
         if health == Health::Working {
             self.on_confirmed(index);
         }
@@ -128,6 +134,6 @@ impl<D: Driver> Rails<D> {
             return;
         };
         (*worked_on, *tried) = (Some(port.name.clone()), Vec::new());
-        self.driver.on_up(port);
+        self.io.on_up(port);
     }
 }

@@ -11,23 +11,28 @@ use super::{Rails, Role};
 use crate::transport::pipe::Failure;
 use crate::transport::rail_log::UNANSWERED;
 use crate::transport::verbs::rails::active::Health;
-use crate::transport::verbs::rails::seam::{Driver, Rail};
-use crate::transport::verbs::rails::slot::{Slot, State};
+use crate::transport::verbs::rails::seam::{Rail, RailIo};
+use crate::transport::verbs::rails::slot::{Slot, SlotState};
 use crate::transport::verbs::rails::stream::Malformed;
 use crate::transport::verbs::rails::wire::{Header, MAX_RAILS, Report, STATUS, Status, stage};
 
-impl<D: Driver> Rails<D> {
+impl<D: RailIo> Rails<D> {
     /// Has every rail carry our status, if that has changed.
     pub(super) fn publish(&mut self) {
         let has_rail = self.slots.iter().any(|slot| slot.working().is_some());
-        self.without_rails_since =
-            (!has_rail).then(|| self.without_rails_since.unwrap_or_else(|| self.driver.now()));
+        if has_rail {
+            self.without_rails_since = None;
+        } else if self.without_rails_since.is_none() {
+            self.without_rails_since = Some(self.io.now());
+        }
         let status = (self.slots.iter().map(Slot::report).collect(), self.has_free_port);
         if self.status != status {
             (self.status, self.version) = (status, self.version + 1);
-            self.slots.iter_mut().filter_map(Slot::active).for_each(|it| it.owes_status = true);
+            for it in self.slots.iter_mut().filter_map(Slot::active) {
+                it.owes_status = true;
+            }
             if !has_rail || self.peer_uses_socket {
-                self.driver.send_on_socket(&self.encoded_status());
+                self.io.send_on_socket(&self.encoded_status());
             }
         }
     }
@@ -40,7 +45,7 @@ impl<D: Driver> Rails<D> {
     pub(crate) fn on_socket_status(&mut self, bytes: &[u8]) {
         // Our last one may be on a rail that has been cut.
         if !std::mem::replace(&mut self.peer_uses_socket, true) {
-            self.driver.send_on_socket(&self.encoded_status());
+            self.io.send_on_socket(&self.encoded_status());
         }
         if self.on_status(None, bytes).is_err() {
             self.fail(Failure::Malformed);
@@ -90,7 +95,9 @@ impl<D: Driver> Rails<D> {
             }
             Role::Requester if is_new => {
                 self.slots.resize_with(reports.len().max(self.slots.len()), Slot::default);
-                reports.iter().enumerate().for_each(|(index, report)| self.on_offer(index, report));
+                for (index, report) in reports.iter().enumerate() {
+                    self.on_offer(index, report);
+                }
             }
             Role::Requester => {}
         }
@@ -104,14 +111,15 @@ impl<D: Driver> Rails<D> {
         if report.generation != slot.generation {
             return;
         }
-        match (std::mem::replace(&mut slot.state, State::Down), report.stage) {
-            (State::Offering(candidate), stage::PROBING) => {
-                (slot.state, self.has_changed) = (State::Answered(candidate, report.address), true);
+        match (std::mem::replace(&mut slot.state, SlotState::Down), report.stage) {
+            (SlotState::Offering(candidate), stage::PROBING) => {
+                (slot.state, self.has_changed) =
+                    (SlotState::Answered(candidate, report.address), true);
             }
             (state, _) => slot.state = state,
         }
         match report.stage {
-            _ if matches!(slot.state, State::Down) => {}
+            _ if matches!(slot.state, SlotState::Down) => {}
             stage::DOWN => self.retire(index, Failure::Silent, "the peer has lost it"),
             stage::STALLED if is_sound => self.retire(index, Failure::Silent, UNANSWERED),
             _ => {}
@@ -122,7 +130,7 @@ impl<D: Driver> Rails<D> {
     fn on_offer(&mut self, index: usize, report: &Report) {
         let is_later = report.generation != self.slots[index].generation;
         if (is_later || report.stage == stage::DOWN)
-            && !matches!(self.slots[index].state, State::Down)
+            && !matches!(self.slots[index].state, SlotState::Down)
         {
             let is_stalled = self.slots[index].health() == Some(Health::Stalled);
             self.retire(
@@ -134,10 +142,10 @@ impl<D: Driver> Rails<D> {
         let slot = &mut self.slots[index];
         slot.generation = report.generation.get();
         match (&mut slot.state, report.stage) {
-            (State::Down, stage::PROBING) if is_later => {
-                (slot.state, self.has_changed) = (State::Offered(report.address), true);
+            (SlotState::Down, stage::PROBING) if is_later => {
+                (slot.state, self.has_changed) = (SlotState::Offered(report.address), true);
             }
-            (State::Up(active), stage::UP | stage::STALLED)
+            (SlotState::Up(active), stage::UP | stage::STALLED)
                 if active.health == Health::Unconfirmed =>
             {
                 active.health = Health::Working;

@@ -23,12 +23,12 @@ struct Queue {
 
 /// The thread starts on first use.
 #[derive(Default)]
-pub(super) struct Connector {
+pub(super) struct QpThread {
     queue: Arc<Queue>,
     thread: Option<Thread>,
 }
 
-impl Connector {
+impl QpThread {
     fn start(&mut self) -> io::Result<&Arc<Queue>> {
         if self.thread.is_none() {
             let queue = self.queue.clone();
@@ -104,7 +104,7 @@ impl Queue {
     }
 }
 
-impl Drop for Connector {
+impl Drop for QpThread {
     fn drop(&mut self) {
         self.close();
         if let Some(thread) = self.thread.take() {

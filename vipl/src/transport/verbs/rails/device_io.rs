@@ -28,7 +28,7 @@ pub(super) fn port_of(Source { port, gid, prefix, .. }: &Source) -> Port {
     }
 }
 
-pub(super) struct Driver {
+pub(super) struct DeviceIo {
     /// They go with their progress thread, which alone opens rails.
     pub(super) devices: Weak<Lock<Devices>>,
     pub(super) attempt: Attempt,
@@ -37,7 +37,7 @@ pub(super) struct Driver {
     pub(super) cipher: Option<Cipher>,
 }
 
-impl Driver {
+impl DeviceIo {
     fn describe(&self, port: &Port) -> String {
         format!("on {} to {}", port.name, self.attempt.remote)
     }
@@ -48,7 +48,7 @@ impl Driver {
     }
 }
 
-impl rails::Driver for Driver {
+impl rails::RailIo for DeviceIo {
     type Candidate = NewRail;
     type Rail = Rail;
 
