@@ -27,7 +27,7 @@ endif
 comma := ,
 RPATH := $(if $(filter /usr/lib% /lib%,$(LIBDIR)),, -Wl$(comma)-rpath$(comma)$${libdir})
 
-.PHONY: all build install uninstall stage deb test test-encrypted test-hosts test-guest test-ideal-nic test-families test-rails test-nic test-fabric test-mpi4py test-package test-release test-toolchains tsan asan soak fuzz bench clean
+.PHONY: all build install uninstall stage deb test test-encrypted test-hosts test-guest test-ideal-nic test-families test-rails test-nic test-fabric test-mpi4py test-ofi test-package test-release test-toolchains tsan asan soak fuzz bench clean
 
 all: build $(OUT)/libvipl.a
 
@@ -119,12 +119,15 @@ test-rails: stage
 	tests/guest/run all-rails
 
 # With PEER=wait on one host and PEER=ADDRESS on another, it tests the path between them.
+# With PROVIDER=NAME it tests that provider of libfabric, and DEVICE is an interface.
+test-nic: export TEST_VIPL_TRANSPORTS := $(if $(PROVIDER),ofi,verbs)
+test-nic: export FI_PROVIDER := $(PROVIDER)
 test-nic: SHELL := bash
 test-nic:
-	$(if $(DEVICE),,$(error name the RDMA device, as in: make test-nic DEVICE=mlx5_0))
-	$(if $(FEATURES),,$(error verbs cannot be built))
+	$(if $(DEVICE),,$(error name the RDMA device, as in: make test-nic DEVICE=mlx5_0, or with PROVIDER the interface))
+	$(if $(FEATURES)$(PROVIDER),,$(error verbs cannot be built))
 ifeq ($(PEER),)
-	TEST_VIPL_TRANSPORTS=verbs TEST_VIPL_DEVICE=$(DEVICE) $(CARGO_TEST) --test conformance -- $(CASES)
+	TEST_VIPL_DEVICE=$(DEVICE) $(CARGO_TEST) --test conformance -- $(CASES)
 else
 	mkdir -p $(TARGET)
 	set -o pipefail; $(CARGO_TEST) --release --test nic -- $(DEVICE) $(filter-out wait,$(PEER)) | tee $(TARGET)/nic-report.txt
@@ -132,6 +135,11 @@ endif
 
 test-fabric: stage
 	$(CARGO_TEST) --test fabric -- $(CASES)
+
+# Each run is LIBRARY:PROVIDER.
+RUNS ?= $(foreach library,debian conda,$(library):shim $(library):tcp;ofi_rxm $(library):udp;ofi_rxd)
+test-ofi:
+	TEST_VIPL_FEATURES=vipl/fuzzing$(FEATURES) tests/fabric/conformance '$(RUNS)' $(CASES)
 
 test-mpi4py: stage
 	TEST_VIPL_PREFIX=$(STAGE) tests/fabric/programs all_of_mpi4py

@@ -1,7 +1,9 @@
 //! The libfabric provider. The C files here use libfabric's calls, and `programs` runs the
 //! programs of others. All run with Debian's libfabric, which is 1.17, and conda-forge's, which is 2.
+//! `ofi` is about the transport of that name, for which libfabric lies below vipl.
 
 mod layout;
+mod ofi;
 
 use std::process::ExitCode;
 
@@ -20,6 +22,7 @@ fn main() -> ExitCode {
         let mut cases = layout::cases();
         cases.extend(calls().map(|case| case.variant("debian", || ())));
         cases.extend(calls().map(|case| with_library(case, newer.clone())));
+        cases.extend(ofi::with_shim());
         cases.extend(script::cases("fabric/programs", "programs", &[]));
         cases
     })

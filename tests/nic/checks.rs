@@ -35,7 +35,13 @@ enum Pattern {
 
 const LARGE: usize = 64 * KIB;
 
-pub const CHECKS: &[Check] = &[
+/// On `ofi`, RDMA needs the target's processor.
+pub fn for_this_transport() -> Vec<&'static Check> {
+    let is_direct = vipl_tests::transport() == "verbs";
+    CHECKS.iter().filter(|check| is_direct || !check.name.contains("stopped target")).collect()
+}
+
+const CHECKS: &[Check] = &[
     check("Sends, writes and reads of every size", RECEPTION, |end, _| {
         exercise(end, Nic::target, &SIZES)
     }),

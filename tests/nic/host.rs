@@ -1,7 +1,5 @@
 //! What the report says of a host. It has neither the host's name nor its addresses.
 
-use vipl::Transport;
-
 fn read(path: &str) -> String {
     let text = std::fs::read_to_string(path).unwrap_or_default();
     if text.trim().is_empty() { "?" } else { text.trim() }.into()
@@ -17,8 +15,9 @@ pub fn describe(device: &str) -> String {
     let name = device.split(':').next().unwrap_or(device);
     let of_device = |file: &str| format!("/sys/class/infiniband/{name}/{file}");
     let transports = vipl::provider::host_info().map(|host| host.transports).unwrap_or_default();
-    let verbs = transports.into_iter().find(|(transport, _)| *transport == Transport::Verbs);
-    let verbs = verbs.map_or("?".into(), |(_, found)| found.unwrap_or_else(|why| why));
+    let tested = vipl_tests::transport();
+    let survey = transports.into_iter().find(|(transport, _)| transport.to_string() == tested);
+    let survey = survey.map_or("?".into(), |(_, found)| found.unwrap_or_else(|why| why));
     let release = read("/etc/os-release");
     let system = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("?");
     let maps = read("/proc/self/maps");
@@ -37,6 +36,7 @@ pub fn describe(device: &str) -> String {
         "VIPL_PKEY",
         "VIPL_RAILS",
         "VIPL_ZERO_COPY",
+        "FI_PROVIDER",
     ];
     let settings = settings
         .map(|name| std::env::var(name).map_or(String::new(), |value| format!(", {name}={value}")));
@@ -68,7 +68,7 @@ pub fn describe(device: &str) -> String {
                 settings.concat()
             ),
         ),
-        ("verbs", verbs),
+        (&tested, survey),
     ];
     rows.map(|(name, value)| format!("  {name:8} {value:.300}\n")).concat()
 }

@@ -24,7 +24,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use vipl_tests::ffi::End;
 use vipl_tests::{Peer, call, eventually, set, setting, spawn};
 
-use self::checks::{CHECKS, Check};
+use self::checks::Check;
 
 /// The library gets the one after it, and perftest the next.
 const PORT: u64 = 19_900;
@@ -115,7 +115,8 @@ fn report(role: &Role, device: &str, port: u16, home: &Path) -> (String, usize) 
     }
     text.push('\n');
     let (mut failed, mut warnings) = (0, BTreeSet::new());
-    for check in CHECKS {
+    let checks = checks::for_this_transport();
+    for check in &checks {
         eprintln!("{} ...", check.name);
         let (line, caller) = role.line();
         assert_eq!(caller, other, "a third host has called");
@@ -154,7 +155,7 @@ fn report(role: &Role, device: &str, port: u16, home: &Path) -> (String, usize) 
     }
     let warnings =
         swap(&peer, is_client, &warnings.into_iter().take(4).collect::<String>()).concat();
-    _ = write!(text, "\n{} of {} checks passed.\n{warnings}", CHECKS.len() - failed, CHECKS.len());
+    _ = write!(text, "\n{} of {} checks passed.\n{warnings}", checks.len() - failed, checks.len());
     let addresses = swap(&peer, is_client, &other.to_string());
     (addresses.iter().fold(text, |text, address| text.replace(address, "HOST")), failed)
 }
@@ -172,7 +173,7 @@ fn main() -> ExitCode {
         setting("TEST_VIPL_PORT").unwrap_or(PORT) as u16,
     );
     set("VIPL_DEVICE", device);
-    set("VIPL_TRANSPORTS", "verbs");
+    set("VIPL_TRANSPORTS", std::env::var("TEST_VIPL_TRANSPORTS").unwrap_or("verbs".into()));
     set("VIPL_PORT", (port + 1).to_string());
     set("VIPL_KEY_FILE", home.path().join("key"));
     set("VIPL_JOB", "test-nic");

@@ -24,7 +24,7 @@ const VIP_CHAR *VipxStatusText(VIP_UINT32 Status);
 const VIP_CHAR *VipxErrorCodeText(VIP_ERROR_CODE Code);
 const VIP_CHAR *VipxLastErrorText(void);
 
-/* "shm", "tcp" or "verbs". */
+/* "shm", "tcp", "verbs" or "ofi". */
 
 VIP_RETURN VipxQueryTransport(VIP_VI_HANDLE Vi, const VIP_CHAR **Name);
 

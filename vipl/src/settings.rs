@@ -26,12 +26,14 @@ pub struct Setting {
     parse: fn(&mut Settings, &str) -> Result<(), &'static str>,
 }
 
+const DEFAULT_TRANSPORTS: [Transport; 3] = [Transport::Shm, Transport::Tcp, Transport::Verbs];
+
 /// Every setting.
 pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "VIPL_TRANSPORTS",
         default: "shm,tcp,verbs",
-        help: "the transports that may be used",
+        help: "which of shm, tcp, verbs and ofi may be used",
         parse: |settings, value| transports(value).map(|set| settings.transports = set),
     },
     Setting {
@@ -214,7 +216,7 @@ impl Settings {
         }
         let mut settings = Self {
             overrides: overrides.clone(),
-            transports: Transport::ALL.into_iter().map(Transports::from).collect(),
+            transports: DEFAULT_TRANSPORTS.into_iter().map(Transports::from).collect(),
             encrypt: Encrypt::Auto,
             device: None,
             port: 20_000 + (os::user_id() % 10_000) as u16,
@@ -325,7 +327,7 @@ fn duration(value: &str) -> Result<Duration, &'static str> {
 }
 
 fn transports(value: &str) -> Result<Transports, &'static str> {
-    const EXPECTED: &str = "one or more of shm, tcp and verbs, with commas between";
+    const EXPECTED: &str = "one or more of shm, tcp, verbs and ofi, with commas between";
     let mut set = Transports::empty();
     for word in value.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty())
     {

@@ -50,7 +50,7 @@ impl NicBuilder {
     #[doc(alias = "VIPL_TRANSPORTS")]
     pub fn transports(self, transports: impl IntoIterator<Item = Transport>) -> Self {
         let names: Vec<_> = transports.into_iter().map(|transport| transport.to_string()).collect();
-        // An empty value would stand for the default, which is all of them.
+        // An empty value would stand for the default.
         self.set("VIPL_TRANSPORTS", if names.is_empty() { "none".into() } else { names.join(",") })
     }
 

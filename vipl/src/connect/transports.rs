@@ -50,7 +50,8 @@ impl DeviceTransports {
     pub(super) fn new(config: &DeviceConfig, poller: &Arc<Poller>) -> Self {
         let settings = &config.settings;
         let rdma_port = config.rdma_port.clone();
-        let parts = DeviceParts { settings, rdma_port, poller, new_token: new_id };
+        let parts =
+            DeviceParts { settings, ip: config.host.ip(), rdma_port, poller, new_token: new_id };
         let mut open = Vec::new();
         let mut left_out = None;
         for transport in Transport::ALL.into_iter().filter(|&it| settings.transports.has(it)) {

@@ -178,6 +178,30 @@ pub(crate) fn rdma_ports() -> Vec<(String, u8)> {
     rdma_devices().into_iter().flat_map(ports_of).collect()
 }
 
+pub(crate) fn has_slingshot() -> bool {
+    !sorted_names("/sys/class/cxi").is_empty()
+}
+
+/// A device that only libfabric can drive for us, as in "the EFA device rdmap0s6".
+pub(crate) fn libfabric_hardware() -> Option<String> {
+    if let Some(device) = sorted_names("/sys/class/cxi").first() {
+        return Some(format!("the Slingshot device {device}"));
+    }
+    for device in rdma_devices() {
+        let has_line = |file: &str, wanted: &str| {
+            let text = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/{file}"));
+            text.is_ok_and(|text| text.lines().any(|line| line == wanted))
+        };
+        if has_line("device/uevent", "DRIVER=efa") {
+            return Some(format!("the EFA device {device}"));
+        }
+        if has_line("node_type", "4: RNIC") {
+            return Some(format!("the iWARP device {device}"));
+        }
+    }
+    None
+}
+
 fn sorted_names(directory: &str) -> Vec<String> {
     let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
     let mut names: Vec<_> =

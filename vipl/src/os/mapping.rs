@@ -71,7 +71,6 @@ impl Mapping {
     }
 
     /// Zeroed memory that is no file's, and that a forked child has no share in.
-    #[cfg(feature = "verbs")]
     pub(crate) fn private(len: usize) -> io::Result<Self> {
         let size = NonZeroUsize::new(len).ok_or(io::ErrorKind::InvalidInput)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;

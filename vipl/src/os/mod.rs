@@ -23,6 +23,7 @@ pub(crate) mod readiness;
 pub(crate) mod socket;
 pub(crate) mod span;
 pub(crate) mod sync;
+pub(crate) mod timer;
 pub(crate) mod wiped;
 
 use std::io;
@@ -31,7 +32,7 @@ use std::time::Duration;
 use self::guest::exit;
 #[cfg(feature = "stderr-log")]
 pub(crate) use self::guest::stderr;
-pub(crate) use self::guest::{caller, fork, heap, thread, unwind};
+pub(crate) use self::guest::{caller, environment, fork, heap, thread, unwind};
 
 /// The user that the kernel will name to our peers.
 pub(crate) fn user_id() -> u32 {

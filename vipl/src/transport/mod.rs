@@ -6,6 +6,7 @@
 
 pub(crate) mod cipher;
 mod direct;
+mod ofi;
 mod pipe;
 mod rail_log;
 mod record;

@@ -24,6 +24,7 @@ pub(crate) const TRANSPORTS: &[&TransportKind] = &[
     &super::shm::setup::KIND,
     #[cfg(feature = "verbs")]
     &super::verbs::setup::KIND,
+    &super::ofi::setup::KIND,
     &super::tcp::setup::KIND,
 ];
 
@@ -45,6 +46,8 @@ pub(crate) struct TransportKind {
     pub(crate) survey: fn(&Settings) -> Survey,
     /// Asked only if `VIPL_RAILS` is set.
     pub(crate) survey_rails: Option<fn(&Settings) -> Survey>,
+    /// For one that is off by default: what `vipl info` says while it is.
+    pub(crate) advice_while_off: Option<fn() -> String>,
     /// Called for each device that allows the transport. What is costly waits for the first need.
     pub(crate) open: fn(&DeviceParts<'_>) -> Box<dyn Setup>,
 }
@@ -73,9 +76,10 @@ pub(crate) enum Medium {
 }
 
 /// What a device gives each of its transports.
-#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
 pub(crate) struct DeviceParts<'a> {
     pub(crate) settings: &'a Settings,
+    /// The NIC's own address.
+    pub(crate) ip: IpAddr,
     /// The RDMA device and port, if the NIC was opened by that name.
     pub(crate) rdma_port: Option<(String, u8)>,
     pub(crate) poller: &'a Arc<Poller>,
@@ -92,9 +96,9 @@ pub(crate) enum Role {
 
 /// A connection that is being set up.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
 pub(crate) struct Attempt {
     /// The addresses of the handshake's TCP connection. They are unspecified on a Unix socket.
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     pub(crate) local: IpAddr,
     pub(crate) remote: IpAddr,
     /// When [`Setup::on_event`] reports this token, the negotiation gets a step.
@@ -137,7 +141,6 @@ pub(crate) trait Negotiation: Send {
 }
 
 /// What a negotiation needs next.
-#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
 pub(crate) enum Next {
     /// The acceptor's next offer, or the requester's one answer to the last.
     Send(Vec<u8>),
@@ -155,7 +158,6 @@ pub(crate) struct Connected {
     /// Its hang-up is the news of the peer's death. It is watched for input, under `vi`.
     pub(crate) socket: Watched<Arc<Socket>>,
     /// The token under which the pipe's events are to be reported.
-    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
     pub(crate) vi: Token,
     /// If there are any, all further bytes on the socket must be sealed with them.
     pub(crate) ciphers: Option<Ciphers>,

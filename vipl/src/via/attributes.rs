@@ -65,10 +65,12 @@ pub enum Transport {
     Tcp = 2,
     /// InfiniBand or RoCE.
     Verbs = 4,
+    /// EFA, Slingshot or iWARP, through libfabric. It is used only if it is named.
+    Ofi = 8,
 }
 
 impl Transport {
-    pub(crate) const ALL: [Self; 3] = [Self::Shm, Self::Tcp, Self::Verbs];
+    pub(crate) const ALL: [Self; 4] = [Self::Shm, Self::Tcp, Self::Verbs, Self::Ofi];
 
     /// Its name in `VIPL_TRANSPORTS`, for C.
     #[doc(hidden)]
@@ -77,6 +79,7 @@ impl Transport {
             Self::Shm => c"shm",
             Self::Tcp => c"tcp",
             Self::Verbs => c"verbs",
+            Self::Ofi => c"ofi",
         }
     }
 }

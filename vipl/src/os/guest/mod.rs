@@ -2,6 +2,7 @@
 //! cancels, exit and lack of memory, and its own threads and log disturb nothing of the program's.
 
 pub(crate) mod caller;
+pub(crate) mod environment;
 pub(super) mod exit;
 pub(crate) mod fork;
 pub(crate) mod heap;

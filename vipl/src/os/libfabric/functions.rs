@@ -1,11 +1,15 @@
 //! The few functions that libfabric exports. Every other call goes through a table in its object.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
+use super::constants::version;
 use super::types::{GetInfo, OpenFabric, fi_info, fi_provider};
 
 pub const SONAME: &CStr = c"libfabric.so.1";
+
+/// That of our declarations. Slingshot systems may have an older libfabric, whose structures are the same.
+const DECLARED_VERSION: u32 = version(1, 17);
 
 /// The arguments are the provider, level, subsystem, function, line and a `printf` format.
 type Log =
@@ -73,8 +77,26 @@ impl Info {
 
     /// # Safety
     /// `list` is null, or comes from libfabric and has no other owner.
-    pub unsafe fn own(functions: &'static Functions, list: *mut fi_info) -> Option<Self> {
+    unsafe fn own(functions: &'static Functions, list: *mut fi_info) -> Option<Self> {
         Some(Self { first: NonNull::new(list)?, functions })
+    }
+
+    /// With this as the hints, each entry that `fi_getinfo` gives.
+    pub fn matches(&self) -> Vec<Self> {
+        let (mut next, mut entries) = (ptr::null_mut(), Vec::new());
+        // SAFETY: the hints are valid, and each entry is cut off the list before it is owned.
+        unsafe {
+            let (version, none) =
+                (DECLARED_VERSION.min((self.functions.fi_version)()), ptr::null());
+            if (self.functions.fi_getinfo)(version, none, none, 0, self.as_ptr(), &mut next) != 0 {
+                return entries;
+            }
+            while let Some(entry) = Self::own(self.functions, next) {
+                next = std::mem::replace(&mut (*entry.as_ptr()).next, ptr::null_mut());
+                entries.push(entry);
+            }
+        }
+        entries
     }
 
     pub fn as_ptr(&self) -> *mut fi_info {

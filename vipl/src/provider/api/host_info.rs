@@ -66,7 +66,10 @@ pub fn host_info() -> Result<HostInfo> {
 
 fn survey(transport: Transport, config: &DeviceConfig) -> Survey {
     if !config.settings.transports.has(transport) {
-        return Err("VIPL_TRANSPORTS leaves it out; add it there, or unset that".into());
+        return Err(match TransportKind::of(transport).map(|kind| kind.advice_while_off) {
+            Ok(Some(advice)) => advice(),
+            _ => "VIPL_TRANSPORTS leaves it out; add it there, or unset that".into(),
+        });
     }
     let kind = TransportKind::of(transport)?;
     let found = (kind.survey)(&config.settings)?;

@@ -259,7 +259,8 @@ impl Pipe for ShmPipe {
         for _ in 0..CHUNKS_PER_CALL {
             let bypasses_cache =
                 self.non_temporal.is_non_temporal(self.writer.bulk_lap(), Instant::now);
-            self.writer.bypasses_cache = bypasses_cache && is_long && Heuristic::NonTemporal.is_on();
+            self.writer.bypasses_cache =
+                bypasses_cache && is_long && Heuristic::NonTemporal.is_on();
             // SAFETY: as the caller promises.
             let wrote = unsafe { self.writer.write_bulk(from, part.clamp(SHORTEST_PART, CHUNK)) };
             if !self.checked(wrote) {

@@ -20,6 +20,7 @@ pub(crate) const KIND: TransportKind = TransportKind {
     preload: None,
     survey,
     survey_rails: None,
+    advice_while_off: None,
     open: |_| Box::new(ShmSetup),
 };
 

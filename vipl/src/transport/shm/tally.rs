@@ -35,7 +35,7 @@ pub(super) fn count(line: &Lines, transfer: &Transfer<'_>) {
             add(BYTES_READ, transfer.remote.len);
         }
         Opcode::Atomic(_) => add(ATOMICS, 1),
-        Opcode::Send => {}
+        Opcode::Send { .. } => {}
     }
 }
 

@@ -135,7 +135,8 @@ impl Paths {
     fn unacknowledged(&self, socket: &Socket) -> usize {
         let mut unacknowledged = socket.unacknowledged();
         if let (Carrier::Fallback, [tcp]) = (self.carrier, &self.subflows[..]) {
-            unacknowledged = unacknowledged.max((tcp.bytes_unsent + tcp.unacknowledged_segments) as usize);
+            unacknowledged =
+                unacknowledged.max((tcp.bytes_unsent + tcp.unacknowledged_segments) as usize);
         }
         unacknowledged
     }

@@ -21,6 +21,7 @@ pub(crate) const KIND: TransportKind = TransportKind {
     preload: None,
     survey: |settings| Ok(format!("port {}", settings.port)),
     survey_rails: Some(survey_rails),
+    advice_while_off: None,
     open: |device| Box::new(TcpSetup { rails: device.settings.rails.clone(), checked_at: None }),
 };
 

@@ -35,6 +35,7 @@ pub(crate) const KIND: TransportKind = TransportKind {
     preload: Some(preload),
     survey: |settings| survey::survey(settings.verbs),
     survey_rails: Some(survey::survey_rails),
+    advice_while_off: None,
     open,
 };
 

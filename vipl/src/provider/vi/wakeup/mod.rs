@@ -19,8 +19,8 @@ use crate::provider::mailbox::Task;
 use crate::provider::policy::arming::{Action, Arming, ROUNDS};
 use crate::provider::policy::batching::Batching;
 use crate::provider::policy::pacing::Pacing;
-use crate::via::attributes::WorkQueue;
 use crate::transport::Flush;
+use crate::via::attributes::WorkQueue;
 
 /// A VI with more pins than this gives up those that it does not need, at the next tick.
 pub(super) const MAX_PINS: usize = 4096;
