@@ -29,6 +29,8 @@ pub(crate) mod wiped;
 use std::io;
 use std::time::Duration;
 
+use ring::rand::{SecureRandom, SystemRandom};
+
 use self::guest::exit;
 #[cfg(feature = "stderr-log")]
 pub(crate) use self::guest::stderr;
@@ -48,10 +50,11 @@ fn read_clock(clock: libc::clockid_t) -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// Bytes that nobody else can predict. Unlike rustix, this crate also works where a sandbox refuses
-/// the system call.
+/// Bytes that nobody else can predict. Unlike rustix, ring also works where a sandbox refuses the
+/// system call, as it then reads `/dev/urandom`.
 pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    caller::uncancelled(|| getrandom::fill(&mut bytes))?;
+    caller::uncancelled(|| SystemRandom::new().fill(&mut bytes))
+        .map_err(|_| io::Error::other("neither getrandom nor /dev/urandom works"))?;
     Ok(bytes)
 }
