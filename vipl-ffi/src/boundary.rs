@@ -55,7 +55,7 @@ plain! {
     u32 => u32: std::convert::identity;
     VIP_ULONG => usize: |number| number as usize;
     // All ones in 32 bits may have been sign-extended on its way.
-    VIP_ULONG => Timeout: |ms| (ms < VIP_INFINITE).then(|| Duration::from_millis(ms));
+    VIP_ULONG => Timeout: |ms| if ms < VIP_INFINITE { Some(Duration::from_millis(ms)) } else { None };
     VIP_PVOID => Handle: handle_of;
     VIP_PVOID => usize: |pointer: VIP_PVOID| pointer.expose_provenance();
     VIP_PVOID => UserContext: |pointer: VIP_PVOID| UserContext(pointer.expose_provenance());

@@ -50,8 +50,9 @@ extern "C" fn at_thread_exit(destructor: Destructor, object: *mut c_void) -> c_i
     // SAFETY: the key's values are lists that `run` can take, and the library is never unloaded.
     unsafe {
         let mut new = 0;
-        let key =
-            KEY.get_or_init(|| (libc::pthread_key_create(&mut new, Some(run)) == 0).then_some(new));
+        let key = KEY.get_or_init(|| {
+            if libc::pthread_key_create(&mut new, Some(run)) == 0 { Some(new) } else { None }
+        });
         let Some(key) = *key else { return -1 };
         let next = libc::pthread_getspecific(key);
         let first = Box::new(Registered { destructor, object, next });

@@ -28,7 +28,7 @@ fn post<const IS_SEND: bool>(
     let inline = || {
         // SAFETY: as the crate's contract says of registered memory.
         let is_posted = unsafe { provider::post_inline(vi, queue, descriptor?, region.into()) };
-        is_posted.then_some(VIP_SUCCESS)
+        if is_posted { Some(VIP_SUCCESS) } else { None }
     };
     call::inline(name, inline).unwrap_or_else(|| {
         unlikely();
@@ -44,7 +44,7 @@ fn post_atomic(vi: Handle, descriptor: Posting, region: VIP_MEM_HANDLE) -> VIP_R
     })
 }
 
-/// The arguments stay in the registers that they came in. It is not cold, as TCP and verbs use only this.
+/// The arguments stay in the registers that they came in. It is not cold, as TCP and ofi use only this.
 #[inline(never)]
 fn post_in_full<const IS_SEND: bool>(
     vi: Handle,

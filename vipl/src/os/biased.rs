@@ -95,7 +95,7 @@ impl<T> BiasedLock<T> {
         let owner = self.bias_owner().filter(|owner| owner.is_current())?;
         let guard = Guard { value: &self.value, entry: self.note_entry(owner)? };
         fence::light();
-        ptr::eq(self.bias.load(Relaxed), owner).then_some(guard)
+        if ptr::eq(self.bias.load(Relaxed), owner) { Some(guard) } else { None }
     }
 
     #[inline(always)]
@@ -145,8 +145,10 @@ impl<T> BiasedLock<T> {
         if self.bias_owner().is_some_and(|owner| self.is_entered_by(owner)) {
             return None;
         }
-        self.is_vacant(&mut history)
-            .then(|| Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
+        if !self.is_vacant(&mut history) {
+            return None;
+        }
+        Some(Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
     }
 
     /// Withdraws any bias, and says whether nobody is inside.

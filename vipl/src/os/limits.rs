@@ -9,7 +9,7 @@ fn soft(resource: Resource) -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
     // SAFETY: the kernel writes one `rlimit`.
     unsafe { libc::getrlimit(resource as _, &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+    if limit.rlim_cur == libc::RLIM_INFINITY { None } else { Some(limit.rlim_cur) }
 }
 
 /// How many bytes the process may pin.

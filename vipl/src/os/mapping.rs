@@ -98,7 +98,7 @@ impl Mapping {
                 unsafe { mman::mmap_anonymous(Some(wanted), len, access, MapFlags::MAP_PRIVATE) };
             let mapping = Self(Span::new(start.ok()?.as_ptr().expose_provenance(), len.get()));
             mapping.advise(mapping.0, MmapAdvise::MADV_DONTFORK).ok()?;
-            (mapping.0.address == wanted.get()).then_some(mapping)
+            if mapping.0.address == wanted.get() { Some(mapping) } else { None }
         })
     }
 

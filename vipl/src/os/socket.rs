@@ -73,7 +73,7 @@ impl TcpInfo {
     pub(super) fn of(socket: BorrowedFd<'_>) -> Option<Self> {
         let mut info = Self::default();
         let len = get_option(socket, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info).ok()?;
-        (len == size_of::<Self>()).then_some(info)
+        if len == size_of::<Self>() { Some(info) } else { None }
     }
 
     /// Whether it has a connection that can still carry output.

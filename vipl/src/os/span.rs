@@ -54,7 +54,7 @@ impl Span {
     /// That many bytes from `offset` on, if they lie within it.
     pub(crate) fn part(self, offset: usize, len: usize) -> Option<Self> {
         let part = Self::new(self.address.wrapping_add(offset), len);
-        self.contains(part).then_some(part)
+        if self.contains(part) { Some(part) } else { None }
     }
 
     /// Splits off the last word: the bytes from the last 8-byte boundary on.

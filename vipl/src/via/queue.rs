@@ -89,7 +89,8 @@ impl Queue {
         let filler = Posted { address, region: 0, segments: 0, operation, status };
         let half = if self.ring.is_empty() { &[filler; 2] } else { &*self.ring };
         let mut ring = heap::with_capacity(2 * half.len())?;
-        ring.extend([half, half].into_iter().flatten());
+        ring.extend_from_slice(half);
+        ring.extend_from_slice(half);
         self.ring = ring.into();
         Ok(())
     }

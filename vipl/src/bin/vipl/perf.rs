@@ -195,7 +195,7 @@ impl Initiator {
         session.prepare(plan)?;
         session.tell(plan)?;
         let (remote, started) = (hear(session)?.region, Instant::now());
-        let expected = (plan.operation == Operation::Read).then_some(plan.first);
+        let expected = if plan.operation == Operation::Read { Some(plan.first) } else { None };
         if plan.stream {
             for number in plan.numbers() {
                 if number - plan.first >= plan.window() {

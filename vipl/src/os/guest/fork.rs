@@ -326,7 +326,7 @@ impl<T: Default + Send + Sync> PerProcess<T> {
     fn of_this_process(seen: *mut (u32, T)) -> Option<&'static T> {
         // SAFETY: the pointer is null or a box that `start` leaked.
         let (born, value) = unsafe { seen.as_ref() }?;
-        (*born == generation()).then_some(value)
+        if *born == generation() { Some(value) } else { None }
     }
 
     #[cold]

@@ -55,9 +55,12 @@ impl Bounds {
         let is_inside = |region: Span| {
             region.contains(address.extent(segments)) && address.0.is_multiple_of(ALIGNMENT)
         };
+        if !self.0.is_none_or(is_inside) {
+            return None;
+        }
         // SAFETY: the descriptor is aligned and lies in a pinned region, or the safe API keeps it
         // alive. Callers use the result under the VI's lock, which a release needs too.
-        self.0.is_none_or(is_inside).then(|| unsafe { CheckedDescriptor::new(address, segments) })
+        Some(unsafe { CheckedDescriptor::new(address, segments) })
     }
 }
 
@@ -92,7 +95,7 @@ impl Pins {
         let place = handle as usize % RECENT;
         let is_known =
             self.recent[place].handle == handle || (path == Path::General && self.recall(handle));
-        is_known.then(|| &self.recent[place])
+        if is_known { Some(&self.recent[place]) } else { None }
     }
 
     #[cold]

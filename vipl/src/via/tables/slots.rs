@@ -169,7 +169,7 @@ impl<'a, T> Locked<'a, T> {
         handle: Handle,
     ) -> Option<Self> {
         let live = slot.handle.load(Ordering::Relaxed) == handle.0 && object.is_some();
-        live.then_some(Self { slot, object })
+        if live { Some(Self { slot, object }) } else { None }
     }
 
     /// Says whether another thread has left a note.
