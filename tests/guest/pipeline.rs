@@ -16,6 +16,7 @@ suite! {
         no_write_passes_a_message_that_has_no_receive,
         no_write_passes_a_message_that_is_too_long,
         a_last_word_follows_the_status_of_an_earlier_message,
+        a_long_send_delivers_immediate_data_without_the_flag,
         a_message_arrives_though_its_sender_exits,
         a_send_succeeds_though_its_receiver_disconnects,
         an_offered_receive_ends_with_its_region,
@@ -237,6 +238,21 @@ fn a_last_word_follows_the_status_of_an_earlier_message() {
             end.meet();
         },
     );
+}
+
+fn a_long_send_delivers_immediate_data_without_the_flag() {
+    zero_copy();
+    both(DELIVERY, |end| {
+        start_offers(end);
+        let receive = end.recv(&[end.memory(LARGE)]);
+        let send = end.descriptor(0, &[end.memory(LARGE)]);
+        send.control().ImmediateData = 7;
+        end.meet();
+        end.sent(end.vi.post(Send, send), SENT);
+        end.received(receive, RECEIVED);
+        assert_eq!(receive.control().ImmediateData, 7);
+        end.meet();
+    });
 }
 
 fn a_message_arrives_though_its_sender_exits() {

@@ -255,9 +255,10 @@ impl Initiator {
             Some(opcode) => (opcode, request.remote()),
             None => {
                 let offer = self.ledger.offer(message);
-                // An arrival has no room for the program's immediate data. On an unreliable VI, its
-                // frame might never follow.
-                let can_announce = endpoint.is_reliable() && !request.has(flag::IMMEDIATE);
+                // An arrival has no room for the program's immediate data, which a send delivers even
+                // without the flag. On an unreliable VI, its frame might never follow.
+                let has_immediate = request.has(flag::IMMEDIATE) || request.immediate != 0;
+                let can_announce = endpoint.is_reliable() && !has_immediate;
                 let announces = if can_announce { Some(requests + 1) } else { None };
                 let opcode = Opcode::Send { message, is_offered: offer.is_some(), announces };
                 (opcode, offer.map_or(Span::EMPTY, Offer::extent))
