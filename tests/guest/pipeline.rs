@@ -17,6 +17,7 @@ suite! {
         no_write_passes_a_message_that_is_too_long,
         a_last_word_follows_the_status_of_an_earlier_message,
         a_long_send_delivers_immediate_data_without_the_flag,
+        a_message_may_end_just_past_a_rails_part,
         a_message_arrives_though_its_sender_exits,
         a_send_succeeds_though_its_receiver_disconnects,
         an_offered_receive_ends_with_its_region,
@@ -253,6 +254,46 @@ fn a_long_send_delivers_immediate_data_without_the_flag() {
         assert_eq!(receive.control().ImmediateData, 7);
         end.meet();
     });
+}
+
+/// With two rails, a message of 256 KiB has the next receives cut at a page, at or before 128 KiB. One of
+/// the messages for them then ends 8 bytes past that cut.
+fn a_message_may_end_just_past_a_rails_part() {
+    zero_copy();
+    const ROUNDS: usize = 3;
+    let lengths: [usize; 16] = std::array::from_fn(|index| 128 * KIB - index * 4 * KIB + 8);
+    connected(
+        DELIVERY,
+        |end| {
+            let source = end.memory(256 * KIB);
+            for round in 0..ROUNDS {
+                let offered = end.recv(&[]);
+                end.meet();
+                end.sent(end.send(&[source]), SENT);
+                end.received(offered, RECEIVED);
+                for len in lengths {
+                    end.sent(end.send(&[source.part(0, len).fill(round)]), SENT);
+                }
+            }
+            end.meet();
+        },
+        |end| {
+            let (whole, inboxes) = (end.memory(256 * KIB), lengths.map(|len| end.memory(len)));
+            for round in 0..ROUNDS {
+                let first = end.recv(&[whole]);
+                end.meet();
+                end.received(first, RECEIVED);
+                let receives = inboxes.map(|inbox| end.recv(&[inbox]));
+                // The receives' offers go before this.
+                end.sent(end.send(&[]), SENT);
+                for (receive, inbox) in receives.into_iter().zip(inboxes) {
+                    end.received(receive, RECEIVED);
+                    inbox.assert_holds(round);
+                }
+            }
+            end.meet();
+        },
+    );
 }
 
 fn a_message_arrives_though_its_sender_exits() {

@@ -7,7 +7,8 @@
  *
  * It checks keys, bounds, rights and sequence numbers, and fails a request as a device does. It retries
  * while the peer has no receive or does not answer. Like mlx5, it gives a freed key out again unchanged.
- * It aborts when a queue overflows, since vipl must never let that happen. */
+ * It aborts where vipl has done what it never may: when a queue overflows, or when mlx5's library would
+ * copy a short send from its completion to an address that only the device knows. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -29,7 +30,7 @@
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova
 
-enum { QPS = 8192, CQS = 1024, MRS = 65536, CQ_DEPTH = 4096, QP_DEPTH = 128, SEGMENTS = 4, INLINE = 220 };
+enum { QPS = 8192, CQS = 1024, MRS = 65536, CQ_DEPTH = 4096, QP_DEPTH = 128, SEGMENTS = 4, INLINE = 220, IN_COMPLETION = 64 };
 enum { RETRY_MICROSECONDS = 200, GIVE_UP_SECONDS = 4 };
 /* Besides the statuses of a completion, a try may end like this. */
 enum { NO_RECEIVE = -1, NO_ANSWER = -2 };
@@ -280,6 +281,8 @@ static int try_request(struct qp *qp, const struct ibv_send_wr *wr)
             status = IBV_WC_REM_INV_REQ_ERR, received.status = IBV_WC_LOC_LEN_ERR;
         else if (far.iov_len && !(far.iov_base = locate(peer, into->lkey, into->addr, far.iov_len, IBV_ACCESS_LOCAL_WRITE)))
             status = IBV_WC_REM_OP_ERR, received.status = IBV_WC_LOC_PROT_ERR;
+        else if (far.iov_len && far.iov_len <= IN_COMPLETION)
+            require((uintptr_t)far.iov_base == into->addr, "a short send has met a receive in a registration with a base");
     } else {
         unsigned right = is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
         if (!(peer->rights & right) || (far.iov_len && !(far.iov_base = locate(peer, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, far.iov_len, right))))

@@ -22,6 +22,10 @@ use crate::transport::verbs::rail::Rail;
 use crate::transport::verbs::rails::{RailId, Rails};
 use crate::via::region::MemHandle;
 
+/// mlx5 and hns put a very short send into its completion. Their libraries then copy it to the receive's
+/// address, which is the device's and not the program's. So a message with a shorter part is copied.
+const SHORTEST_SEND: usize = 1 << 10;
+
 #[derive(Clone, Copy)]
 struct Part {
     rail: RailId,
@@ -269,7 +273,7 @@ impl Stripe {
         parts.sort_by_key(|part| part.offset);
         let mut covered = 0;
         for part in &parts {
-            if part.offset != covered {
+            if part.offset != covered || part.len < SHORTEST_SEND {
                 return Err(Direct::No);
             }
             covered += part.len;
