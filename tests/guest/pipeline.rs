@@ -24,6 +24,7 @@ suite! {
         an_ended_handle_stays_ended,
         each_message_arrives_once_while_rights_change,
         no_write_lands_twice_while_rights_change,
+        no_flushed_send_has_arrived_while_rights_change,
         a_source_is_deregistered_under_its_writes,
     ]
 }
@@ -471,6 +472,46 @@ fn no_write_lands_twice_while_rights_change() {
             end.meet();
             sweep();
             end.peer.tell_bytes(&landings);
+        },
+    );
+}
+
+/// A change may cut off a write, and so end the connection, after the send behind it has been delivered.
+fn no_flushed_send_has_arrived_while_rights_change() {
+    zero_copy();
+    const COUNT: usize = 10;
+    connected(
+        RECEPTION,
+        |end| {
+            let (remote, data) = (Segment::hear(end.peer), end.memory(LARGE));
+            end.meet();
+            let mut statuses = Vec::new();
+            for _ in 0..COUNT {
+                let (write, send) = (end.write(remote, &[data]), end.send(&[data]));
+                end.vi.take(Send, write);
+                statuses.push(end.vi.take(Send, send));
+            }
+            for (status, arrivals) in statuses.into_iter().zip(end.peer.hear_bytes()) {
+                let allowed = match status ^ SENT {
+                    0 => 1..=1,
+                    FLUSHED => 0..=0,
+                    _ => 0..=1,
+                };
+                assert!(allowed.contains(&arrivals), "{status:#x} arrived {arrivals} times");
+            }
+            end.meet();
+        },
+        |end| {
+            end.target(LARGE).tell(end.peer);
+            let receives = [(); COUNT].map(|()| end.recv(&[end.memory(LARGE)]));
+            end.meet();
+            let mut arrivals = Vec::new();
+            for (index, receive) in receives.into_iter().enumerate() {
+                arrivals.push(u8::from(end.vi.take(Recv, receive) == RECEIVED));
+                allow_reads(end, index % 2 == 1);
+            }
+            end.peer.tell_bytes(&arrivals);
+            end.meet();
         },
     );
 }

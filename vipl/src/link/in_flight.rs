@@ -23,7 +23,7 @@ pub(super) struct InFlight {
     pub(super) completes_on: CompletesOn,
     /// The number of its request, if it has gone through the pipe.
     pub(super) request: Option<u64>,
-    /// It is a write of which a device has placed some bytes, whatever becomes of its request.
+    /// What a device has placed of it may have taken effect, whatever becomes of its request.
     pub(super) is_placed: bool,
     /// Its length, or why it failed.
     pub(super) outcome: Result<u32, Fault>,

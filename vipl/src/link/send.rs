@@ -567,7 +567,12 @@ impl Sender {
         };
         if is_started {
             let entry = self.in_flight.started.back_mut().expect("it has just been started");
-            entry.is_placed = request.kind == kind::WRITE && !matches!(first_route, Route::Pipe(_));
+            entry.is_placed = match first_route {
+                Route::Pipe(_) => false,
+                // A send that is repeated may have been delivered from its first payload.
+                Route::Announced => route != first_route,
+                _ => request.kind == kind::WRITE,
+            };
             // The peer has all that it needs to deliver the message, even if this frame is lost.
             if route == Route::Announced && !endpoint.needs_ack() {
                 entry.completes_on = CompletesOn::Nothing;
