@@ -251,7 +251,8 @@ fn write_pause(
         return false;
     }
     let worked = sender.finish_ahead(endpoint, flow, pipe);
-    let is_due = !sender.is_writing() && sender.direct.is_idle();
+    // `PAUSE` must not pass a frame that only lacks room, as a disconnect could no longer send that.
+    let is_due = !sender.is_blocked() && sender.direct.is_idle();
     if !is_due || !sender.write_control(pipe, pause.frame(), &[]) {
         return worked;
     }

@@ -732,6 +732,10 @@ impl Sender {
         self.payload.cursor.remaining() != 0
     }
 
+    pub(super) fn is_blocked(&self) -> bool {
+        self.is_blocked
+    }
+
     /// Whether it cannot go on until some frame of the peer's has been read.
     pub(super) fn awaits_peer(&self, endpoint: &Endpoint, flow: &Flow) -> bool {
         self.direct.is_asking()
