@@ -105,6 +105,12 @@ impl Rail {
             // The path has been silent for as long as the pipe's QP would allow.
             if completion.status == Status::TimedOut {
                 self.messages.failure.get_or_insert(Failure::Silent);
+                // Destroying a QP on a cut path can take seconds, which the other rails cannot spare.
+                if let Some(deferred) = &mut self.deferred_destroy
+                    && let Some(queue_pair) = self.initiator.queue_pair()
+                {
+                    deferred.add(queue_pair);
+                }
             }
             self.initiator.on_completion(completion);
         } else if Some(serial) == self.target.serial() {
