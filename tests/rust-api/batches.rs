@@ -22,6 +22,7 @@ suite! {
         batches_share_the_registrations_of_the_first,
         a_range_may_be_longer_than_any_message,
         a_notification_follows_every_read_and_write,
+        a_swap_as_the_notification_expects_the_same_each_time,
         a_region_serves_and_is_the_local_end_of_many_batches,
         a_bad_range_is_refused_before_any_is_posted,
         a_range_that_the_peer_refuses_holds_back_the_notification,
@@ -220,6 +221,28 @@ fn a_notification_follows_every_read_and_write() {
                     peer.meet();
                 }
             }
+        },
+    );
+}
+
+fn a_swap_as_the_notification_expects_the_same_each_time() {
+    pair_with(
+        open,
+        |peer, _, vi| {
+            let (vi, lock) = (vi.into_shared().unwrap(), described(peer).address());
+            let mut batch = Batch::new();
+            batch.notify(Descriptor::compare_swap(lock, 0, 1));
+            for _ in 0..2 {
+                batch = vi.send_batch(batch).wait().unwrap();
+            }
+            assert_eq!(vi.send(Descriptor::fetch_add(lock, 0)).wait().unwrap().fetched(), Some(7));
+            peer.meet();
+        },
+        |peer, nic, _vi| {
+            let region = nic.region(8, Access::READ_WRITE).unwrap();
+            region.write(0, &7_u64.to_le_bytes());
+            describe(peer, &region);
+            peer.meet();
         },
     );
 }

@@ -125,6 +125,11 @@ impl Descriptor {
         self.0.0.is_atomic()
     }
 
+    /// Where an atomic has its operands. The fetched word replaces one of them.
+    pub(crate) fn operands_mut(&mut self) -> &mut Segment {
+        &mut self.block().image.segments[1]
+    }
+
     pub(crate) fn set_ticket(&mut self, ticket: u64) {
         self.block().ticket = ticket;
     }

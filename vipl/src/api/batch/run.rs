@@ -67,10 +67,13 @@ pub(super) async fn run(queue: SharedSendQueue, mut batch: Batch) -> Result<Batc
     }
     // Every read has its bytes by now, and a send never overtakes a write. So this needs no fence.
     if window.failure.is_none()
-        && let Some(work) = batch.notification.take()
+        && let Some(mut work) = batch.notification.take()
     {
-        let outcome = queue.send(work).outcome().await;
-        batch.notification = Some(window.note(outcome));
+        let operands = *work.operands_mut();
+        let mut work = window.note(queue.send(work).outcome().await);
+        // The batch may be sent again, and a swap must then expect the same value.
+        *work.operands_mut() = operands;
+        batch.notification = Some(work);
     }
     if let Some(error) = window.into_failure() {
         return Err(Refused::new(batch, error));
