@@ -28,6 +28,7 @@ suite! {
         a_range_that_the_peer_refuses_holds_back_the_notification,
         a_batch_goes_on_unpolled_and_ends_when_dropped,
         a_dropped_region_is_closed_while_its_batch_goes_on,
+        a_dropped_batch_does_not_put_off_the_drop_of_its_vi,
         a_batch_outlasts_a_suspension_of_either_end,
     ]
 }
@@ -425,6 +426,31 @@ fn a_dropped_region_is_closed_while_its_batch_goes_on() {
             assert!(contents(&region) == pattern(1, LEN));
             peer.meet();
             assert_eq!(vi.send(read).unwrap_err().error().fault(), Some(Fault::RdmaProtection));
+            peer.meet();
+        },
+    );
+}
+
+/// A program may exit straight after the drop, so the disconnect must be over by then.
+fn a_dropped_batch_does_not_put_off_the_drop_of_its_vi() {
+    const LEN: usize = 12 * MIB;
+    pair_with(
+        open,
+        |peer, nic, vi| {
+            let (vi, remote) = (vi.into_shared().unwrap(), described(peer));
+            let transfer = vi.send_batch(read_of(remote, vec![0; LEN]));
+            drop(vi.send(b"last".to_vec()));
+            drop(transfer);
+            drop(vi);
+            let stats = nic.stats();
+            assert_eq!((stats.connected, stats.sends_in_flight), (0, 0));
+            peer.meet();
+        },
+        |peer, nic, vi| {
+            let region = nic.region(LEN, Access::READ).unwrap();
+            vi.post_recv(vec![0; 4]).unwrap();
+            describe(peer, &region);
+            assert_eq!(vi.wait_recv(PATIENCE).unwrap().check().unwrap().data(), b"last");
             peer.meet();
         },
     );

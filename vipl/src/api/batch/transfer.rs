@@ -13,7 +13,7 @@ use crate::api::task::background::BATCHES;
 use crate::api::task::budget::Budget;
 use crate::os::park::{block_on, block_until, deadline_after};
 use crate::via::error::Result;
-use crate::{Connection, Refused, SharedSendQueue};
+use crate::{Connection, Refused, SharedSendQueue, provider};
 
 /// A [`Batch`] that is under way. Await it, or [`wait`](Self::wait) for it. Either gives the batch back,
 /// also in an error. It goes on whether or not it is polled, and it keeps its VI alive.
@@ -36,7 +36,8 @@ use crate::{Connection, Refused, SharedSendQueue};
 /// ```
 #[must_use = "dropping a batch's transfer cancels it"]
 pub struct BatchTransfer {
-    task: Task<Result<Batch, Refused<Batch>>>,
+    /// `None` once it has given its outcome.
+    task: Option<Task<Result<Batch, Refused<Batch>>>>,
     connection: Connection,
     budget: Budget,
 }
@@ -46,7 +47,7 @@ impl BatchTransfer {
         let (connection, is_small) = (queue.share(), batch.is_small());
         let future = run(queue, batch);
         let task = if is_small { BATCHES.start_here(future) } else { BATCHES.spawn(future) };
-        Self { task, connection, budget: Budget::default() }
+        Self { task: Some(task), connection, budget: Budget::default() }
     }
 
     /// Blocks the thread until the batch has finished.
@@ -69,8 +70,13 @@ impl BatchTransfer {
     }
 }
 
-fn poll_task<T>(task: &mut Task<T>, waker: &Waker) -> Poll<T> {
-    Pin::new(task).poll(&mut Context::from_waker(waker))
+fn poll_task<T>(task: &mut Option<Task<T>>, waker: &Waker) -> Poll<T> {
+    let running = task.as_mut().expect("a batch's transfer was polled after it had finished");
+    let polled = Pin::new(running).poll(&mut Context::from_waker(waker));
+    if polled.is_ready() {
+        *task = None;
+    }
+    polled
 }
 
 impl Future for BatchTransfer {
@@ -80,6 +86,26 @@ impl Future for BatchTransfer {
         let Self { task, connection, budget } = self.get_mut();
         connection.live.use_async();
         budget.poll(context, || poll_task(task, context.waker()))
+    }
+}
+
+/// The task owns the VI too, so this keeps the VI until the task has gone. Otherwise a thread of the
+/// batches could be left to disconnect it, and the process's exit does not wait for those.
+impl Drop for BatchTransfer {
+    fn drop(&mut self) {
+        let Some(task) = self.task.take() else { return };
+        let mut cancel = Box::pin(task.cancel());
+        let mut poll = move |waker: &Waker| cancel.as_mut().poll(&mut Context::from_waker(waker));
+        // The first poll cancels the task. In a forked child, the VI and the task's thread are gone.
+        let vi = &self.connection.live;
+        if poll(Waker::noop()).is_ready() || provider::vi_state(vi.handle).is_err() {
+            return;
+        }
+        let connection = self.connection.share();
+        vi.bindings.ptag.nic().tear_down(move || {
+            block_on(poll);
+            drop(connection);
+        });
     }
 }
 
