@@ -18,6 +18,13 @@ extern "C" fn wait_in_fault(_: i32) {
     }
 }
 
+fn is_progress_thread_asleep() -> bool {
+    std::fs::read_dir("/proc/self/task").unwrap().any(|thread| {
+        let stat = std::fs::read_to_string(thread.unwrap().path().join("stat"));
+        stat.is_ok_and(|stat| stat.contains("(vipl-progress) S"))
+    })
+}
+
 fn a_vi_whose_lock_is_held_delays_only_itself(level: u16) {
     connected(
         level,
@@ -36,6 +43,8 @@ fn a_vi_whose_lock_is_held_delays_only_itself(level: u16) {
             end.meet();
             // Nobody polls, so only the progress thread can do these.
             assert_eq!(free.await_status(), RECEIVED);
+            // The stuck VI's event is still unread, and must not keep that thread spinning.
+            until("the progress thread to sleep", is_progress_thread_asleep);
             end.join(end.nic.vi(level));
             let reports = vipl::provider::process_reports(|pid| pid == std::process::id()).unwrap();
             let answer = reports[0].device.as_ref().expect("`vipl stat` gets an answer");

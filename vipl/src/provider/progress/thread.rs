@@ -200,10 +200,20 @@ impl ProgressLoop {
         is_watching || is_behind || self.has_farewells
     }
 
+    /// On shared memory, a socket is reported again and again until it has been read. So if the last
+    /// event is still left to a caller, the thread waits for the lock, or it would spin.
+    fn on_event(&mut self, handle: Handle, now: Instant) {
+        if Vi::has_note(handle) {
+            self.visit(handle, now, Vi::on_event);
+        } else {
+            self.take_or_leave_event(handle, now);
+        }
+    }
+
     /// If a caller holds the VI's lock, that caller handles the event. It may share our core, as when
     /// its send has woken a peer who answered at once. Yielding to it would then give it a whole time
     /// slice in which to spin for that answer.
-    fn on_event(&mut self, handle: Handle, now: Instant) {
+    fn take_or_leave_event(&mut self, handle: Handle, now: Instant) {
         if let Some(locked) = Vi::lock_or_leave_note(handle) {
             with_locked(locked, |vi| self.visit_locked(vi, now, Vi::on_event));
         } else if Vi::is_live(handle) {
@@ -222,7 +232,7 @@ impl ProgressLoop {
     fn catch_up(&mut self, now: Instant) {
         for handle in std::mem::take(&mut self.left_to_callers) {
             if Vi::has_note(handle) {
-                self.on_event(handle, now);
+                self.take_or_leave_event(handle, now);
             }
         }
         for outcome in std::mem::take(&mut self.postponed_outcomes) {
