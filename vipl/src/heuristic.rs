@@ -17,6 +17,8 @@ pub(crate) enum Heuristic {
 
     Spinning,
     ShortSlices,
+    LeavingEvents,
+    SpareParker,
     OneMessagePolls,
     WaitingInPipe,
 

@@ -203,7 +203,7 @@ impl ProgressLoop {
     /// On shared memory, a socket is reported again and again until it has been read. So if the last
     /// event is still left to a caller, the thread waits for the lock, or it would spin.
     fn on_event(&mut self, handle: Handle, now: Instant) {
-        if Vi::has_note(handle) {
+        if Vi::has_note(handle) || !Heuristic::LeavingEvents.is_on() {
             self.visit(handle, now, Vi::on_event);
         } else {
             self.take_or_leave_event(handle, now);

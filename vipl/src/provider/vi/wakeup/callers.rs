@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use crate::heuristic::Heuristic;
 use crate::link::{Polled, ReadLimit};
 use crate::os::futex::Parker;
 use crate::provider::cq::Cq;
@@ -133,7 +134,7 @@ impl Vi {
 
     /// Keeps it for the next sleep. The tick that finds the VI idle drops it, and so closes its fd.
     pub(crate) fn keep_parker(&mut self, parker: &Arc<Parker>) {
-        if self.is_watched() && self.connection.pipe().is_some() {
+        if self.is_watched() && self.connection.pipe().is_some() && Heuristic::SpareParker.is_on() {
             self.wakeup.spare_parker = Some(parker.clone());
         }
     }
