@@ -22,7 +22,7 @@ typedef struct {
     struct fid_fabric *fabric;
     struct fid_domain *domain;
     struct fid_eq *eq;
-    struct fid_cq *cq;
+    struct fid_cq *cq, *recv_cq;
     struct fid_pep *pep;
     struct fid_ep *ep;
     /* The arena is registered with every right. The peer's lies at `remote`. */
@@ -41,6 +41,9 @@ typedef struct {
 
 /* Added to the flags with which each endpoint is bound to its completion queue. */
 static uint64_t bind_flags;
+
+/* Whether receives are reported on `recv_cq`, and not on `cq`. */
+static bool has_recv_cq;
 
 static inline struct fi_info *new_hints(void)
 {
@@ -70,6 +73,8 @@ static inline End open_end(Peer peer)
     CHECK_EQ(fi_eq_open(e.fabric, &eq, &e.eq, NULL), 0);
     CHECK_EQ(fi_domain(e.fabric, e.info, &e.domain, NULL), 0);
     CHECK_EQ(fi_cq_open(e.domain, &cq, &e.cq, NULL), 0);
+    if (has_recv_cq)
+        CHECK_EQ(fi_cq_open(e.domain, &cq, &e.recv_cq, NULL), 0);
     e.arena = calloc(ARENA, 1);
     CHECK_EQ(fi_mr_reg(e.domain, e.arena, ARENA, ALL_ACCESS, 0, 0, 0, &e.mr, NULL), 0);
     e.desc = fi_mr_desc(e.mr);
@@ -83,6 +88,8 @@ static inline void close_end(End *e)
     if (e->pep)
         CHECK_EQ(fi_close(&e->pep->fid), 0);
     CHECK_EQ(fi_close(&e->mr->fid), 0);
+    if (has_recv_cq)
+        CHECK_EQ(fi_close(&e->recv_cq->fid), 0);
     CHECK_EQ(fi_close(&e->cq->fid), 0);
     CHECK_EQ(fi_close(&e->domain->fid), 0);
     CHECK_EQ(fi_close(&e->eq->fid), 0);
@@ -95,7 +102,9 @@ static inline void open_ep(End *e, struct fi_info *info)
 {
     CHECK_EQ(fi_endpoint(e->domain, info, &e->ep, e), 0);
     CHECK_EQ(fi_ep_bind(e->ep, &e->eq->fid, 0), 0);
-    CHECK_EQ(fi_ep_bind(e->ep, &e->cq->fid, FI_SEND | FI_RECV | bind_flags), 0);
+    CHECK_EQ(fi_ep_bind(e->ep, &e->cq->fid, FI_SEND | (has_recv_cq ? 0 : FI_RECV) | bind_flags), 0);
+    if (has_recv_cq)
+        CHECK_EQ(fi_ep_bind(e->ep, &e->recv_cq->fid, FI_RECV | bind_flags), 0);
     CHECK_EQ(fi_enable(e->ep), 0);
 }
 

@@ -70,6 +70,32 @@ CASE(long_writes_and_reads_reach_several_targets)
     finish_ends(&e);
 }
 
+static void exchange_long_messages(End *e)
+{
+    struct fi_cq_data_entry entry;
+    write_pattern(e->arena, LONG, 1);
+    for (int is_polling = 0; is_polling < 2; is_polling++) {
+        memset(e->arena + LONG, 0, LONG);
+        CHECK_EQ(fi_recv(e->ep, e->arena + LONG, LONG, e->desc, 0, CONTEXT(2)), 0);
+        CHECK_EQ(fi_send(e->ep, e->arena, LONG, e->desc, 0, CONTEXT(1)), 0);
+        if (is_polling)
+            AWAIT(fi_cq_read(e->cq, &entry, 1) == 1);
+        else
+            completed(e, 1);
+        CHECK_EQ(fi_cq_sread(e->recv_cq, &entry, 1, NULL, PATIENCE_MS), 1);
+        CHECK_EQ(entry.len, LONG);
+        check_pattern(e->arena + LONG, LONG, 1);
+    }
+}
+
+CASE(long_messages_cross_while_both_ends_wait_on_their_send_queues)
+{
+    has_recv_cq = true;
+    End e = connect_ends(exchange_long_messages);
+    exchange_long_messages(&e);
+    finish_ends(&e);
+}
+
 static void post_two_receives(End *e)
 {
     for (int i = 0; i < 2; i++)

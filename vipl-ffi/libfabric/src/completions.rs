@@ -22,6 +22,10 @@ pub struct Completions {
     /// vipl's CQ, which names the VIs that have finished descriptors.
     pub cq: Handle,
     pub ready: VecDeque<Completion>,
+    /// The keys of the other queues on which endpoints receive that send on this one. A long receive
+    /// goes on only as its pieces are reaped, so whoever waits here serves those queues too.
+    /// Otherwise two ends that both wait for a long send would wait for ever.
+    pub partners: Vec<usize>,
     /// The wait object, from `fi_trywait` until it is raised.
     pub sleeper: Option<Arc<Signal>>,
     /// The objects of closed endpoints that still have entries here. `ofi_rxm` reads those entries
@@ -31,7 +35,7 @@ pub struct Completions {
 
 impl Completions {
     pub fn new(cq: Handle) -> Self {
-        Self { cq, ready: VecDeque::new(), sleeper: None, closed: Vec::new() }
+        Self { cq, ready: VecDeque::new(), partners: Vec::new(), sleeper: None, closed: Vec::new() }
     }
 
     #[inline]

@@ -92,9 +92,13 @@ impl Tables {
             if completions.ready.len() >= wanted || has_message {
                 return Ok(());
             }
-            let Some((vi, queue)) = provider::cq_done(completions.cq)? else { return Ok(()) };
+            let Some((vi, queue)) = provider::cq_done(completions.cq)? else { break };
             self.reap(vi, queue);
         }
+        for index in 0..self.shared.cqs[cq].partners.len() {
+            self.drain(self.shared.cqs[cq].partners[index])?;
+        }
+        Ok(())
     }
 
     /// Takes all that has finished, which makes room for more operations.
@@ -110,6 +114,13 @@ impl Tables {
     pub fn arm(&mut self, cq: usize, signal: &Arc<Signal>) -> Result<()> {
         let waker = Waker::from(signal.clone());
         signal.lower();
+        for index in 0..self.shared.cqs[cq].partners.len() {
+            let partner = self.shared.cqs[self.shared.cqs[cq].partners[index]].cq;
+            while let Poll::Ready(entry) = provider::cq_poll(partner, Some(&waker)) {
+                let (vi, queue) = entry?;
+                self.reap(vi, queue);
+            }
+        }
         while self.shared.cqs[cq].ready.is_empty() {
             let Poll::Ready(entry) = provider::cq_poll(self.shared.cqs[cq].cq, Some(&waker)) else {
                 self.shared.cqs[cq].sleeper = Some(signal.clone());

@@ -79,6 +79,10 @@ impl Endpoint {
             let _ = provider::destroy_vi(std::mem::take(&mut self.transfers.vi));
             return Err(error);
         }
+        let partners = &mut shared.cqs[send].partners;
+        if recv != send && !partners.contains(&recv) {
+            partners.push(recv);
+        }
         self.connection = Connection::Enabled;
         Ok(())
     }

@@ -216,6 +216,9 @@ entry_points! {
         }
         provider::destroy_cq(tables.shared.cqs[key].cq)?;
         tables.shared.cqs.remove(key);
+        for (_, other) in &mut tables.shared.cqs {
+            other.partners.retain(|&partner| partner != key);
+        }
         drop(tables);
         drop(object::take::<CompletionQueue>(fid));
         Ok(())
