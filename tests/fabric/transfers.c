@@ -201,6 +201,21 @@ CASE(only_selected_operations_are_reported_and_none_is_lost)
     finish_ends(&e);
 }
 
+static void write_with_data(End *e)
+{
+    CHECK_EQ(fi_inject_writedata(e->ep, "w", 1, 77, 0, e->remote, e->remote_key), 0);
+}
+
+CASE(cq_data_is_reported_though_its_receive_was_not_selected)
+{
+    bind_flags = FI_SELECTIVE_COMPLETION;
+    End e = connect_ends(write_with_data);
+    CHECK_EQ(fi_recv(e.ep, NULL, 0, NULL, 0, CONTEXT(1)), 0);
+    CHECK_EQ(completed(&e, 1).data, 77);
+    CHECK_EQ(e.arena[0], 'w');
+    finish_ends(&e);
+}
+
 CASE(the_fd_of_a_completion_queue_sleeps_until_a_message_comes)
 {
     End e = connect_ends(send_when_told);

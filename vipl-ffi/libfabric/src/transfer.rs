@@ -78,7 +78,10 @@ impl Direction {
         self.room += 1;
         let is_wanted = match report {
             Report::Always => true,
-            Report::OnError => !completion.status.is_ok(),
+            // CQ data has no other way to reach the program.
+            Report::OnError => {
+                !completion.status.is_ok() || completion.flags & FI_REMOTE_CQ_DATA != 0
+            }
             Report::Never => false,
         };
         if is_wanted && let Some(cq) = self.cq {
