@@ -307,7 +307,8 @@ impl Transfers {
                 self.recv.finish(shared, report, received(context, len, data, status));
             }
             Role::Piece => self.on_piece(shared, len, data, status),
-            _ if !status.is_ok() => answer = Some(Answer::Lost),
+            // An RDMA write with immediate data reports its own length, whatever the receive's.
+            _ if !status.is_ok() || len > INJECT_SIZE => answer = Some(Answer::Lost),
             _ if status.0 & status::IMMEDIATE == 0 => {
                 answer = Some(Answer::Accepted(slot.bytes[..len].into()));
             }

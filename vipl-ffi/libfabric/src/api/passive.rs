@@ -171,7 +171,13 @@ async fn take_requests(passive: Arc<Mutex<Passive>>, listener: Handle) {
         let taken =
             poll_fn(|context| provider::listener_poll(listener, Some(context.waker()))).await;
         let passive = passive.lock();
-        let Some(events) = &passive.events else { return };
+        let Some(events) = &passive.events else {
+            // Accepted endpoints keep the NIC open, and a requester waits without limit.
+            if let Ok(request) = taken {
+                let _ = provider::reject(request.request);
+            }
+            return;
+        };
         match taken {
             Ok(request) => match passive.announce(&request) {
                 Ok(event) => events.push(event),
