@@ -29,6 +29,8 @@ CASE_ON(shm, a_hint_that_cannot_be_met_finds_nothing)
     CHECK_REFUSED(domain_attr->mr_mode &= ~FI_MR_LOCAL);
     CHECK_REFUSED(domain_attr->mr_mode &= ~FI_MR_PROV_KEY);
     CHECK_REFUSED(domain_attr->name = strdup("other"));
+    CHECK_REFUSED(domain_attr->data_progress = FI_PROGRESS_AUTO; hints->ep_attr->max_order_raw_size = 16 * MIB);
+    CHECK_REFUSED(domain_attr->data_progress = FI_PROGRESS_AUTO; hints->ep_attr->max_order_waw_size = 16 * MIB);
 }
 
 CASE_ON(shm, the_offer_follows_the_hints)
