@@ -23,6 +23,7 @@ suite! {
         a_path_that_fails_its_probe_ends_in_tcp,
         a_path_that_has_failed_is_not_probed_again_at_once,
         a_send_that_fails_ends_the_connection,
+        a_send_that_the_provider_resets_is_no_success,
         lost_messages_end_the_connection,
         a_dead_peer_is_reported_and_disturbs_no_other,
         signal_handlers_and_the_environment_are_left_alone,
@@ -222,17 +223,21 @@ fn a_path_that_has_failed_is_not_probed_again_at_once() {
 
 fn a_later_fault_ends_the_connection(fault: &str, reason: CloseReason) {
     choose("ofi", "shim");
-    let switch = fault_switch(fault);
-    pair(
-        |peer, nic, mut vi| {
-            exchange(nic, &mut vi, Transport::Ofi);
+    two(
+        |peer| {
+            let switch = fault_switch(fault);
+            let nic = nic();
+            let mut vi = accept(&listen(peer, &nic), &nic.vi());
+            exchange(&nic, &mut vi, Transport::Ofi);
             peer.meet();
             fs::write(&switch, "").unwrap();
             assert!(vi.send(b"this never arrives".to_vec()).is_err());
             assert_eq!(vi.close_reason(), Some(reason));
         },
-        |peer, nic, mut vi| {
-            exchange(nic, &mut vi, Transport::Ofi);
+        |peer| {
+            let nic = nic();
+            let mut vi = connect(&address(peer), &nic.vi());
+            exchange(&nic, &mut vi, Transport::Ofi);
             peer.meet();
             assert!(vi.recv_up_to(100).is_err());
         },
@@ -241,6 +246,11 @@ fn a_later_fault_ends_the_connection(fault: &str, reason: CloseReason) {
 
 fn a_send_that_fails_ends_the_connection() {
     a_later_fault_ends_the_connection("fails", CloseReason::DeviceFailed);
+}
+
+/// efa and cxi also give such an error while the peer is running.
+fn a_send_that_the_provider_resets_is_no_success() {
+    a_later_fault_ends_the_connection("resets", CloseReason::PeerDied);
 }
 
 fn lost_messages_end_the_connection() {

@@ -13,6 +13,7 @@
  * SHIM_FAULT=NAME gives it a fault from the start, and SHIM_FAULT=NAME:FILE while that file exists.
  *   loses    Sends succeed, and never arrive.        changes  The last byte of a long send is changed.
  *   fails    Sends finish with an error.             refuses  No region can be registered.
+ *   resets   Sends finish as if the peer had gone.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -155,7 +156,7 @@ static ssize_t read_cq(struct fid_cq *cq, void *buffer, size_t room)
     struct fi_cq_msg_entry *entries = buffer;
     size_t count = 0;
     enter(d);
-    if (!d->failed_context && d->send_count > 0 && has_fault("fails"))
+    if (!d->failed_context && d->send_count > 0 && (has_fault("fails") || has_fault("resets")))
         d->failed_context = finish(d->sends, &d->send_count, 0);
     if (d->failed_context)
         return leave(d, -FI_EAVAIL);
@@ -179,7 +180,8 @@ static ssize_t read_error(struct fid_cq *cq, struct fi_cq_err_entry *entry, uint
 {
     Domain *d = DOMAIN_OF(cq, cq);
     RULE(d->failed_context && entry->err_data_size == 0);
-    *entry = (struct fi_cq_err_entry){.op_context = d->failed_context, .flags = FI_SEND, .err = FI_EIO};
+    int error = has_fault("resets") ? FI_ENOTCONN : FI_EIO;
+    *entry = (struct fi_cq_err_entry){.op_context = d->failed_context, .flags = FI_SEND, .err = error};
     d->failed_context = NULL;
     return 1;
 }

@@ -76,13 +76,9 @@ impl Channel {
         self.sent + u64::from(self.draft.as_ref().is_some_and(|draft| draft.len != 0))
     }
 
-    /// How many of them the peer has. One that hangs up may have read more than it has acknowledged,
-    /// so then all count that have left, as on TCP.
+    /// How many of them the peer has.
     pub(super) fn departed(&self) -> u64 {
-        self.with(|state, name| {
-            let Connection { window, failure, .. } = state.connection(name);
-            if *failure == Some(Failure::HungUp) { window.sent() } else { window.acknowledged() }
-        })
+        self.with(|state, name| state.connection(name).window.acknowledged())
     }
 
     /// What is left of the oldest message. `Err` once nothing more will come.
@@ -125,9 +121,16 @@ impl Channel {
             || self.with(|state, name| state.connection(name).window.has_input())
     }
 
-    /// It shows once the input that has reached this host has been read.
-    pub(super) fn fail(&mut self, failure: Failure) {
-        self.with(|state, name| _ = state.connection(name).failure.get_or_insert(failure));
+    /// Takes the socket's news, which shows once the input that has reached this host has been read.
+    pub(super) fn fail(&mut self, news: Failure) {
+        self.with(|state, name| {
+            let Connection { window, failure, .. } = state.connection(name);
+            // After an earlier failure, messages may have been lost while the peer was still there.
+            if failure.is_none() && news == Failure::HungUp {
+                window.on_hang_up();
+            }
+            failure.get_or_insert(news);
+        });
     }
 
     /// Has the connection served at its next message. A poll must follow.

@@ -51,10 +51,6 @@ impl<M> Window<M> {
         Self { sent: 0, ours, theirs, reported, inbox: VecDeque::new() }
     }
 
-    pub(super) fn sent(&self) -> u64 {
-        self.sent
-    }
-
     pub(super) fn acknowledged(&self) -> u64 {
         self.ours.arrived
     }
@@ -100,6 +96,12 @@ impl<M> Window<M> {
         self.ours =
             Counts { arrived: self.ours.arrived.max(arrived), taken: self.ours.taken.max(taken) };
         Ok(())
+    }
+
+    /// A peer that hangs up may have read more than it has acknowledged. So all messages count that
+    /// have left, as on TCP.
+    pub(super) fn on_hang_up(&mut self) {
+        self.ours.arrived = self.sent;
     }
 
     /// Gives the message back if the peer had no credit for it, or has used its number before.
