@@ -27,6 +27,7 @@ suite! {
         lost_messages_end_the_connection,
         a_dead_peer_is_reported_and_disturbs_no_other,
         signal_handlers_and_the_environment_are_left_alone,
+        our_settings_go_and_those_of_a_provider_stay,
         connections_share_one_endpoint,
         an_idle_process_sleeps,
         a_suspension_closes_the_endpoint,
@@ -307,6 +308,15 @@ fn signal_handlers_and_the_environment_are_left_alone() {
     a_pair_takes(Transport::Ofi);
     assert!(fs::read_to_string("/proc/self/maps").unwrap().contains("libinfinipath"));
     assert_eq!((handled(), std::env::vars_os().collect()), before);
+}
+
+fn our_settings_go_and_those_of_a_provider_stay() {
+    choose("ofi", "shim");
+    set("SHIM_FAULT", "sets");
+    unset("IPATH_NO_BACKTRACE");
+    drop(nic());
+    assert_eq!(std::env::var("SHIM_HAS_STARTED").unwrap(), "yes");
+    assert_eq!(std::env::var_os("IPATH_NO_BACKTRACE"), None);
 }
 
 fn connections_share_one_endpoint() {

@@ -13,7 +13,7 @@
  * SHIM_FAULT=NAME gives it a fault from the start, and SHIM_FAULT=NAME:FILE while that file exists.
  *   loses    Sends succeed, and never arrive.        changes  The last byte of a long send is changed.
  *   fails    Sends finish with an error.             refuses  No region can be registered.
- *   resets   Sends finish as if the peer had gone.
+ *   resets   Sends finish as if the peer had gone.   sets     It sets a variable as it starts, like cxi.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -393,5 +393,7 @@ struct fi_provider *fi_prov_ini(void)
 {
     static struct fi_provider provider = {1, .name = "shim", .getinfo = get_info, .fabric = open_fabric};
     provider.fi_version = fi_version();
+    if (has_fault("sets"))
+        setenv("SHIM_HAS_STARTED", "yes", 0);
     return &provider;
 }
