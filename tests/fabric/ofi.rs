@@ -138,7 +138,8 @@ fn a_host_with_such_a_nic_is_told_how_to_turn_it_on() {
 }
 
 fn plain_sockets_and_our_own_provider_are_not_chosen() {
-    for provider in ["^shim", "vipl", "vipl;ofi_rxm"] {
+    // The second admits the shim, which stands for a provider that we do not know.
+    for provider in ["^shim", "^vipl", "vipl", "vipl;ofi_rxm"] {
         let log = log_of(|| {
             choose("ofi,tcp", provider);
             a_pair_takes(Transport::Tcp);

@@ -13,8 +13,9 @@ use crate::os::interfaces::libfabric_hardware;
 use crate::os::libfabric::*;
 use crate::transport::setup::Survey;
 
-/// These send plain text over any network, so they must not take TCP's place unless they are named.
-const OVER_SOCKETS: [&str; 5] = ["tcp", "net", "udp", "sockets", "psm3"];
+/// These run only on a fabric. Others, such as tcp, psm3 and ucx, may send plain text over any network,
+/// so they must not take TCP's place unless they are named.
+const ON_A_FABRIC: [&str; 4] = ["efa", "cxi", "opx", "verbs"];
 
 /// A way to open an endpoint.
 pub(super) struct Choice {
@@ -114,7 +115,7 @@ fn choices() -> Result<Vec<Choice>, String> {
     choices.retain(|choice| {
         let core = choice.core_provider();
         let is_chosen = !named.starts_with('^') && (is_named(core) || is_named(&choice.provider));
-        core != "vipl" && (is_chosen || !OVER_SOCKETS.contains(&core))
+        core != "vipl" && (is_chosen || ON_A_FABRIC.contains(&core))
     });
     // FI_PROVIDER=tcp also admits every layer on tcp.
     choices.sort_by_key(|choice| !is_named(&choice.provider));
