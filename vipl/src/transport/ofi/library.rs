@@ -16,7 +16,7 @@ use crate::os::libfabric::{Functions, Info, SONAME};
 /// `None` if it is not installed.
 static LIBRARY: OnceLock<Option<Functions>> = OnceLock::new();
 
-/// How many threads are in a call on an endpoint.
+/// How many threads are in a call of a provider.
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -74,7 +74,7 @@ pub(super) fn load() -> Result<&'static Functions, String> {
     functions.ok_or_else(|| "libfabric.so.1 cannot be loaded; install libfabric".into())
 }
 
-/// Makes a call on an endpoint. `None` once the process is exiting.
+/// Makes a call that reaches a provider. `None` once the process is exiting.
 #[inline]
 pub(super) fn call<T>(work: impl FnOnce() -> T) -> Option<T> {
     CALLS.fetch_add(1, SeqCst);

@@ -8,7 +8,6 @@ use rustix::net::SocketAddrAny;
 
 use super::endpoint::{LONGEST_MESSAGE, RECEIVES};
 use super::library;
-use crate::os::caller::uncancelled;
 use crate::os::interfaces::libfabric_hardware;
 use crate::os::libfabric::*;
 use crate::transport::setup::Survey;
@@ -108,8 +107,8 @@ fn hints(functions: &'static Functions) -> Option<Info> {
 /// In libfabric's order of preference. There is at least one.
 fn choices() -> Result<Vec<Choice>, String> {
     let hints = hints(library::load()?).ok_or("memory is short")?;
-    let mut choices: Vec<_> =
-        uncancelled(|| hints.matches()).into_iter().map(Choice::new).collect();
+    let matches = library::call(|| hints.matches()).ok_or("the process is exiting")?;
+    let mut choices: Vec<_> = matches.into_iter().map(Choice::new).collect();
     let named = std::env::var("FI_PROVIDER").unwrap_or_default();
     let is_named = |name: &str| named.split(',').any(|word| word == name);
     choices.retain(|choice| {
