@@ -11,6 +11,7 @@ suite! {
         a_cq_has_one_entry_for_each_descriptor,
         a_cq_wakes_for_a_vi_that_had_gone_quiet,
     ];
+    RECEPTION => [a_cq_lists_a_send_before_its_reply];
     DELIVERY => [cq_notify_takes_one_entry_each, a_cq_is_resized_under_traffic, a_cq_that_is_spun_on_misses_nothing];
     [wait_and_notify_are_refused_on_a_bound_queue, a_destroyed_vi_leaves_no_entries, threads_take_long_turns_on_one_queue]
 }
@@ -179,6 +180,37 @@ fn a_cq_has_one_entry_for_each_descriptor(level: u16) {
         assert_eq!(vis[0].done(Recv), (VIP_DESCRIPTOR_ERROR, flushed.pointer));
     };
     connected(level, run, run);
+}
+
+fn a_cq_lists_a_send_before_its_reply(level: u16) {
+    const ROUNDS: usize = 200;
+    connected(
+        level,
+        |end| {
+            let cq = end.cq();
+            let vi = on_one_cq(end, cq, 1)[0];
+            for _ in 0..ROUNDS {
+                end.meet();
+                vi.post(Recv, end.descriptor(0, &[]));
+                vi.post(Send, end.descriptor(0, &[]));
+                for queue in [Send, Recv] {
+                    assert_eq!(next_entry(cq).1, queue);
+                    assert_eq!(vi.done(queue).0, VIP_SUCCESS);
+                }
+            }
+            end.meet();
+        },
+        |end| {
+            let vi = on_one_cq(end, null_mut(), 1)[0];
+            for _ in 0..ROUNDS {
+                let request = vi.post(Recv, end.descriptor(0, &[]));
+                end.meet();
+                vi.expect(Recv, request, RECEIVED);
+                vi.expect(Send, vi.post(Send, end.descriptor(0, &[])), SENT);
+            }
+            end.meet();
+        },
+    );
 }
 
 fn a_cq_wakes_for_a_vi_that_had_gone_quiet(level: u16) {

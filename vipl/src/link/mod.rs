@@ -143,6 +143,19 @@ impl Link {
         })
     }
 
+    /// Completes the sends that the input has shown to be done, and acknowledges nothing.
+    pub(crate) fn finish_sends(&mut self, endpoint: &mut Endpoint) {
+        if let LinkState::Open { pipe, .. } = &mut self.state
+            && endpoint.send.unfinished() != 0
+        {
+            if self.sender.finish_frame(endpoint, pipe) {
+                pipe.flush();
+            }
+            let acknowledged = self.flow.acknowledged();
+            self.sender.in_flight.complete_ready(endpoint, acknowledged, pipe.batched());
+        }
+    }
+
     /// The second half: writes what is queued or owed, acknowledgements included.
     #[inline(always)]
     pub(crate) fn give_output(&mut self, endpoint: &mut Endpoint) -> bool {

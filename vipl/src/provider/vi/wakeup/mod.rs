@@ -127,6 +127,11 @@ impl Vi {
     fn take_turn(&mut self, read: ReadLimit) -> bool {
         let Some(link) = self.connection.link() else { return false };
         let has_read = link.take_input(&mut self.endpoint, read);
+        // A CQ that serves both queues lists a send before the reply to it.
+        if has_read && !self.completions.of(WorkQueue::Send).cq.is_null() {
+            link.finish_sends(&mut self.endpoint);
+            self.publish_queue(WorkQueue::Send);
+        }
         // A message gets its CQ entry before it is acknowledged. The acknowledgement may cause a
         // message on another VI, and programs rely on that one's entry coming later.
         self.publish_queue(WorkQueue::Recv);
