@@ -26,7 +26,12 @@ pub fn open_nic(name: &str) -> Result<Handle> {
 
 pub(crate) fn open_nic_with(name: &str, overrides: &Overrides) -> Result<Handle> {
     heap::check().map_err(Error::memory)?;
-    let config = DeviceConfig::with_settings(name, Settings::read(overrides)?)?;
+    open_configured(name, DeviceConfig::with_settings(name, Settings::read(overrides)?)?)
+}
+
+// Listing the interfaces takes half of the smallest stack, so this frame must not lie beneath it.
+#[inline(never)]
+fn open_configured(name: &str, config: DeviceConfig) -> Result<Handle> {
     let rnr_timeout = config.settings.rnr_timeout;
     let leniency =
         if config.settings.strict { Leniency::Strict } else { Leniency::Lenient { rnr_timeout } };
