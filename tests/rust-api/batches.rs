@@ -151,9 +151,12 @@ fn batches_share_the_registrations_of_the_first() {
             assert!(arena.into_vec() == pattern(1, BLOCK).repeat(8));
             peer.meet();
         },
-        |peer, nic, _vi| {
+        |peer, nic, mut vi| {
             let region = nic.region_from(pattern(1, BLOCK), Access::READ).unwrap();
             describe(peer, &region);
+            for _ in 0..3 {
+                vi.recv_up_to(0).unwrap();
+            }
             peer.meet();
         },
     );
