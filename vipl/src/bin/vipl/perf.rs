@@ -99,8 +99,8 @@ fn size(text: &str) -> std::result::Result<usize, String> {
 fn loopback_will_do() -> bool {
     let setting = |name| std::env::var(name).unwrap_or_default().to_ascii_lowercase();
     let transports = setting("VIPL_TRANSPORTS");
-    setting("VIPL_DEVICE").trim().is_empty()
-        && (transports.contains("shm") || !transports.contains("verbs"))
+    let names_fabric = transports.contains("verbs") || transports.contains("ofi");
+    setting("VIPL_DEVICE").trim().is_empty() && (transports.contains("shm") || !names_fabric)
 }
 
 /// A peer process of our own.
