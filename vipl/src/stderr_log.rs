@@ -48,7 +48,7 @@ fn parse(value: &str) -> Option<Targets> {
     let is_ours = targets.iter().all(|(target, _)| target.starts_with("vipl"));
     // A filter that names only targets adds to the warnings, and does not hide them.
     let default = targets.default_level().unwrap_or(LevelFilter::WARN);
-    is_ours.then(|| targets.with_default(default))
+    if is_ours { Some(targets.with_default(default)) } else { None }
 }
 
 /// Writes each event as one line. The usual registry and `fmt` layer keep thread-locals that panic

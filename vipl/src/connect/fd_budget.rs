@@ -12,7 +12,7 @@ use std::time::Instant;
 use super::id::Id;
 use super::tuning::{FD_STALL, SPARE_FDS};
 use crate::os::poller::Poller;
-use crate::os::socket::is_out_of_descriptors;
+use crate::os::socket::is_out_of_fds;
 
 /// What an fd is for. Those nearer the end of a handshake come first.
 #[derive(Clone, Copy, Debug)]
@@ -77,7 +77,7 @@ impl FdBudget {
                     self.last_opened = now;
                     return Ok((opened, Permit { _count: self.permits[index].clone() }));
                 }
-                Err(error) if is_out_of_descriptors(&error) && self.may_recover(now) => {}
+                Err(error) if is_out_of_fds(&error) && self.may_recover(now) => {}
                 Err(error) => return Err(NotOpened::Failed(error)),
             }
         }

@@ -9,7 +9,7 @@ use super::names::device::DeviceConfig;
 use super::tuning::CACHE_LIFE;
 use crate::os::interfaces::rdma_devices;
 use crate::os::poller::{Poller, Token};
-use crate::os::socket::is_out_of_descriptors;
+use crate::os::socket::is_out_of_fds;
 use crate::transport::setup::{DeviceParts, Medium, Role, Setup, TransportKind};
 use crate::via::attributes::{Transport, Transports};
 use crate::via::error::{Error, ErrorKind, Result, warn_once};
@@ -125,7 +125,7 @@ impl DeviceTransports {
 
     /// Whether the network should stand in for a local transport that failed like this. If so, warns.
     pub(super) fn gives_way_to_network(&self, kind: &TransportKind, error: &io::Error) -> bool {
-        let gives_way = self.allowed.has_network() && !is_out_of_descriptors(error);
+        let gives_way = self.allowed.has_network() && !is_out_of_fds(error);
         if gives_way {
             warn_once!(
                 "the network is used in place of {}, which cannot be set up: {error}; see `vipl info`",

@@ -38,7 +38,7 @@ pub(super) fn pulls(mut input: &[u8]) {
             }
             match step % 16 {
                 0..=10 if index != 0 && into.remaining() != 0 => {
-                    let mapped = (step != 0).then_some(file);
+                    let mapped = if step == 0 { None } else { Some(file) };
                     // SAFETY: the file and the buffer are ours.
                     unsafe { puller.pull(mapped, &mut into, usize::from(step) + 1) };
                 }

@@ -71,7 +71,8 @@ impl Link {
     fn open(&mut self, mut pipe: AnyPipe) {
         self.has_device = pipe.key_exchange().is_some();
         let batched = pipe.batched();
-        self.timed_output = batched.as_ref().is_none_or(|it| !it.keeps_time()).then_some(0);
+        let keeps_time = batched.as_ref().is_some_and(|it| it.keeps_time());
+        self.timed_output = if keeps_time { None } else { Some(0) };
         self.sender.asks_for_acks = batched.is_some_and(|it| it.is_slow_to_depart());
         self.sender.awaits_room = false;
         self.state = LinkState::Open { pipe, pause: None };

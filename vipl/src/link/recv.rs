@@ -90,7 +90,8 @@ impl ShortReceive {
         let (mut buffer, limit) = (Span::EMPTY, endpoint.attributes.max_transfer_size);
         let list = |_, span| buffer = span;
         let room = rules::check_recv(endpoint, posted, descriptor, limit, path, list).ok()?;
-        room.takes(buffer.len).is_ok().then_some(Self { descriptor, buffer })
+        room.takes(buffer.len).ok()?;
+        Some(Self { descriptor, buffer })
     }
 
     /// Completes it, if the frame is a send whose whole payload this is, and fits.

@@ -215,7 +215,10 @@ pub(super) fn list_recv(
 pub(super) fn grant(endpoint: &mut Endpoint, region: MemHandle) -> Option<Grant> {
     let pin = endpoint.pins.get(region, Path::General)?;
     let access = pin.access.intersection(endpoint.attributes.access);
-    (access != Access::NONE).then_some(Grant { region, span: pin.span, access })
+    if access == Access::NONE {
+        return None;
+    }
+    Some(Grant { region, span: pin.span, access })
 }
 
 /// Whether the peer may do that to the range that a request names. For no bytes at all, only the

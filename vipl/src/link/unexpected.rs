@@ -51,7 +51,7 @@ impl Unexpected {
     }
 
     pub(super) fn waiting_len(&self) -> Option<usize> {
-        self.is_waiting().then_some(self.waiting_len)
+        if self.is_waiting() { Some(self.waiting_len) } else { None }
     }
 
     #[inline]

@@ -30,7 +30,7 @@ const EDGE: Interest = READABLE.union(Interest::ET);
 const LONGEST_SLEEP: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// Whether the process could open the few fds that taking a connection needs.
-pub(crate) fn has_spare_descriptors() -> bool {
+pub(crate) fn has_spare_fds() -> bool {
     [EventFd::new(), EventFd::new(), EventFd::new()].iter().all(Result::is_ok)
 }
 

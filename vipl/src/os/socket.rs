@@ -395,7 +395,7 @@ pub(crate) fn is_exhaustion(error: &io::Error) -> bool {
 }
 
 /// Whether closing an fd would help.
-pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+pub(crate) fn is_out_of_fds(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 

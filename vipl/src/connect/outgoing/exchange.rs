@@ -13,7 +13,7 @@ use crate::connect::id::Id;
 use crate::connect::request::{ConnectParams, Connection, Peer, Session};
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::HOLD;
-use crate::os::socket::is_out_of_descriptors;
+use crate::os::socket::is_out_of_fds;
 use crate::transport::setup::{Medium, Negotiation, Next, TRANSPORTS, TransportKind};
 use crate::via::attributes::{Transport, ViAttributes};
 use crate::via::error::{Error, warn_once};
@@ -244,7 +244,7 @@ impl Exchange {
 /// What follows when we cannot set up the transport that the acceptor has accepted on.
 fn setup_failure(cx: &ConnectContext, transport: Transport, error: &io::Error) -> End {
     let Ok(kind) = TransportKind::of(transport) else { return End::Foreign(Foreign::Junk) };
-    if is_out_of_descriptors(error) && cx.fds.may_recover(cx.now) {
+    if is_out_of_fds(error) && cx.fds.may_recover(cx.now) {
         End::HungUp
     } else if kind.medium == Medium::Host && cx.transports.gives_way_to_network(kind, error) {
         End::UseNetwork

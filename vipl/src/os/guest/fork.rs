@@ -113,7 +113,7 @@ fn mark(fd: RawFd, owned: bool) {
 }
 
 /// Runs a call with which another library opens descriptors, while 0 to 2 are not free.
-pub(crate) fn above_standard_descriptors<T>(open: impl FnOnce() -> T) -> T {
+pub(crate) fn above_standard_fds<T>(open: impl FnOnce() -> T) -> T {
     use rustix::fs::{Mode, OFlags};
     // To reads and writes, such a descriptor is as good as closed.
     let flags = OFlags::PATH | OFlags::CLOEXEC;

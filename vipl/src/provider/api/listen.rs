@@ -10,7 +10,7 @@ use crate::connect::backlog::{Backlog, ConnectRequest};
 use crate::connect::names::address::{Address, Discriminator};
 use crate::connect::request::Command;
 use crate::os::park::{Deadline, block_on, block_until, deadline_after};
-use crate::os::poller::has_spare_descriptors;
+use crate::os::poller::has_spare_fds;
 use crate::provider::listener::{Listener, Request};
 use crate::provider::nic::Nic;
 use crate::provider::object::{Object, stale};
@@ -82,7 +82,7 @@ pub fn listener_poll(handle: Handle, waker: Option<&Waker>) -> Poll<Result<Reque
     let (nic, backlog) = backlog_of(handle)?;
     let nic = Nic::find(nic).map_err(|_| stale(Listener::KIND))?;
     let taken = backlog.with(|contents| {
-        contents.failure.take_if(|_| contents.failure_may_be_over && has_spare_descriptors());
+        contents.failure.take_if(|_| contents.failure_may_be_over && has_spare_fds());
         if let Some(pending) = contents.requests.pop_front() {
             return Poll::Ready(Ok(pending));
         }

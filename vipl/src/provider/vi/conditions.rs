@@ -93,8 +93,8 @@ impl Vi {
 
     /// Ready once there is room for a stream's next message, or no send can succeed.
     pub(crate) fn poll_room(&mut self, demand: Demand, waker: Option<&Waker>) -> Poll<Result<()>> {
-        let polled =
-            self.poll_until(WorkQueue::Send, waker, |vi| vi.has_room_for(demand).then_some(Ok(())));
+        let has_room = |vi: &mut Self| if vi.has_room_for(demand) { Some(Ok(())) } else { None };
+        let polled = self.poll_until(WorkQueue::Send, waker, has_room);
         if polled.is_pending() && waker.is_some() {
             self.completions.awaited.room = Some(demand);
         }

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::ptr::{self, NonNull};
 
 use super::library::{self, call};
-use crate::os::fork::above_standard_descriptors;
+use crate::os::fork::above_standard_fds;
 use crate::os::libfabric::*;
 use crate::os::mapping::Mapping;
 use crate::os::span::Span;
@@ -169,7 +169,7 @@ impl Endpoint {
         let mut eq_attr = fi_eq_attr { wait_obj: FI_WAIT_UNSPEC, ..Default::default() };
         let mut av_attr = fi_av_attr::default();
         // SAFETY: each call has the arguments that libfabric's manual gives it.
-        above_standard_descriptors(|| unsafe {
+        above_standard_fds(|| unsafe {
             let fabric = Object::open("fi_fabric", |fabric| {
                 (functions.fi_fabric)((*info).fabric_attr, fabric, no_context)
             })?;

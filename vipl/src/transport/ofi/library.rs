@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::os::caller::{sleep, uncancelled};
 use crate::os::environment::with_defaults;
-use crate::os::fork::above_standard_descriptors;
+use crate::os::fork::above_standard_fds;
 use crate::os::interfaces::has_slingshot;
 use crate::os::libfabric::{Functions, Info, SONAME};
 
@@ -68,7 +68,7 @@ fn start() {
 
 pub(super) fn load() -> Result<&'static Functions, String> {
     if LIBRARY.get().is_none() {
-        uncancelled(|| above_standard_descriptors(start));
+        uncancelled(|| above_standard_fds(start));
     }
     let functions = LIBRARY.get().and_then(Option::as_ref);
     functions.ok_or_else(|| "libfabric.so.1 cannot be loaded; install libfabric".into())

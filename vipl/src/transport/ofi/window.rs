@@ -47,8 +47,8 @@ pub(super) struct Window<M> {
 
 impl<M> Window<M> {
     pub(super) fn new() -> Self {
-        let (ours, theirs, reported) = Default::default();
-        Self { sent: 0, ours, theirs, reported, inbox: VecDeque::new() }
+        let zero = Counts::default();
+        Self { sent: 0, ours: zero, theirs: zero, reported: zero, inbox: VecDeque::new() }
     }
 
     pub(super) fn acknowledged(&self) -> u64 {

@@ -39,7 +39,9 @@ impl Doorbell {
 
     /// Has the next ring go to a caller, and gives the value to sleep on. `None` if it has rung.
     pub(crate) fn add_caller(&self) -> Option<u32> {
-        let add = |word: u64| (word & u64::from(INPUT) != 0).then_some(word | u64::from(CALLER));
+        let add = |word: u64| {
+            if word & u64::from(INPUT) == 0 { None } else { Some(word | u64::from(CALLER)) }
+        };
         let before = self.ours.word(0).fetch_update(Relaxed, Relaxed, add).ok()?;
         Some(before as u32 | u32::from(CALLER))
     }
@@ -52,7 +54,7 @@ impl Doorbell {
             return None;
         }
         let bits = self.theirs().swap(0, Relaxed) as u8;
-        (bits != 0).then_some(bits)
+        if bits == 0 { None } else { Some(bits) }
     }
 
     /// Without a fence before it, this may be out of date.

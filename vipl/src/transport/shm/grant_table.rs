@@ -65,7 +65,7 @@ impl GrantTable {
         fence(SeqCst);
         // Pairs with the releases in `begin_copy` and `end_copy`.
         let mark = Mark(self.memory.word(self.mark).load(Acquire));
-        (mark.region() == region).then_some(mark)
+        if mark.region() == region { Some(mark) } else { None }
     }
 
     /// For the target. Once this is false, all of that copy has happened.
@@ -91,7 +91,7 @@ impl GrantTable {
         let is_granted = name as u32 == mark.region() && (name >> 32) as u8 & rights == rights;
         // The slot may have been reused between the loads.
         let is_sound = word(0) == name && span.address.checked_add(span.len).is_some();
-        (is_granted && is_sound).then_some(span)
+        if is_granted && is_sound { Some(span) } else { None }
     }
 
     #[inline(always)]

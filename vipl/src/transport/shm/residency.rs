@@ -46,7 +46,7 @@ impl Residency {
         // What was written before this period may lie anywhere.
         let is_old_data_read = self.current.is_some_and(|(_, began)| read >= began);
         self.resident = if is_old_data_read { used } else { used.max(before) };
-        self.current = (self.resident != 0).then_some((now + self.period, written));
+        self.current = if self.resident == 0 { None } else { Some((now + self.period, written)) };
         if self.resident >= before {
             return None;
         }

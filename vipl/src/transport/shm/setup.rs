@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::{Rings, ShmPipe, Side};
 use crate::os::fork::Fd;
-use crate::os::socket::is_out_of_descriptors;
+use crate::os::socket::is_out_of_fds;
 use crate::settings::Settings;
 use crate::transport::AnyPipe;
 use crate::transport::setup::{
@@ -45,7 +45,7 @@ impl Setup for ShmSetup {
         // The requester makes no file, and only has to map one.
         let cannot_map = matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM));
         // A lack of fds may pass, and would stop every other transport too.
-        if is_out_of_descriptors(&error) || (role == Role::Requester && !cannot_map) {
+        if is_out_of_fds(&error) || (role == Role::Requester && !cannot_map) {
             return Ok(());
         }
         Err(obstacle(&error))

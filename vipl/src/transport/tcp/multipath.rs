@@ -61,15 +61,16 @@ enum Carrier {
 
 impl Multipath {
     pub(super) fn of(socket: &Socket) -> Option<Self> {
-        (socket.protocol() == Protocol::Multipath).then(|| {
-            // So that a rail can come back. The watch then tells of a dead host.
-            socket.prolong_keepalive();
-            let carrier = Paths::of(socket).carrier;
-            if carrier == Carrier::Subflows {
-                avoid_bbr(socket);
-            }
-            Self { carrier, awaits_departure: false, failovers: Failovers::default() }
-        })
+        if socket.protocol() != Protocol::Multipath {
+            return None;
+        }
+        // So that a rail can come back. The watch then tells of a dead host.
+        socket.prolong_keepalive();
+        let carrier = Paths::of(socket).carrier;
+        if carrier == Carrier::Subflows {
+            avoid_bbr(socket);
+        }
+        Some(Self { carrier, awaits_departure: false, failovers: Failovers::default() })
     }
 
     pub(super) fn has_subflows(&self) -> bool {

@@ -19,7 +19,7 @@ use super::selection::{Selection, read_ports};
 use super::{survey, sys};
 use crate::os::fork::Fd;
 use crate::os::interfaces::rdma_devices;
-use crate::os::poller::{Token, has_spare_descriptors};
+use crate::os::poller::{Token, has_spare_fds};
 use crate::os::sync::Lock;
 use crate::transport::AnyPipe;
 use crate::transport::setup::{
@@ -44,7 +44,7 @@ const MAX_OFFERS: usize = 3;
 
 fn preload() {
     // A load that fails for want of an fd would never be tried again.
-    if !rdma_devices().is_empty() && has_spare_descriptors() {
+    if !rdma_devices().is_empty() && has_spare_fds() {
         sys::preload();
     }
 }

@@ -8,7 +8,7 @@ use rdma_sys::*;
 
 use super::context::Context;
 use super::library::{Owned, api};
-use crate::os::fork::{ForeignFd, above_standard_descriptors};
+use crate::os::fork::{ForeignFd, above_standard_fds};
 use crate::os::socket::would_block;
 
 pub(crate) const POLL_BATCH: usize = 16;
@@ -58,7 +58,7 @@ impl CompletionChannel {
         let create = || unsafe { (api().ibv_create_comp_channel)(context.context.raw()) };
         let commands = &context.context.commands;
         let channel =
-            above_standard_descriptors(|| commands.create(create, api().ibv_destroy_comp_channel))?;
+            above_standard_fds(|| commands.create(create, api().ibv_destroy_comp_channel))?;
         // SAFETY: libibverbs reads the number from this field at each use.
         let events = unsafe { ForeignFd::adopt(&mut (*channel.raw()).fd) }?;
         Ok(Arc::new(Self { events, channel, context: context.clone() }))

@@ -12,7 +12,7 @@ use rdma_sys::*;
 
 use super::library::{Commands, ForkSafety, Owned, api, checked, fork_safety, is_installed};
 use crate::os::caller::uncancelled;
-use crate::os::fork::{ForeignFd, above_standard_descriptors};
+use crate::os::fork::{ForeignFd, above_standard_fds};
 use crate::os::socket::would_block;
 
 /// The most that the device says it can do.
@@ -111,7 +111,7 @@ fn adopt(context: NonNull<ibv_context>) -> io::Result<(Owned<ibv_context>, Forei
 
 /// libibverbs silently leaves out a device whose files or provider it could not open.
 fn why_unlisted(otherwise: io::Error) -> io::Error {
-    if crate::os::poller::has_spare_descriptors() {
+    if crate::os::poller::has_spare_fds() {
         otherwise
     } else {
         io::Error::from_raw_os_error(libc::EMFILE)
@@ -120,7 +120,7 @@ fn why_unlisted(otherwise: io::Error) -> io::Error {
 
 impl Context {
     pub(crate) fn open(name: &str, is_software: bool) -> io::Result<Self> {
-        let opened = || adopt(above_standard_descriptors(|| open_device(name))?);
+        let opened = || adopt(above_standard_fds(|| open_device(name))?);
         let (context, events) = uncancelled(opened)?;
         let mut opened = Self {
             limits: Limits::default(),
