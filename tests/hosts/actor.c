@@ -223,7 +223,7 @@ static void do_lost(char **args)
     (void)args;
     VIP_DESCRIPTOR *done;
     if (current->received == current->expected)
-        expect_into(take(&node, 64), 64);
+        expect_into(take(&node, 256), 256);
     CHECK_EQ(VipRecvWait(current->vi, LONG_WAIT_MS, &done), VIP_DESCRIPTOR_ERROR);
     CHECK_EQ(state_of(current->vi), VIP_STATE_ERROR);
     AWAIT(reported_errors & 1u << VIP_ERROR_CONN_LOST);

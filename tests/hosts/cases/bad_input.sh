@@ -82,7 +82,7 @@ case_server_that_reflects() {
     run client h1 actor connect-gives h2 s 20000 VIP_NOT_REACHABLE
 }
 
-# spoiled_at OFFSET: in the first record of the second of two connections. They are plain, or the
+# spoiled_at OFFSET [BYTES]: in the first record of the second of two connections. They are plain, or the
 # change would be caught before the parser.
 spoiled_at() {
     hosts 3
@@ -92,13 +92,14 @@ spoiled_at() {
     hear server listening
     start relay h3 wire relay 10.0.0.2 "$(default_port)" "$1"
     hear relay listening
-    run client h1 actor connect h2 s connect h3 s post 1 64 lost use 0 connected trade
+    run client h1 actor connect h2 s connect h3 s post 1 "${2:-64}" lost use 0 connected trade
     finish server
 }
 
 case_malformed_record_length() { spoiled_at 0; }
 case_malformed_frame_kind() { spoiled_at 4; }
-case_malformed_message_length() { spoiled_at 8; }
+# The header of a shorter message has no length.
+case_malformed_message_length() { spoiled_at 8 200; }
 
 case_client_out_of_descriptors() {
     hosts 2

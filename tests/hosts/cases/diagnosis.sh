@@ -86,7 +86,7 @@ case_perf_between_hosts() {
     hear listener listening
     for operation in send write read; do
         run perf h1 vipl perf h2 --op "$operation" --check --blocking --sizes 9,70001 --time 0.02
-        said perf "$operation by tcp, blocking, checked" '^ +70001 '
+        said perf "$operation by tcp, encrypted, blocking, checked" '^ +70001 '
     done
 }
 

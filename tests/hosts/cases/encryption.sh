@@ -28,11 +28,11 @@ case_tcp_to_own_address_is_plain() {
 
 case_tunnel_between_loopbacks_is_encrypted() {
     hosts 2
-    start server h2 VIPL_TRANSPORTS=tcp actor listen s serve s encrypted 1 trade
+    start server h2 VIPL_DEVICE=lo VIPL_TRANSPORTS=tcp actor listen s serve s encrypted 1 trade
     hear server listening
     as_root h1 wire tunnel 127.0.0.1 "$(default_port)" ns/h2.net &>tunnel.log &
     within 20 has_listeners h1 1
-    run client h1 VIPL_TRANSPORTS=tcp actor connect 127.0.0.1 s encrypted 1 trade
+    run client h1 VIPL_DEVICE=lo VIPL_TRANSPORTS=tcp actor connect 127.0.0.1 s encrypted 1 trade
     finish server
 }
 

@@ -118,13 +118,14 @@ case_slow_distant_host() {
     few_connects 600 "$before"
 }
 
+# The kernel sends a host only one ICMP error a second, so the two requests come from two hosts.
 case_slow_firewall_that_rejects() {
-    hosts 2
+    hosts 3
     start server h2 actor listen s await never
     hear server listening
     filter h2 "tcp dport $(default_port) reject"
     start rank h1 actor peer-gives h2 p 2000 VIP_TIMEOUT
-    start client h1 VIPL_LOG=debug actor connect-gives h2 s 20000 VIP_NO_MATCH
+    start client h3 VIPL_LOG=debug actor connect-gives h2 s 20000 VIP_NO_MATCH
     finish rank client
     said rank 'warn: .*firewall rejects the port'
     said client 'VipConnectRequest: .*firewall rejects the port'
