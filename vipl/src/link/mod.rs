@@ -199,7 +199,19 @@ impl Link {
             // After its pause, the peer closes the pipe as soon as it has read ours.
             Some(PeerEvent::Ended(End::Lost(_)))
                 if pause.is_some_and(|pause| pause.is_mutual()) => {}
-            Some(PeerEvent::Ended(end)) => self.on_peer_ended(endpoint, end),
+            Some(PeerEvent::Ended(end)) => match pause {
+                // A peer that disconnects while it waits for our `PAUSE` hangs up, and brings its
+                // last frames on the next pipe.
+                Some(pause)
+                    if end == End::Lost(Failure::HungUp)
+                        && pause.is_unanswered()
+                        && !self.sender.is_writing()
+                        && self.sender.direct.is_idle() =>
+                {
+                    pause.on_sent()
+                }
+                _ => self.on_peer_ended(endpoint, end),
+            },
         }
         Ok(worked)
     }

@@ -51,6 +51,11 @@ impl Pause {
         matches!(self.exchanged, Exchanged::Sent | Exchanged::Mutual)
     }
 
+    /// Whether the peer's `PAUSE` has come, and ours has not gone.
+    pub(super) fn is_unanswered(&self) -> bool {
+        self.exchanged == Exchanged::Heard
+    }
+
     pub(super) fn frame(&self) -> Header {
         let ours = self.absence.ours.unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX);
         Header { number: ours.into(), ..Header::new(kind::PAUSE) }

@@ -144,7 +144,6 @@ pub(crate) struct Arrival {
 pub(crate) const ARRIVAL_BITS: u32 = u32::MAX >> 1;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
 pub(crate) enum Opcode {
     Write,
     Read,
