@@ -1,19 +1,17 @@
 //! epoll, and the fds that it watches.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::ops::Deref;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub(crate) use rustix::event::epoll::EventFlags as Interest;
 use rustix::event::epoll::{self, CreateFlags, EventData};
-use rustix::io::Errno;
 
 pub(crate) use super::event_fd::EventFd;
 use super::fork::Fd;
-use super::futex::{Parker, timespec};
+use super::futex::Parker;
 use super::park::Deadline;
 
 /// Names what an event is about.
@@ -25,9 +23,6 @@ const INTERRUPT: Token = 0;
 pub(crate) const QUIET: Interest = Interest::ONESHOT;
 pub(crate) const READABLE: Interest = Interest::IN;
 const EDGE: Interest = READABLE.union(Interest::ET);
-
-/// A longer timeout would need `epoll_pwait2`, which old kernels lack.
-const LONGEST_SLEEP: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// Whether the process could open the few fds that taking a connection needs.
 pub(crate) fn has_spare_fds() -> bool {
@@ -85,15 +80,20 @@ impl Poller {
         if self.is_closed() {
             return self.parker.sleep(None, left);
         }
-        let timeout = left.map(|left| timespec(left.min(LONGEST_SLEEP)));
-        let mut room = [MaybeUninit::uninit(); 64];
-        match epoll::wait(&self.epoll, &mut room, timeout.as_ref()) {
-            Ok((events, _)) => {
-                let ready = events.iter().map(|event| event.data.u64());
-                tokens.extend(ready.filter(|&token| token != INTERRUPT));
-            }
-            Err(Errno::INTR) => {}
-            Err(_) => self.epoll.disown_all(),
+        let milliseconds = match left {
+            Some(left) => left.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i32::MAX),
+            None => -1,
+        };
+        let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
+        let (fd, room) = (self.epoll.as_fd().as_raw_fd(), events.len() as i32);
+        // rustix leaves an unused argument of this call undefined, which Valgrind reports as an error.
+        // SAFETY: the kernel writes at most `room` events.
+        let count = unsafe { libc::epoll_wait(fd, events.as_mut_ptr(), room, milliseconds) };
+        if let Ok(count) = usize::try_from(count) {
+            let ready = events[..count].iter().map(|event| event.u64);
+            tokens.extend(ready.filter(|&token| token != INTERRUPT));
+        } else if io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
+            self.epoll.disown_all();
         }
         super::exit::stop_if_exiting();
     }
