@@ -29,10 +29,11 @@ CASE(early_request_gives_no_match_and_keeps_its_receives)
     VIP_VI_HANDLE vi = create_vi(&e);
     VIP_DESCRIPTOR *d;
     post_receive(&e, vi, sizeof(int));
-    CHECK_EQ(ask_once(&e, vi, "server", 50), VIP_NO_MATCH);
     long start = now_ms();
     CHECK_EQ(ask_once(&e, vi, "server", VIP_INFINITE), VIP_NO_MATCH);
     CHECK(now_ms() - start < 5000);
+    /* The short timeout comes second, as the first request may have to make the key file. */
+    CHECK_EQ(ask_once(&e, vi, "server", 50), VIP_NO_MATCH);
     CHECK_EQ(state_of(vi), VIP_STATE_IDLE);
     CHECK_EQ(VipRecvDone(vi, &d), VIP_NOT_DONE);
     tell(peer, 0);

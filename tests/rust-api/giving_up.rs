@@ -5,7 +5,7 @@ use std::error::Error as _;
 use vipl::limits::{MAX_SEGMENTS, MAX_TRANSFER_SIZE};
 use vipl::{Access, Batch, CloseReason, Descriptor, Error, ErrorKind, Fault, ViState};
 use vipl_tests::safe::*;
-use vipl_tests::{PATIENCE, two};
+use vipl_tests::{PATIENCE, transport, two};
 
 use crate::batches::{MIB, describe, described, read_of};
 use crate::rdma::open;
@@ -84,14 +84,17 @@ fn an_abort_gives_every_buffer_back_while_the_peer_is_stopped() {
             let mut write = Batch::new();
             write.write(buffer(), remote);
             let write = vi.send_batch(write).wait_timeout(MOMENT).unwrap_err().into_inner();
+            eventually("the write to be posted", || vi.stats().sends_in_flight != 0);
             drop((vi.send_batch(read_of(remote, buffer())), vi.recv(buffer())));
             let transfers = [vi.send(buffer()), vi.recv(buffer()), vi.recv(buffer())];
             vi.abort();
             assert_eq!(vi.state(), ViState::Idle);
             let mut errors: Vec<Error> = transfers.map(|it| it.wait().unwrap_err().into()).into();
             errors.push(write.wait().unwrap_err().into());
-            // A part of the write may yet land, so the batch must not claim to be flushed.
-            assert_eq!(errors[3].fault(), Some(Fault::Transport));
+            // A part of the write may yet land, so the batch must not claim to be flushed. On verbs
+            // none has left, as the write still waits for the stopped peer's rkey.
+            let fault = if transport() == "verbs" { Fault::Flushed } else { Fault::Transport };
+            assert_eq!(errors[3].fault(), Some(fault));
             for error in errors {
                 assert_eq!(
                     (error.close_reason(), error.peer()),
