@@ -45,13 +45,16 @@ impl Heuristic {
         true
     }
 
-    /// `BENCH_VIPL_WITHOUT` names the one that is off.
+    /// `BENCH_VIPL_WITHOUT` names those that are off, with commas between.
     #[cfg(feature = "heuristic-switches")]
     #[inline]
     pub(crate) fn is_on(self) -> bool {
         use std::sync::OnceLock;
         static IS_ON: [OnceLock<bool>; 32] = [const { OnceLock::new() }; 32];
-        let read = || std::env::var("BENCH_VIPL_WITHOUT") != Ok(format!("{self:?}"));
+        let read = || {
+            let off = std::env::var("BENCH_VIPL_WITHOUT").unwrap_or_default();
+            !off.split(',').any(|name| name == format!("{self:?}"))
+        };
         *IS_ON[self as usize].get_or_init(read)
     }
 }

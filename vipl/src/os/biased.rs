@@ -139,11 +139,15 @@ impl<T> BiasedLock<T> {
         Some(Guard { value: &self.value, entry: Entry::Mutex { _guard: history } })
     }
 
-    /// Like `lock`, but gives up at once if anybody is inside, and never earns the bias.
+    /// Like `lock`, but gives up at once if anybody is inside, and never earns the bias. Each tick takes
+    /// such a look at a busy VI, so the thread that loses the bias to it needs a shorter run to regain it.
     pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
         let mut history = self.mutex.try_lock()?;
-        if self.bias_owner().is_some_and(|owner| self.is_entered_by(owner)) {
-            return None;
+        if let Some(owner) = self.bias_owner() {
+            if self.is_entered_by(owner) {
+                return None;
+            }
+            history.streak = STREAK - STREAK.div_ceil(32);
         }
         if !self.is_vacant(&mut history) {
             return None;
