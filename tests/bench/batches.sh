@@ -13,7 +13,7 @@ group_batches() {
 }
 
 group_model-batch() {
-    if [[ $BENCH_INSIDE == host ]]; then in_guest model-batch && return; fi
+    if [[ $BENCH_INSIDE == host ]]; then in_guest model-batch; return; fi
     local link
     lay_model
     # The blocks have 1920 KiB in all. The link needs a round trip, and carries 4096 bytes in 4154.

@@ -61,7 +61,7 @@ against_link() {
 # against_ucx PATTERN: rows of vipl's time and UCX's, in the microseconds of the real fabric.
 against_ucx() {
     local bytes program line
-    for program in work:vipl work-ucx:UCX; do
+    for program in guest-work:vipl guest-work-ucx:UCX; do
         line="| $1, ${program#*:} |"
         for bytes in "${model_sizes[@]}"; do
             line+=$("$work/${program%:*}" "$1" "$bytes" $(($(model_count "$1" "$bytes") + 12)) 1 | awk '{ printf " %.2f |", $1 / 10000 }')
@@ -73,7 +73,7 @@ against_ucx() {
 model_heading() { printf '\n| %s | 4 KiB | 16 KiB | 64 KiB | 256 KiB |\n|---|---|---|---|---|\n' "$1"; }
 
 group_model() {
-    if [[ $BENCH_INSIDE == host ]]; then in_guest model && return; fi
+    if [[ $BENCH_INSIDE == host ]]; then in_guest model; return; fi
     local one two
     lay_model
     model_heading 'Time on the model, against the link alone'
@@ -92,7 +92,7 @@ group_model() {
 }
 
 group_model-ucx() {
-    if [[ $BENCH_INSIDE == host ]]; then in_guest model-ucx && return; fi
+    if [[ $BENCH_INSIDE == host ]]; then in_guest model-ucx; return; fi
     lay_model
     model_heading 'Modelled µs for each message'
     against_ucx pingpong
