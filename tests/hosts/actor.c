@@ -5,6 +5,7 @@
 #include "node.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 /* Message n is the pattern from word n % SHIFTS on, so thousands of sends need one buffer. */
@@ -282,6 +283,14 @@ static void do_hog(char **args)
     REQUIRE(hog_count < 1024 && errno == EMFILE, "the descriptors did not run out");
 }
 
+static void do_fd_limit(char **args)
+{
+    struct rlimit limit;
+    CHECK_EQ(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    limit.rlim_cur = atol(args[0]);
+    CHECK_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+}
+
 static void do_release(char **args)
 {
     for (long count = atol(args[0]); count-- && hog_count;)
@@ -361,6 +370,7 @@ static const struct step {
     {"address-length", 1, do_address_length}, /* BYTES */
     {"hog", 0, do_hog},                       /* use up all file descriptors */
     {"release", 1, do_release},               /* COUNT: give some back */
+    {"fd-limit", 1, do_fd_limit},             /* COUNT: the soft limit of file descriptors */
     {"await", 1, do_await},                   /* FILE */
     {"chdir", 1, do_chdir},                   /* DIRECTORY */
     {"suspend", 0, do_suspend},               /* the whole process */

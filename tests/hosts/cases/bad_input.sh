@@ -107,9 +107,10 @@ case_client_out_of_descriptors() {
     hear server listening
     local host
     for host in h1 h2; do
+        # Using up the fds would not do: a VI that has slept closes an eventfd once it falls idle.
         run client "$host" prlimit --nofile=64 actor connect 10.0.0.2 s trade \
-            hog connect-gives 10.0.0.2 s 20000 VIP_ERROR_RESOURCE \
-            release 64 connect 10.0.0.2 s trade
+            fd-limit 4 connect-gives 10.0.0.2 s 20000 VIP_ERROR_RESOURCE \
+            fd-limit 64 connect 10.0.0.2 s trade
     done
 }
 
