@@ -322,18 +322,27 @@ const PIECE: usize = 2048;
 
 /// Beyond `PIECE` it may use `rep movsb`. On AMD that is half as fast between ranges that are aligned
 /// differently, as a large buffer from `malloc` and a ring are, and twenty times slower if the
-/// destination is also just past the source within a page.
+/// destination is also just past the source within a page. On Intel it is the quicker way even then.
 ///
 /// # Safety
 /// Both ranges are valid.
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, count: usize) {
     let distance = to.addr().wrapping_sub(from.addr());
-    let step = if !distance.is_multiple_of(32) && distance >= count { PIECE } else { count };
+    let is_skewed = !distance.is_multiple_of(32) && distance >= count;
+    let step = if is_skewed && is_amd() { PIECE } else { count };
     for done in (0..count).step_by(step) {
         // SAFETY: as the caller promises. Pieces in rising order overwrite nothing still to be read.
         unsafe { ptr::copy(from.add(done), to.add(done), step.min(count - done)) };
     }
+}
+
+/// Only AMD's processors have SSE4a.
+fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// Copies `count` bytes, as a first and a last `T`.
