@@ -58,6 +58,16 @@ impl Inbox {
         self.has_completions.store(true, Release);
     }
 
+    #[inline(always)]
+    fn take(&self, into: &mut Completions) {
+        debug_assert!(into.is_empty());
+        if self.has_completions.load(Acquire) {
+            let mut completions = self.completions.lock();
+            std::mem::swap(into, &mut completions);
+            self.has_completions.store(false, Relaxed);
+        }
+    }
+
     /// Has the connection served, and look at its device and its target. It does not allocate.
     pub(super) fn alert(&self) {
         self.has_alert.store(true, Release);
@@ -251,16 +261,16 @@ pub(super) enum IfBusy {
 }
 
 impl Member {
-    /// Adds the connection's completions, in order. An error means that the device has failed.
+    /// Puts the connection's completions in an empty list, in order. An error means that the device has failed.
     #[inline(always)]
     pub(super) fn poll(&self, into: &mut Completions, if_busy: IfBusy) -> io::Result<()> {
-        let state = &self.worker.state;
-        let state = if if_busy == IfBusy::Wait { Some(state.lock()) } else { state.try_lock() };
-        if self.inbox.has_completions.load(Acquire) {
-            let mut completions = self.inbox.completions.lock();
-            into.append(&mut completions);
-            self.inbox.has_completions.store(false, Relaxed);
-        }
+        let state = match if_busy {
+            IfBusy::Wait => Some(self.worker.state.lock()),
+            // Another connection has just polled the queue, so it is unlikely to hold more.
+            IfBusy::Skip if self.inbox.has_completions.load(Relaxed) => None,
+            IfBusy::Skip => self.worker.state.try_lock(),
+        };
+        self.inbox.take(into);
         match state {
             Some(mut state) => self.worker.drain_and_wake(&mut state, Some((self.key, into))),
             None => Ok(()),
