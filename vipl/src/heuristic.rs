@@ -7,8 +7,7 @@ pub(crate) enum Heuristic {
     BiasedLock,
 
     Disarming,
-    ArmedAfterOneSided,
-    ArmedAfterMiss,
+    StayingArmed,
     SendBatching,
     CreditPolls,
     LateDoorbell,

@@ -14,12 +14,11 @@ const BUSY: u32 = 32;
 /// A poll that finds work counts for this many, since it takes longer.
 const FRUITFUL_POLL: u32 = 8;
 
-/// For how many ticks a VI stays armed after its program was found just watching memory.
-const PASSIVE_TICKS: u16 = 32;
-
 /// A program that carries on this soon after a tick has finished its descriptor was spinning on the
-/// `Status`. If it mixes that with calls, the VI then stays armed: four times longer at each repeat.
+/// `Status`.
 const PROMPT: Duration = Duration::from_micros(300);
+
+/// For how many ticks a VI stays armed once work has had to wait for a tick.
 const SHORTEST_HOLD: u16 = 8;
 const LONGEST_HOLD: u16 = 1024;
 
@@ -136,8 +135,7 @@ impl Arming {
         if self.missed_at.take().is_some_and(|at| now() - at < PROMPT)
             && self.mode == ArmingMode::Armed
         {
-            self.hold = (self.hold * 4).clamp(SHORTEST_HOLD, LONGEST_HOLD);
-            self.mode = ArmingMode::Passive { ticks_left: self.hold };
+            self.stay_armed();
         }
         if !Heuristic::Disarming.is_on() {
             return Action::None;
@@ -151,8 +149,15 @@ impl Arming {
 
     /// A tick has finished a descriptor of an unarmed VI, whose caller was not held up in a poll.
     pub(crate) fn on_missed(&mut self, now: Instant) {
-        if Heuristic::ArmedAfterMiss.is_on() {
-            self.missed_at = Some(now);
+        self.missed_at = Some(now);
+    }
+
+    /// Work has waited for a tick, because the program mixes its polls with other things. Polls now
+    /// leave the VI armed for a while, which is four times longer at each repeat.
+    pub(crate) fn stay_armed(&mut self) {
+        if self.is_armed() && Heuristic::StayingArmed.is_on() {
+            self.hold = (self.hold * 4).clamp(SHORTEST_HOLD, LONGEST_HOLD);
+            self.mode = ArmingMode::Passive { ticks_left: self.hold };
         }
     }
 
@@ -181,13 +186,6 @@ impl Arming {
     pub(crate) fn on_armed(&mut self) {
         if !self.is_armed() {
             self.mode = ArmingMode::Armed;
-        }
-    }
-
-    /// The progress thread did one-sided work, on a pipe that cannot be armed for that alone.
-    pub(crate) fn on_one_sided_work(&mut self) {
-        if self.is_armed() && Heuristic::ArmedAfterOneSided.is_on() {
-            self.mode = ArmingMode::Passive { ticks_left: PASSIVE_TICKS };
         }
     }
 
@@ -272,7 +270,7 @@ mod tests {
                 1 => self.poll(BUSY),
                 2 => self.tick(),
                 3 => self.arm(),
-                4 => self.policy.on_one_sided_work(),
+                4 => self.policy.stay_armed(),
                 5 => self.policy.on_wait(),
                 6 => self.policy.on_missed(Instant::now()),
                 7 => self.tick_idle_cq(),
@@ -347,14 +345,14 @@ mod tests {
     }
 
     #[test]
-    fn one_sided_work_keeps_a_polled_vi_armed_for_a_while() {
+    fn work_that_has_waited_for_a_tick_keeps_a_polled_vi_armed_for_a_while() {
         let mut vi = Model::default();
-        vi.policy.on_one_sided_work();
+        vi.policy.stay_armed();
         let armed_ticks = (0..).take_while(|_| {
             vi.poll(BUSY);
             vi.tick();
             !vi.is_disarmed
         });
-        assert_eq!(armed_ticks.count(), usize::from(PASSIVE_TICKS));
+        assert_eq!(armed_ticks.count(), usize::from(SHORTEST_HOLD));
     }
 }

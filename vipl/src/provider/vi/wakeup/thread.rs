@@ -24,21 +24,18 @@ impl Vi {
     }
 
     fn serve_in_background(&mut self) -> MoreWork {
-        let before = self.connection.link().map(Link::one_sided_needing_arming);
         self.wakeup.arming.on_polling_stopped();
-        let more_work = self.serve();
-        if self.connection.link().map(Link::one_sided_needing_arming) != before {
-            self.wakeup.arming.on_one_sided_work();
-        }
-        more_work
+        self.serve()
     }
 
     /// Its callers have stopped polling, or else its CQ's have.
     fn take_over(&mut self) -> MoreWork {
         let finished = |vi: &Self| vi.endpoint.counters.sent + vi.endpoint.counters.received;
-        let before = finished(self);
+        let one_sided = |vi: &mut Self| vi.connection.link().map(Link::one_sided_needing_arming);
+        let (finished_before, one_sided_before) = (finished(self), one_sided(self));
+        let was_unarmed = !self.wakeup.arming.is_armed();
         // A caller whose last poll found nothing is probably still polling, and waiting for a core.
-        let may_spin_on_status = !self.wakeup.arming.is_armed() && self.empty_polls == 0;
+        let may_spin_on_status = was_unarmed && self.empty_polls == 0;
         self.wakeup.batching.on_unpolled_tick();
         if may_spin_on_status {
             // TCP skips one read after it has emptied its socket. This call uses that skip up, so
@@ -46,7 +43,9 @@ impl Vi {
             self.take_turn(ReadLimit::OneMessage);
         }
         let more_work = self.serve_in_background();
-        if may_spin_on_status && finished(self) != before {
+        if was_unarmed && one_sided(self) != one_sided_before {
+            self.wakeup.arming.stay_armed();
+        } else if may_spin_on_status && finished(self) != finished_before {
             self.wakeup.arming.on_missed(Instant::now());
         }
         more_work
