@@ -51,7 +51,7 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    #[inline(never)]
+    #[inline(always)]
     fn push(&self, serial: Serial, completion: Completion) {
         let mut completions = self.completions.lock();
         completions.push((serial, completion));
@@ -151,25 +151,24 @@ impl Worker {
         mut own: Option<(usize, &mut Completions)>,
     ) -> io::Result<bool> {
         let Members { members, routes, armed, due, batch, .. } = state;
-        let mut route = |completion: Completion| {
-            let Some(&(serial, member)) = routes.get(&completion.queue_pair) else { return };
-            let slot = &mut members[member];
-            match &mut own {
-                Some((own, completions)) if *own == member => {
-                    completions.push((serial, completion))
-                }
-                _ => slot.inbox.push(serial, completion),
-            }
-            if slot.mode == Mode::Armed {
-                (slot.mode, *armed) = (Mode::Due, *armed - 1);
-                due.push(slot.token);
-            }
-        };
         let mut found = false;
         loop {
-            let count = self.cq.poll(batch, &mut route)?;
-            found |= count != 0;
-            if count != POLL_BATCH {
+            let completions = self.cq.poll(batch)?;
+            let is_last_batch = completions.len() < POLL_BATCH;
+            for completion in completions {
+                found = true;
+                let Some(&(serial, member)) = routes.get(&completion.queue_pair) else { continue };
+                let slot = &mut members[member];
+                match &mut own {
+                    Some((own, list)) if *own == member => list.push((serial, completion)),
+                    _ => slot.inbox.push(serial, completion),
+                }
+                if slot.mode == Mode::Armed {
+                    (slot.mode, *armed) = (Mode::Due, *armed - 1);
+                    due.push(slot.token);
+                }
+            }
+            if is_last_batch {
                 return Ok(found);
             }
         }

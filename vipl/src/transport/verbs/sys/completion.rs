@@ -36,6 +36,27 @@ pub(crate) struct Completion {
     pub(crate) immediate: u32,
 }
 
+impl Completion {
+    #[inline(always)]
+    fn of(entry: &ibv_wc) -> Self {
+        let has_immediate = entry.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+        // SAFETY: both fields of the union are plain numbers.
+        let immediate = unsafe { entry.imm_data_invalidated_rkey_union.imm_data };
+        Self {
+            id: entry.wr_id,
+            queue_pair: entry.qp_num,
+            status: match entry.status {
+                ibv_wc_status::IBV_WC_SUCCESS => Status::Success,
+                ibv_wc_status::IBV_WC_REM_ACCESS_ERR => Status::AccessDenied,
+                ibv_wc_status::IBV_WC_RETRY_EXC_ERR => Status::TimedOut,
+                _ => Status::Failed,
+            },
+            len: entry.byte_len,
+            immediate: if has_immediate { u32::from_be(immediate) } else { 0 },
+        }
+    }
+}
+
 /// Room for one poll. It is kept, as a provider writes only some fields of each entry.
 pub(crate) struct Batch([ibv_wc; POLL_BATCH]);
 
@@ -115,35 +136,17 @@ impl Cq {
         Ok(Arc::new(Self { cq, _channel: channel.clone() }))
     }
 
-    /// Passes on a batch of completions, and says how many. An error means that the device has failed.
+    /// Takes a batch of completions. An error means that the device has failed.
     #[inline(always)]
-    pub(crate) fn poll(
+    pub(crate) fn poll<'a>(
         &self,
-        entries: &mut Batch,
-        mut take: impl FnMut(Completion),
-    ) -> io::Result<usize> {
+        entries: &'a mut Batch,
+    ) -> io::Result<impl ExactSizeIterator<Item = Completion> + use<'a>> {
         // SAFETY: the array has room for a batch.
         let count =
             unsafe { ibv_poll_cq(self.cq.raw(), POLL_BATCH as i32, entries.0.as_mut_ptr()) };
         let count = usize::try_from(count).map_err(|_| io::ErrorKind::Other)?;
-        for entry in &entries.0[..count] {
-            let has_immediate = entry.wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
-            // SAFETY: both fields of the union are plain numbers.
-            let immediate = unsafe { entry.imm_data_invalidated_rkey_union.imm_data };
-            take(Completion {
-                id: entry.wr_id,
-                queue_pair: entry.qp_num,
-                status: match entry.status {
-                    ibv_wc_status::IBV_WC_SUCCESS => Status::Success,
-                    ibv_wc_status::IBV_WC_REM_ACCESS_ERR => Status::AccessDenied,
-                    ibv_wc_status::IBV_WC_RETRY_EXC_ERR => Status::TimedOut,
-                    _ => Status::Failed,
-                },
-                len: entry.byte_len,
-                immediate: if has_immediate { u32::from_be(immediate) } else { 0 },
-            });
-        }
-        Ok(count)
+        Ok(entries.0[..count].iter().map(Completion::of))
     }
 
     /// Has the next completion cause one event.
