@@ -103,7 +103,7 @@ impl Slot {
     }
 
     /// Adds up to `len` bytes of the buffers, starting `skip` bytes into them.
-    #[inline]
+    #[inline(always)]
     pub fn add_local(&mut self, buffers: &[Buffer], mut skip: usize, len: usize) {
         for buffer in buffers {
             let skipped = skip.min(buffer.len);

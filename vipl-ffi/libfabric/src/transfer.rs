@@ -167,7 +167,7 @@ impl Transfers {
 
     /// # Safety
     /// The buffers of a send or write may be read.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn transmit(
         &mut self,
         slots: &mut Slots,
@@ -226,7 +226,7 @@ impl Transfers {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         slots: &mut Slots,
@@ -369,7 +369,7 @@ impl Transfers {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn post_receive(
     slots: &mut Slots,
     vi: Handle,
@@ -406,7 +406,7 @@ struct Pieces<'a> {
 }
 
 impl Pieces<'_> {
-    #[inline]
+    #[inline(always)]
     fn post(&self, slots: &mut Slots, vi: Handle, mut last: SlotRef) -> Result<()> {
         let (mut index, mut into_target, mut skip) = (0, 0, 0);
         loop {

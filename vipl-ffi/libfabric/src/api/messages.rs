@@ -88,7 +88,7 @@ fn target(addr: u64, key: u64, buffers: &[Buffer]) -> [fi_rma_iov; 1] {
 
 /// # Safety
 /// It is one of our endpoints, and the buffers of a send or write may be read.
-#[inline]
+#[inline(always)]
 unsafe fn transmit(
     ep: *mut fid_ep,
     kind: Kind,
@@ -121,7 +121,7 @@ unsafe fn transmit(
     unsafe { endpoint.transfers.transmit(&mut tables.shared.slots, &operation, flags, report) }
 }
 
-#[inline]
+#[inline(always)]
 fn receive(
     open: &OpenEndpoint,
     buffers: &[Buffer],
