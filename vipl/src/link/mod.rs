@@ -40,7 +40,6 @@ pub(crate) use self::rules::admit;
 use self::send::Sender;
 pub(crate) use self::state::Link;
 use self::state::LinkState;
-use crate::heuristic::Heuristic;
 use crate::os::park::{Deadline, earliest};
 
 use crate::transport::{AnyPipe, Failure, Flush, InlinePipe, Interest};
@@ -106,18 +105,6 @@ impl Link {
         match pipe.network() {
             Some(pipe) if self.has_device => recv::poll_device(endpoint, &mut self.flow, pipe),
             _ => Polled::Unknown,
-        }
-    }
-
-    /// See `recv::take_batch`.
-    #[inline(always)]
-    pub(crate) fn take_batch(&mut self, endpoint: &mut Endpoint) {
-        if let LinkState::Open { pipe, .. } = &mut self.state
-            && let Some(pipe) = pipe.inline()
-            && pipe.is_stream()
-            && Heuristic::ReceiveBatches.is_on()
-        {
-            recv::take_batch(endpoint, &mut self.flow, pipe);
         }
     }
 

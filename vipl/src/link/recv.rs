@@ -30,9 +30,6 @@ use crate::via::status::{Fault, Status};
 /// The most frames that one poll reads, so that it returns to other work.
 const FRAMES_PER_POLL: u32 = 64;
 
-/// The most messages of a stream that one Done call receives.
-const INLINE_BATCH: u32 = 8;
-
 /// The payload of a refused frame is read in pieces of this size.
 const DISCARD_CHUNK: usize = 64 << 10;
 
@@ -176,21 +173,6 @@ pub(super) fn poll_inline(
     }
     // Passing a whole `ShortReceive` would keep it on the stack, and slow the branch above.
     take_long(endpoint, flow, pipe, receive.descriptor, receive.buffer, record)
-}
-
-/// Follows a `poll_inline` that has received a message of a stream, and takes those that have come
-/// behind it. The calls that dequeue them then have little to do.
-#[inline(never)]
-pub(super) fn take_batch(
-    endpoint: &mut Endpoint,
-    flow: &mut Flow,
-    pipe: &mut (impl InlinePipe + PublishedGrants),
-) {
-    for _ in 1..INLINE_BATCH {
-        if poll_inline(endpoint, flow, pipe, Path::Inline) != Polled::Received {
-            return;
-        }
-    }
 }
 
 /// The rest of `poll_inline` for a longer record, or one that bulk bytes follow.

@@ -309,7 +309,7 @@ fn a_stream_of_bulk_bytes_takes_the_inline_path_once_its_pages_are_timed() {
 
 /// Each message has its number as immediate data, and every fifth is too long for a short header.
 #[test]
-fn a_batch_keeps_the_order_of_a_stream_and_stops_at_the_last_receive() {
+fn inline_polls_keep_the_order_of_a_stream_and_stop_at_the_last_receive() {
     let attributes = ViAttributes { max_transfer_size: MAX_TRANSFER, ..Default::default() };
     let [mut sender, mut receiver] = pair(attributes, Leniency::Strict, Some(Path::Inline));
     let data = |host: &Host, number: usize| host.segment(number * 200, 100 + number % 5 * 4);
@@ -322,12 +322,9 @@ fn a_batch_keeps_the_order_of_a_stream_and_stops_at_the_last_receive() {
     for number in 0..59 {
         receiver.post(WorkQueue::Recv, ControlSegment::default(), &[data(&receiver, number)]);
     }
-    let mut batches = Vec::new();
     while receiver.link.poll_inline(&mut receiver.endpoint, Path::Inline) == Polled::Received {
-        receiver.link.take_batch(&mut receiver.endpoint);
-        batches.push(receiver.endpoint.recv.take_completions());
+        assert_eq!(receiver.endpoint.recv.take_completions(), 1);
     }
-    assert!(batches.starts_with(&[1, 1]) && batches.ends_with(&[8, 4]), "{batches:?}");
     let seen = receiver.seen();
     assert_eq!((seen.completions.len(), seen.end), (59, None));
     for (number, (status, [length, immediate, _])) in seen.completions.into_iter().enumerate() {

@@ -180,9 +180,6 @@ pub(crate) trait InlinePipe: Pipe {
     /// Like `peek`, but gives up at anything unusual, failures included.
     fn peek_inline(&mut self, path: Path) -> Found;
 
-    /// Whether many short records have come in a row, with nothing sent in between.
-    fn is_stream(&self) -> bool;
-
     /// The `len` bulk bytes behind the record that `peek_inline` gave, if they can be had at once.
     fn peek_bulk(&mut self, len: usize) -> Option<Span>;
 

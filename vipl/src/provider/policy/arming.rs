@@ -105,12 +105,6 @@ impl Arming {
         !self.is_armed()
     }
 
-    /// That many later calls will find their messages without a poll. They count as polls all the same.
-    #[inline(always)]
-    pub(crate) fn on_saved_polls(&mut self, count: u32) {
-        self.polls = self.polls.wrapping_add(count);
-    }
-
     #[inline]
     pub(crate) fn on_poll(&mut self, found_work: bool, now: impl FnOnce() -> Instant) -> Action {
         self.polls = self.polls.saturating_add(if found_work { FRUITFUL_POLL } else { 1 });

@@ -213,7 +213,7 @@ impl Vi {
                 return None;
             }
             match self.poll_inline(path) {
-                Polled::Received => self.finish_inline_poll(),
+                Polled::Received => _ = self.endpoint.recv.take_completions(),
                 Polled::Empty => {
                     self.empty_polls = empty_polls;
                     return Some(Dequeued::NotDone);

@@ -46,10 +46,15 @@ impl ShmPipe {
         room
     }
 
+    /// A caller that has answered the peer will probably wait for it now, which leaves time to prepare
+    /// the next record.
     #[inline(never)]
     fn prepare(&mut self, len: usize) {
-        let prepared = self.writer.prepare(len);
-        self.checked(prepared);
+        let read = self.reader.position();
+        if std::mem::replace(&mut self.wrote_long_at, read) != read {
+            let prepared = self.writer.prepare(len);
+            self.checked(prepared);
+        }
     }
 }
 
@@ -92,8 +97,7 @@ impl InlinePipe for ShmPipe {
         if flush == Flush::Now || self.doorbell.is_armed(self.pending) {
             self.flush();
         }
-        // The caller will probably wait for an answer now, which leaves time to prepare the next record.
-        if flush == Flush::Now && len > TWO_LINES && Heuristic::Preparing.is_on() {
+        if len > TWO_LINES && Heuristic::Preparing.is_on() {
             self.prepare(len);
         }
     }
@@ -108,9 +112,6 @@ impl InlinePipe for ShmPipe {
             }
         }
         self.report_room();
-        if self.expects_two_lines && Heuristic::SecondLine.is_on() {
-            self.reader.prefetch_second_line();
-        }
         match self.reader.look() {
             Found::Nothing if self.hung_up => Found::Unknown,
             Found::Nothing if self.backoff.is_stream() && Heuristic::LookingAway.is_on() => {
@@ -122,11 +123,6 @@ impl InlinePipe for ShmPipe {
             }
             found => found,
         }
-    }
-
-    #[inline(always)]
-    fn is_stream(&self) -> bool {
-        self.backoff.is_stream()
     }
 
     #[inline]
@@ -144,11 +140,10 @@ impl InlinePipe for ShmPipe {
     fn consume_inline(&mut self, record: Span, bulk: Option<Span>) {
         self.backoff.on_record(record.len + bulk.map_or(0, |bulk| bulk.len));
         let is_stream = self.backoff.is_stream();
-        if is_stream && Heuristic::Erasing.is_on() {
+        if is_stream && Heuristic::WriterPrefetch.is_on() {
             self.reader.erase(record.len);
         }
         self.reader.pass(record.len);
-        self.expects_two_lines = (SHORT + 1..=TWO_LINES).contains(&record.len);
         if let Some(bulk) = bulk {
             self.reader.consume_bulk(bulk.len);
             self.report_bulk_room();

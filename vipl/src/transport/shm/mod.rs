@@ -53,16 +53,14 @@ use crate::via::region::MemHandle;
 /// Longer payloads go as bulk bytes, since the record ring would hold too few of them for a stream.
 const RECORD_LIMIT: usize = 1080;
 
-/// How much one side copies before the other can start on it.
+/// How much the writer copies before the reader can start on it.
+const PART: usize = 16 << 10;
+
+/// How much the reader copies before the writer can have that room again.
 const CHUNK: usize = 64 << 10;
 
-/// A payload that answers the peer is written in this many parts, so that the peer's copy overlaps ours.
-/// In a stream, the copies of successive payloads overlap anyway.
-const PARTS: usize = 4;
-const SHORTEST_PART: usize = 8 << 10;
-
 /// A call copies no more than this, so that it returns to other work.
-const CHUNKS_PER_CALL: usize = 16;
+const BYTES_PER_CALL: usize = 1 << 20;
 
 /// The memory of a connection that is not yet agreed.
 pub(crate) struct Rings(Arc<Mapping>);
@@ -95,12 +93,10 @@ pub(crate) struct ShmPipe {
     non_temporal: NonTemporalPolicy,
     reader: Reader,
     backoff: PollBackoff,
-    /// The last record that the inline path took had two lines, and so the next probably has.
-    expects_two_lines: bool,
-    /// The reader's position when long records last filled the ring, and at the last bulk write. If it
+    /// The reader's position when long records last filled the ring, and at the last long record. If it
     /// has moved since, the peer has sent something, so our output is an answer and not a stream.
     filled_at: Option<u64>,
-    wrote_bulk_at: u64,
+    wrote_long_at: u64,
     doorbell: Doorbell,
     landed: Lines,
     /// The line of our mark, which also holds our counts of direct copies.
@@ -126,9 +122,8 @@ impl ShmPipe {
             non_temporal: NonTemporalPolicy::default(),
             reader: Reader::new(&rings.0, side.peer().rings()),
             backoff: PollBackoff::new(),
-            expects_two_lines: false,
             filled_at: None,
-            wrote_bulk_at: 0,
+            wrote_long_at: 0,
             doorbell: rings.doorbell(side),
             landed: Lines::new(&rings.0, side.landed(), 1),
             tally: Lines::new(&rings.0, side.mark(), 1),
@@ -250,19 +245,14 @@ impl Pipe for ShmPipe {
                 return;
             }
         }
-        let is_long = from.remaining() >= CHUNK / 4;
-        let mut part = CHUNK;
-        if self.wrote_bulk_at != self.reader.position() && Heuristic::AnswerParts.is_on() {
-            self.wrote_bulk_at = self.reader.position();
-            part = (from.remaining() / PARTS).next_multiple_of(SHORTEST_PART);
-        }
-        for _ in 0..CHUNKS_PER_CALL {
+        let is_long = from.remaining() >= PART;
+        for _ in 0..BYTES_PER_CALL / PART {
             let bypasses_cache =
                 self.non_temporal.is_non_temporal(self.writer.bulk_lap(), Instant::now);
             self.writer.bypasses_cache =
                 bypasses_cache && is_long && Heuristic::NonTemporal.is_on();
             // SAFETY: as the caller promises.
-            let wrote = unsafe { self.writer.write_bulk(from, part.clamp(SHORTEST_PART, CHUNK)) };
+            let wrote = unsafe { self.writer.write_bulk(from, PART) };
             if !self.checked(wrote) {
                 return;
             }
@@ -309,7 +299,7 @@ impl Pipe for ShmPipe {
     }
 
     unsafe fn read_bulk(&mut self, into: &mut Cursor) {
-        for _ in 0..CHUNKS_PER_CALL {
+        for _ in 0..BYTES_PER_CALL / CHUNK {
             if into.remaining() == 0 {
                 return;
             }

@@ -412,13 +412,6 @@ impl Reader {
         }
     }
 
-    /// For just before a `look`. If the record has two lines, both then cross from the writer's cache
-    /// at once, and not one after the other.
-    #[inline(always)]
-    pub(crate) fn prefetch_second_line(&self) {
-        prefetch(self.rings.records.address(self.position + 1));
-    }
-
     /// Starts to fetch the next record, if it has come. Lines that are still to be written are left
     /// with the writer.
     #[inline(always)]

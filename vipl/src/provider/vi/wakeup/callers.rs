@@ -44,16 +44,6 @@ impl Vi {
         }
     }
 
-    /// A Done call's `poll_inline` has received a message. In a stream, this takes some more.
-    #[inline(always)]
-    pub(crate) fn finish_inline_poll(&mut self) {
-        if let Connection::Connected(open) = &mut self.connection {
-            open.link.take_batch(&mut self.endpoint);
-        }
-        let received = self.endpoint.recv.take_completions();
-        self.wakeup.arming.on_saved_polls(received as u32 - 1);
-    }
-
     /// A poll only for sends that a device has finished, when that leaves nobody to be told. False
     /// if it takes a general poll to get anywhere.
     #[inline(never)]
