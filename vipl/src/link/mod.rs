@@ -4,7 +4,6 @@
 mod atomic;
 mod buffers;
 mod counters;
-mod device;
 mod direct;
 mod end;
 mod ending;
@@ -12,12 +11,14 @@ pub(crate) mod endpoint;
 mod flow;
 mod frame;
 mod in_flight;
+mod inline;
 mod inspect;
 pub(crate) mod linger;
 mod pause;
 mod recv;
 mod rules;
 mod send;
+mod short_receive;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -31,21 +32,18 @@ pub(crate) use self::ending::Closed;
 use self::endpoint::Endpoint;
 use self::flow::Flow;
 use self::frame::{HEADER, Malformed};
+pub(crate) use self::inline::Polled;
 pub use self::inspect::Activity;
 pub(crate) use self::pause::Absence;
 use self::pause::Pause;
+pub(crate) use self::recv::ReadLimit;
 use self::recv::{Parts, PeerEvent};
-pub(crate) use self::recv::{Polled, ReadLimit};
 pub(crate) use self::rules::admit;
 use self::send::Sender;
 pub(crate) use self::state::Link;
 use self::state::LinkState;
 use crate::os::park::{Deadline, earliest};
-
 use crate::transport::{AnyPipe, Failure, Flush, InlinePipe, Interest};
-use crate::via::descriptor::CheckedDescriptor;
-use crate::via::path::Path;
-use crate::via::queue::Posted;
 use crate::via::region::MemHandle;
 
 /// Moving data.
@@ -75,37 +73,6 @@ impl Link {
         self.sender.asks_for_acks = batched.is_some_and(|it| it.is_slow_to_depart());
         self.sender.awaits_room = false;
         self.state = LinkState::Open { pipe, pause: None };
-    }
-
-    /// See `Sender::post_inline`.
-    #[inline(always)]
-    pub(crate) fn post_inline(
-        &mut self,
-        endpoint: &mut Endpoint,
-        admitted: (Posted, CheckedDescriptor),
-        flush: Flush,
-        path: Path,
-    ) -> bool {
-        let (true, LinkState::Open { pipe, .. }) = (self.is_idle, &mut self.state) else {
-            return false;
-        };
-        let Some(pipe) = pipe.inline() else { return false };
-        self.sender.post_inline(endpoint, &mut self.flow, pipe, admitted, flush, path)
-    }
-
-    /// Looks for one short message, for the oldest unfinished receive.
-    #[inline(always)]
-    pub(crate) fn poll_inline(&mut self, endpoint: &mut Endpoint, path: Path) -> Polled {
-        let (true, LinkState::Open { pipe, .. }) = (self.is_idle, &mut self.state) else {
-            return Polled::Unknown;
-        };
-        if let Some(pipe) = pipe.inline() {
-            return recv::poll_inline(endpoint, &mut self.flow, pipe, path);
-        }
-        match pipe.network() {
-            Some(pipe) if self.has_device => recv::poll_device(endpoint, &mut self.flow, pipe),
-            _ => Polled::Unknown,
-        }
     }
 
     /// Starts what has been queued. If the pipe's flush is costly, `flush` decides whether it can wait.

@@ -1,7 +1,7 @@
 //! The receive path: reads frames from the pipe, and gives them their effect.
 //!
-//! A short message for a plain receive is delivered by `ShortReceive`, the first branch of the
-//! path. Any other frame is matched by its header, and concluded once its last byte is in.
+//! A short message for a plain receive is delivered by `ShortReceive`. Any other frame is matched by
+//! its header, and concluded once its last byte is in.
 
 use std::time::Duration;
 
@@ -12,17 +12,15 @@ use super::direct::Target;
 use super::end::End;
 use super::endpoint::Endpoint;
 use super::flow::{Answer, Flow, MAX_READS};
-use super::frame::{Header, LONGEST_SHORT_SEND, Malformed, SHORT_HEADER, flag, kind};
+use super::frame::{Header, Malformed, flag, kind};
 use super::rules::{self, Match};
 use super::send::Sender;
+use super::short_receive::{Length, ShortReceive};
 use super::unexpected::Unexpected;
 use crate::heuristic::Heuristic;
 use crate::os::span::Span;
-use crate::transport::{
-    ARRIVAL_BITS, AnyPipe, Failure, Found, InlinePipe, LARGE_TRANSFER, NetworkPipe, PublishedGrants,
-};
+use crate::transport::{ARRIVAL_BITS, AnyPipe, Failure, LARGE_TRANSFER};
 use crate::via::atomic::Operands;
-use crate::via::descriptor::CheckedDescriptor;
 use crate::via::path::Path;
 use crate::via::region::MemHandle;
 use crate::via::status::{Fault, Status};
@@ -32,16 +30,6 @@ const FRAMES_PER_POLL: u32 = 64;
 
 /// The payload of a refused frame is read in pieces of this size.
 const DISCARD_CHUNK: usize = 64 << 10;
-
-/// What an inline poll found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Polled {
-    Empty,
-    /// The oldest unfinished receive has finished.
-    Received,
-    /// Only the general path can tell.
-    Unknown,
-}
 
 /// How far a poll reads.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,166 +51,6 @@ pub(super) struct Parts<'a> {
     pub(super) endpoint: &'a mut Endpoint,
     pub(super) flow: &'a mut Flow,
     pub(super) sender: &'a mut Sender,
-}
-
-/// What is known of a payload's length. It is always a constant, which picks the code that copies.
-#[derive(Clone, Copy)]
-enum Length {
-    /// Within the limit of `Span::copy_short`.
-    Short,
-    Any,
-}
-
-/// The next receive, if it has one buffer and nothing is wrong with it.
-struct ShortReceive {
-    descriptor: CheckedDescriptor,
-    buffer: Span,
-}
-
-impl ShortReceive {
-    #[inline(always)]
-    fn next(endpoint: &mut Endpoint, path: Path) -> Option<Self> {
-        let posted = *endpoint.recv.waiting(0).filter(|posted| posted.segments == 1)?;
-        let descriptor = rules::reopen(endpoint, posted, path).ok()?;
-        let (mut buffer, limit) = (Span::EMPTY, endpoint.attributes.max_transfer_size);
-        let list = |_, span| buffer = span;
-        let room = rules::check_recv(endpoint, posted, descriptor, limit, path, list).ok()?;
-        room.takes(buffer.len).ok()?;
-        Some(Self { descriptor, buffer })
-    }
-
-    /// Completes it, if the frame is a send whose whole payload this is, and fits.
-    ///
-    /// # Safety
-    /// `payload` is readable, and no longer than `length` says.
-    #[inline(always)]
-    unsafe fn deliver(
-        self,
-        endpoint: &mut Endpoint,
-        flow: &mut Flow,
-        header: &Header,
-        payload: Span,
-        length: Length,
-    ) -> bool {
-        let is_short = header.kind == kind::SEND
-            && !header.has(flag::PLACED)
-            && header.len() == payload.len
-            && payload.len <= self.buffer.len;
-        if is_short {
-            flow.on_request_landed(header);
-            // SAFETY: the buffer is pinned, and the caller vouches for the payload.
-            unsafe {
-                match length {
-                    Length::Short => self.buffer.copy_short(payload),
-                    Length::Any => _ = self.buffer.copy_from(payload),
-                }
-            }
-            let (length, immediate) = (header.length.get(), header.immediate.get());
-            let status = rules::recv_status(header, None);
-            endpoint.complete_recv(self.descriptor, status, length, immediate);
-        }
-        is_short
-    }
-
-    /// Like `deliver`, unless the peer would then be owed a report.
-    ///
-    /// # Safety
-    /// As for `deliver`.
-    #[inline(always)]
-    unsafe fn deliver_inline(
-        self,
-        endpoint: &mut Endpoint,
-        flow: &mut Flow,
-        header: &Header,
-        payload: Span,
-        length: Length,
-    ) -> bool {
-        !header.has(flag::ACKNOWLEDGE)
-            && !flow.owes_credit()
-            // SAFETY: as the caller promises.
-            && unsafe { self.deliver(endpoint, flow, header, payload, length) }
-    }
-}
-
-/// Looks for one short message. Nothing may be ahead of it, and it must leave nothing to be sent.
-#[inline(always)]
-pub(super) fn poll_inline(
-    endpoint: &mut Endpoint,
-    flow: &mut Flow,
-    pipe: &mut (impl InlinePipe + PublishedGrants),
-    path: Path,
-) -> Polled {
-    // First, so that this is done while the record's cache line is on its way.
-    let Some(receive) = ShortReceive::next(endpoint, path) else { return Polled::Unknown };
-    let record = match pipe.peek_inline(path) {
-        Found::Record(record) => record,
-        Found::Nothing => return Polled::Empty,
-        Found::Unknown => return Polled::Unknown,
-    };
-    if record.len <= SHORT_HEADER + LONGEST_SHORT_SEND
-        // SAFETY: the pipe lends the record until it is consumed.
-        && let Some((header, payload)) = unsafe { Header::parse_short(record) }
-    {
-        // SAFETY: likewise.
-        if !unsafe { receive.deliver_inline(endpoint, flow, &header, payload, Length::Short) } {
-            return Polled::Unknown;
-        }
-        pipe.set_landed(flow.landed());
-        pipe.consume_inline(record, None);
-        return Polled::Received;
-    }
-    // Passing a whole `ShortReceive` would keep it on the stack, and slow the branch above.
-    take_long(endpoint, flow, pipe, receive.descriptor, receive.buffer, record)
-}
-
-/// The rest of `poll_inline` for a longer record, or one that bulk bytes follow.
-#[inline(never)]
-fn take_long(
-    endpoint: &mut Endpoint,
-    flow: &mut Flow,
-    pipe: &mut (impl InlinePipe + PublishedGrants),
-    descriptor: CheckedDescriptor,
-    buffer: Span,
-    record: Span,
-) -> Polled {
-    // SAFETY: the pipe lends the record until it is consumed.
-    let Some((header, inline)) = (unsafe { Header::parse(record) }) else { return Polled::Unknown };
-    let is_bulk = inline.len == 0 && header.payload_len() != 0;
-    let bulk = if is_bulk { pipe.peek_bulk(header.len()) } else { None };
-    let (receive, payload) = (ShortReceive { descriptor, buffer }, bulk.unwrap_or(inline));
-    // SAFETY: likewise for the bulk bytes.
-    if !unsafe { receive.deliver_inline(endpoint, flow, &header, payload, Length::Any) } {
-        return Polled::Unknown;
-    }
-    pipe.set_landed(flow.landed());
-    pipe.consume_inline(record, bulk);
-    Polled::Received
-}
-
-/// Like `poll_inline`, on an RDMA device.
-#[inline(never)]
-pub(super) fn poll_device(
-    endpoint: &mut Endpoint,
-    flow: &mut Flow,
-    pipe: &mut dyn NetworkPipe,
-) -> Polled {
-    if endpoint.recv.unfinished() == 0 || flow.offer_due(endpoint).is_some() {
-        return Polled::Unknown;
-    }
-    let Some(record) = pipe.peek() else {
-        let has_news = pipe.failure().is_some() || pipe.has_read_ahead();
-        return if has_news { Polled::Unknown } else { Polled::Empty };
-    };
-    // SAFETY: the pipe lends the record until it is consumed.
-    if let Some((header, payload)) = unsafe { Header::parse_short(record) }
-        && let Some(receive) = ShortReceive::next(endpoint, Path::Inline)
-        // SAFETY: likewise.
-        && unsafe { receive.deliver_inline(endpoint, flow, &header, payload, Length::Any) }
-    {
-        pipe.consume(false);
-        return Polled::Received;
-    }
-    Polled::Unknown
 }
 
 /// Copies a payload that must be exactly one `T`.

@@ -1,15 +1,14 @@
-//! The inline path of the send queue on an RDMA device. Unlike that of shared memory, it leaves a
-//! descriptor unfinished until the device has had its acknowledgement. Whatever is unusual, faults
-//! included, is left to the general path.
+//! Sends and writes on an RDMA device. Unlike those in shared memory, they stay unfinished until the
+//! device has had its acknowledgement.
 
-use super::direct::{Ahead, NextAction, Route};
-use super::endpoint::Endpoint;
-use super::flow::Flow;
-use super::frame::{SHORT_HEADER, flag};
-use super::in_flight::{CompletesOn, InFlight};
-use super::rules;
-use super::send::Sender;
-use super::state::{Link, LinkState};
+use crate::link::direct::{Ahead, NextAction, Route};
+use crate::link::endpoint::Endpoint;
+use crate::link::flow::Flow;
+use crate::link::frame::{SHORT_HEADER, flag};
+use crate::link::in_flight::{CompletesOn, InFlight};
+use crate::link::rules;
+use crate::link::send::Sender;
+use crate::link::state::{Link, LinkState};
 use crate::os::span::Span;
 use crate::transport::{AnyPipe, Flush, NetworkPipe, RecordFlags};
 use crate::via::descriptor::CheckedDescriptor;
