@@ -150,22 +150,16 @@ impl Link {
         match event {
             None => {}
             Some(PeerEvent::Paused(absence)) => pause.get_or_insert_default().on_heard(absence)?,
-            // After its pause, the peer closes the pipe as soon as it has read ours.
-            Some(PeerEvent::Ended(End::Lost(_)))
-                if pause.is_some_and(|pause| pause.is_mutual()) => {}
-            Some(PeerEvent::Ended(end)) => match pause {
-                // A peer that disconnects while it waits for our `PAUSE` hangs up, and brings its
-                // last frames on the next pipe.
-                Some(pause)
-                    if end == End::Lost(Failure::HungUp)
-                        && pause.is_unanswered()
-                        && !self.sender.is_writing()
-                        && self.sender.direct.is_idle() =>
+            Some(PeerEvent::Ended(end)) => {
+                if let (Some(pause), End::Lost(failure)) = (pause, end)
+                    && (pause.is_mutual() || self.sender.direct.is_idle())
+                    && pause.outlasts(failure)
                 {
-                    pause.on_sent()
+                    self.sender.abandon_frame();
+                } else {
+                    self.on_peer_ended(endpoint, end);
                 }
-                _ => self.on_peer_ended(endpoint, end),
-            },
+            }
         }
         Ok(worked)
     }

@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use super::frame::{Header, Malformed, kind};
+use crate::transport::Failure;
 
 /// How long each side may stay away.
 #[derive(Clone, Copy, Debug, Default)]
@@ -51,9 +52,14 @@ impl Pause {
         matches!(self.exchanged, Exchanged::Sent | Exchanged::Mutual)
     }
 
-    /// Whether the peer's `PAUSE` has come, and ours has not gone.
-    pub(super) fn is_unanswered(&self) -> bool {
-        self.exchanged == Exchanged::Heard
+    /// The pipe has failed. Says whether the link goes on, and waits for another.
+    pub(super) fn outlasts(&mut self, failure: Failure) -> bool {
+        // A peer that disconnects while it waits for our `PAUSE` hangs up, and brings its last frames
+        // on the next pipe. Otherwise it closes this one once it has read our `PAUSE`.
+        if self.exchanged == Exchanged::Heard && failure == Failure::HungUp {
+            self.exchanged = Exchanged::Mutual;
+        }
+        self.is_mutual()
     }
 
     pub(super) fn frame(&self) -> Header {

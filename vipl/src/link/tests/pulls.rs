@@ -108,3 +108,23 @@ fn the_send_succeeds_if_the_receiver_disconnects_before_the_sender_looks() {
     assert_eq!(sender.link.end(), Some(End::Closed));
     assert!(has_succeeded(&mut sender, WorkQueue::Send));
 }
+
+/// A peer that disconnects during its pause brings its last frames on the next pipe.
+#[test]
+fn a_half_written_frame_does_not_end_a_link_whose_peer_pauses_and_hangs_up() {
+    let ([mut sender, mut receiver], _files) = start(false);
+    receiver.link.pause(Duration::from_secs(60));
+    receiver.link.give_output(&mut receiver.endpoint);
+    sender.poll(ReadLimit::Drain);
+    assert!(sender.link.sender.is_writing() && sender.link.has_pipe());
+    // These sockets carry datagrams, and an empty one reads like a hang-up.
+    receiver.link.pipe().unwrap().socket().unwrap().send(&[]).unwrap();
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while let Some(pipe) = sender.link.pipe() {
+        assert!(Instant::now() < deadline, "the hang-up was never noticed");
+        pipe.on_event();
+        sender.poll(ReadLimit::Drain);
+    }
+    assert!(sender.link.absence().is_some() && sender.link.end().is_none());
+    assert_eq!(sender.endpoint.send.unfinished(), 1);
+}
