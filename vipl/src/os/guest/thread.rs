@@ -9,15 +9,14 @@ use std::ffi::{CString, c_int, c_void};
 use std::io;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
 use super::heap;
 use super::unwind::contain;
-use crate::os::futex::Parker;
 use crate::os::{limits, read_clock};
 
 /// What a thread is for.
@@ -67,14 +66,12 @@ pub(crate) fn spawn(
     // The kernel keeps 15 bytes of a name.
     let name = CString::new(&name[..name.len().min(15)])?;
     // The thread waits until it has been given its cores and priority, and so cannot end before that.
-    let start = Arc::new((AtomicBool::new(false), Parker::default()));
-    let own_start = start.clone();
+    let placed = Arc::new(OnceLock::<()>::new());
+    let own_placed = placed.clone();
     let body = Box::new(move || {
         // SAFETY: the name is a C string.
         unsafe { libc::pthread_setname_np(libc::pthread_self(), name.as_ptr()) };
-        while !own_start.0.load(Acquire) {
-            own_start.1.sleep(None, None);
-        }
+        own_placed.wait();
         scheduling::limit_niceness();
         body();
     });
@@ -92,8 +89,7 @@ pub(crate) fn spawn(
 
     let thread = thread?;
     scheduling::place(thread.0, role == Role::Progress);
-    start.0.store(true, Release);
-    start.1.unpark();
+    let _ = placed.set(());
     Ok(thread)
 }
 

@@ -1,26 +1,19 @@
 //! The graph of which handler waits for which, so that no join ever closes a cycle.
 
 use std::cell::Cell;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::task::Poll;
 
 use rustc_hash::FxHashMap;
 
 use crate::os::fork::PerProcess;
-use crate::os::park::{PendingWakers, Sleepers, block_on};
 use crate::os::sync::Lock;
 use crate::os::unwind::contain;
 
 /// Something that a destroy may have to wait for: a whole thread, or one call of the error handler.
 pub(super) struct Activity {
     id: u64,
-    end: Lock<Ending>,
-}
-
-#[derive(Default)]
-struct Ending {
-    is_over: bool,
-    sleepers: Sleepers,
+    end: OnceLock<()>,
 }
 
 /// For each activity that is waiting, the id of the one that it waits for. It never has a cycle.
@@ -39,7 +32,7 @@ pub(crate) fn is_in_handler() -> bool {
 impl Activity {
     pub(super) fn new() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self { id: NEXT_ID.fetch_add(1, Relaxed), end: Lock::default() }
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), end: OnceLock::new() }
     }
 
     /// Makes this the calling thread's activity until the thread has gone. That includes the
@@ -59,10 +52,7 @@ impl Activity {
     }
 
     pub(super) fn finish(&self) {
-        let mut woken = PendingWakers::default();
-        let mut end = self.end.lock();
-        end.is_over = true;
-        end.sleepers.release(&mut woken);
+        let _ = self.end.set(());
     }
 
     /// Runs `wait`, which blocks until this activity has got somewhere. If the activity is itself
@@ -85,13 +75,6 @@ impl Activity {
 
     /// Sleeps until `finish`. Call it only within `wait_with`.
     pub(super) fn sleep_until_over(&self) {
-        block_on(|waker| {
-            let mut end = self.end.lock();
-            if end.is_over {
-                return Poll::Ready(());
-            }
-            end.sleepers.add(waker);
-            Poll::Pending
-        });
+        self.end.wait();
     }
 }
