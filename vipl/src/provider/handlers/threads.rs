@@ -25,8 +25,6 @@ pub(crate) struct HandlerThread {
     parker: Arc<Parker>,
     /// The first joiner takes this.
     joinable: Lock<Option<Thread>>,
-    /// Its join was skipped, so it is reaped later.
-    is_orphan: AtomicBool,
     /// It has left its loop, and only the program's key destructors can still delay a join.
     has_returned: AtomicBool,
 }
@@ -85,6 +83,7 @@ impl HandlerThread {
 #[derive(Default)]
 pub(crate) struct HandlerThreads {
     threads: Lock<FxHashMap<usize, Arc<HandlerThread>>>,
+    /// Those whose join was skipped. A later teardown joins them, and a second join does no harm.
     orphans: Lock<Vec<Arc<HandlerThread>>>,
 }
 
@@ -101,7 +100,6 @@ impl HandlerThreads {
             is_busy: Lock::new(false),
             parker: Arc::default(),
             joinable: Lock::new(None),
-            is_orphan: AtomicBool::new(false),
             has_returned: AtomicBool::new(false),
         });
         let own = thread.clone();
@@ -118,14 +116,11 @@ impl HandlerThreads {
         for thread in &threads {
             thread.cancel();
         }
-        for orphan in self.orphans.lock().extract_if(.., |it| it.has_returned.load(SeqCst)) {
-            orphan.is_orphan.store(false, SeqCst);
-            threads.push(orphan);
-        }
+        threads.extend(self.orphans.lock().extract_if(.., |it| it.has_returned.load(SeqCst)));
         for thread in threads {
             if thread.join() {
                 self.threads.lock().remove(&Arc::as_ptr(&thread).addr());
-            } else if !thread.is_orphan.swap(true, SeqCst) {
+            } else {
                 self.orphans.lock().push(thread);
             }
         }
