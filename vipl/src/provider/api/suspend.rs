@@ -91,7 +91,8 @@ pub fn suspend(timeout: Option<Duration>, absence: Duration) -> Result<()> {
     }
     await_active_copies(|_| true);
     for nic in &nics {
-        join_handler_threads(nic);
+        // Each is started again when it is next needed.
+        nic.context.threads.cancel_and_join_all();
     }
     for device in devices() {
         progress::stop(&device);
@@ -160,24 +161,6 @@ fn carry_on(nics: &[Arc<Nic>], transition: Guard<'_, ()>) {
     }
 }
 
-/// Each is started again when it is next needed.
-fn join_handler_threads(nic: &Nic) {
-    nic.context.threads.cancel_and_join(nic.context.threads.all());
-    nic.context.errors.take_thread();
-    let tables = nic.tables.lock();
-    for vi in tables.vis() {
-        for queue in &mut vi.lock().completions.queues {
-            queue.notify.thread = None;
-        }
-    }
-    for (_, cq) in &tables.cqs {
-        cq.object.lock().notify.thread = None;
-    }
-    for (_, srq) in &tables.srqs {
-        srq.object.lock().notify.thread = None;
-    }
-}
-
 fn devices() -> Vec<Arc<Device>> {
     let mut devices: Vec<_> = REGISTRY.get().lock().devices().cloned().collect();
     devices.sort_by_key(Arc::as_ptr);
@@ -213,7 +196,7 @@ pub fn resume() -> Result<()> {
             progress::stop(device);
         }
         for nic in &nics {
-            nic.context.threads.cancel_and_join(nic.context.errors.take_thread());
+            nic.context.threads.cancel_and_join_all();
         }
         return Err(error);
     }

@@ -180,7 +180,7 @@ pub fn close_nic(handle: Handle) -> Result<()> {
         cq.readiness.nudge(&mut PendingWakers::default());
     }
 
-    context.threads.cancel_and_join(context.threads.all());
+    context.threads.cancel_and_join_all();
     // Handlers that never ran may own objects of the program's, so they go under no lock.
     drop((vis, cqs, srqs, context.errors.replace_handler(None)));
     await_active_copies(|copy| copy.nic == handle);

@@ -115,16 +115,8 @@ impl ErrorQueue {
 
     /// Starts the thread, unless it runs already.
     pub(crate) fn start(self: &Arc<Self>, threads: &HandlerThreads) -> Result<()> {
-        let (mut reports, queue) = (self.0.lock(), Arc::downgrade(self));
-        if reports.thread.is_none() {
-            let next = move |_: &_| queue.upgrade().map_or(Poll::Ready(None), |it| it.next_call());
-            reports.thread = Some(threads.start("vipl-errors", next)?);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn take_thread(&self) -> Option<Arc<HandlerThread>> {
-        self.0.lock().thread.take()
+        let queue = self.clone();
+        threads.ensure(&mut self.0.lock().thread, "vipl-errors", move |_| queue.next_call())
     }
 
     fn next_call(&self) -> Poll<Option<Job>> {

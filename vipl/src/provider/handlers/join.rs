@@ -55,6 +55,10 @@ impl Activity {
         let _ = self.end.set(());
     }
 
+    pub(super) fn is_over(&self) -> bool {
+        self.end.get().is_some()
+    }
+
     /// Runs `wait`, which blocks until this activity has got somewhere. If the activity is itself
     /// waiting for the caller, that would be for ever, so this returns false at once.
     pub(super) fn wait_with(&self, wait: impl FnOnce()) -> bool {

@@ -30,10 +30,7 @@ impl<H> Notify<H> {
     ) -> Result<()> {
         check_awake()?;
         heap::check().and_then(|()| heap::reserve(&mut self.handlers)).map_err(Error::memory)?;
-        if self.thread.is_none() {
-            self.thread = Some(threads.start(name, next)?);
-        }
-        Ok(())
+        threads.ensure(&mut self.thread, name, next)
     }
 
     /// Wakes the thread, which does not wait on its queue while it has no handler.

@@ -88,12 +88,17 @@ pub(crate) struct HandlerThreads {
 }
 
 impl HandlerThreads {
-    /// Starts a thread that does each job that `next` gives, until it gives `None`.
-    pub(crate) fn start(
+    /// Makes sure that `place` holds a thread. A new one does each job that `next` gives, until that
+    /// gives `None`. It also replaces one that a suspension has joined.
+    pub(super) fn ensure(
         &self,
+        place: &mut Option<Arc<HandlerThread>>,
         name: &str,
         next: impl FnMut(&Waker) -> Poll<Option<Job>> + Send + 'static,
-    ) -> Result<Arc<HandlerThread>> {
+    ) -> Result<()> {
+        if place.as_ref().is_some_and(|thread| !thread.life.is_over()) {
+            return Ok(());
+        }
         let thread = Arc::new(HandlerThread {
             life: Activity::new(),
             is_cancelled: AtomicBool::new(false),
@@ -107,7 +112,8 @@ impl HandlerThreads {
             .map_err(|error| Error::system("start a thread for handlers", &error))?;
         *thread.joinable.lock() = Some(joinable);
         self.threads.lock().insert(Arc::as_ptr(&thread).addr(), thread.clone());
-        Ok(thread)
+        *place = Some(thread);
+        Ok(())
     }
 
     /// Cancels the threads, wakes them and joins them. No lock may be held.
@@ -124,6 +130,10 @@ impl HandlerThreads {
                 self.orphans.lock().push(thread);
             }
         }
+    }
+
+    pub(crate) fn cancel_and_join_all(&self) {
+        self.cancel_and_join(self.all());
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<HandlerThread>> {
