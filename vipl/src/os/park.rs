@@ -22,16 +22,11 @@ pub(crate) fn earliest(a: Deadline, b: Deadline) -> Deadline {
 }
 
 /// Calls `poll` until it is ready, asleep in between. `None` means that the deadline passed.
-pub(crate) fn block_until<T>(deadline: Deadline, poll: impl FnMut(&Waker) -> Poll<T>) -> Option<T> {
-    block_in(&Arc::default(), deadline, poll)
-}
-
-/// Likewise, in a parker that others can wake too.
-pub(crate) fn block_in<T>(
-    parker: &Arc<Parker>,
+pub(crate) fn block_until<T>(
     deadline: Deadline,
     mut poll: impl FnMut(&Waker) -> Poll<T>,
 ) -> Option<T> {
+    let parker = Arc::<Parker>::default();
     let waker = Waker::from(parker.clone());
     loop {
         if let Poll::Ready(value) = poll(&waker) {

@@ -8,7 +8,6 @@ use rustc_hash::FxHashMap;
 
 use super::join::Activity;
 use crate::os::futex::Parker;
-use crate::os::park::block_in;
 use crate::os::sync::Lock;
 use crate::os::thread::{Role, Thread, spawn};
 use crate::os::unwind::contain;
@@ -52,14 +51,17 @@ impl HandlerThread {
 
     fn run(&self, mut next: impl FnMut(&Waker) -> Poll<Option<Job>>) {
         self.life.adopt_thread();
-        let mut look = |waker: &Waker| {
+        let waker = Waker::from(self.parker.clone());
+        loop {
             let mut is_busy = self.is_busy.lock();
-            let job = if self.is_cancelled() { Poll::Ready(None) } else { next(waker) };
-            *is_busy = matches!(job, Poll::Ready(Some(_)));
-            job
-        };
-        while let Some(Some(job)) = block_in(&self.parker, None, &mut look) {
-            contain(job);
+            let found = if self.is_cancelled() { Poll::Ready(None) } else { next(&waker) };
+            *is_busy = matches!(found, Poll::Ready(Some(_)));
+            drop(is_busy);
+            match found {
+                Poll::Ready(Some(job)) => _ = contain(job),
+                Poll::Ready(None) => break,
+                Poll::Pending => self.parker.sleep(None, None),
+            }
         }
         self.has_returned.store(true, SeqCst);
     }
