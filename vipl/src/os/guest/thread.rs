@@ -103,15 +103,13 @@ fn create(role: Role, body: Body) -> io::Result<Thread> {
         ptr::null_mut()
     }
 
-    let least = std::env::var("RUST_MIN_STACK").ok().and_then(|text| text.parse::<u32>().ok());
-    let least = LEAST_STACK.max(least.unwrap_or(0) as usize);
     let (mut attributes, mut thread, mut usual) = (MaybeUninit::uninit(), 0, 0);
     let (attributes, body) = (attributes.as_mut_ptr(), Box::into_raw(Box::new(body)));
     // SAFETY: the attributes are initialised before their use. The box is the thread's, if it starts.
     unsafe {
         libc::pthread_attr_init(attributes);
         libc::pthread_attr_getstacksize(attributes, &mut usual);
-        let room = if role == Role::Handler { usual.max(least) } else { least };
+        let room = if role == Role::Handler { usual.max(LEAST_STACK) } else { LEAST_STACK };
         let stack = room + OWN_FRAMES + thread_local_bytes();
         libc::pthread_attr_setstacksize(attributes, stack);
         let status = libc::pthread_create(&mut thread, attributes, run, body.cast());
