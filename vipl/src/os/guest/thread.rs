@@ -17,6 +17,7 @@ use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
 use super::heap;
 use super::unwind::contain;
+use crate::os::mapping::Mapping;
 use crate::os::{limits, read_clock};
 
 /// What a thread is for.
@@ -118,24 +119,10 @@ fn create(role: Role, body: Body) -> io::Result<Thread> {
             return Ok(Thread(thread));
         }
         drop(Box::from_raw(body));
-        check_room_for(stack)?;
+        // EAGAIN stands for the limit on threads, and also for a stack that could not be mapped.
+        Mapping::private(stack + OWN_FRAMES)?;
         Err(limits::thread_error(io::Error::from_raw_os_error(status)))
     }
-}
-
-/// `pthread_create` gives EAGAIN for the limit on threads, and also if it cannot map a stack.
-fn check_room_for(stack: usize) -> io::Result<()> {
-    let (access, flags) =
-        (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-    let len = stack + OWN_FRAMES;
-    // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-    unsafe {
-        match libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) {
-            libc::MAP_FAILED => return Err(limits::mapping_error(io::Error::last_os_error())),
-            start => libc::munmap(start, len),
-        };
-    }
-    Ok(())
 }
 
 /// The C library takes the thread-local variables of the program and its libraries out of each stack.
