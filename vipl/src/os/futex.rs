@@ -1,6 +1,5 @@
 //! A sleep that a `Waker` can end, and so can another process or a socket.
 
-use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
@@ -75,20 +74,15 @@ impl Parker {
     }
 
     /// Like `sleep`, but it also ends when one of those fds has one of its `poll` events.
-    pub(crate) fn poll(&self, fds: impl Iterator<Item = (RawFd, i16)>, limit: Option<Duration>) {
+    pub(crate) fn poll<'a>(&'a self, mut fds: Vec<PollFd<'a>>, limit: Option<Duration>) {
         let event = self.event.get().and_then(Option::as_ref).expect("it can poll");
-        let mut all = vec![PollFd::new(event, PollFlags::IN)];
-        for (fd, events) in fds {
-            // SAFETY: the fd is only polled, which does no harm even if it has been closed.
-            let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-            all.push(PollFd::from_borrowed_fd(fd, PollFlags::from_bits_retain(events as u16)));
-        }
+        fds.insert(0, PollFd::new(event, PollFlags::IN));
         self.asleep(limit, |limit| {
             if self.state.compare_exchange(EMPTY, POLLING, AcqRel, Acquire).is_ok() {
-                let _ = poll(&mut all, limit.as_ref());
+                let _ = poll(&mut fds, limit.as_ref());
             }
         });
-        if !all[0].revents().is_empty() {
+        if !fds[0].revents().is_empty() {
             event.lower();
         }
     }

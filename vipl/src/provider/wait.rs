@@ -2,10 +2,11 @@
 //! decides when.
 
 use std::cell::Cell;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
 
 use super::nic::Nic;
 use super::object::Object;
@@ -181,16 +182,14 @@ pub(super) fn sleep<'a>(
     sources: impl Iterator<Item = &'a WaitSource>,
     limit: Option<Duration>,
 ) {
-    let mut sources = sources.peekable();
-    match sources.peek() {
-        None => parker.sleep(None, limit),
-        Some(WaitSource::Word(word)) => parker.sleep(Some(word.futex()), limit),
-        Some(WaitSource::Socket(..)) => {
-            let sockets = sources.filter_map(|source| match source {
-                WaitSource::Socket(socket, events) => Some((socket.as_fd().as_raw_fd(), *events)),
-                WaitSource::Word(_) => None,
-            });
-            parker.poll(sockets, limit)
+    let mut sockets = Vec::new();
+    for source in sources {
+        match source {
+            WaitSource::Word(word) => return parker.sleep(Some(word.futex()), limit),
+            WaitSource::Socket(socket, events) => {
+                sockets.push(PollFd::new(socket, PollFlags::from_bits_retain(*events as u16)));
+            }
         }
     }
+    if sockets.is_empty() { parker.sleep(None, limit) } else { parker.poll(sockets, limit) }
 }
