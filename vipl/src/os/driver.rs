@@ -30,7 +30,6 @@ pub(crate) type Register = fn(&Arc<Socket>) -> Option<Arc<dyn Driver>>;
 
 #[cfg(feature = "tokio")]
 pub(crate) mod tokio {
-    use std::os::fd::{AsFd, AsRawFd, RawFd};
     use std::sync::Arc;
     use std::task::{Context, Poll, Waker};
 
@@ -40,22 +39,14 @@ pub(crate) mod tokio {
 
     use super::{Driver, Socket, Watching};
 
-    struct Registered(Arc<Socket>);
-
-    impl AsRawFd for Registered {
-        fn as_raw_fd(&self) -> RawFd {
-            self.0.as_fd().as_raw_fd()
-        }
-    }
-
     struct TokioDriver {
-        socket: AsyncFd<Registered>,
+        socket: AsyncFd<Arc<Socket>>,
         runtime: Id,
     }
 
     /// It panics in a runtime without I/O, as tokio's own sockets do.
     pub(crate) fn register(socket: &Arc<Socket>) -> Option<Arc<dyn Driver>> {
-        let (runtime, socket) = (Handle::try_current().ok()?.id(), Registered(socket.clone()));
+        let (runtime, socket) = (Handle::try_current().ok()?.id(), socket.clone());
         // SAFETY: the registration owns the socket, which so stays open under the same number.
         let socket = unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }.ok()?;
         Some(Arc::new(TokioDriver { socket, runtime }))
@@ -67,6 +58,7 @@ pub(crate) mod tokio {
         }
 
         fn watch(&self, waker: &Waker) -> Watching {
+            // Readiness is cleared until the driver takes the waker. A hang-up can never be cleared.
             for watching in [Watching::Quiet, Watching::AfterInput, Watching::AfterInput] {
                 match self.socket.poll_read_ready(&mut Context::from_waker(waker)) {
                     Poll::Pending => return watching,

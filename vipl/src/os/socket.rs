@@ -4,7 +4,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::{MaybeUninit, zeroed};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -186,7 +186,7 @@ impl Socket {
     /// For the options that rustix lacks.
     fn set_option(&self, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
         // SAFETY: the kernel reads one int.
-        unsafe { libc::setsockopt(self.raw(), level, name, (&raw const value).cast(), 4) };
+        unsafe { libc::setsockopt(self.as_raw_fd(), level, name, (&raw const value).cast(), 4) };
     }
 
     /// Starts to connect. A later failure shows as an error from the first read.
@@ -317,7 +317,7 @@ impl Socket {
             return Ok(net::recv(self, room, RecvFlags::empty())?.1);
         }
         // SAFETY: as the caller promises.
-        counted(|| unsafe { libc::recvmsg(self.raw(), &mut message_of(spans), 0) })
+        counted(|| unsafe { libc::recvmsg(self.as_raw_fd(), &mut message_of(spans), 0) })
     }
 
     /// Whether the peer has closed its end, or died.
@@ -364,10 +364,6 @@ impl Socket {
     pub(crate) fn tcp_info(&self) -> Option<TcpInfo> {
         TcpInfo::of(self.as_fd())
     }
-
-    fn raw(&self) -> libc::c_int {
-        self.0.as_raw_fd()
-    }
 }
 
 impl From<Fd> for Socket {
@@ -379,6 +375,12 @@ impl From<Fd> for Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+impl AsRawFd for Socket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
     }
 }
 
