@@ -103,8 +103,6 @@ struct ProgressLoop {
     /// VIs that were locked when they had other work, and outcomes whose VIs were. Each tick tries again.
     postponed: BTreeSet<Handle>,
     postponed_outcomes: Vec<Outcome>,
-    /// Whether one of the device's farewells may have a pipe to write to.
-    has_farewells: bool,
     timers: BTreeSet<(Instant, Handle)>,
     next_tick: Deadline,
     period: TickPeriod,
@@ -130,7 +128,6 @@ impl ProgressLoop {
             left_to_callers: BTreeSet::new(),
             postponed: BTreeSet::new(),
             postponed_outcomes: Vec::new(),
-            has_farewells: false,
             timers: BTreeSet::new(),
             next_tick: None,
             period: TickPeriod::default(),
@@ -180,9 +177,7 @@ impl ProgressLoop {
         let mut wake = earliest(self.manager.run_timers(now), self.stat.handle_timeout(now));
         self.deliver_outcomes();
 
-        self.has_farewells = self.has_farewells && self.device.farewells.advance();
-
-        if self.needs_ticks() {
+        if self.device.farewells.advance() || self.needs_ticks() {
             self.next_tick.get_or_insert(now + self.period.get());
         }
         wake = earliest(earliest(wake, self.next_tick), self.timers.first().map(|&(at, _)| at));
@@ -197,7 +192,7 @@ impl ProgressLoop {
         let is_behind = !self.left_to_callers.is_empty()
             || !self.postponed.is_empty()
             || !self.postponed_outcomes.is_empty();
-        is_watching || is_behind || self.has_farewells
+        is_watching || is_behind
     }
 
     /// On shared memory, a socket is reported again and again until it has been read. So if the last
@@ -224,7 +219,6 @@ impl ProgressLoop {
     fn deliver_outcomes(&mut self) {
         for outcome in self.manager.outcomes.drain(..) {
             self.postponed_outcomes.extend(deliver(outcome, &self.device, PATIENCE));
-            self.has_farewells = true;
         }
     }
 
@@ -239,7 +233,6 @@ impl ProgressLoop {
             // The new pipe's first event may have come before the VI had the pipe.
             self.postponed.insert(outcome.vi);
             self.postponed_outcomes.extend(deliver(outcome, &self.device, Duration::ZERO));
-            self.has_farewells = true;
         }
         for handle in std::mem::take(&mut self.postponed) {
             self.visit_within(handle, Duration::ZERO, now, Vi::catch_up);
