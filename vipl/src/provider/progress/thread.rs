@@ -6,6 +6,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -71,12 +72,12 @@ fn start_thread(
         loop {
             let mut state = state.lock();
             let Some(progress) = state.as_mut().filter(|it| Some(it.threads) == own) else { break };
-            let mut next = None;
-            // A subscriber of the program's may panic.
+            // A subscriber of the program's may panic. The thread then goes on after a tick.
+            let mut next = Break(());
             if !contain(|| next = progress.turn(&mut tokens)) {
-                next = Some(Some(Instant::now() + TICK));
+                next = Continue(Some(Instant::now() + TICK));
             }
-            let Some(wake) = next else {
+            let Continue(wake) = next else {
                 *state = None;
                 break;
             };
@@ -136,9 +137,9 @@ impl ProgressLoop {
         })
     }
 
-    /// Handles the events of the last sleep and all else that is due. Says until when to sleep, or
-    /// `None` if it is time to stop.
-    fn turn(&mut self, tokens: &mut Vec<Token>) -> Option<Deadline> {
+    /// Handles the events of the last sleep and all else that is due. Says until when to sleep,
+    /// unless it is time to stop.
+    fn turn(&mut self, tokens: &mut Vec<Token>) -> ControlFlow<(), Deadline> {
         if self.poller.is_closed() && std::mem::take(&mut self.has_fds) {
             tokens.extend(vis_of(&self.device).into_iter().map(|vi| vi.0));
         }
@@ -156,9 +157,7 @@ impl ProgressLoop {
                 self.unfinished.extend(self.manager.vis_with_work.drain(..).map(Handle));
             }
         }
-        if !self.read_mail() {
-            return None;
-        }
+        self.read_mail()?;
         let now = Instant::now();
         if self.next_tick.take_if(|at| now >= *at).is_some() {
             self.period.on_tick(std::mem::take(&mut self.visits), cpu_time);
@@ -184,7 +183,7 @@ impl ProgressLoop {
         if !self.device.mailbox.may_sleep(self.next_tick.is_some()) || !self.unfinished.is_empty() {
             wake = Some(now);
         }
-        Some(wake)
+        Continue(wake)
     }
 
     fn needs_ticks(&self) -> bool {
@@ -239,8 +238,7 @@ impl ProgressLoop {
         }
     }
 
-    /// False when it is time to stop.
-    fn read_mail(&mut self) -> bool {
+    fn read_mail(&mut self) -> ControlFlow<()> {
         // Only what is there now, so that a flood of mail cannot starve the rest.
         for _ in 0..self.device.mailbox.receiver.len() {
             match self.device.mailbox.receiver.try_recv() {
@@ -248,11 +246,11 @@ impl ProgressLoop {
                 Ok(Task::WatchCq(cq)) => self.watched_cqs.push(cq),
                 Ok(Task::Serve(vi)) => self.unfinished.push(vi),
                 Ok(Task::Connect(command)) => self.manager.obey(command),
-                Ok(Task::Stop) => return false,
+                Ok(Task::Stop) => return Break(()),
                 Err(_) => break,
             }
         }
-        true
+        Continue(())
     }
 
     fn tick(&mut self, now: Instant) {
