@@ -49,8 +49,8 @@ pub(crate) enum Remains {
     Nothing,
     /// It still has sends to push out, or the peer's last messages to deliver.
     Link(Established),
-    Lingering(Remote, Linger),
-    Closed(Remote),
+    /// Its pipe lingers until the last frames have arrived.
+    Closed(Remote, Option<Linger>),
 }
 
 pub(crate) enum Connection {
@@ -145,21 +145,17 @@ impl Remains {
             }
         };
         let closed = open.link.close(endpoint, timeout);
-        *self = match open.remote.on_closed(closed, open.search, endpoint, device) {
-            Some(linger) => Self::Lingering(open.remote, linger),
-            None => Self::Closed(open.remote),
-        };
+        let linger = open.remote.on_closed(closed, open.search, endpoint, device);
+        *self = Self::Closed(open.remote, linger);
         self.advance_linger();
         true
     }
 
     pub(super) fn advance_linger(&mut self) {
-        if let Self::Lingering(_, linger) = self
-            && linger.advance()
-            && let Self::Lingering(remote, _) = std::mem::replace(self, Self::Nothing)
+        if let Self::Closed(remote, linger) = self
+            && linger.take_if(Linger::advance).is_some()
         {
             debug!(target: TARGET, parent: &remote.span, "the pipe is closed");
-            *self = Self::Closed(remote);
         }
     }
 }
@@ -215,16 +211,16 @@ impl Connection {
     }
 
     pub(super) fn linger(&mut self) -> Option<&mut Linger> {
-        if let Remains::Lingering(_, linger) = self.remains()? { Some(linger) } else { None }
+        if let Remains::Closed(_, linger) = self.remains()? { linger.as_mut() } else { None }
     }
 
     pub(crate) fn remote(&self) -> Option<&Remote> {
         match self {
             Self::Connected(open) => Some(&open.remote),
             Self::Disconnecting { remains, .. } | Self::Error { remains, .. } => match remains {
-                Remains::Link(Established { remote, .. })
-                | Remains::Lingering(remote, _)
-                | Remains::Closed(remote) => Some(remote),
+                Remains::Link(Established { remote, .. }) | Remains::Closed(remote, _) => {
+                    Some(remote)
+                }
                 Remains::Nothing => None,
             },
             _ => None,
@@ -295,7 +291,7 @@ impl Connection {
     pub(super) fn abort(&mut self) {
         if let Self::Disconnecting { remains, timeout, .. } = self {
             timeout.is_aborted = true;
-            if let Remains::Lingering(_, linger) = remains {
+            if let Remains::Closed(_, Some(linger)) = remains {
                 linger.abort();
             }
             remains.advance_linger();
@@ -312,8 +308,8 @@ impl Connection {
                 debug!(target: TARGET, parent: &open.remote.span, "closed with its NIC");
                 open.remote.on_closed(open.link.abandon(), open.search, endpoint, device)
             }
-            Remains::Lingering(_, linger) => Some(linger),
-            Remains::Nothing | Remains::Closed(_) => None,
+            Remains::Closed(_, linger) => linger,
+            Remains::Nothing => None,
         }
     }
 }

@@ -151,7 +151,7 @@ impl Vi {
             open.link.stop(&mut self.endpoint, End::Disconnected);
             self.on_link_ending();
         }
-        if let Some(Remains::Nothing | Remains::Closed(_)) = self.connection.remains() {
+        if let Some(Remains::Nothing | Remains::Closed(_, None)) = self.connection.remains() {
             if let Some(remote) = self.connection.remote() {
                 self.last_peer = Some(remote.peer.address.clone());
             }
