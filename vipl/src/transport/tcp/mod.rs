@@ -374,7 +374,7 @@ impl Batched for TcpPipe {
     }
 
     fn is_slow_to_depart(&self) -> bool {
-        self.multipath.as_ref().is_some_and(Multipath::has_subflows)
+        self.multipath.as_ref().is_some_and(|it| it.has_subflows)
     }
 
     fn written(&self) -> u64 {

@@ -46,17 +46,12 @@ fn diagnose(
 
 /// What a pipe keeps for an MPTCP socket.
 pub(super) struct Multipath {
-    carrier: Carrier,
+    /// False if the peer has only TCP. The socket has then fallen back to that.
+    pub(super) has_subflows: bool,
     /// The socket has no event for departure, so that is looked for at every tick.
     pub(super) awaits_departure: bool,
-    failovers: Failovers,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Carrier {
-    Subflows,
-    /// The peer has only TCP, which then carries the stream in order.
-    Fallback,
+    /// The subflows that have been seen to stall, so that each failover is logged once.
+    stalled: Vec<String>,
 }
 
 impl Multipath {
@@ -66,81 +61,67 @@ impl Multipath {
         }
         // So that a rail can come back. The watch then tells of a dead host.
         socket.prolong_keepalive();
-        let carrier = Paths::of(socket).carrier;
-        if carrier == Carrier::Subflows {
-            avoid_bbr(socket);
+        let has_subflows = mptcp::subflows(socket).is_some();
+        // The kernel shares data out by the subflows' pacing rates. BBR's can be many times too high
+        // for one rail, which then gets most of a message while the others idle. Any user may choose Reno.
+        if has_subflows && socket.congestion_control().is_some_and(|name| name.starts_with("bbr")) {
+            socket.set_congestion_control("reno");
         }
-        Some(Self { carrier, awaits_departure: false, failovers: Failovers::default() })
-    }
-
-    pub(super) fn has_subflows(&self) -> bool {
-        self.carrier == Carrier::Subflows
+        Some(Self { has_subflows, awaits_departure: false, stalled: Vec::new() })
     }
 
     /// The connection is heard if any subflow is, and stuck only if all are.
     pub(super) fn sample(&mut self, socket: &Socket) -> Sample {
-        let paths = Paths::of(socket);
-        self.failovers.note(socket, &paths);
-        let all = paths.subflows.iter();
+        let subflows = mptcp::subflows(socket).unwrap_or_else(|| Vec::from_iter(socket.tcp_info()));
+        if !self.stalled.is_empty() || subflows.iter().any(TcpInfo::is_stalled) {
+            self.log_failovers(socket);
+        }
+        let all = subflows.iter();
         Sample {
             segments_in: all.clone().fold(0, |sum, it| it.segments_in.wrapping_add(sum)),
             bytes_acknowledged: all.clone().map(|it| it.bytes_acknowledged).sum(),
             retransmits: all.clone().map(|it| it.retransmits).min().unwrap_or_default(),
             next_try: all.map(TcpInfo::retransmit_timeout).max().unwrap_or_default(),
-            pending: paths.unacknowledged(socket),
+            pending: unacknowledged(socket),
         }
     }
 
     /// How many bytes would be lost if the process exited.
     pub(super) fn undeparted(&self, socket: &Socket) -> usize {
-        match self.carrier {
+        if self.has_subflows {
             // The reset that follows an exit can overtake on one subflow what is on another.
-            Carrier::Subflows => socket.unacknowledged(),
-            // The socket is asked first, as bytes move from it to the TCP beneath.
-            Carrier::Fallback => {
-                socket.unsent() + socket.tcp_info().map_or(0, |it| it.bytes_unsent as usize)
+            return socket.unacknowledged();
+        }
+        // The socket is asked first, as bytes move from it to the TCP beneath.
+        socket.unsent() + socket.tcp_info().map_or(0, |it| it.bytes_unsent as usize)
+    }
+
+    fn log_failovers(&mut self, socket: &Socket) {
+        let subflows = named_subflows(socket);
+        // If all have stalled, the connection is lost or slow, and nothing has failed over.
+        let is_any_up = subflows.iter().any(|(_, info)| !info.is_stalled());
+        for (path, info) in subflows {
+            let is_known = self.stalled.contains(&path);
+            if is_known && !info.is_stalled() {
+                log_up(&path);
+                self.stalled.retain(|known| *known != path);
+            } else if !is_known && info.is_stalled() && is_any_up {
+                log_failover(&path, UNANSWERED);
+                self.stalled.push(path);
             }
         }
     }
 }
 
-/// The kernel shares data out by the subflows' pacing rates. BBR's can be many times too high for one
-/// rail, which then gets most of a message while the others idle. Any user may choose Reno.
-fn avoid_bbr(socket: &Socket) {
-    if socket.congestion_control().is_some_and(|name| name.starts_with("bbr")) {
-        socket.set_congestion_control("reno");
-    }
-}
-
+/// The count of a socket that has fallen back to TCP leaves out what that TCP holds.
 pub(super) fn unacknowledged(socket: &Socket) -> usize {
-    Paths::of(socket).unacknowledged(socket)
-}
-
-/// What the kernel says of an MPTCP socket. Its own counts leave out what waits in the subflows.
-struct Paths {
-    subflows: Vec<TcpInfo>,
-    carrier: Carrier,
-}
-
-impl Paths {
-    fn of(socket: &Socket) -> Self {
-        match mptcp::subflows(socket) {
-            Some(subflows) => Self { subflows, carrier: Carrier::Subflows },
-            None => Self {
-                subflows: socket.tcp_info().into_iter().collect(),
-                carrier: Carrier::Fallback,
-            },
-        }
+    let own = socket.unacknowledged();
+    if mptcp::subflows(socket).is_none()
+        && let Some(tcp) = socket.tcp_info()
+    {
+        return own.max((tcp.bytes_unsent + tcp.unacknowledged_segments) as usize);
     }
-
-    fn unacknowledged(&self, socket: &Socket) -> usize {
-        let mut unacknowledged = socket.unacknowledged();
-        if let (Carrier::Fallback, [tcp]) = (self.carrier, &self.subflows[..]) {
-            unacknowledged =
-                unacknowledged.max((tcp.bytes_unsent + tcp.unacknowledged_segments) as usize);
-        }
-        unacknowledged
-    }
+    own
 }
 
 /// Each subflow's two addresses, as text, and its counts.
@@ -158,29 +139,4 @@ pub(super) fn reports(socket: &Socket) -> Vec<RailReport> {
         bytes_received: info.bytes_received,
     };
     named_subflows(socket).into_iter().map(report).collect()
-}
-
-/// The subflows that have been seen to stall, so that each failover is logged once.
-#[derive(Default)]
-struct Failovers(Vec<String>);
-
-impl Failovers {
-    fn note(&mut self, socket: &Socket, paths: &Paths) {
-        if self.0.is_empty() && !paths.subflows.iter().any(TcpInfo::is_stalled) {
-            return;
-        }
-        let subflows = named_subflows(socket);
-        // If all have stalled, the connection is lost or slow, and nothing has failed over.
-        let is_any_up = subflows.iter().any(|(_, info)| !info.is_stalled());
-        for (path, info) in subflows {
-            let is_known = self.0.contains(&path);
-            if is_known && !info.is_stalled() {
-                log_up(&path);
-                self.0.retain(|known| *known != path);
-            } else if !is_known && info.is_stalled() && is_any_up {
-                log_failover(&path, UNANSWERED);
-                self.0.push(path);
-            }
-        }
-    }
 }
