@@ -47,11 +47,8 @@ pub(super) struct Tables {
     pub(super) srqs: Slab<Counted<Srq>>,
     pub(super) ptags: Slab<Counted<Ptag>>,
     pub(super) regions: Slab<RegionEntry>,
-    pub(super) registered_bytes: u64,
-    /// How many regions there have been.
-    pub(super) registrations: u64,
-    /// The sum over the VIs that have been destroyed.
-    pub(super) of_destroyed_vis: Stats,
+    /// The counts of its regions, and the sum over the VIs that have been destroyed.
+    pub(super) stats: Stats,
     pub(super) listeners: Slab<Owned<Listener>>,
     pub(super) requests: Slab<Owned<Request>>,
     /// Disconnects that wait for references to be dropped.
@@ -144,13 +141,7 @@ impl Tables {
     /// All of the handle's counts but those of its live VIs.
     pub(super) fn stats_without_vis(&self) -> Stats {
         let shared = self.srqs.iter().map(|(_, srq)| srq.object.lock().descriptors.len() as u64);
-        Stats {
-            receives_posted: shared.sum(),
-            registrations: self.registrations,
-            regions: self.regions.len() as u64,
-            registered_bytes: self.registered_bytes,
-            ..self.of_destroyed_vis.clone()
-        }
+        Stats { receives_posted: shared.sum(), ..self.stats.clone() }
     }
 
     pub(super) fn vis(&self) -> impl Iterator<Item = &Owned<Vi>> {

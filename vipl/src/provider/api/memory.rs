@@ -90,7 +90,7 @@ fn add(
     let mut tables = nic.tables()?;
     let uses = Uses::ptag(nic.ptag_key(attributes.ptag)?);
     check_limit(tables.regions.len() + 1, MAX_REGIONS, "memory regions")?;
-    let bytes = tables.registered_bytes + span.len as u64;
+    let bytes = tables.stats.registered_bytes + span.len as u64;
     check_limit(bytes as usize, MAX_REGISTERED_BYTES as usize, "registered bytes")?;
     heap::reserve_entry(&mut tables.regions).map_err(Error::memory)?;
     let key = tables.regions.vacant_key();
@@ -106,8 +106,9 @@ fn add(
     };
     let handle = region::insert(region)?;
     tables.regions.insert(RegionEntry { handle, uses, allocation });
-    tables.registered_bytes = bytes;
-    tables.registrations += 1;
+    tables.stats.registered_bytes = bytes;
+    tables.stats.registrations += 1;
+    tables.stats.regions += 1;
     tables.acquire(uses);
     Ok(Memory { nic: nic.context.nic, address: span.address, handle })
 }
@@ -168,7 +169,8 @@ return Err(Error::parameter(why).logged());
         }
         region.retired = true;
         let entry = tables.regions.remove(region.key);
-        tables.registered_bytes -= region.span.len as u64;
+        tables.stats.registered_bytes -= region.span.len as u64;
+        tables.stats.regions -= 1;
         tables.release(entry.uses);
         Ok(entry)
     })?;

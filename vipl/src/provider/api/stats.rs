@@ -9,13 +9,8 @@ use crate::via::stats::Stats;
 pub(crate) fn vi_stats(vi: Handle) -> Result<Stats> {
     let (nic, _) = Nic::of::<Vi>(vi)?;
     let stats = with_vi(vi, Vi::stats)?;
-    let tables = nic.tables()?;
-    Ok(Stats {
-        registrations: tables.registrations,
-        regions: tables.regions.len() as u64,
-        registered_bytes: tables.registered_bytes,
-        ..stats
-    })
+    let Stats { registrations, regions, registered_bytes, .. } = nic.tables()?.stats;
+    Ok(Stats { registrations, regions, registered_bytes, ..stats })
 }
 
 pub(crate) fn nic_stats(nic: Handle) -> Result<Stats> {

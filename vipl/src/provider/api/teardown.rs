@@ -76,7 +76,7 @@ pub(crate) fn destroy_vi_with(handle: Handle, reports: PendingReports) -> Result
             .inspect_err(|why| debug!(target: TARGET, %why, "refused"))?;
         vi.endpoint.pins.release_all();
         let owned = entry.vi.take().expect("its handle is live");
-        tables.of_destroyed_vis.add(&vi.stats());
+        tables.stats.add(&vi.stats());
         owned.retire(vi)
     };
     wake_all(&mut vi);
