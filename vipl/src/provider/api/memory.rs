@@ -114,29 +114,23 @@ fn add(
 }
 
 impl Memory {
-    /// Runs `work` under the NIC mutex and the region's lock. `address` may be any byte of the
-    /// region, unless `exact`.
-    fn with<T>(
-        self,
-        exact: bool,
-        work: impl FnOnce(&Nic, &mut Tables, &mut Region) -> Result<T>,
-    ) -> Result<T> {
+    /// Runs `work` under the NIC mutex and the region's lock. `address` may be any of its bytes.
+    fn with<T>(self, work: impl FnOnce(&Nic, &mut Tables, &mut Region) -> Result<T>) -> Result<T> {
         let nic = Nic::find(self.nic)?;
         let mut tables = nic.tables()?;
         let found = region::with(self.handle, |region| {
-            let starts = if exact { region.span.take(1) } else { region.span };
-            if region.nic != self.nic
-                || region.retired
-                || !starts.contains(Span::new(self.address, 1))
-            {
-                return None;
+            let holds_address = region.span.contains(Span::new(self.address, 1));
+            if region.nic != self.nic || region.retired || !holds_address {
+                return Err(no_such_region());
             }
-            Some(work(&nic, &mut tables, region))
+            work(&nic, &mut tables, region)
         });
-        found.flatten().unwrap_or_else(|| {
-            Err(Error::parameter("no region of this NIC handle has that address and memory handle"))
-        })
+        found.ok_or_else(no_such_region)?
     }
+}
+
+fn no_such_region() -> Error {
+    Error::parameter("no region of this NIC handle has that address and memory handle")
 }
 
 /// Takes every pin on a region away. When this returns, no copy that began earlier is still running.
@@ -162,10 +156,13 @@ fn unpin(handle: MemHandle) {
 }
 
 fn remove(memory: Memory, is_allocation: bool) -> Result<()> {
-    let entry = memory.with(true, |_, tables, region| {
+    let entry = memory.with(|_, tables, region| {
+        if region.span.address != memory.address {
+            return Err(no_such_region());
+        }
         if tables.regions[region.key].allocation.is_some() != is_allocation {
             let why = "memory from VipxAllocMem goes to VipxFreeMem, and other memory to VipDeregisterMem";
-return Err(Error::parameter(why).logged());
+            return Err(Error::parameter(why).logged());
         }
         region.retired = true;
         let entry = tables.regions.remove(region.key);
@@ -195,7 +192,7 @@ pub unsafe fn free(memory: Memory) -> Result<()> {
 
 /// `VipQueryMem`.
 pub fn query_memory(memory: Memory) -> Result<MemAttributes> {
-    memory.with(false, |_, _, region| Ok(region.attributes))
+    memory.with(|_, _, region| Ok(region.attributes))
 }
 
 /// `VipSetMemAttributes`.
@@ -203,7 +200,7 @@ pub fn query_memory(memory: Memory) -> Result<MemAttributes> {
 /// # Safety
 /// As for `register`, with the new rights.
 pub unsafe fn set_memory_attributes(memory: Memory, attributes: MemAttributes) -> Result<()> {
-    memory.with(false, |nic, tables, region| {
+    memory.with(|nic, tables, region| {
         let uses = Uses::ptag(nic.ptag_key(attributes.ptag)?);
         let old = std::mem::replace(&mut tables.regions[region.key].uses, uses);
         tables.acquire(uses);
