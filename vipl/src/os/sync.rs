@@ -32,26 +32,24 @@ impl<T> Lock<T> {
         if !fork::is_child() {
             return self.0.try_lock_for(patience);
         }
-        let (deadline, mut tries) = (Instant::now() + patience, 0);
-        loop {
-            let guard = self.0.try_lock();
-            if guard.is_some() || Instant::now() >= deadline {
-                return guard;
-            }
-            back_off(&mut tries);
-        }
+        self.lock_without_parking(Some(Instant::now() + patience))
     }
 
     #[cold]
     fn lock_contended(&self) -> Guard<'_, T> {
-        // parking_lot's global table may be locked by, or list, threads that did not survive a
-        // fork, so a child never parks there.
         if !fork::is_child() {
             return self.0.lock();
         }
+        self.lock_without_parking(None).expect("there is no deadline")
+    }
+
+    /// For a forked child. parking_lot's global table may be locked by, or list, threads that did not
+    /// survive the fork.
+    fn lock_without_parking(&self, deadline: Option<Instant>) -> Option<Guard<'_, T>> {
         let mut tries = 0;
         loop {
-            if let Some(guard) = self.0.try_lock() {
+            let guard = self.0.try_lock();
+            if guard.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return guard;
             }
             back_off(&mut tries);
