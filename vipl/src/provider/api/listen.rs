@@ -73,15 +73,14 @@ pub fn close_listener(handle: Handle) -> Result<()> {
     Ok(())
 }
 
-fn backlog_of(handle: Handle) -> Result<(Handle, Arc<Backlog>)> {
-    Listener::lock(handle).map(|listener| (listener.owner.context.nic, listener.backlog.clone()))
+fn backlog_of(handle: Handle) -> Result<Arc<Backlog>> {
+    Ok(Listener::lock(handle)?.backlog.clone())
 }
 
 /// Takes a request. If there is none, `waker` is called when there may be.
 pub fn listener_poll(handle: Handle, waker: Option<&Waker>) -> Poll<Result<RequestInfo>> {
-    let (nic, backlog) = backlog_of(handle)?;
-    let nic = Nic::find(nic).map_err(|_| stale(Listener::KIND))?;
-    let taken = backlog.with(|contents| {
+    let (nic, _) = Nic::of::<Listener>(handle)?;
+    let taken = backlog_of(handle)?.with(|contents| {
         contents.failure.take_if(|_| contents.failure_may_be_over && has_spare_fds());
         if let Some(pending) = contents.requests.pop_front() {
             return Poll::Ready(Ok(pending));
@@ -114,7 +113,7 @@ fn hand_over(nic: &Nic, pending: ConnectRequest) -> Result<RequestInfo> {
 
 /// Takes back a waker that is no longer waiting.
 pub fn forget_listener_waker(handle: Handle, waker: &Waker) {
-    if let Ok((_, backlog)) = backlog_of(handle) {
+    if let Ok(backlog) = backlog_of(handle) {
         backlog.with(|contents| contents.readiness.sleepers.remove(waker));
     }
 }
@@ -146,7 +145,7 @@ pub fn connect_wait(
     let listener = open(nic, discriminator, 1)?;
     let info = wait_until(listener, deadline).or_else(|error| {
         // Shut the backlog before the last look, so that no request slips in behind it.
-        backlog_of(listener)?.1.with(|contents| contents.room = 0);
+        backlog_of(listener)?.with(|contents| contents.room = 0);
         match listener_poll(listener, None) {
             Poll::Ready(Ok(info)) => Ok(info),
             _ => Err(error),
@@ -157,7 +156,7 @@ pub fn connect_wait(
 
 /// `VipxListenerReachable`.
 pub fn listener_reachable(listener: Handle) -> Result<()> {
-    match backlog_of(listener)?.1.with(|contents| contents.port_failure.clone()) {
+    match backlog_of(listener)?.with(|contents| contents.port_failure.clone()) {
         Some(why) => {
             Err(Error::new(ErrorKind::NotReachable, format!("other hosts cannot connect: {why}")))
         }
@@ -167,7 +166,7 @@ pub fn listener_reachable(listener: Handle) -> Result<()> {
 
 /// `VipxListenerEventFd`.
 pub fn listener_event(listener: Handle) -> Result<RawFd> {
-    backlog_of(listener)?.1.with(|contents| event_fd(&mut contents.readiness))
+    backlog_of(listener)?.with(|contents| event_fd(&mut contents.readiness))
 }
 
 pub(super) fn remove_request(handle: Handle) -> Result<Box<Request>> {
