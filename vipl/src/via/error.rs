@@ -78,12 +78,9 @@ struct Inner {
     close_reason: Option<CloseReason>,
     /// The parts of an `Address`, which is a type of a higher layer.
     peer: Option<(SocketAddr, Box<[u8]>)>,
-    source: Option<Source>,
+    /// `io::Error` is neither `Clone` nor unwind-safe, and `Error` is both.
+    source: Option<Arc<AssertUnwindSafe<io::Error>>>,
 }
-
-/// `io::Error` is neither `Clone` nor unwind-safe, and `Error` is both.
-#[derive(Clone)]
-struct Source(Arc<AssertUnwindSafe<io::Error>>);
 
 impl Error {
     #[cold]
@@ -138,7 +135,7 @@ impl Error {
             || io::Error::new(cause.kind(), cause.to_string()),
             io::Error::from_raw_os_error,
         );
-        self.0.source = Some(Source(Arc::new(AssertUnwindSafe(copy))));
+        self.0.source = Some(Arc::new(AssertUnwindSafe(copy)));
         self
     }
 
@@ -202,7 +199,7 @@ impl fmt::Debug for Error {
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         match (&self.0.source, &self.0.close_reason) {
-            (Some(source), _) => Some(&source.0.0),
+            (Some(source), _) => Some(&source.0),
             (None, Some(reason)) => Some(reason),
             (None, None) => None,
         }
