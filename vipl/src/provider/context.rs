@@ -1,4 +1,5 @@
-//! What an object needs of its NIC handle. The tables are not among it.
+//! What an object needs of its NIC handle. It leaves out the tables, whose mutex must never be taken
+//! under an object's lock.
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -14,7 +14,7 @@ pub(super) struct Listener {
 object!(child Listener, "listener");
 
 impl Listener {
-    /// The handle is dead already.
+    /// Wakes its waiters. The caller has killed its handle, so that they find it closed.
     pub(super) fn close(&self) {
         self.backlog.update(|contents| {
             contents.room = 0;

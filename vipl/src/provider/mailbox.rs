@@ -27,8 +27,8 @@ pub(crate) enum Task {
 pub(crate) struct Reader {
     pub(crate) thread: Thread,
     pub(crate) poller: Arc<Poller>,
-    /// Starts a thread that takes over. If the program closes the poller's fds, nothing can
-    /// wake the one that sleeps in it.
+    /// Starts a thread that takes over. If the program closes the poller's fds, the one that sleeps
+    /// in it is *stranded*: nothing can wake it. This is `None` once it has been used.
     pub(crate) successor: Option<Box<dyn Fn() -> io::Result<Thread> + Send>>,
 }
 
@@ -95,7 +95,7 @@ impl Mailbox {
         self.send(Task::Connect(command));
     }
 
-    /// The thread says how it is about to sleep. False if it must not, as there is mail.
+    /// Notes whether the thread's next sleep ends within a tick. False if there is mail to read first.
     pub(crate) fn may_sleep(&self, ticking: bool) -> bool {
         self.ticking.swap(ticking, SeqCst);
         self.receiver.is_empty()

@@ -19,12 +19,12 @@ use crate::os::sync::Lock;
 use crate::via::handle::Handle;
 
 /// What the connection manager needs in order to find the peer.
-pub(crate) struct Rendezvous {
+pub(crate) struct SearchTerms {
     params: ConnectParams,
     absence: Duration,
 }
 
-impl Rendezvous {
+impl SearchTerms {
     pub(crate) fn new(endpoint: &Endpoint, peer: &Peer, absence: Absence) -> Self {
         let params = ConnectParams {
             vi: endpoint.pins.vi(),
@@ -57,12 +57,12 @@ impl PipeSearch {
     }
 
     /// Does nothing if it is under way, or the process is suspended.
-    pub(crate) fn start(&mut self, rendezvous: &Rendezvous, mailbox: &Mailbox) {
+    pub(crate) fn start(&mut self, terms: &SearchTerms, mailbox: &Mailbox) {
         if *self == Self::Off && is_awake() {
             let id = new_id();
             *self = Self::Running(id);
-            let deadline = deadline_after(Some(rendezvous.absence));
-            let params = ConnectParams { deadline, ..rendezvous.params.clone() };
+            let deadline = deadline_after(Some(terms.absence));
+            let params = ConnectParams { deadline, ..terms.params.clone() };
             mailbox.command(Command::Connect(id, params));
         }
     }
@@ -78,7 +78,7 @@ impl PipeSearch {
 
 struct Farewell {
     nic: Handle,
-    rendezvous: Rendezvous,
+    terms: SearchTerms,
     search: PipeSearch,
     frames: LastFrames,
 }
@@ -100,14 +100,14 @@ impl Farewells {
     pub(crate) fn add(
         &self,
         nic: Handle,
-        rendezvous: Rendezvous,
+        terms: SearchTerms,
         mut search: PipeSearch,
         frames: LastFrames,
         mailbox: &Mailbox,
     ) {
         let mut lists = self.0.lock();
-        search.start(&rendezvous, mailbox);
-        lists.waiting.push(Farewell { nic, rendezvous, search, frames });
+        search.start(&terms, mailbox);
+        lists.waiting.push(Farewell { nic, terms, search, frames });
     }
 
     /// Whether a peer of that NIC handle has still to be told.
@@ -128,7 +128,7 @@ impl Farewells {
                 lists.sending.push((farewell.nic, linger));
             }
             (Err(_), PipeSearch::Withdrawn(_)) => {
-                farewell.search.start(&farewell.rendezvous, mailbox);
+                farewell.search.start(&farewell.terms, mailbox);
                 lists.waiting.push(farewell);
             }
             (Err(error), _) => {
@@ -162,7 +162,7 @@ impl Farewells {
 
     pub(crate) fn resume(&self, mailbox: &Mailbox) {
         for farewell in &mut self.0.lock().waiting {
-            farewell.search.start(&farewell.rendezvous, mailbox);
+            farewell.search.start(&farewell.terms, mailbox);
         }
     }
 }

@@ -102,8 +102,8 @@ struct Reference {
     vi: Handle,
     nic: Arc<Nic>,
     key: usize,
-    /// `Vi::epoch` when this was taken.
-    epoch: u64,
+    /// `Vi::disconnects` when this was taken.
+    disconnects: u64,
 }
 
 impl Reference {
@@ -112,11 +112,11 @@ impl Reference {
     fn take(vi: Handle, waker: &Waker) -> Option<Self> {
         let (nic, key) = Nic::of::<Vi>(vi).ok()?;
         let mut tables = nic.tables().ok()?;
-        let epoch = Vi::find(vi).filter(|vi| vi.completions.has_sleeper(waker))?.epoch;
+        let disconnects = Vi::find(vi).filter(|vi| vi.completions.has_sleeper(waker))?.disconnects;
         tables.vis[key].refs.blocked.push(Caller::current());
         drop(tables);
         let _ = nic.context.device.mailbox.check_fds();
-        Some(Self { vi, nic, key, epoch })
+        Some(Self { vi, nic, key, disconnects })
     }
 }
 
@@ -125,12 +125,13 @@ impl Drop for Reference {
         let mut woken = PendingWakers::default();
         let (Ok(mut tables), Some(vi)) = (self.nic.tables(), Vi::find(self.vi)) else { return };
         let refs = &mut tables.vis[self.key].refs;
-        let holders = if vi.epoch == self.epoch { &mut refs.blocked } else { &mut refs.woken };
+        let holders =
+            if vi.disconnects == self.disconnects { &mut refs.blocked } else { &mut refs.woken };
         // It has gone already, if a signal handler on this thread has disconnected the VI.
         if let Some(index) = holders.iter().position(|caller| caller.is_current()) {
             holders.swap_remove(index);
         }
-        if vi.epoch != self.epoch {
+        if vi.disconnects != self.disconnects {
             tables.releases.release(&mut woken);
         }
     }
@@ -147,7 +148,7 @@ pub(super) fn block_on_vi<T>(
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let is_last = left == Some(Duration::ZERO);
-        let (polled, epoch) = with_vi(handle, |vi| {
+        let (polled, disconnects) = with_vi(handle, |vi| {
             // So that the work below does not wake this very thread.
             vi.completions.forget_sleeper(&waker);
             if let Some(source) = source.take() {
@@ -161,14 +162,15 @@ pub(super) fn block_on_vi<T>(
                 }
                 Poll::Ready(_) => vi.keep_parker(&parker),
             }
-            (polled, vi.epoch)
+            (polled, vi.disconnects)
         })?;
         match polled {
             Poll::Ready(value) => return Ok(Some(value)),
             Poll::Pending if is_last => return Ok(None),
             Poll::Pending => {}
         }
-        if reference.as_ref().is_none_or(|reference| reference.epoch != epoch) {
+        // A disconnect waits for the references that it finds. A caller that sleeps on takes a new one.
+        if reference.as_ref().is_none_or(|reference| reference.disconnects != disconnects) {
             drop(reference.take());
             reference = Reference::take(handle, &waker);
         }

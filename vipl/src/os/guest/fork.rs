@@ -72,7 +72,7 @@ extern "C" fn child() {
     GATE.store(0, Relaxed);
     caller::forget_other_threads();
     for fd in our_fds() {
-        mark(fd, false);
+        set_owned(fd, false);
         // A daemon may have closed our fds and reused their numbers, without our noticing yet.
         if !is_replaced(fd) {
             // SAFETY: the fd is ours, and an `Fd` of an older epoch never closes it.
@@ -101,7 +101,7 @@ pub(crate) fn without_fork<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-fn mark(fd: RawFd, owned: bool) {
+fn set_owned(fd: RawFd, owned: bool) {
     let (index, bit) = (fd as usize / 64, 1 << (fd % 64));
     let Some(word) = OWNED.get(index) else { return };
     if owned {
@@ -112,10 +112,10 @@ fn mark(fd: RawFd, owned: bool) {
     }
 }
 
-/// Runs a call with which another library opens descriptors, while 0 to 2 are not free.
+/// Runs a call with which another library opens fds, while 0 to 2 are not free.
 pub(crate) fn above_standard_fds<T>(open: impl FnOnce() -> T) -> T {
     use rustix::fs::{Mode, OFlags};
-    // To reads and writes, such a descriptor is as good as closed.
+    // To reads and writes, such an fd is as good as closed.
     let flags = OFlags::PATH | OFlags::CLOEXEC;
     let placeholder = || rustix::fs::open("/", flags, Mode::empty()).ok();
     let _taken = [(); 3].map(|()| placeholder().filter(|fd| fd.as_raw_fd() < FIRST_FD));
@@ -195,7 +195,7 @@ impl Fd {
 
     fn track(fd: OwnedFd, is_lent: bool) -> io::Result<Self> {
         let fd = moved_up(fd, if is_lent { FIRST_FD } else { FIRST_PRIVATE_FD })?.into_raw_fd();
-        mark(fd, !is_lent);
+        set_owned(fd, !is_lent);
         // SAFETY: it touches no memory.
         if unsafe { libc::fcntl(fd, F_SETSIG, MARK) } != 0 {
             CANNOT_MARK.store(true, Relaxed);
@@ -256,7 +256,7 @@ impl ForeignFd {
     /// The other library is about to close it, so a forked child no longer does.
     pub(crate) fn hand_back(&self) {
         if self.is_ours() {
-            without_fork(|| mark(self.fd, false));
+            without_fork(|| set_owned(self.fd, false));
         }
     }
 }
@@ -291,7 +291,7 @@ impl Drop for Fd {
     fn drop(&mut self) {
         if self.check() {
             without_fork(|| {
-                mark(self.fd, false);
+                set_owned(self.fd, false);
                 // SAFETY: the fd is ours, and this is its last use.
                 unsafe { close(self.fd) };
             });

@@ -65,7 +65,7 @@ fn wake_blocked_callers(nic: &Nic, key: usize, handle: Handle) {
         // A wait of this thread's has been interrupted by a signal handler, and cannot end before it.
         refs.woken.retain(|caller| !caller.is_current());
         tables.releases.release(&mut vi.completions.woken);
-        vi.epoch += 1;
+        vi.disconnects += 1;
         vi.completions.wake_all();
         std::mem::take(&mut vi.completions.woken)
     };

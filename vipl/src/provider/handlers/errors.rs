@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::join::Activity;
+use super::join::Execution;
 use super::threads::{HandlerThread, HandlerThreads, Job};
 use crate::os::heap;
 use crate::os::sync::Lock;
@@ -44,7 +44,7 @@ struct Reports {
     thread: Option<Arc<HandlerThread>>,
     waiting: VecDeque<ErrorReport>,
     /// The last call of the handler, and the VI that it named.
-    latest: Option<(Handle, Arc<Activity>)>,
+    latest: Option<(Handle, Arc<Execution>)>,
 }
 
 impl ErrorQueue {
@@ -124,7 +124,7 @@ impl ErrorQueue {
         let (Some(report), Some(handler)) = (reports.waiting.pop_front(), &reports.handler) else {
             return Poll::Pending;
         };
-        let (handler, call) = (handler.clone(), Arc::new(Activity::new()));
+        let (handler, call) = (handler.clone(), Arc::new(Execution::new()));
         reports.latest = Some((report.vi, call.clone()));
         Poll::Ready(Some(Box::new(move || call.run(move || handler(report)))))
     }

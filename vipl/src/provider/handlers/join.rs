@@ -11,16 +11,16 @@ use crate::os::sync::Lock;
 use crate::os::unwind::contain;
 
 /// Something that a destroy may have to wait for: a whole thread, or one call of the error handler.
-pub(super) struct Activity {
+pub(super) struct Execution {
     id: u64,
     end: OnceLock<()>,
 }
 
-/// For each activity that is waiting, the id of the one that it waits for. It never has a cycle.
+/// For each execution that is waiting, the id of the one that it waits for. It never has a cycle.
 static WAITS_FOR: PerProcess<Lock<FxHashMap<u64, u64>>> = PerProcess::new();
 
 thread_local! {
-    /// The activity that this thread is in. It is a plain number, so that it can still be read
+    /// The execution that this thread is in. It is a plain number, so that it can still be read
     /// while the thread runs the program's key destructors.
     static CURRENT: Cell<Option<u64>> = const { Cell::new(None) };
 }
@@ -29,19 +29,19 @@ pub(crate) fn is_in_handler() -> bool {
     CURRENT.get().is_some()
 }
 
-impl Activity {
+impl Execution {
     pub(super) fn new() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self { id: NEXT_ID.fetch_add(1, Relaxed), end: OnceLock::new() }
     }
 
-    /// Makes this the calling thread's activity until the thread has gone. That includes the
+    /// Makes this the calling thread's execution until the thread has gone. That includes the
     /// program's key destructors, which a join waits for and which may call the library.
     pub(super) fn adopt_thread(&self) {
         CURRENT.set(Some(self.id));
     }
 
-    /// Does `work` as this activity, and ends it. The thread's own activity waits for it meanwhile.
+    /// Does `work` as this execution, and ends it. The thread's own execution waits for it meanwhile.
     pub(super) fn run(&self, work: impl FnOnce()) {
         self.wait_with(|| {
             let outer = CURRENT.replace(Some(self.id));
@@ -59,7 +59,7 @@ impl Activity {
         self.end.get().is_some()
     }
 
-    /// Runs `wait`, which blocks until this activity has got somewhere. If the activity is itself
+    /// Runs `wait`, which blocks until this execution has got somewhere. If the execution is itself
     /// waiting for the caller, that would be for ever, so this returns false at once.
     pub(super) fn wait_with(&self, wait: impl FnOnce()) -> bool {
         let Some(own) = CURRENT.get() else {

@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 
 use rustc_hash::FxHashMap;
 
-use super::join::Activity;
+use super::join::Execution;
 use crate::os::futex::Parker;
 use crate::os::sync::Lock;
 use crate::os::thread::{Role, Thread, spawn};
@@ -17,7 +17,7 @@ pub(crate) type Job = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct HandlerThread {
     /// It is over once the thread has been joined.
-    pub(super) life: Activity,
+    pub(super) life: Execution,
     is_cancelled: AtomicBool,
     /// Whether it has a job. It is locked while the thread looks for one.
     is_busy: Lock<bool>,
@@ -102,7 +102,7 @@ impl HandlerThreads {
             return Ok(());
         }
         let thread = Arc::new(HandlerThread {
-            life: Activity::new(),
+            life: Execution::new(),
             is_cancelled: AtomicBool::new(false),
             is_busy: Lock::new(false),
             parker: Arc::default(),

@@ -12,7 +12,7 @@ use crate::link::linger::{DrainTimeout, Linger};
 use crate::link::{Closed, End, Link};
 use crate::provider::device::Device;
 use crate::provider::mailbox::Mailbox;
-use crate::provider::reconnect::{PipeSearch, Rendezvous};
+use crate::provider::reconnect::{PipeSearch, SearchTerms};
 use crate::transport::{AnyPipe, Failure};
 use crate::via::attributes::{Transport, ViAttributes, ViState};
 use crate::via::error::{Error, Result, warn_once};
@@ -77,7 +77,7 @@ impl Established {
     pub(super) fn reconnect(&mut self, endpoint: &Endpoint, mailbox: &Mailbox) {
         if let (Some(absence), PipeSearch::Off) = (self.link.absence(), self.search) {
             debug!(target: TARGET, parent: &self.remote.span, absence = ?absence.longest(), "paused");
-            self.search.start(&Rendezvous::new(endpoint, &self.remote.peer, absence), mailbox);
+            self.search.start(&SearchTerms::new(endpoint, &self.remote.peer, absence), mailbox);
         }
     }
 
@@ -120,8 +120,8 @@ impl Remote {
         device: &Device,
     ) -> Option<Linger> {
         if let Some((absence, frames)) = closed.farewell {
-            let rendezvous = Rendezvous::new(endpoint, &self.peer, absence);
-            device.farewells.add(endpoint.pins.nic(), rendezvous, search, frames, &device.mailbox);
+            let terms = SearchTerms::new(endpoint, &self.peer, absence);
+            device.farewells.add(endpoint.pins.nic(), terms, search, frames, &device.mailbox);
         } else if let Some(id) = search.id() {
             device.mailbox.command(Command::Cancel(id));
         }

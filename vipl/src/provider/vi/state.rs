@@ -36,8 +36,9 @@ pub(crate) struct Vi {
     pub(super) wakeup: Wakeup,
     /// How many polls in a row have found nothing and moved no data.
     pub(crate) empty_polls: u32,
-    /// When the state last changed, and why the last connection ended, until the next attempt.
+    /// When the state last changed.
     pub(crate) since: Instant,
+    /// Why the last connection ended, until the next attempt.
     pub(crate) end: Option<End>,
     /// Once it is idle again, who was at the other end, until the next attempt.
     pub(super) last_peer: Option<Address>,
@@ -47,7 +48,7 @@ pub(crate) struct Vi {
     /// A peer request whose result has not been collected. It outlives its attempt.
     pub(crate) peer_request: Option<ConnectResult>,
     /// How many disconnects have woken its blocked callers.
-    pub(crate) epoch: u64,
+    pub(crate) disconnects: u64,
     pub(crate) user_data: usize,
 }
 
@@ -108,7 +109,7 @@ impl Vi {
             earlier_ends: Vec::new(),
             loss_report: None,
             peer_request: None,
-            epoch: 0,
+            disconnects: 0,
             user_data: 0,
         }
     }
@@ -236,7 +237,7 @@ impl Vi {
         Err(Error::state(format!("the VI's state is {state:?}; disconnect it first")))
     }
 
-    /// The VI is idle.
+    /// The caller has checked that the VI is idle.
     pub(crate) fn begin_attempt(&mut self, id: Id, command: Command) -> ConnectResult {
         // If it were reported later, the loss would seem to be that of the new connection.
         self.report_delayed_loss();
