@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -11,7 +13,6 @@ use rustc_hash::FxHashMap;
 
 use crate::api::memory::allocation::{Allocation, Lender};
 use crate::api::task::budget;
-use crate::api::task::waiter::watch;
 use crate::os::park::{block_until, deadline_after};
 use crate::os::span::Span;
 use crate::os::sync::Lock;
@@ -42,6 +43,7 @@ pub struct Pool(Arc<LivePool>);
 
 struct LivePool {
     stock: AssertUnwindSafe<Lock<Stock>>,
+    next_ticket: AtomicU64,
     buffer_len: usize,
     allocation: Allocation,
     ptag: Ptag,
@@ -52,7 +54,7 @@ struct LivePool {
 struct Stock {
     /// The last to come back is the first to go out, as it may still be in the cache.
     free: Vec<usize>,
-    last_ticket: u64,
+    /// By ticket, which is the order of service.
     waiting: BTreeMap<u64, Waker>,
     /// For each waiter that has been woken, the buffer that is kept for it.
     reserved: FxHashMap<u64, usize>,
@@ -89,7 +91,8 @@ impl Ptag {
         let allocation = Allocation::untouched(count.saturating_mul(stride))?.with_tag(self)?;
         let free = (0..count).rev().map(|index| allocation.span.address + index * stride).collect();
         let stock = AssertUnwindSafe(Lock::new(Stock { free, ..Stock::default() }));
-        Ok(Pool(Arc::new(LivePool { stock, buffer_len: len, allocation, ptag: self.clone() })))
+        let (next_ticket, ptag) = (AtomicU64::new(0), self.clone());
+        Ok(Pool(Arc::new(LivePool { stock, next_ticket, buffer_len: len, allocation, ptag })))
     }
 }
 
@@ -105,7 +108,7 @@ impl Pool {
         if let Some(buffer) = self.try_get() {
             return Ok(buffer);
         }
-        let mut place = PlaceInLine { pool: self, ticket: None };
+        let place = PlaceInLine::new(self);
         block_until(deadline_after(timeout.into()), |waker| place.poll(waker))
             .ok_or_else(|| Error::new(ErrorKind::Timeout, "timed out waiting for a free buffer"))
     }
@@ -117,8 +120,8 @@ impl Pool {
         if let Some(buffer) = self.try_get() {
             return buffer;
         }
-        let mut place = PlaceInLine { pool: self, ticket: None };
-        watch(|waker| place.poll(waker), |_| ()).await
+        let place = PlaceInLine::new(self);
+        poll_fn(|context| place.poll(context.waker())).await
     }
 
     /// How many buffers are free.
@@ -135,41 +138,34 @@ impl Pool {
     }
 }
 
-/// One wait for a buffer. It must be polled with the same waker each time.
+/// One wait for a buffer. A waker is the program's code, so none is cloned or dropped under the lock.
 struct PlaceInLine<'a> {
     pool: &'a Pool,
-    /// Set while it is waiting, or has a buffer reserved.
-    ticket: Option<u64>,
+    ticket: u64,
 }
 
-impl PlaceInLine<'_> {
-    fn poll(&mut self, waker: &Waker) -> Poll<Buffer> {
+impl<'a> PlaceInLine<'a> {
+    fn new(pool: &'a Pool) -> Self {
+        Self { pool, ticket: pool.0.next_ticket.fetch_add(1, Relaxed) }
+    }
+
+    fn poll(&self, waker: &Waker) -> Poll<Buffer> {
+        let waker = waker.clone();
         let mut stock = self.pool.0.stock.lock();
-        let address = match self.ticket {
-            Some(ticket) => stock.reserved.remove(&ticket),
-            None => stock.free.pop(),
-        };
-        if let Some(address) = address {
-            self.ticket = None;
+        if let Some(address) = stock.reserved.remove(&self.ticket).or_else(|| stock.free.pop()) {
             return Poll::Ready(self.pool.lend(address));
         }
-        if self.ticket.is_none() {
-            let ticket = stock.last_ticket + 1;
-            stock.last_ticket = ticket;
-            stock.waiting.insert(ticket, waker.clone());
-            self.ticket = Some(ticket);
-        }
+        let _old = stock.waiting.insert(self.ticket, waker);
+        drop(stock);
         Poll::Pending
     }
 }
 
 impl Drop for PlaceInLine<'_> {
     fn drop(&mut self) {
-        let Some(ticket) = self.ticket else { return };
         let mut stock = self.pool.0.stock.lock();
-        // The waker may be the last owner of a task, which must not be dropped under the lock.
-        let _waker = stock.waiting.remove(&ticket);
-        let reserved = stock.reserved.remove(&ticket);
+        let _waker = stock.waiting.remove(&self.ticket);
+        let reserved = stock.reserved.remove(&self.ticket);
         drop(stock);
         if let Some(address) = reserved {
             self.pool.0.take_back(address);
