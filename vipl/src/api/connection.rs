@@ -127,7 +127,7 @@ impl Connection {
     pub fn poll_wait_closed(&self, context: &mut Context<'_>) -> Poll<Result<CloseReason>> {
         let vi = &self.live;
         vi.use_async();
-        vi.waiters.close.poll(context, |waker| provider::poll_closed(vi.handle, waker))
+        vi.close_waiter.poll(context, |waker| provider::poll_closed(vi.handle, waker))
     }
 
     /// Pushes out the posted sends, for at most 3 s, and ends the connection for every handle of the

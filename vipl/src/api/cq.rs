@@ -1,6 +1,7 @@
 //! Completion queues.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -9,7 +10,7 @@ use std::time::Duration;
 use crate::api::live::nic::LiveNic;
 use crate::api::refused::check_unshared;
 use crate::api::task::spin::SpinPolicy;
-use crate::api::task::waiter::{Waiter, watch_spinning};
+use crate::api::task::waiter::Waiter;
 use crate::provider::{self, Handle};
 use crate::via::error::Result;
 use crate::{Nic, Refused, ViId, WorkQueue};
@@ -69,11 +70,12 @@ impl Nic {
     /// Makes a completion queue.
     #[doc(alias = "VipCreateCQ")]
     pub fn cq(&self) -> Result<Cq> {
+        let handle = provider::create_cq(self.handle(), 256)?;
         Ok(Cq(Arc::new(LiveCq {
-            handle: provider::create_cq(self.handle(), 256)?,
+            handle,
             nic: self.live().clone(),
             spin: SpinPolicy::default(),
-            waiter: Waiter::default(),
+            waiter: Waiter::new(handle, provider::forget_cq_waker),
         })))
     }
 }
@@ -98,26 +100,20 @@ impl Cq {
 
     /// Like [`wait`](Self::wait). Dropping the future changes nothing.
     pub async fn wait_async(&self) -> Result<CqEntry> {
-        let handle = self.0.handle;
-        self.0.nic.use_async();
-        watch_spinning(
-            &self.0.spin,
-            |waker| provider::cq_poll(handle, waker),
-            |waker| provider::forget_cq_waker(handle, waker),
-        )
-        .await
-        .map(entry)
+        let waiter = Waiter::new(self.0.handle, provider::forget_cq_waker);
+        poll_fn(|context| self.poll_entry(&waiter, context)).await
     }
 
     /// Like [`wait_async`](Self::wait_async), for a future that you write yourself. Of all the
     /// queue's clones, only the task that called it last is woken.
     pub fn poll_wait(&self, context: &mut Context<'_>) -> Poll<Result<CqEntry>> {
-        let LiveCq { handle, nic, spin, waiter } = &*self.0;
+        self.poll_entry(&self.0.waiter, context)
+    }
+
+    fn poll_entry(&self, waiter: &Waiter, context: &Context<'_>) -> Poll<Result<CqEntry>> {
+        let LiveCq { handle, nic, spin, .. } = &*self.0;
         nic.use_async();
-        let poll = |waker: Option<&_>| provider::cq_poll(*handle, waker);
-        waiter
-            .poll_spinning(spin, context, poll, |waker| provider::forget_cq_waker(*handle, waker))
-            .map_ok(entry)
+        waiter.poll_spinning(spin, context, |waker| provider::cq_poll(*handle, waker)).map_ok(entry)
     }
 
     /// Has the next entry given to `handler`, on the queue's own thread. The queue owns the handler,

@@ -1,13 +1,14 @@
 //! Waiting for connections.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use crate::api::live::nic::LiveNic;
-use crate::api::task::waiter::{Waiter, watch};
+use crate::api::task::waiter::Waiter;
 use crate::provider::{self, Attempt, Discriminator, Handle, RequestInfo};
 use crate::via::error::Result;
 use crate::{Address, Nic, Refused, Vi, ViAttributes};
@@ -28,8 +29,8 @@ use crate::{Address, Nic, Refused, Vi, ViAttributes};
 pub struct Listener {
     handle: Handle,
     discriminator: Discriminator,
-    waiter: Waiter,
-    nic: Nic,
+    pub(crate) waiter: Waiter,
+    pub(crate) nic: Nic,
 }
 
 impl Nic {
@@ -38,7 +39,8 @@ impl Nic {
     pub fn listen(&self, discriminator: impl AsRef<[u8]>) -> Result<Listener> {
         let discriminator = Discriminator::new(discriminator.as_ref())?;
         let handle = provider::listen(self.handle(), discriminator.clone())?;
-        Ok(Listener { handle, discriminator, waiter: Waiter::default(), nic: self.clone() })
+        let waiter = Waiter::new(handle, provider::forget_listener_waker);
+        Ok(Listener { handle, discriminator, waiter, nic: self.clone() })
     }
 }
 
@@ -66,8 +68,8 @@ impl Listener {
     /// Like [`wait`](Self::wait). Dropping the future loses no request.
     pub async fn wait_async(&self) -> Result<Request> {
         self.nic.live().use_async();
-        let forget = |waker: &_| provider::forget_listener_waker(self.handle, waker);
-        watch(|waker| self.poll_with(waker), forget).await
+        let waiter = Waiter::new(self.handle, provider::forget_listener_waker);
+        poll_fn(|context| waiter.poll(context, |waker| self.poll_with(waker))).await
     }
 
     /// Like [`wait_async`](Self::wait_async), for a future that you write yourself. Only the task

@@ -255,7 +255,7 @@ macro_rules! recv_methods {
             /// Like [`probe_recv_async`](Self::probe_recv_async), for a future that you write
             /// yourself. Only the task that called it last is woken.
             pub fn poll_probe_recv(&self, context: &mut Context<'_>) -> Poll<Result<usize>> {
-                self.live.poll_probe(context).map(message_len)
+                self.live.poll_probe(&self.live.probe_waiter, context).map(message_len)
             }
         }
     };

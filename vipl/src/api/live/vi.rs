@@ -1,5 +1,6 @@
 //! A VI of the provider's: posting to it, waiting on it, and tearing it down.
 
+use std::future::poll_fn;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
@@ -8,7 +9,7 @@ use std::time::Duration;
 use crate::api::descriptor::{self, dequeued, waited, without_buffers};
 use crate::api::task::budget;
 use crate::api::task::spin::SpinPolicy;
-use crate::api::task::waiter::{Waiter, watch, watch_spinning};
+use crate::api::task::waiter::Waiter;
 use crate::provider::{self, Attempt, Dequeued, DescriptorAddress, Handle, NextMessage, ViQueues};
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::tables::pins::TRUSTED;
@@ -32,17 +33,12 @@ pub(crate) struct LiveVi {
     pub(crate) bindings: Bindings,
     /// For each work queue.
     pub(crate) spin: [SpinPolicy; 2],
-    pub(crate) waiters: Waiters,
+    /// The waiters of the public methods that take a `Context`.
+    queue_waiters: [Waiter; 2],
+    pub(crate) probe_waiter: Waiter,
+    pub(crate) close_waiter: Waiter,
     #[cfg(feature = "tokio")]
     uses_tokio: std::sync::Once,
-}
-
-/// One for each public method that takes a `Context`.
-#[derive(Default)]
-pub(crate) struct Waiters {
-    queues: [Waiter; 2],
-    probe: Waiter,
-    pub(crate) close: Waiter,
 }
 
 impl LiveVi {
@@ -53,13 +49,17 @@ impl LiveVi {
             srq: bindings.srq.as_ref().map_or(Handle::NULL, Srq::handle),
         };
         let ptag = &bindings.ptag;
+        let handle = provider::create_vi(ptag.nic().handle, attributes, ptag.handle(), queues)?;
+        let waiter = || Waiter::new(handle, provider::forget_waker);
         let vi = Self {
-            handle: provider::create_vi(ptag.nic().handle, attributes, ptag.handle(), queues)?,
+            handle,
             first_attributes: attributes,
             max_transfer_size: attributes.max_transfer_size.into(),
             bindings,
             spin: Default::default(),
-            waiters: Waiters::default(),
+            queue_waiters: [waiter(), waiter()],
+            probe_waiter: waiter(),
+            close_waiter: waiter(),
             #[cfg(feature = "tokio")]
             uses_tokio: std::sync::Once::new(),
         };
@@ -92,15 +92,16 @@ impl LiveVi {
         self.bindings.ptag.nic().use_async();
     }
 
-    /// Takes back the waker of a wait that is over.
-    pub(crate) fn forget(&self, waker: &Waker) {
-        provider::forget_waker(self.handle, waker);
+    #[inline]
+    pub(crate) fn new_waiter(&self) -> Waiter {
+        Waiter::new(self.handle, provider::forget_waker)
     }
 
     /// Awaits a change of the connection.
-    pub(crate) async fn watch<T>(&self, poll: impl FnMut(&Waker) -> Poll<T>) -> T {
+    pub(crate) async fn watch<T>(&self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
         self.use_async();
-        watch(poll, |waker| self.forget(waker)).await
+        let waiter = self.new_waiter();
+        poll_fn(|context| waiter.poll(context, &mut poll)).await
     }
 
     /// Awaits an attempt to connect, which is cancelled if the future is dropped.
@@ -200,9 +201,8 @@ impl LiveVi {
     }
 
     async fn next(&self, queue: WorkQueue) -> Result<Dequeued> {
-        self.use_async();
-        let poll = |waker: Option<&_>| provider::poll(self.handle, queue, waker);
-        watch_spinning(&self.spin[queue as usize], poll, |waker| self.forget(waker)).await
+        let waiter = self.new_waiter();
+        poll_fn(|context| self.poll_queue(queue, &waiter, context)).await
     }
 
     pub(crate) fn poll_next(
@@ -210,14 +210,19 @@ impl LiveVi {
         queue: WorkQueue,
         context: &Context<'_>,
     ) -> Poll<Result<Completion>> {
-        self.use_async();
-        let polled = self.waiters.queues[queue as usize].poll_spinning(
-            &self.spin[queue as usize],
-            context,
-            |waker| provider::poll(self.handle, queue, waker),
-            |waker| self.forget(waker),
-        );
+        let polled = self.poll_queue(queue, &self.queue_waiters[queue as usize], context);
         polled.map(|found| waited(self.handle, found))
+    }
+
+    fn poll_queue(
+        &self,
+        queue: WorkQueue,
+        waiter: &Waiter,
+        context: &Context<'_>,
+    ) -> Poll<Result<Dequeued>> {
+        self.use_async();
+        let policy = &self.spin[queue as usize];
+        waiter.poll_spinning(policy, context, |waker| provider::poll(self.handle, queue, waker))
     }
 
     /// Posts, and waits without limit.
@@ -298,19 +303,18 @@ fn outcome_for(
 /// Messages of unknown size.
 impl LiveVi {
     pub(crate) async fn probe_async(&self) -> Result<NextMessage> {
-        self.use_async();
-        let poll = |waker: Option<&_>| provider::poll_probe(self.handle, waker);
-        watch_spinning(&self.spin[WorkQueue::Recv as usize], poll, |waker| self.forget(waker)).await
+        let waiter = self.new_waiter();
+        poll_fn(|context| self.poll_probe(&waiter, context)).await
     }
 
-    pub(crate) fn poll_probe(&self, context: &Context<'_>) -> Poll<Result<NextMessage>> {
+    pub(crate) fn poll_probe(
+        &self,
+        waiter: &Waiter,
+        context: &Context<'_>,
+    ) -> Poll<Result<NextMessage>> {
         self.use_async();
-        self.waiters.probe.poll_spinning(
-            &self.spin[WorkQueue::Recv as usize],
-            context,
-            |waker| provider::poll_probe(self.handle, waker),
-            |waker| self.forget(waker),
-        )
+        let policy = &self.spin[WorkQueue::Recv as usize];
+        waiter.poll_spinning(policy, context, |waker| provider::poll_probe(self.handle, waker))
     }
 
     /// Posts a receive that just fits the message, unless one is posted already.

@@ -6,7 +6,6 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::duplex::Stream;
-use crate::api::task::waiter::Waiter;
 use crate::os::park::{block_until, deadline_after};
 use crate::provider::Attempt;
 use crate::via::error::{Error, ErrorKind, Result};
@@ -30,17 +29,14 @@ const MAX_ACCEPTING: usize = 128;
 /// }
 /// ```
 pub struct StreamListener {
-    nic: Nic,
     listener: Listener,
     accepting: Vec<(Vi, Attempt)>,
-    waiter: Waiter,
 }
 
 impl StreamListener {
     /// Listens on a discriminator: any 64 bytes or fewer, such as the name of a service.
     pub fn bind(nic: &Nic, discriminator: impl AsRef<[u8]>) -> Result<Self> {
-        let listener = nic.listen(discriminator)?;
-        Ok(Self { nic: nic.clone(), listener, accepting: Vec::new(), waiter: Waiter::default() })
+        Ok(Self { listener: nic.listen(discriminator)?, accepting: Vec::new() })
     }
 
     /// Fails if only this host can connect. See [`Listener::check_reachable`].
@@ -73,13 +69,13 @@ impl StreamListener {
 
     /// Like [`accept_async`](Self::accept_async), for a future that you write yourself.
     pub fn poll_accept(&mut self, context: &mut Context<'_>) -> Poll<Result<Stream>> {
-        self.nic.live().use_async();
+        self.listener.nic.live().use_async();
         self.poll(context)
     }
 
     fn poll(&mut self, context: &Context<'_>) -> Poll<Result<Stream>> {
-        let Self { nic, listener, accepting, waiter } = self;
-        waiter.poll(context, |waker| {
+        let Self { listener, accepting } = self;
+        listener.waiter.poll(context, |waker| {
             loop {
                 if let Some(vi) = take_connected(accepting, waker) {
                     return Poll::Ready(Stream::new(vi));
@@ -88,7 +84,7 @@ impl StreamListener {
                     return Poll::Pending;
                 }
                 let request = std::task::ready!(listener.poll_with(waker))?;
-                let vi = nic.vi().create()?;
+                let vi = listener.nic.vi().create()?;
                 if let Ok(attempt) = request.start_accept(&vi) {
                     accepting.push((vi, attempt));
                 }

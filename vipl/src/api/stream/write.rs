@@ -59,12 +59,12 @@ impl StreamWriter {
         Ok(Self {
             pool: connection.live.bindings.ptag.pool(BUFFERS, chunk)?,
             output: Some(Output::new(connection.share())),
+            room_waiter: connection.live.new_waiter(),
             connection,
             state: WriteState::Open,
             spare: Vec::new(),
             in_flight: 0,
             timeout: None,
-            room_waiter: Waiter::default(),
         })
     }
 
@@ -128,12 +128,8 @@ impl StreamWriter {
             return Poll::Ready(provider::wait_for_room(vi.handle, demand, self.timeout));
         };
         vi.use_async();
-        self.room_waiter.poll_spinning(
-            &vi.spin[WorkQueue::Send as usize],
-            context,
-            |waker| provider::poll_room(vi.handle, demand, waker),
-            |waker| vi.forget(waker),
-        )
+        let poll = |waker: Option<&_>| provider::poll_room(vi.handle, demand, waker);
+        self.room_waiter.poll_spinning(&vi.spin[WorkQueue::Send as usize], context, poll)
     }
 
     /// Sends the first bytes of `parts` as one message.

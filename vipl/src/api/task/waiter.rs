@@ -1,7 +1,6 @@
 //! Futures that need no particular executor. A wait first spins by waking its own task. It then
 //! sleeps until the progress thread, or whoever else moves the data, calls its waker.
 
-use std::future::poll_fn;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -12,6 +11,7 @@ use atomic_waker::AtomicWaker;
 
 use super::budget::{Budget, yield_now};
 use super::spin::{Spin, SpinPolicy};
+use crate::provider::Handle;
 
 /// The provider knows a sleeper by its waker. A task's own will not do: all its futures share it,
 /// and `will_wake` need not recognise its clones. So each wait has one of these in between.
@@ -26,9 +26,13 @@ impl Wake for Forwarder {
     }
 }
 
-/// What a wait keeps between polls. Only the task that polled last is woken.
-#[derive(Default)]
+/// What a wait on a VI, CQ or listener keeps between polls. Only the task that polled last is woken.
+///
+/// A future has a waiter of its own. A method that takes a `Context` uses one that its object keeps.
 pub(crate) struct Waiter {
+    object: Handle,
+    /// Takes a waker back from the object.
+    forget: fn(Handle, &Waker),
     budget: Budget,
     spin: Spin,
     forwarder: OnceLock<(Arc<Forwarder>, Waker)>,
@@ -41,6 +45,18 @@ impl UnwindSafe for Waiter {}
 impl RefUnwindSafe for Waiter {}
 
 impl Waiter {
+    #[inline]
+    pub(crate) fn new(object: Handle, forget: fn(Handle, &Waker)) -> Self {
+        Self {
+            object,
+            forget,
+            budget: Budget::default(),
+            spin: Spin::default(),
+            forwarder: OnceLock::new(),
+            has_slept: AtomicBool::new(false),
+        }
+    }
+
     /// `poll` gives its result, or has the waker called when there may be one.
     pub(crate) fn poll<T>(
         &self,
@@ -57,12 +73,11 @@ impl Waiter {
         policy: &SpinPolicy,
         context: &Context<'_>,
         mut poll: impl FnMut(Option<&Waker>) -> Poll<T>,
-        forget: impl FnOnce(&Waker),
     ) -> Poll<T> {
         self.budget.poll(context, || {
             let mut polled = Poll::Pending;
             if self.spin.is_wanted(policy) {
-                self.cancel(forget);
+                self.stop_sleeping();
                 polled = poll(None);
                 if polled.is_pending() && self.spin.goes_on(policy, Instant::now()) {
                     return yield_now(context);
@@ -94,46 +109,21 @@ impl Waiter {
         polled
     }
 
-    /// Ends the wait. `forget` takes the waker back from the provider.
     #[inline]
-    pub(crate) fn cancel(&self, forget: impl FnOnce(&Waker)) {
+    fn stop_sleeping(&self) {
         if self.has_slept.load(Relaxed)
             && let Some((forwarder, waker)) = self.forwarder.get()
         {
             self.has_slept.store(false, Relaxed);
             forwarder.task.take();
-            forget(waker);
+            (self.forget)(self.object, waker);
         }
     }
 }
 
-/// A waiter that is cancelled when its future goes.
-struct CancelOnDrop<F: Fn(&Waker)> {
-    waiter: Waiter,
-    forget: F,
-}
-
-impl<F: Fn(&Waker)> Drop for CancelOnDrop<F> {
+impl Drop for Waiter {
+    #[inline]
     fn drop(&mut self) {
-        self.waiter.cancel(&self.forget);
+        self.stop_sleeping();
     }
-}
-
-/// Awaits `poll`. Once the future has ended or is dropped, `forget` takes back the waker.
-pub(crate) async fn watch<T>(
-    mut poll: impl FnMut(&Waker) -> Poll<T>,
-    forget: impl Fn(&Waker),
-) -> T {
-    let own = CancelOnDrop { waiter: Waiter::default(), forget };
-    poll_fn(|context| own.waiter.poll(context, &mut poll)).await
-}
-
-/// Like `watch`, by [`Waiter::poll_spinning`].
-pub(crate) async fn watch_spinning<T>(
-    policy: &SpinPolicy,
-    mut poll: impl FnMut(Option<&Waker>) -> Poll<T>,
-    forget: impl Fn(&Waker),
-) -> T {
-    let own = CancelOnDrop { waiter: Waiter::default(), forget };
-    poll_fn(|context| own.waiter.poll_spinning(policy, context, &mut poll, &own.forget)).await
 }
