@@ -8,7 +8,7 @@ use std::task::{Poll, Wake, Waker};
 use rustc_hash::FxHashMap;
 
 use crate::api::descriptor::dequeued;
-use crate::os::sync::Lock;
+use crate::os::sync::{Guard, Lock};
 use crate::os::unwind::contain;
 use crate::provider::{self, Handle};
 use crate::via::error::Result;
@@ -53,7 +53,7 @@ pub(crate) enum Standing {
 /// How `dispatch` asks the provider for completions.
 #[derive(Clone, Copy)]
 pub(crate) enum Look {
-    /// A receive that was posted to an idle VI is flushed, as nobody can connect a shared one.
+    /// Takes what has finished. On an idle VI it also flushes, as nobody can connect a shared one.
     AfterPost,
     /// The caller will look again soon.
     Spin,
@@ -97,7 +97,8 @@ impl Dispatcher {
             Err(refused) => self.on_finished(ticket, Err(refused)),
         }
         if self.queue == WorkQueue::Recv && !self.ledger.lock().waiting.contains_key(&ticket) {
-            // It may have been given another's message, so that a sleeper now depends on its buffer.
+            // This receive may have got its message in an earlier buffer. A sleeping receive then
+            // depends on the buffer that was just posted.
             self.arm_if_posted();
         }
         ticket
@@ -142,9 +143,38 @@ impl Dispatcher {
     fn on_finished(&self, ticket: Ticket, outcome: Outcome) {
         let mut ledger = self.ledger.lock();
         ledger.posted -= 1;
-        let handed = ledger.hand_over(self.queue, ticket, outcome);
-        drop(ledger);
-        handed.run();
+        self.hand_over(ledger, ticket, outcome);
+    }
+
+    /// Gives an outcome to the transfer with this ticket. If that no longer waits, a message goes to
+    /// the oldest receive that does, or else is kept for the next.
+    ///
+    /// Waking a task and dropping a buffer run the program's code, so this releases the lock first.
+    fn hand_over(&self, mut ledger: Guard<'_, Ledger>, ticket: Ticket, outcome: Outcome) {
+        let is_recv = self.queue == WorkQueue::Recv;
+        // A receive that has counted on this buffer has none of its own, so it gets a failure too.
+        let lacks_buffer = ledger.posted < ledger.waiting.len();
+        let taker = if ledger.waiting.contains_key(&ticket) {
+            Some(ticket)
+        } else if is_recv && (outcome.is_ok() || lacks_buffer) {
+            ledger.oldest_waiting()
+        } else {
+            None
+        };
+        match (taker, outcome) {
+            (Some(taker), outcome) => {
+                ledger.finished.insert(taker, outcome);
+                let waker = ledger.waiting.remove(&taker).flatten();
+                drop(ledger);
+                if let Some(waker) = waker {
+                    waker.wake();
+                }
+            }
+            (None, Ok(message)) if is_recv => {
+                ledger.unclaimed.insert(message.ticket(), message);
+            }
+            (None, _unwanted) => drop(ledger),
+        }
     }
 
     /// Takes a transfer's outcome. If there is none yet, `waker` replaces the transfer's waker.
@@ -164,12 +194,10 @@ impl Dispatcher {
     pub(crate) fn abandon(self: &Arc<Self>, ticket: Ticket) {
         let mut ledger = self.ledger.lock();
         let _waker = ledger.waiting.remove(&ticket);
-        let handed = match ledger.finished.remove(&ticket) {
-            Some(outcome) => ledger.hand_over(self.queue, ticket, outcome),
-            None => AfterLock::Nothing,
-        };
-        drop(ledger);
-        handed.run();
+        match ledger.finished.remove(&ticket) {
+            Some(outcome) => self.hand_over(ledger, ticket, outcome),
+            None => drop(ledger),
+        }
         // Its buffers may be all that a pool has left, so they must not wait for the next post.
         self.arm_if_posted();
     }
@@ -181,57 +209,8 @@ impl Wake for Dispatcher {
     }
 }
 
-/// The program's code that is due, and must not run under the ledger's lock.
-#[must_use]
-enum AfterLock {
-    Nothing,
-    Wake(Waker),
-    Discard(Outcome),
-}
-
-impl AfterLock {
-    fn run(self) {
-        match self {
-            Self::Nothing => {}
-            Self::Wake(waker) => waker.wake(),
-            Self::Discard(outcome) => drop(outcome),
-        }
-    }
-}
-
 impl Ledger {
     fn oldest_waiting(&self) -> Option<Ticket> {
         self.waiting.first_key_value().map(|(&ticket, _)| ticket)
-    }
-
-    /// Gives an outcome to the transfer with this ticket. If that no longer waits, a message goes to
-    /// the oldest receive that does, or else is kept for the next.
-    fn hand_over(&mut self, queue: WorkQueue, ticket: Ticket, outcome: Outcome) -> AfterLock {
-        if self.waiting.contains_key(&ticket) {
-            return self.finish(ticket, outcome);
-        }
-        if queue == WorkQueue::Send {
-            return AfterLock::Discard(outcome);
-        }
-        match (self.oldest_waiting(), outcome) {
-            (Some(oldest), Ok(message)) => self.finish(oldest, Ok(message)),
-            (None, Ok(message)) => {
-                self.unclaimed.insert(message.ticket(), message);
-                AfterLock::Nothing
-            }
-            // A receive had counted on this buffer, and has none of its own to fail.
-            (Some(oldest), failure) if self.posted < self.waiting.len() => {
-                self.finish(oldest, failure)
-            }
-            (_, failure) => AfterLock::Discard(failure),
-        }
-    }
-
-    fn finish(&mut self, ticket: Ticket, outcome: Outcome) -> AfterLock {
-        self.finished.insert(ticket, outcome);
-        match self.waiting.remove(&ticket) {
-            Some(Some(waker)) => AfterLock::Wake(waker),
-            _ => AfterLock::Nothing,
-        }
     }
 }
