@@ -30,42 +30,10 @@ use crate::{Fault, Operation, Ptag, Refused, RemoteAddress, WorkQueue};
 #[doc(alias = "VIP_DESCRIPTOR")]
 pub struct Descriptor(Buffer);
 
-impl From<Buffer> for Descriptor {
+impl<T: Into<Buffer>> From<T> for Descriptor {
     #[inline]
-    fn from(buffer: Buffer) -> Self {
-        Self::new(buffer)
-    }
-}
-
-impl From<Vec<u8>> for Descriptor {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self::new(bytes.into())
-    }
-}
-
-impl From<String> for Descriptor {
-    fn from(text: String) -> Self {
-        Self::new(text.into())
-    }
-}
-
-impl From<Box<[u8]>> for Descriptor {
-    fn from(bytes: Box<[u8]>) -> Self {
-        Self::new(bytes.into())
-    }
-}
-
-#[cfg(feature = "bytes")]
-impl From<bytes::BytesMut> for Descriptor {
-    fn from(bytes: bytes::BytesMut) -> Self {
-        Self::new(bytes.into())
-    }
-}
-
-#[cfg(feature = "bytes")]
-impl From<bytes::Bytes> for Descriptor {
-    fn from(bytes: bytes::Bytes) -> Self {
-        Self::new(bytes.into())
+    fn from(memory: T) -> Self {
+        Self::new(memory.into())
     }
 }
 
