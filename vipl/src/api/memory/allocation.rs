@@ -1,12 +1,12 @@
 //! The memory behind a buffer: who owns it, and how it is registered.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut};
+use zerocopy::FromZeros;
 
 use crate::os::limits::memory_cure;
 use crate::os::span::Span;
@@ -41,7 +41,7 @@ pub(crate) struct Allocation {
 
 enum Owner {
     Nobody,
-    Heap { _block: HeapBlock },
+    Heap { _block: Vec<u8> },
     Mapping { _pages: MmapMut },
     Lender { _loan: Loan },
     Program(Boxed),
@@ -80,16 +80,17 @@ impl Allocation {
         Self { takes_any_tag: false, ..Self::unregistered(Span::of(&[]), Owner::Nobody) }
     }
 
-    /// Zeros, which start a cache line and are padded to whole words.
+    /// Zeros, which start a cache line and are padded to whole lines.
     pub(crate) fn zeroed(len: usize) -> Result<Self> {
         if len == 0 {
             return Ok(Self::empty());
         }
-        let block = HeapBlock::zeroed(len).ok_or_else(|| no_memory(len))?;
-        Ok(Self::unregistered(
-            Span::new(block.address.next_multiple_of(LINE), len),
-            Owner::Heap { _block: block },
-        ))
+        // The block has room to spare, and no alignment of its own. With one, the allocator would
+        // clear a large block that it has just got from the kernel.
+        let room = len.div_ceil(LINE).saturating_add(1).saturating_mul(LINE);
+        let mut block = u8::new_vec_zeroed(room).map_err(|_| no_memory(len))?;
+        let span = Span::new(Span::of_mut(&mut block).address.next_multiple_of(LINE), len);
+        Ok(Self::unregistered(span, Owner::Heap { _block: block }))
     }
 
     /// Like `zeroed`, for memory of which little may ever be used. Its pages take no room until they are
@@ -263,32 +264,6 @@ impl Drop for Registration {
         if let Some(memory) = self.memory {
             let _ = provider::deregister(memory);
         }
-    }
-}
-
-struct HeapBlock {
-    address: usize,
-    layout: Layout,
-}
-
-impl HeapBlock {
-    /// It has `len` bytes from its first cache line on. `len` is not 0.
-    fn zeroed(len: usize) -> Option<Self> {
-        // At its own alignment, the allocator can often hand out a large block without clearing it.
-        let alignment = if len < SMALLEST_MAPPING { LINE } else { 16 };
-        let layout = Layout::from_size_align(len.checked_add(LINE - alignment)?, alignment)
-            .ok()?
-            .pad_to_align();
-        // SAFETY: the size is not zero.
-        let start = NonNull::new(unsafe { alloc_zeroed(layout) })?;
-        Some(Self { address: start.as_ptr().expose_provenance(), layout })
-    }
-}
-
-impl Drop for HeapBlock {
-    fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout.
-        unsafe { dealloc(std::ptr::with_exposed_provenance_mut(self.address), self.layout) };
     }
 }
 
