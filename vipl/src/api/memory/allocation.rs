@@ -136,19 +136,15 @@ impl Allocation {
 
     /// Registers it for good.
     pub(crate) fn with_tag(mut self, ptag: &Ptag) -> Result<Self> {
-        self.register(ptag)?;
+        self.prepare_for(ptag)?;
         Ok(Self { takes_any_tag: false, ..self })
     }
 
-    /// Gets it ready to be posted to a queue that has this tag.
+    /// Gets it ready to be posted to a queue that has this tag. An empty one is never registered.
     pub(crate) fn prepare_for(&mut self, ptag: &Ptag) -> Result<()> {
         if !self.takes_any_tag || self.span.len == 0 || self.tag == ptag.handle() {
             return Ok(());
         }
-        self.register(ptag)
-    }
-
-    fn register(&mut self, ptag: &Ptag) -> Result<()> {
         self.registration = None;
         self.handle = 0;
         self.tag = Handle::NULL;
@@ -156,7 +152,7 @@ impl Allocation {
             Owner::Part(whole) => whole.registration_for(ptag)?,
             _ => Registration::new(self.span, ptag)?,
         };
-        self.handle = registration.memory.map_or(0, |memory| memory.handle);
+        self.handle = registration.memory.handle;
         self.tag = ptag.handle();
         self.registration = Some(registration);
         Ok(())
@@ -239,21 +235,17 @@ fn no_memory(len: usize) -> Error {
 }
 
 struct Registration {
-    /// `None` if there are no bytes.
-    memory: Option<Memory>,
+    memory: Memory,
     ptag: Ptag,
 }
 
 impl Registration {
     /// `span` is that of an allocation or a whole, which drops this before its owner.
     fn new(span: Span, ptag: &Ptag) -> Result<Arc<Self>> {
-        let mut memory = None;
-        if span.len != 0 {
-            let (nic, attributes) = (ptag.nic().handle, ptag.attributes(Access::NONE));
-            // SAFETY: it is deregistered before it is freed. With no access, only a descriptor that
-            // owns bytes of it can name them, and none writes to them if they are read-only.
-            memory = Some(unsafe { provider::register_stable(nic, span, attributes) }?);
-        }
+        let (nic, attributes) = (ptag.nic().handle, ptag.attributes(Access::NONE));
+        // SAFETY: it is deregistered before it is freed. With no access, only a descriptor that owns
+        // bytes of it can name them, and none writes to them if they are read-only.
+        let memory = unsafe { provider::register_stable(nic, span, attributes) }?;
         Ok(Arc::new(Self { memory, ptag: ptag.clone() }))
     }
 }
@@ -261,9 +253,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         // This fails only in a forked child, where nothing can reach the memory either.
-        if let Some(memory) = self.memory {
-            let _ = provider::deregister(memory);
-        }
+        let _ = provider::deregister(self.memory);
     }
 }
 
