@@ -29,8 +29,9 @@ use crate::{Ptag, Stats, ViId};
 #[derive(Clone)]
 pub struct Nic {
     pub(crate) ptag: Ptag,
-    name: Arc<str>,
-    host: SocketAddr,
+    pub(super) name: Arc<str>,
+    /// As the NIC was opened. Only a forked child, which cannot ask the provider, needs it.
+    pub(super) first_host: SocketAddr,
 }
 
 /// Something that went wrong on a VI, and that no descriptor could report.
@@ -48,19 +49,13 @@ impl Nic {
     /// Opens the default NIC, which reaches every host. The `VIPL_*` settings are read now.
     /// [`builder`](Self::builder) sets them in code.
     pub fn new() -> Result<Self> {
-        Self::open("nic0")
+        Self::builder().open()
     }
 
     /// Opens a NIC by name: an interface such as `lo`, or an RDMA port such as `mlx5_0:1`.
     #[doc(alias = "VipOpenNic")]
     pub fn open(name: &str) -> Result<Self> {
-        Self::over(LiveNic::new(provider::open_nic(name)?, false))
-    }
-
-    pub(crate) fn over(nic: LiveNic) -> Result<Self> {
-        let nic = Arc::new(nic);
-        let info = provider::query_nic(nic.handle)?;
-        Ok(Self { ptag: Ptag::new(nic)?, name: info.name.into(), host: info.host })
+        Self::builder().device(name).open()
     }
 
     pub(crate) fn live(&self) -> &Arc<LiveNic> {
@@ -80,7 +75,7 @@ impl Nic {
     /// This host's address, which is the same for all of the user's processes here.
     #[doc(alias = "LocalNicAddress")]
     pub fn host(&self) -> SocketAddr {
-        provider::query_nic(self.handle()).map_or(self.host, |info| info.host)
+        provider::query_nic(self.handle()).map_or(self.first_host, |info| info.host)
     }
 
     /// The sum over all the VIs that this NIC and its clones have had. It visits each live VI, and

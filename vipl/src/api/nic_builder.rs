@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::api::live::nic::LiveNic;
 use crate::settings::{Overrides, Secret};
 use crate::via::error::Result;
-use crate::{Encrypt, Nic, Transport, provider};
+use crate::{Encrypt, Nic, Ptag, Transport, provider};
 
 /// The settings of one NIC. What is set here wins over the `VIPL_*` variables, which give the rest.
 /// Two NICs of one process may differ, and each keeps what was set here through a
@@ -108,6 +109,8 @@ impl NicBuilder {
     pub fn open(&self) -> Result<Nic> {
         let handle =
             provider::open_nic_with(self.device.as_deref().unwrap_or("nic0"), &self.overrides)?;
-        Nic::over(LiveNic::new(handle, self.uses_tokio))
+        let ptag = Ptag::new(Arc::new(LiveNic::new(handle, self.uses_tokio)))?;
+        let info = provider::query_nic(handle)?;
+        Ok(Nic { ptag, name: info.name.into(), first_host: info.host })
     }
 }

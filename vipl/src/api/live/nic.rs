@@ -21,18 +21,15 @@ impl LiveNic {
 
     /// From now on, drops may happen on an executor's thread, and so must not block.
     pub(crate) fn use_async(&self) {
-        if !self.is_async() {
+        // Every poll comes here, and a store would have threads contend for the cache line.
+        if !self.is_async.load(Relaxed) {
             self.is_async.store(true, Relaxed);
         }
     }
 
-    pub(crate) fn is_async(&self) -> bool {
-        self.is_async.load(Relaxed)
-    }
-
     /// Runs teardown that may wait for a peer or for a handler.
     pub(crate) fn tear_down(&self, job: impl FnOnce() + Send + 'static) {
-        if self.is_async() { background::tear_down(job) } else { job() }
+        if self.is_async.load(Relaxed) { background::tear_down(job) } else { job() }
     }
 }
 
