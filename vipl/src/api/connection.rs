@@ -69,10 +69,7 @@ impl Connection {
 
     /// The VI's attributes.
     pub fn attributes(&self) -> ViAttributes {
-        match provider::query_vi(self.live.handle) {
-            Ok(info) => info.attributes,
-            Err(_) => self.live.first_attributes,
-        }
+        provider::query_vi(self.live.handle).map(|info| info.attributes).unwrap_or_default()
     }
 
     /// What carries the connection, from when it is made until the VI is idle again.

@@ -26,8 +26,6 @@ pub(crate) struct Bindings {
 
 pub(crate) struct LiveVi {
     pub(crate) handle: Handle,
-    /// As the VI was created. Only a forked child, which cannot ask the provider, needs them.
-    pub(crate) first_attributes: ViAttributes,
     /// A copy of the attribute, so that a post can check it without a lock.
     max_transfer_size: AtomicUsize,
     pub(crate) bindings: Bindings,
@@ -53,7 +51,6 @@ impl LiveVi {
         let waiter = || Waiter::new(handle, provider::forget_waker);
         let vi = Self {
             handle,
-            first_attributes: attributes,
             max_transfer_size: attributes.max_transfer_size.into(),
             bindings,
             spin: Default::default(),
