@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
-use crate::api::descriptor::dequeued;
+use crate::api::descriptor::waited;
 use crate::api::task::background;
 use crate::os::fork::PerProcess;
 use crate::os::sync::Lock;
@@ -25,53 +25,43 @@ const EXIT_POLL_INTERVAL: Duration = Duration::from_micros(500);
 /// The VIs of the streams that may have bytes to send.
 static OUTPUTS: PerProcess<Lock<FxHashSet<Handle>>> = PerProcess::new();
 
-/// A stream's hold on its VI for writing. While it exists, the process's exit waits for the VI's sends.
-pub(super) struct Output {
-    connection: Connection,
+/// From now on, the process's exit waits for the VI's sends.
+pub(super) fn on_open(vi: Handle) {
+    static AT_EXIT: Once = Once::new();
+    // SAFETY: the handler is a plain function. The C library also calls it before it unloads ours.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(await_outputs) });
+    OUTPUTS.get().lock().insert(vi);
 }
 
-impl Output {
-    pub(super) fn new(connection: Connection) -> Self {
-        static AT_EXIT: Once = Once::new();
-        // SAFETY: the handler is a plain function. The C library also calls it before it unloads ours.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(await_outputs) });
-        OUTPUTS.get().lock().insert(connection.live.handle);
-        Self { connection }
-    }
-
-    /// Keeps the connection until its send queue is empty, for as long as that takes. The end of the
-    /// connection empties the queue too, so a peer that dies leaves nothing behind.
-    pub(super) fn linger(self) {
-        Arc::new(Lingering(Lock::new(Some(self)))).wake();
-    }
+/// The stream's writer has gone, and none of its sends is left.
+pub(super) fn on_closed(vi: Handle) {
+    OUTPUTS.get().lock().remove(&vi);
 }
 
-impl Drop for Output {
-    fn drop(&mut self) {
-        OUTPUTS.get().lock().remove(&self.connection.live.handle);
-    }
+/// Keeps the connection until its send queue is empty, for as long as that takes. The end of the
+/// connection empties the queue too, so a peer that dies leaves nothing behind.
+pub(super) fn start(connection: Connection) {
+    let vi = connection.live.handle;
+    Arc::new(Lingering { vi, connection: Lock::new(Some(connection)) }).wake();
 }
 
 /// It needs no thread: it is the send queue's waker, and the queue owns it.
-struct Lingering(Lock<Option<Output>>);
+struct Lingering {
+    vi: Handle,
+    connection: Lock<Option<Connection>>,
+}
 
 impl Wake for Lingering {
     fn wake(self: Arc<Self>) {
-        let Some(vi) = self.0.lock().as_ref().map(|output| output.connection.live.handle) else {
-            return;
-        };
-        let waker = Waker::from(self.clone());
-        loop {
-            let Poll::Ready(found) = provider::poll(vi, WorkQueue::Send, Some(&waker)) else {
-                return;
-            };
-            if found.ok().and_then(|found| dequeued(vi, found)).is_none() {
-                break;
+        let (vi, waker) = (self.vi, Waker::from(self.clone()));
+        while let Poll::Ready(found) = provider::poll(vi, WorkQueue::Send, Some(&waker)) {
+            if waited(vi, found).is_err() {
+                on_closed(vi);
+                // This may be the progress thread, which must not wait for a disconnect.
+                let connection = self.connection.lock().take();
+                return background::tear_down(move || drop(connection));
             }
         }
-        // This may be the progress thread, which must not wait for a disconnect.
-        let output = self.0.lock().take();
-        background::tear_down(move || drop(output));
     }
 }
 

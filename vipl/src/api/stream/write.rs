@@ -9,7 +9,7 @@ use std::io::{self, IoSlice};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::linger::Output;
+use super::linger;
 use super::rules::{BUFFERS, CHUNK, broken};
 use crate::api::connection::deref_to_connection;
 use crate::api::task::waiter::Waiter;
@@ -25,11 +25,9 @@ const CREDIT: usize = (BUFFERS + 1) * CHUNK;
 /// direction. See [`Stream::split`](crate::Stream::split).
 pub struct StreamWriter {
     connection: Connection,
-    /// It is taken only by the drop.
-    output: Option<Output>,
     state: WriteState,
     pool: Pool,
-    /// Buffers whose sends have finished, the latest last.
+    /// Buffers whose sends have finished, the latest last. Taking one from the pool would allocate.
     spare: Vec<Buffer>,
     in_flight: usize,
     timeout: Option<Duration>,
@@ -56,9 +54,10 @@ pub(super) enum Wait<'a, 'b> {
 impl StreamWriter {
     pub(super) fn new(connection: Connection) -> Result<Self> {
         let chunk = CHUNK.min(connection.attributes().max_transfer_size);
+        let pool = connection.live.bindings.ptag.pool(BUFFERS, chunk)?;
+        linger::on_open(connection.live.handle);
         Ok(Self {
-            pool: connection.live.bindings.ptag.pool(BUFFERS, chunk)?,
-            output: Some(Output::new(connection.share())),
+            pool,
             room_waiter: connection.live.new_waiter(),
             connection,
             state: WriteState::Open,
@@ -206,10 +205,10 @@ impl Drop for StreamWriter {
         if self.state == WriteState::Open {
             let _ = self.post(Buffer::empty());
         }
-        if self.in_flight != 0
-            && let Some(output) = self.output.take()
-        {
-            output.linger();
+        if self.in_flight == 0 {
+            linger::on_closed(self.live.handle);
+        } else {
+            linger::start(self.share());
         }
     }
 }
