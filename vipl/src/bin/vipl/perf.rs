@@ -158,7 +158,6 @@ impl Ends {
                 _ => return Err(error.into()),
             }
         }
-        let region = session.region.remote();
         let plan = Plan {
             operation,
             stream: false,
@@ -167,7 +166,6 @@ impl Ends {
             size: 8,
             first: 1,
             count: 0,
-            region,
         };
         let bar = ProgressBar::new(figures as u64 * 100)
             .with_style(ProgressStyle::with_template("{msg:20} {wide_bar} {percent:>3}%")?);
@@ -194,14 +192,15 @@ impl Initiator {
         };
         session.prepare(plan)?;
         session.tell(plan)?;
-        let (remote, started) = (hear(session)?.region, Instant::now());
+        hear(session)?;
+        let started = Instant::now();
         let expected = if plan.operation == Operation::Read { Some(plan.first) } else { None };
         if plan.stream {
             for number in plan.numbers() {
                 if number - plan.first >= plan.window() {
                     session.reap(plan, WorkQueue::Send, expected)?;
                 }
-                session.post(plan, number, remote)?;
+                session.post(plan, number)?;
             }
             for _ in 0..plan.window().min(count) {
                 session.reap(plan, WorkQueue::Send, expected)?;
@@ -209,7 +208,7 @@ impl Initiator {
         } else {
             let mut before = started;
             for number in plan.numbers() {
-                session.post(plan, number, remote)?;
+                session.post(plan, number)?;
                 session.reap(plan, WorkQueue::Send, expected)?;
                 match plan.operation {
                     Operation::Send => {

@@ -1,8 +1,9 @@
 //! One round of a measurement, as the initiator describes it to the responder, and the data in it.
 
-use vipl::RemoteAddress;
+use serde::{Deserialize, Serialize};
+use vipl::limits::MAX_TRANSFER_SIZE;
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 pub enum Operation {
     /// Send and receive
     Send,
@@ -12,7 +13,7 @@ pub enum Operation {
     Read,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Plan {
     pub operation: Operation,
     /// Many transfers in flight, and not one there and one back.
@@ -23,43 +24,14 @@ pub struct Plan {
     /// The number of the first transfer, which is never 0, and how many there are.
     pub first: u64,
     pub count: u64,
-    /// The sender's own region, for the other end's RDMA.
-    pub region: RemoteAddress,
 }
 
 impl Plan {
-    pub const LEN: usize = 40;
-
-    pub fn encode(&self) -> Vec<u8> {
-        let flags =
-            [self.operation as u8, self.stream.into(), self.blocking.into(), self.check.into()];
-        let numbers = [self.size as u64, self.first, self.count].map(u64::to_le_bytes);
-        [&flags, numbers.as_flattened(), &self.region.to_bytes()].concat()
-    }
-
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (&[operation, stream, blocking, check], rest) = bytes.split_first_chunk()?;
-        let (numbers, region) = rest.split_last_chunk()?;
-        let [size, first, count] =
-            <[[u8; 8]; 3]>::try_from(numbers.as_chunks().0).ok()?.map(u64::from_le_bytes);
-        let operation =
-            *[Operation::Send, Operation::Write, Operation::Read].get(usize::from(operation))?;
-        let (size, region) = (size as usize, RemoteAddress::from_bytes(*region));
-        let plan = Self {
-            operation,
-            stream: stream != 0,
-            blocking: blocking != 0,
-            check: check != 0,
-            size,
-            first,
-            count,
-            region,
-        };
-        let least = if operation == Operation::Write { 8 } else { 0 };
-        let is_valid = (least..=vipl::limits::MAX_TRANSFER_SIZE).contains(&size)
-            && first != 0
-            && first.checked_add(count).is_some();
-        if is_valid { Some(plan) } else { None }
+    pub fn is_valid(&self) -> bool {
+        let least = if self.operation == Operation::Write { 8 } else { 0 };
+        (least..=MAX_TRANSFER_SIZE).contains(&self.size)
+            && self.first != 0
+            && self.first.checked_add(self.count).is_some()
     }
 
     pub fn numbers(&self) -> std::ops::Range<u64> {

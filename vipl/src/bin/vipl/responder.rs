@@ -42,7 +42,7 @@ fn respond(request: Request, session: &mut Session) -> Result<()> {
                 session.tell(&plan)?;
                 for number in plan.numbers() {
                     session.watch(&plan, number)?;
-                    session.post(&plan, number, plan.region)?;
+                    session.post(&plan, number)?;
                     session.reap(&plan, WorkQueue::Send, None)?;
                 }
             }
@@ -70,7 +70,7 @@ fn echo_or_sink(session: &mut Session, plan: &Plan) -> Result<()> {
     for number in plan.numbers() {
         session.reap(plan, WorkQueue::Recv, Some(number))?;
         if !plan.stream {
-            session.post(plan, number, plan.region)?;
+            session.post(plan, number)?;
             session.reap(plan, WorkQueue::Send, None)?;
         }
         if number + plan.window() < plan.numbers().end {

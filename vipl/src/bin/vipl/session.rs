@@ -14,12 +14,17 @@ use crate::plan::Plan;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The most bytes that `tell` sends.
+const PLAN_LEN: usize = 40;
+
 const LOST: &str = "the connection was lost";
 
 pub struct Session {
     nic: Nic,
     pub vi: Vi,
-    pub region: Region,
+    region: Region,
+    /// The other end's region, as we last heard of it.
+    remote: RemoteAddress,
     spare: Vec<Buffer>,
     scratch: Vec<u8>,
 }
@@ -28,7 +33,8 @@ impl Session {
     pub fn new(nic: &Nic) -> Result<Self> {
         let vi = nic.vi().access(Access::READ_WRITE).create()?;
         let region = nic.region(8, Access::READ_WRITE)?;
-        Ok(Self { nic: nic.clone(), vi, region, spare: Vec::new(), scratch: Vec::new() })
+        let remote = RemoteAddress::new(0, 0);
+        Ok(Self { nic: nic.clone(), vi, region, remote, spare: Vec::new(), scratch: Vec::new() })
     }
 
     /// A second thread ends the attempt at a signal. Many short attempts would never reach a slow host.
@@ -60,11 +66,10 @@ impl Session {
         Ok(())
     }
 
-    /// Sends a plan with our own region in it.
+    /// Sends a plan with the address of our region.
     pub fn tell(&mut self, plan: &Plan) -> Result<()> {
-        self.vi.post_send(
-            self.nic.buffer_from(&Plan { region: self.region.remote(), ..*plan }.encode())?,
-        )?;
+        let message = postcard::to_allocvec(&(plan, self.region.remote().to_bytes()))?;
+        self.vi.post_send(message)?;
         self.next(WorkQueue::Send, true).map(drop)
     }
 
@@ -72,14 +77,17 @@ impl Session {
     pub fn hear(&mut self) -> Result<Option<Plan>> {
         // `next` looks for a signal only while it waits, and in a quick round it never waits.
         interrupt::check()?;
-        self.vi.post_recv(self.nic.buffer(Plan::LEN)?)?;
-        match self.next(WorkQueue::Recv, true) {
-            Ok(message) => Ok(Some(
-                Plan::decode(message.data())
-                    .ok_or("the other end is not this version of `vipl`")?,
-            )),
-            Err(_) if self.vi.state() == ViState::Error => Ok(None),
-            Err(error) => Err(error),
+        self.vi.post_recv(self.nic.buffer(PLAN_LEN)?)?;
+        let message = match self.next(WorkQueue::Recv, true) {
+            Err(_) if self.vi.state() == ViState::Error => return Ok(None),
+            message => message?,
+        };
+        match postcard::from_bytes::<(Plan, _)>(message.data()) {
+            Ok((plan, region)) if plan.is_valid() => {
+                self.remote = RemoteAddress::from_bytes(region);
+                Ok(Some(plan))
+            }
+            _ => Err("the other end is not this version of `vipl`".into()),
         }
     }
 
@@ -120,11 +128,11 @@ impl Session {
         Ok(self.vi.post_recv(buffer)?)
     }
 
-    /// Starts transfer `number`, with the other end's region at `remote`.
+    /// Starts transfer `number`.
     #[inline]
-    pub fn post(&mut self, plan: &Plan, number: u64, remote: RemoteAddress) -> Result<()> {
+    pub fn post(&mut self, plan: &Plan, number: u64) -> Result<()> {
         use crate::plan::Operation::*;
-        let (mut buffer, remote) = (self.take(plan)?, remote.offset(plan.offset()));
+        let (mut buffer, remote) = (self.take(plan)?, self.remote.offset(plan.offset()));
         plan.fill(&mut buffer, number);
         Ok(self.vi.post_send(match plan.operation {
             Send => Descriptor::new(buffer),
