@@ -227,23 +227,12 @@ impl Settings {
             rnr_timeout: Duration::from_millis(100),
             strict: false,
         };
-        for (name, value) in env::vars_os() {
-            let name = name.to_string_lossy();
-            let Some(setting) = SETTINGS.iter().find(|setting| setting.name == name) else {
-                if name.to_ascii_uppercase().starts_with("VIPL_") {
-                    warn_once!(
-                        "{name} is not a setting, and is ignored; `vipl info` lists the settings"
-                    );
-                }
-                continue;
-            };
-            if !overrides.values.contains_key(setting.name) {
-                settings.apply(setting, &value, "")?;
-            }
-        }
+        warn_of_unknown_names();
         for setting in SETTINGS {
             if let Some(value) = overrides.values.get(setting.name) {
                 settings.apply(setting, value, ", as set in code,")?;
+            } else if let Some(value) = env::var_os(setting.name) {
+                settings.apply(setting, &value, "")?;
             }
         }
         if let Some(path) = settings.key_file.as_mut().filter(|path| path.is_relative()) {
@@ -272,6 +261,16 @@ impl Settings {
     }
 }
 
+fn warn_of_unknown_names() {
+    for (name, _) in env::vars_os() {
+        let name = name.to_string_lossy();
+        let is_known = SETTINGS.iter().any(|setting| setting.name == name);
+        if !is_known && name.to_ascii_uppercase().starts_with("VIPL_") {
+            warn_once!("{name} is not a setting, and is ignored; `vipl info` lists the settings");
+        }
+    }
+}
+
 fn home_directory() -> Option<PathBuf> {
     env::home_dir().filter(|home| home.is_absolute())
 }
@@ -297,6 +296,11 @@ pub(crate) fn configuration_file(name: &str) -> Option<PathBuf> {
 /// A value without its letter case and spaces.
 pub(crate) fn squeezed(value: &str) -> String {
     value.split_whitespace().collect::<String>().to_lowercase()
+}
+
+/// The items of a list, with commas or spaces between them.
+fn words(value: &str) -> impl Iterator<Item = &str> {
+    value.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty())
 }
 
 fn switch(value: &str) -> Result<bool, &'static str> {
@@ -329,8 +333,7 @@ fn duration(value: &str) -> Result<Duration, &'static str> {
 fn transports(value: &str) -> Result<Transports, &'static str> {
     const EXPECTED: &str = "one or more of shm, tcp, verbs and ofi, with commas between";
     let mut set = Transports::empty();
-    for word in value.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty())
-    {
+    for word in words(value) {
         let named = Transport::ALL
             .into_iter()
             .find(|transport| transport.to_string().eq_ignore_ascii_case(word));

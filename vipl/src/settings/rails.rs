@@ -12,8 +12,7 @@ pub(crate) enum RailChoice {
 
 impl RailChoice {
     pub(super) fn parse(value: &str) -> Result<Option<Self>, &'static str> {
-        let words = value.split(|c: char| c == ',' || c.is_whitespace());
-        let names: Vec<_> = words.filter(|it| !it.is_empty()).map(str::to_owned).collect();
+        let names: Vec<_> = super::words(value).map(str::to_owned).collect();
         let has = |word| names.iter().any(|name| name.eq_ignore_ascii_case(word));
         match (has("all"), has("none"), names.len()) {
             (true, _, 1) => Ok(Some(Self::All)),
@@ -36,14 +35,13 @@ impl RailChoice {
 
     /// One address of each interface that may be a rail.
     pub(crate) fn addresses(&self, all: &[Interface]) -> Vec<Interface> {
-        let is_outward = |entry: &&Interface| {
-            let is_inward =
-                entry.ip.is_loopback() || (*self == Self::All && entry.is_container_bridge());
-            !is_inward && !entry.is_link_local() && self.has_interface(entry.device())
-        };
         let mut found: Vec<Interface> = Vec::new();
-        for entry in all.iter().filter(is_outward) {
-            if found.iter().all(|known| known.device() != entry.device()) {
+        for entry in all {
+            let stays_on_host =
+                entry.ip.is_loopback() || (*self == Self::All && entry.is_container_bridge());
+            let is_usable =
+                !stays_on_host && !entry.is_link_local() && self.has_interface(entry.device());
+            if is_usable && found.iter().all(|known| known.device() != entry.device()) {
                 found.push(entry.clone());
             }
         }
@@ -51,7 +49,7 @@ impl RailChoice {
     }
 
     /// Whether an interface is allowed, by its own name or by that of an RDMA port on it.
-    pub(crate) fn has_interface(&self, name: &str) -> bool {
+    fn has_interface(&self, name: &str) -> bool {
         let is_on = |(device, number): &(String, u8)| {
             self.has_port(device, *number)
                 && interfaces::interfaces_of_rdma_port(device, *number).any(|it| it == name)
@@ -67,13 +65,14 @@ impl RailChoice {
         for (device, number) in interfaces::rdma_ports() {
             known.extend([format!("{device}:{number}"), device]);
         }
-        let unknown =
-            names.iter().find(|name| !known.iter().any(|it| it.eq_ignore_ascii_case(name)));
-        unknown.map_or(Ok(()), |name| {
-            let text = format!(
-                "VIPL_RAILS names {name:?}, which is no interface or RDMA device of this host"
-            );
-            Err(Error::parameter(text).logged())
-        })
+        for name in names {
+            if !known.iter().any(|it| it.eq_ignore_ascii_case(name)) {
+                let text = format!(
+                    "VIPL_RAILS names {name:?}, which is no interface or RDMA device of this host"
+                );
+                return Err(Error::parameter(text).logged());
+            }
+        }
+        Ok(())
     }
 }
