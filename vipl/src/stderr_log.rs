@@ -55,13 +55,12 @@ fn parse(value: &str) -> Option<Targets> {
 /// in a thread's last destructors, from where programs call the library.
 #[derive(Default)]
 struct Lines {
-    /// How many standard error has had no room for, since it last had.
+    /// How many lines have been dropped since the last one, because standard error was full.
     lost: AtomicU64,
 }
 
-/// It has the text of its parents as they were when it was made, and so need not keep them.
+/// A span's text starts with that of its parents, so it need not keep them.
 struct Span {
-    /// All but the closing brace, so that more fields can be added.
     text: String,
     handles: usize,
 }
@@ -73,7 +72,7 @@ thread_local! {
     static ENTERED: Cell<(usize, [u64; 8])> = const { Cell::new((0, [0; 8])) };
 }
 
-/// It is missing only in a forked child.
+/// A span is missing only in a forked child.
 fn with_span<T>(id: &Id, work: impl FnOnce(&mut Span) -> T) -> Option<T> {
     SPANS.get().lock().get_mut(id.into_u64() as usize - 1).map(work)
 }
@@ -83,7 +82,7 @@ fn context(parent: Option<&Id>, is_contextual: bool) -> String {
     let (depth, entered) = ENTERED.get();
     let current = entered.into_iter().take(depth).next_back().filter(|_| is_contextual);
     let id = parent.cloned().or(current.map(Id::from_u64));
-    id.and_then(|id| with_span(&id, |span| format!("{}}}: ", span.text))).unwrap_or_default()
+    id.and_then(|id| with_span(&id, |span| span.text.clone())).unwrap_or_default()
 }
 
 fn text_of(fields: impl RecordFields) -> String {
@@ -99,14 +98,12 @@ impl Subscriber for Lines {
 
     fn new_span(&self, new: &Attributes<'_>) -> Id {
         let (around, name) = (context(new.parent(), new.is_contextual()), new.metadata().name());
-        let span = Span { text: format!("{around}{name}{{{}", text_of(new)), handles: 1 };
+        let span = Span { text: format!("{around}{name}{{{}}}: ", text_of(new)), handles: 1 };
         Id::from_u64(SPANS.get().lock().insert(span) as u64 + 1)
     }
 
-    fn record(&self, id: &Id, values: &Record<'_>) {
-        let fields = text_of(values);
-        with_span(id, |span| write!(span.text, " {fields}"));
-    }
+    // The library's spans have all their fields from the start.
+    fn record(&self, _: &Id, _: &Record<'_>) {}
 
     fn record_follows_from(&self, _: &Id, _: &Id) {}
 
