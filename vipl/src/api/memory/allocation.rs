@@ -1,9 +1,8 @@
 //! The memory behind a buffer: who owns it, and how it is registered.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe};
-use std::ptr::NonNull;
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, RefUnwindSafe};
+use std::sync::{Arc, Mutex};
 
 use memmap2::{Advice, MmapMut};
 use zerocopy::FromZeros;
@@ -44,9 +43,13 @@ enum Owner {
     Heap { _block: Vec<u8> },
     Mapping { _pages: MmapMut },
     Lender { _loan: Loan },
-    Program(Boxed),
+    Program(AssertUnwindSafe<Arc<dyn Any + Send + Sync>>),
     Part(Arc<Whole>),
 }
+
+/// What `Owner::Program` holds: a value of the program's, until it is given back. The mutex only makes
+/// it `Sync`. It is in an `Arc` that is never cloned, as moving a `Box` would end the borrow of its bytes.
+type Kept<T> = Mutex<Option<T>>;
 
 /// An allocation that has been split. The spans of its parts never overlap.
 struct Whole {
@@ -108,17 +111,18 @@ impl Allocation {
     }
 
     pub(crate) fn of<T: AsMut<[u8]> + Send + 'static>(value: T) -> Self {
-        let (boxed, mut value) = Boxed::new(value);
-        // SAFETY: the value is neither moved nor touched again while the span is in use, so this
-        // borrow lasts that long.
-        Self::unregistered(Span::of_mut(unsafe { value.as_mut() }.as_mut()), Owner::Program(boxed))
+        Self::of_program(value, |value| Span::of_mut(value.as_mut()))
     }
 
     pub(crate) fn of_read_only<T: AsRef<[u8]> + Send + 'static>(value: T) -> Self {
-        let (boxed, value) = Boxed::new(value);
-        // SAFETY: as in `of`.
-        let span = Span::of(unsafe { value.as_ref() }.as_ref());
-        Self { is_read_only: true, ..Self::unregistered(span, Owner::Program(boxed)) }
+        Self { is_read_only: true, ..Self::of_program(value, |value| Span::of(value.as_ref())) }
+    }
+
+    /// The value is neither moved nor touched after `bytes_of`, so the span stays valid.
+    fn of_program<T: Send + 'static>(value: T, bytes_of: impl FnOnce(&mut T) -> Span) -> Self {
+        let owner: Arc<Kept<T>> = Arc::default();
+        let span = bytes_of(owner.lock().expect("it is new").insert(value));
+        Self::unregistered(span, Owner::Program(AssertUnwindSafe(owner)))
     }
 
     /// # Safety
@@ -199,7 +203,7 @@ impl Allocation {
     /// Whether the program gave it, as a `T`.
     pub(crate) fn is<T: 'static>(&self) -> bool {
         let owner = if let Owner::Part(whole) = &self.owner { &whole.owner } else { &self.owner };
-        matches!(owner, Owner::Program(boxed) if boxed.kind == std::any::TypeId::of::<T>())
+        matches!(owner, Owner::Program(value) if value.is::<Kept<T>>())
     }
 
     /// Deregisters it, and gives the program its `T` back.
@@ -209,8 +213,8 @@ impl Allocation {
             Owner::Part(whole) => Arc::into_inner(whole)?.owner,
             owner => owner,
         };
-        let Owner::Program(boxed) = owner else { return None };
-        boxed.into_box().downcast().ok().map(|value| *value)
+        let Owner::Program(AssertUnwindSafe(value)) = owner else { return None };
+        value.downcast_ref::<Kept<T>>()?.lock().ok()?.take()
     }
 }
 
@@ -265,37 +269,5 @@ struct Loan {
 impl Drop for Loan {
     fn drop(&mut self) {
         self.lender.take_back(self.address);
-    }
-}
-
-/// A value whose bytes are borrowed. It is no `Box`, as moving one would end that borrow.
-struct Boxed {
-    value: NonNull<dyn Any + Send>,
-    kind: std::any::TypeId,
-}
-
-// SAFETY: the value is `Send`, and this is its only owner.
-unsafe impl Send for Boxed {}
-// SAFETY: a shared `Boxed` gives no access to the value.
-unsafe impl Sync for Boxed {}
-impl UnwindSafe for Boxed {}
-impl RefUnwindSafe for Boxed {}
-
-impl Boxed {
-    fn new<T: Send + 'static>(value: T) -> (Self, NonNull<T>) {
-        let value = NonNull::from(Box::leak(Box::new(value)));
-        (Self { value, kind: std::any::TypeId::of::<T>() }, value)
-    }
-
-    fn into_box(self) -> Box<dyn Any + Send> {
-        // SAFETY: `new` leaked the box, and `drop` will not run.
-        unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).value.as_ptr()) }
-    }
-}
-
-impl Drop for Boxed {
-    fn drop(&mut self) {
-        // SAFETY: `new` leaked the box, and its bytes are no longer in use.
-        drop(unsafe { Box::from_raw(self.value.as_ptr()) });
     }
 }
