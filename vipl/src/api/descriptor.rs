@@ -183,13 +183,18 @@ impl Descriptor {
         Ok(())
     }
 
-    /// Gives a prepared descriptor up to `post`, which either queues it or fails.
+    /// Prepares the descriptor and gives it up to `post`, which either queues it or fails.
     #[inline]
     pub(crate) fn post(
-        self,
+        mut self,
         queue: WorkQueue,
+        ptag: &Ptag,
+        max_len: usize,
         post: impl FnOnce(DescriptorAddress) -> Result<()>,
     ) -> Result<DescriptorAddress, Refused<Self>> {
+        if let Err(error) = self.prepare(queue, ptag, max_len) {
+            return Err(Refused::new(self, error));
+        }
         let block = Box::into_raw(self.0.0);
         // SAFETY: the box was ours a moment ago, and nobody else has its address yet.
         let address = unsafe { &mut *block }.lay_out(block.expose_provenance(), queue);

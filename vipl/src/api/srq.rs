@@ -77,13 +77,9 @@ impl Srq {
     /// Adds a receive to the pool.
     #[doc(alias = "VipxPostSrqRecv")]
     pub fn post(&self, work: impl Into<Descriptor>) -> Result<(), Refused<Descriptor>> {
-        let mut work = work.into();
-        if let Err(error) = work.prepare(WorkQueue::Recv, &self.0.ptag, usize::MAX) {
-            return Err(Refused::new(work, error));
-        }
         // SAFETY: the descriptor is whole, and it and its buffers stay leaked until it is dequeued.
         let post = |address| unsafe { provider::srq_post(self.0.handle, address, TRUSTED) };
-        work.post(WorkQueue::Recv, post).map(drop)
+        work.into().post(WorkQueue::Recv, &self.0.ptag, usize::MAX, post).map(drop)
     }
 
     /// How many receives no VI has drawn yet.

@@ -41,12 +41,13 @@ impl Batch {
         if queue.attributes().reliability == Reliability::Unreliable {
             return Err(Error::parameter("a batch needs a reliable VI"));
         }
+        let ptag = &queue.live.bindings.ptag;
         for (index, range) in self.ranges.iter_mut().enumerate() {
-            let prepared = range.prepare(&queue.live.bindings.ptag);
+            let prepared = range.prepare(ptag);
             prepared.map_err(|error| error.within(format_args!("range {index} of the batch")))?;
         }
         if let Some(work) = &mut self.notification {
-            let prepared = queue.live.prepare(WorkQueue::Send, work);
+            let prepared = work.prepare(WorkQueue::Send, ptag, queue.live.max_transfer_size());
             prepared.map_err(|error| error.within("the batch's notification"))?;
         }
         Ok(())

@@ -130,22 +130,14 @@ impl LiveVi {
 /// The work queues.
 impl LiveVi {
     #[inline]
-    pub(crate) fn prepare(&self, queue: WorkQueue, descriptor: &mut Descriptor) -> Result<()> {
-        descriptor.prepare(queue, &self.bindings.ptag, self.max_transfer_size())
-    }
-
-    #[inline]
     pub(crate) fn post(
         &self,
         queue: WorkQueue,
-        mut descriptor: Descriptor,
+        descriptor: Descriptor,
     ) -> Result<DescriptorAddress, Refused<Descriptor>> {
-        if let Err(error) = self.prepare(queue, &mut descriptor) {
-            return Err(Refused::new(descriptor, error));
-        }
         let is_atomic = descriptor.is_atomic() && queue == WorkQueue::Send;
         // SAFETY: the descriptor is whole, and it and its buffers stay leaked until it is dequeued.
-        descriptor.post(queue, |address| unsafe {
+        descriptor.post(queue, &self.bindings.ptag, self.max_transfer_size(), |address| unsafe {
             if is_atomic {
                 provider::post_atomic(self.handle, address, TRUSTED)
             } else if provider::post_inline(self.handle, queue, address, TRUSTED) {
