@@ -1,11 +1,15 @@
 //! `vipl info`.
 
+use std::io;
+
 use serde_json::{Map, Value, json};
-use vipl::Encrypt;
 use vipl::limits::*;
-use vipl::provider::{SETTINGS, host_info};
+use vipl::provider::{HostInfo, SETTINGS, host_info};
+use vipl::{Encrypt, Transport};
 
 use crate::{Result, table};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 const LIMITS: [(&str, u64); 12] = [
     ("MaxTransferSize", MAX_TRANSFER_SIZE as u64),
@@ -34,64 +38,73 @@ fn describe(encrypt: Encrypt) -> &'static str {
     }
 }
 
+/// What a transport would use, or why it is unavailable.
+type Survey = (Transport, std::result::Result<String, String>);
+
 pub fn run(as_json: bool) -> Result<()> {
-    let (host_info, version) = (host_info()?, env!("CARGO_PKG_VERSION"));
-    let key_file = host_info.key_file.as_ref().map(|path| path.display().to_string());
-    let [transports, rails] = [&host_info.transports, &host_info.rails].map(|list| {
-        list.iter().map(|(name, found)| {
-            (name.to_string(), found.is_ok(), found.clone().unwrap_or_else(|why| why))
-        })
+    let host = host_info()?;
+    if as_json { Ok(table::json(&to_json(&host))?) } else { Ok(print(&host)?) }
+}
+
+fn survey_to_json((transport, found): &Survey) -> Value {
+    let (Ok(detail) | Err(detail)) = found;
+    json!({"name": transport.to_string(), "available": found.is_ok(), "detail": detail})
+}
+
+fn to_json(host: &HostInfo) -> Value {
+    let nics = host.nics.iter();
+    let nics =
+        nics.map(|(name, nic)| json!({"name": name, "device": nic.name, "address": nic.host}));
+    let limits = LIMITS.map(|(name, value)| (name.to_owned(), value.into()));
+    let settings = SETTINGS.iter().map(|it| {
+        json!({"name": it.name, "value": value_of(it.name), "default": it.default, "help": it.help})
     });
-    if as_json {
-        let nics = host_info.nics.iter().map(|(name, nic)| json!({"name": name, "device": nic.name, "address": nic.host.to_string()}));
-        let [transports, rails] = [transports, rails].map(|list| list.map(|(name, available, detail)| json!({"name": name, "available": available, "detail": detail})));
-        let settings = SETTINGS.iter().map(|s| json!({"name": s.name, "value": value_of(s.name), "default": s.default, "help": s.help}));
-        return Ok(table::json(&json!({
-            "version": version,
-            "protocol": host_info.protocol,
-            "nics": nics.collect::<Value>(),
-            "transports": transports.collect::<Value>(),
-            "rails": rails.collect::<Value>(),
-            "encrypt": host_info.encrypt.to_string(),
-            "key_file": key_file,
-            "key_fingerprint": host_info.key_fingerprint,
-            "address_warning": host_info.doubt,
-            "limits": LIMITS.iter().map(|&(name, value)| (name.to_owned(), value.into())).collect::<Map<_, _>>(),
-            "settings": settings.collect::<Value>(),
-        }))?);
+    json!({
+        "version": VERSION,
+        "protocol": host.protocol,
+        "nics": nics.collect::<Value>(),
+        "transports": host.transports.iter().map(survey_to_json).collect::<Value>(),
+        "rails": host.rails.iter().map(survey_to_json).collect::<Value>(),
+        "encrypt": host.encrypt.to_string(),
+        "key_file": host.key_file.as_ref().map(|path| path.to_string_lossy()),
+        "key_fingerprint": host.key_fingerprint,
+        "address_warning": host.doubt,
+        "limits": Map::from_iter(limits),
+        "settings": settings.collect::<Value>(),
+    })
+}
+
+fn survey_row((transport, found): &Survey) -> [String; 3] {
+    match found {
+        Ok(detail) => [transport.to_string(), "available".into(), detail.clone()],
+        Err(why) => [transport.to_string(), "unavailable".into(), why.clone()],
     }
-    table::line(format!("vipl {version}, protocol {}\n\nNICs", host_info.protocol))?;
-    table::rows(
-        host_info
-            .nics
-            .iter()
-            .map(|(name, nic)| [name.clone(), nic.name.clone(), nic.host.to_string()]),
-    )?;
-    if let Some(doubt) = &host_info.doubt {
+}
+
+fn print(host: &HostInfo) -> io::Result<()> {
+    table::line(format!("vipl {VERSION}, protocol {}\n\nNICs", host.protocol))?;
+    let nics = host.nics.iter();
+    table::rows(nics.map(|(name, nic)| [name.clone(), nic.name.clone(), nic.host.to_string()]))?;
+    if let Some(doubt) = &host.doubt {
         table::line(format!("  warning: {doubt}"))?;
     }
-    for (title, list) in [("Transports", transports), ("Rails", rails)] {
-        if list.len() != 0 {
+    for (title, surveys) in [("Transports", &host.transports), ("Rails", &host.rails)] {
+        if !surveys.is_empty() {
             table::line(format!("\n{title}"))?;
+            table::rows(surveys.iter().map(survey_row))?;
         }
-        table::rows(list.map(|(name, available, detail)| {
-            [name, if available { "available" } else { "unavailable" }.into(), detail]
-        }))?;
     }
-    let encrypt = host_info.encrypt;
-    table::line(format!("\nEncryption\n  {encrypt}: {}", describe(encrypt)))?;
-    table::line(format!("\nKey file\n  {}", key_file.as_deref().unwrap_or("none")))?;
-    if let Some(fingerprint) = &host_info.key_fingerprint {
+    table::line(format!("\nEncryption\n  {}: {}", host.encrypt, describe(host.encrypt)))?;
+    let key_file = host.key_file.as_deref().unwrap_or("none".as_ref());
+    table::line(format!("\nKey file\n  {}", key_file.display()))?;
+    if let Some(fingerprint) = &host.key_fingerprint {
         table::line(format!("  fingerprint {fingerprint}"))?;
     }
     table::line("\nLimits")?;
     table::rows(LIMITS.map(|(name, value)| [name.into(), value.to_string()]))?;
     table::line("\nSettings, with defaults in brackets")?;
-    Ok(table::rows(SETTINGS.iter().map(|s| {
-        [
-            s.name.into(),
-            value_of(s.name).unwrap_or_else(|| format!("[{}]", s.default)),
-            s.help.into(),
-        ]
-    }))?)
+    table::rows(SETTINGS.iter().map(|setting| {
+        let value = value_of(setting.name).unwrap_or_else(|| format!("[{}]", setting.default));
+        [setting.name.into(), value, setting.help.into()]
+    }))
 }
