@@ -51,7 +51,7 @@ macro_rules! deref_to_connection {
 pub(crate) use deref_to_connection;
 
 impl Connection {
-    /// Another owner of the same VI. This is no `Clone`, or `vi.clone()` would compile, and give this.
+    /// Another owner of the same VI. With `Clone`, `vi.clone()` would deref and give a `Connection`.
     pub(crate) fn share(&self) -> Self {
         Self { live: self.live.clone() }
     }

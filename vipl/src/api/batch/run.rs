@@ -31,10 +31,10 @@ const SMALL_BATCH: usize = 128 << 10;
 impl Batch {
     pub(super) fn is_small(&self) -> bool {
         let mut cost = 0_usize;
-        self.ranges.iter().all(|range| {
-            cost = (cost + PIECE_COST).saturating_add(range.len());
-            cost <= SMALL_BATCH
-        })
+        for range in &self.ranges {
+            cost = cost.saturating_add(PIECE_COST).saturating_add(range.len());
+        }
+        cost <= SMALL_BATCH
     }
 
     fn prepare(&mut self, queue: &SharedSendQueue) -> Result<()> {
@@ -85,12 +85,12 @@ pub(super) async fn run(queue: SharedSendQueue, mut batch: Batch) -> Result<Batc
     Ok(batch)
 }
 
-/// The pieces that are posted, and what those before them came to.
+/// The pieces that are posted, and the outcome of those that have finished.
 struct Window<'a> {
     queue: &'a SharedSendQueue,
     posted: VecDeque<(Transfer, usize)>,
     bytes: usize,
-    /// The first. Nothing is posted after it.
+    /// The first failure. Nothing is posted after it.
     failure: Option<Error>,
     may_have_written: bool,
 }
@@ -123,7 +123,7 @@ impl<'a> Window<'a> {
         }
     }
 
-    /// Says whether any piece was posted.
+    /// Waits for the oldest piece. It is false if none is posted.
     async fn finish_oldest(&mut self) -> bool {
         let Some((transfer, len)) = self.posted.pop_front() else { return false };
         let outcome = transfer.outcome().await;
@@ -132,6 +132,7 @@ impl<'a> Window<'a> {
         true
     }
 
+    /// Records an outcome, and gives its descriptor back.
     fn note(&mut self, outcome: Outcome) -> Descriptor {
         match outcome {
             Ok(done) => {

@@ -138,7 +138,7 @@ impl Allocation {
         Self { handle, tag, takes_any_tag: false, ..Self::unregistered(span, owner) }
     }
 
-    /// Registers it for good.
+    /// Registers it with a tag that it then keeps, whichever VI it is posted to.
     pub(crate) fn with_tag(mut self, ptag: &Ptag) -> Result<Self> {
         self.prepare_for(ptag)?;
         Ok(Self { takes_any_tag: false, ..self })

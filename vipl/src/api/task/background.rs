@@ -120,7 +120,7 @@ impl Executor {
         } else if threads.count < self.max_threads {
             threads.count += 1;
             drop(threads);
-            // Holding the caller is better than work that is never done.
+            // Without a thread the caller does the work, which is better than leaving it undone.
             if spawn(self.thread_name, Role::Handler, || self.work(self.idle_time)).is_err() {
                 self.work(Duration::ZERO);
             }

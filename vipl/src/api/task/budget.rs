@@ -39,7 +39,8 @@ impl Budget {
     }
 }
 
-/// Without this, a program that polls each new future only once would be put off for ever.
+/// Dropping a wait that was put off refills the budget too. Otherwise a program that polls each new
+/// future only once would be put off for ever.
 impl Drop for Budget {
     #[inline]
     fn drop(&mut self) {

@@ -12,13 +12,14 @@ const WINDOW: Duration = Duration::from_micros(100);
 /// After spins in vain, this many waits at most go straight to sleep before the next try.
 const MAX_BACKOFF: u32 = 255;
 
-/// Until a queue has given its first result, nothing says that another is due.
+/// The `skips` of a queue that has given no result yet. Its first may be far off, so it does not spin.
 const UNUSED: u32 = u32::MAX;
 
 /// What the waits on one queue have learned. Racing updates only make a guess worse.
 pub(crate) struct SpinPolicy {
-    /// How many more waits do not spin, and how many the next spin in vain costs.
+    /// How many more waits do not spin.
     skips: AtomicU32,
+    /// What `skips` becomes after the next spin in vain.
     backoff: AtomicU32,
     epoch: Instant,
 }

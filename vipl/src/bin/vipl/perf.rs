@@ -37,6 +37,7 @@ struct Ends {
     /// Seconds for each figure
     #[arg(short, long, default_value = "0.3", value_name = "SECONDS", value_parser = seconds)]
     time: Duration,
+    /// With --listen: exit after one peer, or when this parent process ends
     #[arg(long, hide = true)]
     parent: Option<u32>,
 }
@@ -113,7 +114,7 @@ impl Drop for OwnPeer {
 }
 
 struct Initiator {
-    // First, so that it is gone before it could report our leaving.
+    // Dropped before the session, so that the peer is killed before it can report a lost connection.
     _peer: Option<OwnPeer>,
     session: Session,
     plan: Plan,
@@ -236,7 +237,7 @@ impl Initiator {
         self.plan = Plan { size, stream, check, ..self.plan };
         self.bar.set_message(format!("{size} B {}", if stream { "bandwidth" } else { "latency" }));
         let (mut times, start) = (Histogram::new_with_max(60_000_000_000, 3)?, self.bar.position());
-        // The rounds that find out how many transfers fill a tenth of the time are the warm-up.
+        // The rounds that find out how many transfers fill a twentieth of the time are the warm-up.
         let mut count = 2;
         while self.round(count, &mut times)? < self.time.min(Duration::from_secs(1)) / 20 {
             count *= 2;
