@@ -1,96 +1,199 @@
 //! A rail, before the two ends have agreed to use it.
+//!
+//! Its QP is connected on the device's QP thread. On RoCE that call waits up to a second for the
+//! neighbour's address, which the progress thread must not do.
 
+use std::io;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::address::{VerbsAddress, agree, mtu_bytes};
-use super::ports::Source;
+use super::device::OpenDevice;
+use super::ports::{self, LinkLayer, Source, System};
 use super::probe::{Echo, Probe, Probed};
+use super::qp_thread::{DeferredDestroy, Jobs};
 use super::rail::Rail;
+use super::survey;
 use super::sys::{Path, explain};
-use super::worker::{IfBusy, Member};
-use crate::transport::setup::Attempt;
+use super::worker::IfBusy;
+use crate::os::poller::Token;
+use crate::os::sync::Lock;
+use crate::settings::VerbsSettings;
+use crate::transport::setup::{Attempt, Role};
 
-/// This end's part in the probe.
-enum ProbeRole {
-    /// The QP is not connected yet.
-    Unconnected,
-    Probing(Probe),
-    Echoing(Echo),
+/// Where the QP thread leaves the rail and the result of connecting it. A rail that has failed comes
+/// back too, as the attempt's token is reported only while the rail lives.
+type Handback = Lock<Option<(Box<Rail>, io::Result<()>)>>;
+
+enum Stage {
+    Unconnected(Box<Rail>),
+    /// The QP thread's job has the rail, and the only weak reference to this.
+    Connecting(Arc<Handback>),
+    Probing(Box<Rail>, Probe),
+    Echoing(Box<Rail>, Echo),
+    Failed(String),
 }
 
 pub(super) struct Candidate {
-    pub(super) rail: Rail,
-    role: ProbeRole,
-    own: VerbsAddress,
-    local: Path,
+    stage: Stage,
+    pub(super) role: Role,
+    /// The offer or the answer.
+    pub(super) own: VerbsAddress,
+    /// It lacks the peer's half until `connect`.
+    path: Path,
     pub(super) source: Source,
     pub(super) attempt: Attempt,
+    jobs: Arc<Jobs>,
+}
+
+/// The index and value of the partition key: the user's, the offer's, or that of IPoIB.
+fn partition(
+    source: &Source,
+    settings: VerbsSettings,
+    offer: Option<&VerbsAddress>,
+) -> Result<(u16, u16), String> {
+    if source.port.link == LinkLayer::Ethernet {
+        return Ok((0, 0));
+    }
+    let offered = offer.map(|peer| peer.partition.get());
+    let wanted = settings.pkey.or(offered).or(source.ipoib_partition).unwrap_or(0);
+    let name @ (device, number) = &source.port.name;
+    let found = ports::find_pkey(&System, name, wanted);
+    found.map_err(|error| explain("the partition keys cannot be read", &error))?.ok_or_else(|| {
+        format!("port {number} of {device} is not in the partition {wanted:#06x}; check VIPL_PKEY at both ends")
+    })
 }
 
 impl Candidate {
+    /// With the peer's offer it is the requester's, and starts to connect.
     pub(super) fn new(
-        rail: Rail,
-        own: VerbsAddress,
-        local: Path,
-        source: Source,
+        open: &mut OpenDevice,
+        source: &Source,
+        settings: VerbsSettings,
         attempt: Attempt,
-    ) -> Self {
-        Self { rail, role: ProbeRole::Unconnected, own, local, source, attempt }
+        offer: Option<&VerbsAddress>,
+    ) -> Result<Self, String> {
+        let name @ (device, number) = &source.port.name;
+        let (pkey_index, partition) = partition(source, settings, offer)?;
+        let obstacle = |error| survey::obstacle(device, &error);
+        let port = open.device.context.port(*number).map_err(obstacle)?;
+        if !port.is_active {
+            return Err(ports::is_down(name));
+        }
+        let member = open.join(attempt.token).map_err(obstacle)?;
+        let mut rail = Rail::new(open.device.clone(), member).map_err(obstacle)?;
+        rail.deferred_destroy = Some(DeferredDestroy::new(&open.qp_thread.jobs));
+        let window = rail.messages.window();
+        let own = VerbsAddress {
+            gid: source.gid.octets(),
+            queue_pair: rail.messages.queue_pair.number.into(),
+            lid: u32::from(port.lid).into(),
+            mtu: port.mtu,
+            reads: open.device.context.limits.reads,
+            is_ethernet: (source.port.link == LinkLayer::Ethernet).into(),
+            needs_global_header: port.needs_global_header.into(),
+            other_ports: 0,
+            credits: window.credits as u8,
+            message_size: (window.message_size as u16).into(),
+            partition: partition.into(),
+            psn: u32::from_ne_bytes(crate::os::random().map_err(obstacle)?).into(),
+            longest_message: port.longest_message.into(),
+        };
+        let path = Path {
+            port: *number,
+            gid_index: source.gid_index,
+            pkey_index,
+            service_level: settings.service_level,
+            traffic_class: settings.traffic_class,
+            ..Path::default()
+        };
+        let stage = Stage::Unconnected(Box::new(rail));
+        let role = if offer.is_some() { Role::Requester } else { Role::Acceptor };
+        let (source, jobs) = (source.clone(), open.qp_thread.jobs.clone());
+        let mut candidate = Self { stage, role, own, path, source, attempt, jobs };
+        if let Some(offer) = offer {
+            candidate.connect(offer);
+        }
+        Ok(candidate)
     }
 
-    pub(super) fn address(&self) -> VerbsAddress {
-        self.own
+    /// What to tell the peer. An answer is `None` until `probe` has found its QP connected, so that
+    /// no packet of the acceptor's comes too early.
+    pub(super) fn address(&self) -> Option<VerbsAddress> {
+        let is_ready = self.role == Role::Acceptor || matches!(self.stage, Stage::Echoing(..));
+        if is_ready { Some(self.own) } else { None }
     }
 
-    fn connect(&mut self, peer: &VerbsAddress) -> Result<Path, String> {
-        let (path, theirs) = agree(self.local, &self.own, peer)?;
-        self.rail
-            .connect(path, peer.queue_pair.get(), theirs)
-            .map_err(|error| explain("the queue pair cannot reach its peer", &error))?;
-        Ok(path)
+    /// Has the QP thread connect the QP. A `probe` must follow, which also tells of any failure.
+    pub(super) fn connect(&mut self, peer: &VerbsAddress) {
+        let (path, window) = match agree(self.path, &self.own, peer) {
+            Ok(agreed) => agreed,
+            Err(why) => {
+                self.stage = Stage::Failed(why);
+                return;
+            }
+        };
+        let handback = Arc::new(Handback::new(None));
+        let (weak, peer) = (Arc::downgrade(&handback), peer.queue_pair.get());
+        let earlier = std::mem::replace(&mut self.stage, Stage::Connecting(handback));
+        let Stage::Unconnected(mut rail) = earlier else {
+            self.stage = Stage::Failed("the peer has answered twice".into());
+            return;
+        };
+        self.path = path;
+        self.jobs.push(move || {
+            let Some(handback) = weak.upgrade() else { return };
+            let inbox = rail.member.inbox.clone();
+            let result = rail.connect(path, peer, window);
+            *handback.lock() = Some((rail, result));
+            inbox.alert();
+        });
     }
 
-    /// The requester's part: it connects to the offer, and has `other_ports` left to try.
-    pub(super) fn on_offer(
-        &mut self,
-        peer: &VerbsAddress,
-        other_ports: usize,
-    ) -> Result<(), String> {
-        let path = self.connect(peer)?;
-        self.own.other_ports = other_ports.min(u8::MAX.into()) as u8;
-        self.role = ProbeRole::Echoing(Echo::new(mtu_bytes(path.mtu)));
-        self.rail.member.arm();
-        Ok(())
-    }
-
-    /// The acceptor's part: it connects to the answer, and starts the probe.
-    pub(super) fn on_answer(&mut self, peer: &VerbsAddress, now: Instant) -> Result<(), String> {
-        let path = self.connect(peer)?;
-        self.role = ProbeRole::Probing(Probe::new(mtu_bytes(path.mtu), path.psn[0], now));
-        Ok(())
+    /// The stage that follows `Connecting`, once the QP thread is done.
+    fn after_connecting(&self, now: Instant) -> Option<Stage> {
+        let Stage::Connecting(handback) = &self.stage else { return None };
+        let packet = mtu_bytes(self.path.mtu);
+        let mut returned = handback.lock();
+        Some(match returned.take() {
+            Some((rail, Ok(()))) => match self.role {
+                Role::Acceptor => Stage::Probing(rail, Probe::new(packet, self.path.psn[0], now)),
+                Role::Requester => Stage::Echoing(rail, Echo::new(packet)),
+            },
+            Some((_, Err(error))) => {
+                Stage::Failed(explain("the queue pair cannot reach its peer", &error))
+            }
+            // The jobs of a device that fails are dropped.
+            None if Arc::weak_count(handback) == 0 => Stage::Failed("its device has gone".into()),
+            None => return None,
+        })
     }
 
     /// Does this end's part of the probe. The attempt's token is reported when there is more to do.
     pub(super) fn probe(&mut self, now: Instant) -> Probed {
-        self.rail.member.arm();
-        self.rail.collect(IfBusy::Wait);
-        let messages = &mut self.rail.messages;
-        match &mut self.role {
-            ProbeRole::Unconnected => Probed::Pending(None),
-            ProbeRole::Echoing(echo) => echo.advance(messages),
-            ProbeRole::Probing(probe) => probe.advance(messages, now, self.attempt.has_fallback),
+        if let Some(stage) = self.after_connecting(now) {
+            self.stage = stage;
+        }
+        if let Stage::Probing(rail, _) | Stage::Echoing(rail, _) = &mut self.stage {
+            rail.member.arm();
+            rail.collect(IfBusy::Wait);
+        }
+        match &mut self.stage {
+            Stage::Unconnected(_) | Stage::Connecting(_) => Probed::Pending(None),
+            Stage::Probing(rail, probe) => {
+                probe.advance(&mut rail.messages, now, self.attempt.has_fallback)
+            }
+            Stage::Echoing(rail, echo) => echo.advance(&mut rail.messages),
+            Stage::Failed(why) => Probed::Fails(why.clone()),
         }
     }
 
-    pub(super) fn is_requester(&self) -> bool {
-        matches!(self.role, ProbeRole::Echoing(_))
-    }
-
-    pub(super) fn member(&self) -> &Member {
-        &self.rail.member
-    }
-
-    pub(super) fn into_rail(self) -> Rail {
-        self.rail
+    /// For a candidate that has passed its probe. The rail's events are reported under `vi`.
+    pub(super) fn into_rail(self, vi: Token) -> Rail {
+        let (Stage::Probing(rail, _) | Stage::Echoing(rail, _)) = self.stage else {
+            unreachable!("a candidate that has passed its probe is connected")
+        };
+        rail.member.rename(vi);
+        *rail
     }
 }

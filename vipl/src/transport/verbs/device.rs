@@ -81,7 +81,7 @@ impl OpenDevice {
             flag: Watched::new(flag, poller, tokens.wakeups)?,
             events: Watched::new(context.clone(), poller, tokens.events)?,
             deletion: deletion.ok(),
-            qp_thread: QpThread::default(),
+            qp_thread: QpThread::start()?,
             device: Arc::new(Device { context, domains, has_failed: false.into() }),
         })
     }

@@ -9,7 +9,6 @@ mod address;
 mod buffers;
 mod cache;
 mod candidate;
-mod connecting;
 mod device;
 mod devices;
 mod initiator;

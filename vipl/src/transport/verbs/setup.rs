@@ -8,7 +8,7 @@ use std::time::Instant;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::address::VerbsAddress;
-use super::connecting::ConnectingCandidate;
+use super::candidate::Candidate;
 use super::device::Tokens;
 use super::devices::Devices;
 use super::pipe::VerbsPipe;
@@ -89,8 +89,7 @@ impl Setup for VerbsSetup {
     }
 
     fn answer(&mut self, attempt: Attempt, _: Option<Fd>) -> io::Result<Box<dyn Negotiation>> {
-        let setup = self.clone();
-        Ok(Box::new(Requester { setup, attempt, trial: None, other_ports: 0, has_answered: false }))
+        Ok(Box::new(Requester { setup: self.clone(), attempt, trial: None, has_answered: false }))
     }
 
     fn on_event(&mut self, token: Token, due: &mut Vec<Token>) {
@@ -104,13 +103,11 @@ impl VerbsSetup {
     }
 
     fn pipe(&self, trial: Option<Trial>, connected: Connected) -> AnyPipe {
-        let trial = trial.expect("a negotiation that is ready has a path");
-        let candidate = trial.candidate.into_candidate();
-        candidate.member().rename(connected.vi);
-        if self.has_rails && trial.peer.is_some_and(|peer| peer.has_rails != 0) {
+        let Trial { candidate, peer } = trial.expect("a negotiation that is ready has a path");
+        if self.has_rails && peer.is_some_and(|peer| peer.has_rails != 0) {
             return AnyPipe::Network(Box::new(RailsPipe::new(candidate, connected, &self.devices)));
         }
-        let mut rail = candidate.into_rail();
+        let mut rail = candidate.into_rail(connected.vi);
         rail.deferred_destroy = None;
         AnyPipe::Network(Box::new(VerbsPipe::new(rail, connected.socket)))
     }
@@ -118,8 +115,7 @@ impl VerbsSetup {
 
 /// The path that is being tried.
 struct Trial {
-    candidate: ConnectingCandidate,
-    port: PortName,
+    candidate: Candidate,
     /// `None` until the requester has answered, and if it has declined.
     peer: Option<Endpoint>,
 }
@@ -139,9 +135,8 @@ impl Acceptor {
         let mut sources = devices.selection.for_offer(&self.attempt, now)?;
         sources.retain(|source| !self.earlier.contains(&(source.port.name.clone(), false)));
         let candidate = devices.first_candidate(&sources, self.attempt, None)?;
-        let (address, port) = (candidate.address(), candidate.source.port.name.clone());
-        let candidate = ConnectingCandidate::new(candidate, &mut devices);
-        self.trial = Some(Trial { candidate, port, peer: None });
+        let address = candidate.own;
+        self.trial = Some(Trial { candidate, peer: None });
         Ok(self.setup.send(address))
     }
 
@@ -149,12 +144,13 @@ impl Acceptor {
     fn offer_again(&mut self, failed: Trial, why: String, now: Instant) -> Next {
         // If the requester has other ports, the fault may lie with the one that it chose.
         let may_repeat = failed.peer.is_some_and(|peer| peer.address.other_ports != 0);
+        let port = failed.candidate.source.port.name.clone();
         if failed.peer.is_some() && !may_repeat {
-            let path = (failed.port.clone(), self.attempt.remote, None);
+            let path = (port.clone(), self.attempt.remote, None);
             self.setup.devices.lock().selection.on_failure(path, &why, now);
         }
         drop(failed.candidate);
-        self.earlier.push((failed.port, may_repeat));
+        self.earlier.push((port, may_repeat));
         if self.earlier.len() < MAX_OFFERS
             && let Ok(offer) = self.offer(now)
         {
@@ -175,9 +171,7 @@ impl Negotiation for Acceptor {
                 return self.offer_again(trial, "the peer cannot use it; see its log".into(), now);
             };
             trial.peer = Some(peer);
-            trial.candidate.connect(&mut self.setup.devices.lock(), move |candidate| {
-                candidate.on_answer(&peer.address, Instant::now())
-            });
+            trial.candidate.connect(&peer.address);
         }
         let next = match trial.candidate.probe(now) {
             Probed::Pending(until) => Next::Wait(until),
@@ -197,48 +191,44 @@ struct Requester {
     setup: VerbsSetup,
     attempt: Attempt,
     trial: Option<Trial>,
-    /// How many ports besides the trial's have not yet failed with this offer.
-    other_ports: usize,
-    /// The answer waits until the QP is connected, so that no packet of the probe comes too early.
     has_answered: bool,
 }
 
 impl Requester {
     /// Starts to connect a QP on the port that best suits the offer.
-    fn try_port(&mut self, peer: Endpoint, now: Instant) -> Result<(), String> {
+    fn try_port(&self, peer: Endpoint, now: Instant) -> Result<Trial, String> {
         let mut devices = self.setup.devices.lock();
         let (sources, untried) = devices.selection.for_answer(&self.attempt, &peer.address, now)?;
-        let candidate = devices.first_candidate(&sources, self.attempt, Some(&peer.address))?;
-        let (port, other_ports) = (candidate.source.port.name.clone(), untried.saturating_sub(1));
-        let candidate = ConnectingCandidate::new(candidate, &mut devices);
-        candidate
-            .connect(&mut devices, move |candidate| candidate.on_offer(&peer.address, other_ports));
-        (self.trial, self.other_ports) =
-            (Some(Trial { candidate, port, peer: Some(peer) }), other_ports);
-        Ok(())
+        let mut candidate = devices.first_candidate(&sources, self.attempt, Some(&peer.address))?;
+        candidate.own.other_ports = u8::try_from(untried.saturating_sub(1)).unwrap_or(u8::MAX);
+        Ok(Trial { candidate, peer: Some(peer) })
     }
 
     /// The trial's QP could not be connected, and the offer is still open.
     fn try_next_port(&mut self, why: String, now: Instant) -> Next {
-        let (offer, had_others) = (self.trial.as_ref().and_then(|it| it.peer), self.other_ports);
+        let Some(Trial { candidate, peer: Some(offer) }) = &self.trial else {
+            return Next::Failed(why);
+        };
+        let (offer, other_ports) = (*offer, candidate.own.other_ports);
         self.give_up_trial(&why, now);
-        // A port that cannot even be opened is not marked, so the count must be seen to fall.
-        if let Some(offer) = offer
-            && had_others != 0
-            && self.try_port(offer, now).is_ok()
-            && self.other_ports < had_others
+        // A port that cannot be opened is not recorded as failed, so this could come back to the
+        // same port for ever. It goes on only while the count of untried ports falls.
+        if other_ports != 0
+            && let Ok(next) = self.try_port(offer, now)
+            && next.candidate.own.other_ports < other_ports
         {
             tracing::info!("another path is tried, as {why}");
+            self.trial = Some(next);
             return self.step(None, now);
         }
-        self.trial = None;
         Next::Failed(why)
     }
 
     fn give_up_trial(&mut self, why: &str, now: Instant) {
         self.has_answered = false;
-        if let Some(Trial { port, peer, .. }) = self.trial.take() {
-            let path = (port, self.attempt.remote, peer.map(|peer| peer.address.gid));
+        if let Some(Trial { candidate, peer }) = self.trial.take() {
+            let offered = peer.map(|peer| peer.address.gid);
+            let path = (candidate.source.port.name, self.attempt.remote, offered);
             self.setup.devices.lock().selection.on_failure(path, why, now);
         }
     }
@@ -251,12 +241,12 @@ impl Negotiation for Requester {
             let Ok(peer) = Endpoint::read_from_bytes(offer) else {
                 return Next::Failed("the peer's offer is malformed".into());
             };
-            if let Err(why) = self.try_port(peer, now) {
-                return Next::Failed(why);
+            match self.try_port(peer, now) {
+                Ok(trial) => self.trial = Some(trial),
+                Err(why) => return Next::Failed(why),
             }
         }
-        let Some(trial) = &self.trial else { return Next::Wait(None) };
-        // The probe takes the QP thread's alert, so the address must be read after it.
+        let Some(trial) = &mut self.trial else { return Next::Wait(None) };
         match (trial.candidate.probe(now), trial.candidate.address()) {
             (Probed::Fails(why), _) if !self.has_answered => self.try_next_port(why, now),
             (Probed::Fails(why), _) => Next::Failed(why),

@@ -10,7 +10,7 @@ use crate::transport::pipe::Failure;
 use crate::transport::rail_log::{log_failover, log_up};
 use crate::transport::setup::Attempt;
 use crate::transport::verbs::address::VerbsAddress;
-use crate::transport::verbs::connecting::ConnectingCandidate;
+use crate::transport::verbs::candidate::Candidate;
 use crate::transport::verbs::devices::Devices;
 use crate::transport::verbs::ports::{LinkLayer, Source};
 use crate::transport::verbs::probe::Probed;
@@ -49,7 +49,7 @@ impl DeviceIo {
 }
 
 impl rails::RailIo for DeviceIo {
-    type Candidate = NewRail;
+    type Candidate = Candidate;
     type Rail = Rail;
 
     fn now(&self) -> Instant {
@@ -60,19 +60,11 @@ impl rails::RailIo for DeviceIo {
         self.sources().iter().map(port_of).collect()
     }
 
-    fn open(&mut self, port: &Port, offer: Option<&VerbsAddress>) -> Result<NewRail, String> {
+    fn open(&mut self, port: &Port, offer: Option<&VerbsAddress>) -> Result<Candidate, String> {
         let sources = self.sources();
         let source = sources.iter().find(|source| port_of(source).name == port.name);
         let (source, devices) = source.zip(self.devices.upgrade()).ok_or("its port has gone")?;
-        let mut devices = devices.lock();
-        let candidate =
-            devices.first_candidate(std::slice::from_ref(source), self.attempt, offer)?;
-        let offered = if offer.is_none() { Some(candidate.address()) } else { None };
-        let candidate = ConnectingCandidate::new(candidate, &mut devices);
-        if let Some(&offer) = offer {
-            candidate.connect(&mut devices, move |candidate| candidate.on_offer(&offer, 0));
-        }
-        Ok(NewRail { candidate, offered, devices: self.devices.clone() })
+        devices.lock().first_candidate(std::slice::from_ref(source), self.attempt, offer)
     }
 
     /// The few that are sent while no rail works are far less than the socket's buffer.
@@ -94,36 +86,26 @@ impl rails::RailIo for DeviceIo {
     }
 }
 
-pub(super) struct NewRail {
-    candidate: ConnectingCandidate,
-    /// The acceptor's address, which holds while it connects.
-    offered: Option<VerbsAddress>,
-    devices: Weak<Lock<Devices>>,
-}
-
-impl rails::Candidate for NewRail {
+impl rails::Candidate for Candidate {
     type Rail = Rail;
 
     fn address(&self) -> Option<VerbsAddress> {
-        self.offered.or_else(|| self.candidate.address())
+        Candidate::address(self)
     }
 
-    fn connect(&mut self, &answer: &VerbsAddress) {
-        if let Some(devices) = self.devices.upgrade() {
-            self.candidate.connect(&mut devices.lock(), move |candidate| {
-                candidate.on_answer(&answer, Instant::now())
-            });
-        }
+    fn connect(&mut self, answer: &VerbsAddress) {
+        Candidate::connect(self, answer);
     }
 
     fn probe(&mut self, now: Instant) -> Probed {
-        self.candidate.probe(now)
+        Candidate::probe(self, now)
     }
 
     fn into_rail(self) -> Rail {
-        let candidate = self.candidate.into_candidate();
-        candidate.member().arm();
-        candidate.into_rail()
+        let vi = self.attempt.token;
+        let rail = Candidate::into_rail(self, vi);
+        rail.member.arm();
+        rail
     }
 }
 

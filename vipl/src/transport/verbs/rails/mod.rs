@@ -23,7 +23,7 @@ mod stripe;
 mod tests;
 mod wire;
 
-use self::connection::{RailId, Rails, Role};
+use self::connection::{RailId, Rails};
 pub(super) use self::pipe::RailsPipe;
 use self::seam::{Candidate, Port, Rail, RailIo};
 use self::stream::LONGEST;

@@ -22,7 +22,7 @@ use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RailReport, Recor
 use crate::transport::setup::{Attempt, Connected};
 use crate::transport::verbs::candidate::Candidate;
 use crate::transport::verbs::devices::Devices;
-use crate::transport::verbs::rails::{LONGEST, RailId, Rails, Role};
+use crate::transport::verbs::rails::{LONGEST, RailId, Rails};
 use crate::via::region::MemHandle;
 
 const PREFIX: usize = 4;
@@ -57,8 +57,7 @@ impl RailsPipe {
         let (outbound, inbound) = ciphers.map(|both| (both.outbound, both.inbound)).unzip();
         let devices = Arc::downgrade(devices);
         let io = DeviceIo { devices, socket: Arc::clone(&socket), attempt, cipher: outbound };
-        let role = if first.is_requester() { Role::Requester } else { Role::Acceptor };
-        let rails = Rails::new(io, role, port_of(&first.source), first.into_rail());
+        let rails = Rails::new(io, first.role, port_of(&first.source), first.into_rail(vi));
         Self {
             rails,
             stripe: Stripe::default(),

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::simulator::{Fabric, Fault, Host, STEP};
 use super::*;
 use crate::transport::pipe::Failure;
+use crate::transport::setup::Role;
 
 /// The stream repeats this, whose length shares no factor with a ring's.
 fn pattern(position: u64, len: usize) -> &'static [u8] {

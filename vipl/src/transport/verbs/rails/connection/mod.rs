@@ -16,18 +16,13 @@ use super::stream::{Inbound, Malformed, Outbound};
 use super::wire::{HEADER, Header, Report, STATUS};
 use crate::transport::pipe::{Failure, RailReport};
 use crate::transport::rail_log::UNANSWERED;
+use crate::transport::setup::Role;
 
 /// The longest segment that is worth asking a rail for.
 const SEGMENT: usize = 8 << 10;
 
 /// How many messages one poll takes from a rail, so that it returns to other work.
 const MESSAGES_PER_POLL: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    Acceptor,
-    Requester,
-}
 
 /// Names one rail to both ends, and none that later takes its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
