@@ -19,7 +19,6 @@ pub(super) enum SlotState<D: RailIo> {
     Down,
     /// The acceptor's offer, before the answer.
     Offering(D::Candidate),
-    Answered(D::Candidate, VerbsAddress),
     /// At the requester, before it has chosen a port.
     Offered(VerbsAddress),
     Probing(D::Candidate),
@@ -89,17 +88,11 @@ impl<D: RailIo> Slot<D> {
         self.port = Some(port.clone());
     }
 
-    /// Connects an offer that has been answered, and takes back one that is too old.
-    pub(super) fn advance_offer(&mut self, now: Instant) {
+    pub(super) fn withdraw_old_offer(&mut self, now: Instant) {
         let is_old = self.offered_at.is_some_and(|at| now >= at + OFFER_LIFE);
-        self.state = match std::mem::replace(&mut self.state, SlotState::Down) {
-            SlotState::Offering(_) if is_old => SlotState::Down,
-            SlotState::Answered(mut candidate, answer) => {
-                candidate.connect(&answer);
-                SlotState::Probing(candidate)
-            }
-            state => state,
-        };
+        if is_old && matches!(self.state, SlotState::Offering(_)) {
+            self.state = SlotState::Down;
+        }
     }
 
     pub(super) fn is_due_for_offer(&self, now: Instant) -> bool {
@@ -112,12 +105,10 @@ impl<D: RailIo> Slot<D> {
         let (stage, address) = match &self.state {
             SlotState::Down => (stage::DOWN, None),
             SlotState::Offered(_) => (stage::OPENING, None),
-            SlotState::Offering(candidate)
-            | SlotState::Answered(candidate, _)
-            | SlotState::Probing(candidate) => match candidate.address() {
-                None => (stage::OPENING, None),
-                address => (stage::PROBING, address),
-            },
+            SlotState::Offering(candidate) | SlotState::Probing(candidate) => {
+                let address = candidate.address();
+                (if address.is_some() { stage::PROBING } else { stage::OPENING }, address)
+            }
             SlotState::Up(Active { health: Health::Stalled, .. }) => (stage::STALLED, None),
             SlotState::Up(_) => (stage::UP, None),
         };

@@ -68,7 +68,7 @@ impl<D: RailIo> Rails<D> {
 
     fn offer(&mut self, now: Instant) {
         for slot in &mut self.slots {
-            slot.advance_offer(now);
+            slot.withdraw_old_offer(now);
         }
         let ports = if self.has_free_port { self.io.ports() } else { Vec::new() };
         for port in &ports {

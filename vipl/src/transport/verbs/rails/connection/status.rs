@@ -11,7 +11,7 @@ use super::{Rails, Role};
 use crate::transport::pipe::Failure;
 use crate::transport::rail_log::UNANSWERED;
 use crate::transport::verbs::rails::active::Health;
-use crate::transport::verbs::rails::seam::{Rail, RailIo};
+use crate::transport::verbs::rails::seam::{Candidate, Rail, RailIo};
 use crate::transport::verbs::rails::slot::{Slot, SlotState};
 use crate::transport::verbs::rails::stream::Malformed;
 use crate::transport::verbs::rails::wire::{Header, MAX_RAILS, Report, STATUS, Status, stage};
@@ -112,9 +112,9 @@ impl<D: RailIo> Rails<D> {
             return;
         }
         match (std::mem::replace(&mut slot.state, SlotState::Down), report.stage) {
-            (SlotState::Offering(candidate), stage::PROBING) => {
-                (slot.state, self.has_changed) =
-                    (SlotState::Answered(candidate, report.address), true);
+            (SlotState::Offering(mut candidate), stage::PROBING) => {
+                candidate.connect(&report.address);
+                (slot.state, self.has_changed) = (SlotState::Probing(candidate), true);
             }
             (state, _) => slot.state = state,
         }
