@@ -23,8 +23,8 @@ mod stripe;
 mod tests;
 mod wire;
 
-use self::connection::{RailId, Rails};
+use self::connection::Rails;
 pub(super) use self::pipe::RailsPipe;
 use self::seam::{Candidate, Port, Rail, RailIo};
 use self::stream::LONGEST;
-use self::wire::MAX_RAILS;
+use self::wire::{MAX_RAILS, RailId};

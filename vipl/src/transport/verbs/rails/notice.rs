@@ -8,34 +8,15 @@ use crate::transport::verbs::rails::{MAX_RAILS, RailId};
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
-pub(super) struct RailName {
-    slot: u8,
-    generation: U32,
-}
-
-impl From<RailId> for RailName {
-    fn from(RailId { slot, generation }: RailId) -> Self {
-        Self { slot, generation: generation.into() }
-    }
-}
-
-impl From<RailName> for RailId {
-    fn from(RailName { slot, generation }: RailName) -> Self {
-        Self { slot, generation: generation.get() }
-    }
-}
-
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
-#[repr(C)]
 pub(super) struct RailQuestion {
-    pub(super) rail: RailName,
+    pub(super) rail: RailId,
     pub(super) pair: U32,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
 pub(super) struct Answer {
-    pub(super) rail: RailName,
+    pub(super) rail: RailId,
     pub(super) key: RemoteKey,
 }
 
@@ -43,7 +24,7 @@ pub(super) struct Answer {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
 pub(super) struct Share {
-    pub(super) rail: RailName,
+    pub(super) rail: RailId,
     pub(super) len: U32,
 }
 
@@ -51,7 +32,7 @@ pub(super) struct Share {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]
 pub(super) struct PostedPart {
-    pub(super) rail: RailName,
+    pub(super) rail: RailId,
     pub(super) pair: U32,
     pub(super) message: U64,
     pub(super) offset: U32,
@@ -61,9 +42,9 @@ pub(super) struct PostedPart {
 pub(super) enum Notice {
     /// It goes on that rail, behind a write or a send. Only a completion of the same device shows the
     /// target that what the device has acknowledged has reached memory.
-    Mark(RailName),
+    Mark(RailId),
     /// A transfer on that rail was given up, and no late packet of it may land from here on.
-    Fence(RailName),
+    Fence(RailId),
     /// They belong to the next `ASK`, and to the next `KEY`.
     Questions(Vec<RailQuestion>),
     Answers(Vec<Answer>),
@@ -93,8 +74,8 @@ impl Notice {
 
     pub(super) fn decode(kind: u16, bytes: &[u8]) -> Option<Self> {
         Some(match kind {
-            1 => Self::Mark(RailName::read_from_bytes(bytes).ok()?),
-            2 => Self::Fence(RailName::read_from_bytes(bytes).ok()?),
+            1 => Self::Mark(RailId::read_from_bytes(bytes).ok()?),
+            2 => Self::Fence(RailId::read_from_bytes(bytes).ok()?),
             3 => Self::Questions(list(bytes)?),
             4 => Self::Answers(list(bytes)?),
             5 => Self::Shares(list(bytes)?),

@@ -22,7 +22,7 @@ use crate::transport::pipe::{Batched, Failure, Interest, Pipe, RailReport, Recor
 use crate::transport::setup::{Attempt, Connected};
 use crate::transport::verbs::candidate::Candidate;
 use crate::transport::verbs::devices::Devices;
-use crate::transport::verbs::rails::{LONGEST, RailId, Rails};
+use crate::transport::verbs::rails::{LONGEST, Rails};
 use crate::via::region::MemHandle;
 
 const PREFIX: usize = 4;
@@ -85,7 +85,7 @@ impl RailsPipe {
             let (kind, bytes) = notice.encode();
             Self::room(&mut self.rails, kind, bytes.len())?.copy_from_slice(bytes);
             if let &Notice::Mark(rail) = notice {
-                self.rails.outbound.route_next(RailId::from(rail).slot.into());
+                self.rails.outbound.route_next(rail.slot.into());
             }
             self.rails.outbound.commit(PREFIX + bytes.len());
             self.stripe.notices.pop_front();

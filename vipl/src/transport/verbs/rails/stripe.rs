@@ -120,13 +120,13 @@ impl Stripe {
     pub(super) fn on_notice(&mut self, rails: &mut Rails<DeviceIo>, notice: Notice) {
         match notice {
             Notice::Mark(rail) => {
-                if let Some(active) = rails.get(rail.into()) {
+                if let Some(active) = rails.get(rail) {
                     let received = std::mem::take(&mut active.rail.target.bytes_received);
-                    rails.count(rail.into(), 0, received);
+                    rails.count(rail, 0, received);
                 }
             }
             Notice::Fence(rail) => {
-                if let Some(active) = rails.get(rail.into()) {
+                if let Some(active) = rails.get(rail) {
                     active.rail.close_target();
                 }
             }
@@ -137,7 +137,7 @@ impl Stripe {
                 for part in parts {
                     let [offset, len] = [part.offset, part.len].map(|it| it.get() as usize);
                     let receive = PostedReceive { message: part.message.get(), offset, len };
-                    if let Some(active) = rails.get(part.rail.into()) {
+                    if let Some(active) = rails.get(part.rail) {
                         active.rail.initiator.learn_receive(PairName(part.pair.get()), receive);
                     }
                 }
@@ -221,7 +221,7 @@ impl Stripe {
         }
         let question = |&id: &RailId| {
             let pair = self.rail(rails, id)?.question(transfer)?;
-            Some(RailQuestion { rail: id.into(), pair: pair.0.into() })
+            Some(RailQuestion { rail: id, pair: pair.0.into() })
         };
         let questions: Vec<_> = unasked.iter().filter_map(question).collect();
         if questions.is_empty() && !is_held_up {
@@ -263,8 +263,7 @@ impl Stripe {
             !is_offered || transfer.backlog == Backlog::Blocking,
         );
         if asked != Err(Direct::Busy) {
-            let share =
-                |part: Part| Share { rail: part.rail.into(), len: (part.len as u32).into() };
+            let share = |part: Part| Share { rail: part.rail, len: (part.len as u32).into() };
             let shares = plan(rails, able, len).into_iter().map(share).collect();
             self.notices.retain(|notice| !matches!(notice, Notice::Shares(_)));
             self.notices.push_back(Notice::Shares(shares));
@@ -309,7 +308,7 @@ impl Stripe {
     pub(super) fn learn(&mut self, rails: &mut Rails<DeviceIo>) {
         self.awaits_fence &= self.has_fence_after_question;
         for Answer { rail, key } in std::mem::take(&mut self.answers) {
-            if let Some(rail) = self.rail(rails, rail.into()) {
+            if let Some(rail) = self.rail(rails, rail) {
                 rail.learn(key);
             }
         }
@@ -369,12 +368,12 @@ impl Stripe {
             active.on_direct_bytes(sent + received, began, Instant::now());
         }
         if sent != 0 {
-            self.notices.push_back(Notice::Mark(id.into()));
+            self.notices.push_back(Notice::Mark(id));
         }
         // Even if the rail has gone, the peer may not have heard so yet.
         if has_failed {
             (self.awaits_fence, self.has_fence_after_question) = (true, true);
-            self.notices.push_back(Notice::Fence(id.into()));
+            self.notices.push_back(Notice::Fence(id));
         }
     }
 }
@@ -399,8 +398,7 @@ unsafe fn start_part(rail: &mut Rail, part: &Transfer<'_>) -> Direct {
 impl Stripe {
     pub(super) fn answer(&mut self, rails: &mut Rails<DeviceIo>, grant: Option<Grant>) {
         let answer = |RailQuestion { rail, pair }| {
-            let key =
-                self.rail(rails, rail.into()).map(|it| it.answer(PairName(pair.get()), grant));
+            let key = self.rail(rails, rail).map(|it| it.answer(PairName(pair.get()), grant));
             Answer { rail, key: key.unwrap_or_default() }
         };
         let answers = self.questions.iter().copied().map(answer).collect();
@@ -428,7 +426,7 @@ impl Stripe {
             } else {
                 share.len.get() as usize
             });
-            let Some(rail) = self.rail(rails, share.rail.into()).filter(|_| span.len != 0) else {
+            let Some(rail) = self.rail(rails, share.rail).filter(|_| span.len != 0) else {
                 break;
             };
             let key = rail.post_receive(message, region, span);

@@ -8,6 +8,14 @@ use crate::transport::verbs::address::VerbsAddress;
 /// A status with this many reports fits the shortest message that a rail may have.
 pub(crate) const MAX_RAILS: usize = 16;
 
+/// Names one rail to both ends, and none that later takes its slot.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, Unaligned)]
+#[repr(C)]
+pub(crate) struct RailId {
+    pub(crate) slot: u8,
+    pub(crate) generation: U32,
+}
+
 pub(super) const HEADER: usize = size_of::<Header>();
 
 #[derive(FromBytes, IntoBytes, Immutable)]

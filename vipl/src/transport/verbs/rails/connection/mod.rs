@@ -13,7 +13,7 @@ use super::rate;
 use super::seam::{Port, Rail, RailIo};
 use super::slot::{Slot, SlotState};
 use super::stream::{Inbound, Malformed, Outbound};
-use super::wire::{HEADER, Header, Report, STATUS};
+use super::wire::{HEADER, Header, RailId, Report, STATUS};
 use crate::transport::pipe::{Failure, RailReport};
 use crate::transport::rail_log::UNANSWERED;
 use crate::transport::setup::Role;
@@ -23,13 +23,6 @@ const SEGMENT: usize = 8 << 10;
 
 /// How many messages one poll takes from a rail, so that it returns to other work.
 const MESSAGES_PER_POLL: usize = 64;
-
-/// Names one rail to both ends, and none that later takes its place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct RailId {
-    pub(crate) slot: u8,
-    pub(crate) generation: u32,
-}
 
 pub(crate) struct Rails<D: RailIo> {
     slots: Vec<Slot<D>>,
@@ -220,11 +213,11 @@ impl<D: RailIo> Rails<D> {
 
     pub(crate) fn working(&self) -> Vec<RailId> {
         let slots = (0..).zip(&self.slots).filter(|(_, it)| it.working().is_some());
-        slots.map(|(slot, it)| RailId { slot, generation: it.generation }).collect()
+        slots.map(|(slot, it)| RailId { slot, generation: it.generation.into() }).collect()
     }
 
     fn slot(&mut self, id: RailId) -> Option<&mut Slot<D>> {
-        self.slots.get_mut(usize::from(id.slot)).filter(|slot| slot.generation == id.generation)
+        self.slots.get_mut(usize::from(id.slot)).filter(|slot| id.generation == slot.generation)
     }
 
     pub(crate) fn get(&mut self, id: RailId) -> Option<&mut Active<D::Rail>> {
