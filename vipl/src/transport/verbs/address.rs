@@ -4,6 +4,7 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
 use super::buffers::{LARGE, SMALL, Window};
+use super::ports::Source;
 use super::sys::Path;
 
 /// Where a QP is, and what its port can do, as it travels in an offer or an answer.
@@ -31,9 +32,13 @@ pub(crate) struct VerbsAddress {
 }
 
 impl VerbsAddress {
-    /// Whether it is on the network that the first `prefix` bits of `gid` name.
-    pub(crate) fn is_beside(&self, gid: [u8; 16], prefix: u32) -> bool {
-        (u128::from_be_bytes(self.gid) ^ u128::from_be_bytes(gid)).leading_zeros() >= prefix
+    /// Whether both are InfiniBand, or both RoCE.
+    pub(super) fn has_link_layer_of(&self, source: &Source) -> bool {
+        (self.is_ethernet != 0) == source.is_ethernet()
+    }
+
+    pub(super) fn is_on_network_of(&self, source: &Source) -> bool {
+        (u128::from_be_bytes(self.gid) ^ source.gid.to_bits()).leading_zeros() >= source.prefix
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use super::address::{VerbsAddress, agree, mtu_bytes};
 use super::device::OpenDevice;
-use super::ports::{self, LinkLayer, Source, System};
+use super::ports::{self, Source, System};
 use super::probe::{Echo, Probe, Probed};
 use super::qp_thread::{DeferredDestroy, Jobs};
 use super::rail::Rail;
@@ -52,7 +52,7 @@ fn partition(
     settings: VerbsSettings,
     offer: Option<&VerbsAddress>,
 ) -> Result<(u16, u16), String> {
-    if source.port.link == LinkLayer::Ethernet {
+    if source.is_ethernet() {
         return Ok((0, 0));
     }
     let offered = offer.map(|peer| peer.partition.get());
@@ -90,7 +90,7 @@ impl Candidate {
             lid: u32::from(port.lid).into(),
             mtu: port.mtu,
             reads: open.device.context.limits.reads,
-            is_ethernet: (source.port.link == LinkLayer::Ethernet).into(),
+            is_ethernet: source.is_ethernet().into(),
             needs_global_header: port.needs_global_header.into(),
             other_ports: 0,
             credits: window.credits as u8,

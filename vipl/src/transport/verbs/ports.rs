@@ -167,6 +167,18 @@ pub(super) struct Source {
     pub(super) ipoib_partition: Option<u16>,
 }
 
+impl Source {
+    pub(super) fn is_ethernet(&self) -> bool {
+        self.port.link == LinkLayer::Ethernet
+    }
+
+    /// Its port as a user names it, as in `mlx5_0:1`.
+    pub(super) fn label(&self) -> String {
+        let (device, number) = &self.port.name;
+        format!("{device}:{number}")
+    }
+}
+
 /// The first GID among those places of a port's table that `is_wanted`. Each address that has been
 /// deleted leaves a gap there.
 fn find_gid(
@@ -211,9 +223,7 @@ pub(super) fn rank(
     }
     // A queue pair can name no later place. Reading them all is slow, and seldom needed.
     for places in [0..16, 16..256] {
-        if gid_index.is_some()
-            || sources.iter().any(|source| source.port.link == LinkLayer::Ethernet)
-        {
+        if gid_index.is_some() || sources.iter().any(Source::is_ethernet) {
             break;
         }
         for port in ports.iter().filter(|port| port.link == LinkLayer::Ethernet) {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::address::VerbsAddress;
-use super::ports::{self, LinkLayer, Port, PortName, Source, System};
+use super::ports::{self, Port, PortName, Source, System};
 use super::sys::{explain, is_installed};
 use crate::os::interfaces::{self, Interface};
 use crate::settings::rails::RailChoice;
@@ -218,15 +218,12 @@ impl Selection {
         now: Instant,
     ) -> Result<(Vec<Source>, usize), String> {
         let mut sources = self.sources(attempt.local, now)?;
-        sources
-            .retain(|source| (source.port.link == LinkLayer::Ethernet) == (offer.is_ethernet != 0));
+        sources.retain(|source| offer.has_link_layer_of(source));
         let has_failed = |source: &Source| {
             self.failure(&(source.port.name.clone(), attempt.remote, Some(offer.gid)), now)
                 .is_some()
         };
-        sources.sort_by_key(|source| {
-            (has_failed(source), !offer.is_beside(source.gid.octets(), source.prefix))
-        });
+        sources.sort_by_key(|source| (has_failed(source), !offer.is_on_network_of(source)));
         let untried = sources.iter().filter(|source| !has_failed(source)).count();
         if sources.is_empty() {
             Err("one end has InfiniBand and the other RoCE".into())
@@ -238,6 +235,7 @@ impl Selection {
 
 #[cfg(test)]
 mod tests {
+    use super::ports::LinkLayer;
     use super::*;
 
     const HOST: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);

@@ -70,9 +70,7 @@ pub(crate) fn survey_rails(settings: &Settings) -> Result<String, String> {
     let read = selection.read_rails(&interfaces::list().unwrap_or_default());
     let count = read.iter().flatten().count();
     let describe = |rail: Result<Source, String>| match rail {
-        Ok(Source { port: Port { name: (device, number), .. }, gid, .. }) => {
-            format!("{device}:{number} at {}", gid.to_canonical())
-        }
+        Ok(source) => format!("{} at {}", source.label(), source.gid.to_canonical()),
         Err(why) => format!("not used: {why}"),
     };
     let mut parts: Vec<_> = read.into_iter().map(describe).collect();

@@ -12,21 +12,11 @@ use crate::transport::setup::Attempt;
 use crate::transport::verbs::address::VerbsAddress;
 use crate::transport::verbs::candidate::Candidate;
 use crate::transport::verbs::devices::Devices;
-use crate::transport::verbs::ports::{LinkLayer, Source};
+use crate::transport::verbs::ports::Source;
 use crate::transport::verbs::probe::Probed;
 use crate::transport::verbs::rail::Rail;
-use crate::transport::verbs::rails::{self, Port};
+use crate::transport::verbs::rails;
 use crate::transport::verbs::worker::IfBusy;
-
-pub(super) fn port_of(Source { port, gid, prefix, .. }: &Source) -> Port {
-    Port {
-        name: format!("{}:{}", port.name.0, port.name.1),
-        gid: gid.octets(),
-        prefix: *prefix,
-        is_ethernet: port.link == LinkLayer::Ethernet,
-        gigabits: port.gigabits,
-    }
-}
 
 pub(super) struct DeviceIo {
     /// They go with their progress thread, which alone opens rails.
@@ -38,13 +28,8 @@ pub(super) struct DeviceIo {
 }
 
 impl DeviceIo {
-    fn describe(&self, port: &Port) -> String {
-        format!("on {} to {}", port.name, self.attempt.remote)
-    }
-
-    fn sources(&self) -> Arc<[Source]> {
-        let devices = self.devices.upgrade();
-        devices.map_or_else(Arc::default, |it| it.lock().selection.rail_sources(Instant::now()))
+    fn describe(&self, source: &Source) -> String {
+        format!("on {} to {}", source.label(), self.attempt.remote)
     }
 }
 
@@ -56,14 +41,13 @@ impl rails::RailIo for DeviceIo {
         Instant::now()
     }
 
-    fn ports(&mut self) -> Vec<Port> {
-        self.sources().iter().map(port_of).collect()
+    fn sources(&mut self) -> Arc<[Source]> {
+        let Some(devices) = self.devices.upgrade() else { return Arc::default() };
+        devices.lock().selection.rail_sources(Instant::now())
     }
 
-    fn open(&mut self, port: &Port, offer: Option<&VerbsAddress>) -> Result<Candidate, String> {
-        let sources = self.sources();
-        let source = sources.iter().find(|source| port_of(source).name == port.name);
-        let (source, devices) = source.zip(self.devices.upgrade()).ok_or("its port has gone")?;
+    fn open(&mut self, source: &Source, offer: Option<&VerbsAddress>) -> Result<Candidate, String> {
+        let devices = self.devices.upgrade().ok_or("its port has gone")?;
         devices.lock().first_candidate(std::slice::from_ref(source), self.attempt, offer)
     }
 
@@ -77,12 +61,12 @@ impl rails::RailIo for DeviceIo {
         let _ = self.socket.send(&[&(message.len() as u16).to_le_bytes(), &message[..]].concat());
     }
 
-    fn on_up(&mut self, port: &Port) {
-        log_up(&self.describe(port));
+    fn on_up(&mut self, source: &Source) {
+        log_up(&self.describe(source));
     }
 
-    fn on_failover(&mut self, port: &Port, why: &str) {
-        log_failover(&self.describe(port), why);
+    fn on_failover(&mut self, source: &Source, why: &str) {
+        log_failover(&self.describe(source), why);
     }
 }
 

@@ -25,6 +25,6 @@ mod wire;
 
 use self::connection::Rails;
 pub(super) use self::pipe::RailsPipe;
-use self::seam::{Candidate, Port, Rail, RailIo};
+use self::seam::{Candidate, Rail, RailIo};
 use self::stream::LONGEST;
 use self::wire::{MAX_RAILS, RailId};

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::device_io::{DeviceIo, port_of};
+use super::device_io::DeviceIo;
 use super::notice::Notice;
 use super::stripe::Stripe;
 use crate::os::park::{Deadline, earliest};
@@ -57,7 +57,7 @@ impl RailsPipe {
         let (outbound, inbound) = ciphers.map(|both| (both.outbound, both.inbound)).unzip();
         let devices = Arc::downgrade(devices);
         let io = DeviceIo { devices, socket: Arc::clone(&socket), attempt, cipher: outbound };
-        let rails = Rails::new(io, first.role, port_of(&first.source), first.into_rail(vi));
+        let rails = Rails::new(io, first.role, first.source.clone(), first.into_rail(vi));
         Self {
             rails,
             stripe: Stripe::default(),

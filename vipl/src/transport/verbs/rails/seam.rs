@@ -1,21 +1,12 @@
 //! What the state machine needs of devices and of the clock. No method blocks.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use crate::transport::pipe::Failure;
 use crate::transport::verbs::address::VerbsAddress;
+use crate::transport::verbs::ports::Source;
 use crate::transport::verbs::probe::Probed;
-
-/// A local port that is allowed and active.
-#[derive(Clone, Debug)]
-pub(crate) struct Port {
-    pub(crate) name: String,
-    pub(crate) gid: [u8; 16],
-    /// How many bits of the GID name its network.
-    pub(crate) prefix: u32,
-    pub(crate) is_ethernet: bool,
-    pub(crate) gigabits: f32,
-}
 
 pub(crate) trait RailIo {
     type Candidate: Candidate<Rail = Self::Rail>;
@@ -23,12 +14,13 @@ pub(crate) trait RailIo {
 
     fn now(&self) -> Instant;
 
-    fn ports(&mut self) -> Vec<Port>;
+    /// The local ports that are allowed and active.
+    fn sources(&mut self) -> Arc<[Source]>;
 
     /// With the peer's offer, it also starts to connect.
     fn open(
         &mut self,
-        port: &Port,
+        source: &Source,
         offer: Option<&VerbsAddress>,
     ) -> Result<Self::Candidate, String>;
 
@@ -36,10 +28,10 @@ pub(crate) trait RailIo {
     fn send_on_socket(&mut self, status: &[u8]);
 
     /// A rail has passed its probe.
-    fn on_up(&mut self, port: &Port);
+    fn on_up(&mut self, source: &Source);
 
     /// A rail has been given up, and others carry on.
-    fn on_failover(&mut self, port: &Port, why: &str);
+    fn on_failover(&mut self, source: &Source, why: &str);
 }
 
 /// A rail that has not passed its probe.

@@ -3,11 +3,13 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::seam::{Candidate, Port, Rail, RailIo};
+use super::seam::{Candidate, Rail, RailIo};
 use crate::transport::pipe::Failure;
 use crate::transport::verbs::address::VerbsAddress;
+use crate::transport::verbs::ports::{LinkLayer, Port, Source};
 use crate::transport::verbs::probe::Probed;
 
 pub(super) const STEP: Duration = Duration::from_millis(1);
@@ -61,11 +63,13 @@ pub(super) struct Fabric {
 }
 
 impl Fabric {
-    pub(super) fn port(&self, end: usize, cable: usize) -> Port {
+    pub(super) fn port(&self, end: usize, cable: usize) -> Source {
         let mut gid = [0; 16];
         (gid[0], gid[14], gid[15]) =
             (if self.has_subnets { cable as u8 } else { 0 }, cable as u8, end as u8);
-        Port { name: format!("{cable}"), gid, prefix: 64, is_ethernet: true, gigabits: 100.0 }
+        let port =
+            Port { name: (cable.to_string(), 1), link: LinkLayer::Ethernet, gigabits: 100.0 };
+        Source { port, gid_index: 0, gid: gid.into(), prefix: 64, ipoib_partition: None }
     }
 
     fn reaches(&self, from: usize) -> Option<usize> {
@@ -154,7 +158,7 @@ impl RailIo for Host {
         self.0.borrow().now
     }
 
-    fn ports(&mut self) -> Vec<Port> {
+    fn sources(&mut self) -> Arc<[Source]> {
         let fabric = self.0.borrow();
         let gone = [Some(Fault::LinkDown), Some(Fault::Deleted(self.1))];
         let active =
@@ -162,9 +166,10 @@ impl RailIo for Host {
         active.map(|&cable| fabric.port(self.1, cable)).collect()
     }
 
-    fn open(&mut self, port: &Port, offer: Option<&VerbsAddress>) -> Result<Pair, String> {
+    fn open(&mut self, source: &Source, offer: Option<&VerbsAddress>) -> Result<Pair, String> {
         let number = self.0.borrow().pairs.len();
-        let pair = QueuePair { end: self.1, cable: port.gid[14].into(), ..QueuePair::default() };
+        let cable = source.gid.octets()[14].into();
+        let pair = QueuePair { end: self.1, cable, ..QueuePair::default() };
         self.0.borrow_mut().pairs.push(pair);
         let (fabric, is_answer) = (self.0.clone(), offer.is_some());
         let mut pair = Pair {
@@ -187,9 +192,9 @@ impl RailIo for Host {
         }
     }
 
-    fn on_up(&mut self, _: &Port) {}
+    fn on_up(&mut self, _: &Source) {}
 
-    fn on_failover(&mut self, _: &Port, _: &str) {
+    fn on_failover(&mut self, _: &Source, _: &str) {
         self.0.borrow_mut().failovers[self.1] += 1;
     }
 }
@@ -200,7 +205,7 @@ impl Candidate for Pair {
     fn address(&self) -> Option<VerbsAddress> {
         let (end, cable) = self.with(|pair| (pair.end, pair.cable));
         let (gid, queue_pair) =
-            (self.fabric.borrow().port(end, cable).gid, (self.number as u32).into());
+            (self.fabric.borrow().port(end, cable).gid.octets(), (self.number as u32).into());
         Some(VerbsAddress { gid, queue_pair, is_ethernet: 1, ..VerbsAddress::default() })
     }
 

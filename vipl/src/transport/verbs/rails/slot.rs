@@ -4,9 +4,10 @@
 use std::time::{Duration, Instant};
 
 use super::active::{Active, Health};
-use super::seam::{Candidate, Port, RailIo};
+use super::seam::{Candidate, RailIo};
 use super::wire::{Report, stage};
 use crate::transport::verbs::address::VerbsAddress;
+use crate::transport::verbs::ports::{PortName, Source};
 
 /// From one offer to the next. It doubles while the place has never had a rail.
 const RETRY: Duration = Duration::from_secs(1);
@@ -29,11 +30,11 @@ pub(super) struct Slot<D: RailIo> {
     pub(super) state: SlotState<D>,
     pub(super) generation: u32,
     /// That of the newest generation.
-    pub(super) port: Option<Port>,
+    pub(super) source: Option<Source>,
     /// The name of the port on which a rail last worked here.
-    pub(super) worked_on: Option<String>,
+    pub(super) worked_on: Option<PortName>,
     /// The ports of the latest generations, none of which has come up.
-    pub(super) tried: Vec<String>,
+    pub(super) tried: Vec<PortName>,
     pub(super) offered_at: Option<Instant>,
     pub(super) bytes_sent: u64,
     pub(super) bytes_received: u64,
@@ -44,7 +45,7 @@ impl<D: RailIo> Default for Slot<D> {
         Self {
             state: SlotState::Down,
             generation: 0,
-            port: None,
+            source: None,
             worked_on: None,
             tried: Vec::new(),
             offered_at: None,
@@ -68,24 +69,24 @@ impl<D: RailIo> Slot<D> {
         if active.health == Health::Working { Some(active) } else { None }
     }
 
-    pub(super) fn is_for(&self, port: &Port) -> bool {
-        self.port.as_ref().is_some_and(|own| own.name == port.name)
+    pub(super) fn is_for(&self, source: &Source) -> bool {
+        self.source.as_ref().is_some_and(|own| own.port.name == source.port.name)
     }
 
-    pub(super) fn holds(&self, port: &Port) -> bool {
-        !matches!(self.state, SlotState::Down | SlotState::Offered(_)) && self.is_for(port)
+    pub(super) fn holds(&self, source: &Source) -> bool {
+        !matches!(self.state, SlotState::Down | SlotState::Offered(_)) && self.is_for(source)
     }
 
-    pub(super) fn has_worked_on(&self, port: &Port) -> bool {
-        self.worked_on.as_ref() == Some(&port.name)
+    pub(super) fn has_worked_on(&self, source: &Source) -> bool {
+        self.worked_on.as_ref() == Some(&source.port.name)
     }
 
-    pub(super) fn on_try(&mut self, port: &Port) {
-        self.tried.push(port.name.clone());
+    pub(super) fn on_try(&mut self, source: &Source) {
+        self.tried.push(source.port.name.clone());
         if self.tried.len() > 2 * super::wire::MAX_RAILS {
             self.tried.remove(0);
         }
-        self.port = Some(port.clone());
+        self.source = Some(source.clone());
     }
 
     pub(super) fn withdraw_old_offer(&mut self, now: Instant) {
@@ -128,17 +129,16 @@ struct Rank {
 }
 
 /// `None` if the place has no offer that the port could answer.
-fn rank<D: RailIo>(slots: &[Slot<D>], slot: &Slot<D>, port: &Port) -> Option<Rank> {
+fn rank<D: RailIo>(slots: &[Slot<D>], slot: &Slot<D>, source: &Source) -> Option<Rank> {
     let SlotState::Offered(offer) = &slot.state else { return None };
-    let is_unproven = !slot.has_worked_on(port);
+    let is_unproven = !slot.has_worked_on(source);
     let rank = Rank {
         is_unproven,
-        tries: slot.tried.iter().filter(|name| **name == port.name).count(),
-        is_on_other_network: !offer.is_beside(port.gid, port.prefix),
-        belongs_elsewhere: is_unproven && slots.iter().any(|other| other.has_worked_on(port)),
+        tries: slot.tried.iter().filter(|name| **name == source.port.name).count(),
+        is_on_other_network: !offer.is_on_network_of(source),
+        belongs_elsewhere: is_unproven && slots.iter().any(|other| other.has_worked_on(source)),
     };
-    let is_same_kind = port.is_ethernet == (offer.is_ethernet != 0);
-    if is_same_kind && !(rank.is_on_other_network && rank.belongs_elsewhere) {
+    if offer.has_link_layer_of(source) && !(rank.is_on_other_network && rank.belongs_elsewhere) {
         Some(rank)
     } else {
         None
@@ -148,17 +148,17 @@ fn rank<D: RailIo>(slots: &[Slot<D>], slot: &Slot<D>, port: &Port) -> Option<Ran
 /// The place of the offer that the requester answers next, and the port with which it does.
 pub(super) fn best_match<'a, D: RailIo>(
     slots: &[Slot<D>],
-    ports: &'a [Port],
-) -> Option<(usize, &'a Port)> {
-    let mut best: Option<(Rank, usize, &Port)> = None;
-    for port in ports.iter().filter(|port| !slots.iter().any(|slot| slot.holds(port))) {
+    sources: &'a [Source],
+) -> Option<(usize, &'a Source)> {
+    let mut best: Option<(Rank, usize, &Source)> = None;
+    for source in sources.iter().filter(|source| !slots.iter().any(|slot| slot.holds(source))) {
         for (index, slot) in slots.iter().enumerate() {
-            if let Some(rank) = rank(slots, slot, port)
+            if let Some(rank) = rank(slots, slot, source)
                 && best.as_ref().is_none_or(|(best, ..)| rank < *best)
             {
-                best = Some((rank, index, port));
+                best = Some((rank, index, source));
             }
         }
     }
-    best.map(|(_, index, port)| (index, port))
+    best.map(|(_, index, source)| (index, source))
 }

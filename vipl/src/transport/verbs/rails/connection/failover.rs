@@ -88,11 +88,11 @@ impl<D: RailIo> Rails<D> {
         self.has_changed = true;
         let SlotState::Up(Active { health, .. }) = state else { return self.publish() };
         self.last_failure = failure;
-        if let Some(port) = &self.slots[index].port
+        if let Some(source) = &self.slots[index].source
             && health != Health::Unconfirmed
             && self.slots.iter().any(|slot| slot.health().is_some())
         {
-            self.io.on_failover(port, why);
+            self.io.on_failover(source, why);
         }
         self.send_again();
     }

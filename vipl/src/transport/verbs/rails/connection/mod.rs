@@ -10,13 +10,14 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::active::{Active, Health};
 use super::rate;
-use super::seam::{Port, Rail, RailIo};
+use super::seam::{Rail, RailIo};
 use super::slot::{Slot, SlotState};
 use super::stream::{Inbound, Malformed, Outbound};
 use super::wire::{HEADER, Header, RailId, Report, STATUS};
 use crate::transport::pipe::{Failure, RailReport};
 use crate::transport::rail_log::UNANSWERED;
 use crate::transport::setup::Role;
+use crate::transport::verbs::ports::Source;
 
 /// The longest segment that is worth asking a rail for.
 const SEGMENT: usize = 8 << 10;
@@ -50,12 +51,12 @@ pub(crate) struct Rails<D: RailIo> {
 
 /// Moving data.
 impl<D: RailIo> Rails<D> {
-    pub(crate) fn new(io: D, role: Role, port: Port, first: D::Rail) -> Self {
+    pub(crate) fn new(io: D, role: Role, source: Source, first: D::Rail) -> Self {
         let streams = Outbound::new().and_then(|outbound| Ok((outbound, Inbound::new()?)));
         let failure = if streams.is_err() { Some(Failure::OutOfMemory) } else { None };
         let (outbound, inbound) = streams.unwrap_or_default();
         let mut rails = Self {
-            slots: vec![Slot { port: Some(port), ..Slot::default() }],
+            slots: vec![Slot { source: Some(source), ..Slot::default() }],
             outbound,
             inbound,
             departed: 0,
@@ -249,7 +250,7 @@ impl<D: RailIo> Rails<D> {
                 Some(Health::Unconfirmed) | None => "down",
             };
             let &Slot { bytes_sent, bytes_received, .. } = slot;
-            let path = slot.port.as_ref()?.name.clone();
+            let path = slot.source.as_ref()?.label();
             Some(RailReport { path, state: state.into(), bytes_sent, bytes_received })
         };
         self.slots.iter().filter_map(report).collect()

@@ -1,9 +1,11 @@
 //! Adding rails: the acceptor offers each of its ports, and the requester answers with one of its own.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Rails, Role};
 use crate::os::park::{Deadline, earliest};
+use crate::transport::verbs::ports::Source;
 use crate::transport::verbs::probe::Probed;
 use crate::transport::verbs::rails::active::{Active, Health};
 use crate::transport::verbs::rails::rate::Rate;
@@ -56,12 +58,12 @@ impl<D: RailIo> Rails<D> {
     }
 
     fn on_refused(&mut self, index: usize, why: &str) {
-        let Slot { port, tried, .. } = &self.slots[index];
-        match (port.as_ref().map(|port| &port.name), tried.len()) {
-            (Some(port), ..=1) => {
-                tracing::info!(target: "vipl::rails", "the rail on {port} is not up, as {why}")
-            }
-            (port, _) => tracing::debug!(target: "vipl::rails", port, "a rail is not up, as {why}"),
+        let slot = &self.slots[index];
+        let port = slot.source.as_ref().map(Source::label).unwrap_or_default();
+        if slot.tried.len() <= 1 {
+            tracing::info!(target: "vipl::rails", "the rail on {port} is not up, as {why}");
+        } else {
+            tracing::debug!(target: "vipl::rails", port, "a rail is not up, as {why}");
         }
         self.has_changed = true;
     }
@@ -70,9 +72,9 @@ impl<D: RailIo> Rails<D> {
         for slot in &mut self.slots {
             slot.withdraw_old_offer(now);
         }
-        let ports = if self.has_free_port { self.io.ports() } else { Vec::new() };
-        for port in &ports {
-            let known = self.slots.iter().position(|slot| slot.is_for(port));
+        let sources = if self.has_free_port { self.io.sources() } else { Arc::default() };
+        for source in sources.iter() {
+            let known = self.slots.iter().position(|slot| slot.is_for(source));
             let index = known.unwrap_or(self.slots.len());
             if known.is_none() && index < MAX_RAILS {
                 self.slots.push(Slot::default());
@@ -82,8 +84,8 @@ impl<D: RailIo> Rails<D> {
                 continue;
             };
             (slot.generation, slot.offered_at) = (slot.generation.wrapping_add(1), Some(now));
-            slot.on_try(port);
-            match self.io.open(port, None) {
+            slot.on_try(source);
+            match self.io.open(source, None) {
                 Ok(candidate) => slot.state = SlotState::Offering(candidate),
                 Err(why) => self.on_refused(index, &why),
             }
@@ -91,15 +93,15 @@ impl<D: RailIo> Rails<D> {
     }
 
     fn answer(&mut self) {
-        let ports = self.io.ports();
-        while let Some((index, port)) = best_match(&self.slots, &ports) {
+        let sources = self.io.sources();
+        while let Some((index, source)) = best_match(&self.slots, &sources) {
             let slot = &mut self.slots[index];
             let SlotState::Offered(offer) = std::mem::replace(&mut slot.state, SlotState::Down)
             else {
                 break;
             };
-            slot.on_try(port);
-            match self.io.open(port, Some(&offer)) {
+            slot.on_try(source);
+            match self.io.open(source, Some(&offer)) {
                 Ok(candidate) => slot.state = SlotState::Probing(candidate),
                 Err(why) => self.on_refused(index, &why),
             }
@@ -109,13 +111,14 @@ impl<D: RailIo> Rails<D> {
         for slot in unanswered {
             slot.state = SlotState::Down;
         }
-        self.has_free_port = ports.iter().any(|port| !self.slots.iter().any(|it| it.holds(port)));
+        self.has_free_port =
+            sources.iter().any(|source| !self.slots.iter().any(|it| it.holds(source)));
     }
 
     /// Until it is measured, a new rail is taken to fall as far short of its port as another does.
     pub(super) fn activate(&mut self, index: usize, rail: D::Rail, health: Health) {
         let speed = |slot: &Slot<D>| {
-            slot.port.as_ref().map_or(0.0, |it| f64::from(it.gigabits)).max(1.0) * 125e6
+            slot.source.as_ref().map_or(0.0, |it| f64::from(it.port.gigabits)).max(1.0) * 125e6
         };
         let other = self.slots.iter().find_map(|slot| Some((slot.working()?, speed(slot))));
         let fractions = other.map_or([1.0; 2], |(other, speed)| {
@@ -130,10 +133,10 @@ impl<D: RailIo> Rails<D> {
     }
 
     pub(super) fn on_confirmed(&mut self, index: usize) {
-        let Slot { port: Some(port), worked_on, tried, .. } = &mut self.slots[index] else {
+        let Slot { source: Some(source), worked_on, tried, .. } = &mut self.slots[index] else {
             return;
         };
-        (*worked_on, *tried) = (Some(port.name.clone()), Vec::new());
-        self.io.on_up(port);
+        (*worked_on, *tried) = (Some(source.port.name.clone()), Vec::new());
+        self.io.on_up(source);
     }
 }
