@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::buffers::{Budget, LARGE, SendBuffers};
 use super::cache::{Domains, Policy};
-use super::ports::{self, System};
+use super::ports;
 use super::qp_thread::QpThread;
 use super::sys::{CompletionChannel, Context, DeviceEvent, Pd, fork_safety};
 use super::worker::{Member, Wakeup, Worker};
@@ -63,9 +63,8 @@ impl OpenDevice {
         tokens: Tokens,
         zero_copy: bool,
     ) -> io::Result<Self> {
-        let context = Arc::new(Context::open(name, ports::is_software(&System, name))?);
-        let policy =
-            Policy { zero_copy, fork: fork_safety(), uses_bases: !ports::is_rdmavt(&System, name) };
+        let context = Arc::new(Context::open(name, ports::is_software(name))?);
+        let policy = Policy { zero_copy, fork: fork_safety(), uses_bases: !ports::is_rdmavt(name) };
         let domains = Domains::new(&context, &Budget::new(limits::locked_memory()), policy);
         let flag = Arc::new(EventFd::new()?);
         let deletion = DeletionWatch::of(context.file())

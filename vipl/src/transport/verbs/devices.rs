@@ -15,7 +15,7 @@ use super::selection::Selection;
 use super::sys::{DeviceEvent, explain};
 use crate::os::poller::{Poller, Token};
 use crate::settings::VerbsSettings;
-use crate::transport::setup::Attempt;
+use crate::transport::setup::{Attempt, DeviceParts};
 
 pub(super) struct Devices {
     poller: Arc<Poller>,
@@ -29,17 +29,13 @@ pub(super) struct Devices {
 }
 
 impl Devices {
-    pub(super) fn new(
-        poller: &Arc<Poller>,
-        tokens: Tokens,
-        settings: VerbsSettings,
-        selection: Selection,
-    ) -> Self {
+    pub(super) fn new(device: &DeviceParts<'_>) -> Self {
+        let new_token = device.new_token;
         Self {
-            poller: poller.clone(),
-            tokens,
-            settings,
-            selection,
+            poller: device.poller.clone(),
+            tokens: Tokens { completions: new_token(), wakeups: new_token(), events: new_token() },
+            settings: device.settings.verbs,
+            selection: Selection::new(device.rdma_port.clone(), device.settings),
             open: FxHashMap::default(),
             closed: None,
         }

@@ -120,15 +120,15 @@ fn path((device, number): &PortName, file: &str) -> String {
 
 /// Whether the kernel's rdmavt drives the device. That knows local memory by its own address, whatever
 /// base it was registered with, and it changes a key before it uses that again.
-pub(super) fn is_rdmavt(files: &impl Files, device: &str) -> bool {
-    let about = files.entry(&format!("{DEVICES}/{device}/device/uevent")).unwrap_or_default();
+pub(super) fn is_rdmavt(device: &str) -> bool {
+    let about = System.entry(&format!("{DEVICES}/{device}/device/uevent")).unwrap_or_default();
     about.lines().any(|line| matches!(line, "DRIVER=hfi1" | "DRIVER=ib_qib"))
 }
 
 /// Whether the kernel does the device's work, so that posting a request is a system call.
-pub(super) fn is_software(files: &impl Files, device: &str) -> bool {
+pub(super) fn is_software(device: &str) -> bool {
     // Only Soft-RoCE has this file.
-    files.exists(&format!("{DEVICES}/{device}/parent")) || is_rdmavt(files, device)
+    System.exists(&format!("{DEVICES}/{device}/parent")) || is_rdmavt(device)
 }
 
 pub(super) fn no_reliable_connections(device: &str) -> String {

@@ -10,6 +10,7 @@ use super::address::VerbsAddress;
 use super::ports::{self, Port, PortName, Source, System};
 use super::sys::{explain, is_installed};
 use crate::os::interfaces::{self, Interface};
+use crate::settings::Settings;
 use crate::settings::rails::RailChoice;
 use crate::transport::setup::Attempt;
 
@@ -56,7 +57,8 @@ type PathKey = (PortName, IpAddr, Option<[u8; 16]>);
 
 #[derive(Default)]
 pub(super) struct Selection {
-    named: Option<PortName>,
+    /// The port by whose name the NIC was opened.
+    pub(super) named: Option<PortName>,
     gid_index: Option<u8>,
     rails: Option<RailChoice>,
     /// The rails that are active, until when that holds, and the most that there have been.
@@ -71,16 +73,9 @@ pub(super) struct Selection {
 }
 
 impl Selection {
-    pub(super) fn new(
-        named: Option<PortName>,
-        gid_index: Option<u8>,
-        rails: Option<RailChoice>,
-    ) -> Self {
+    pub(super) fn new(named: Option<PortName>, settings: &Settings) -> Self {
+        let (gid_index, rails) = (settings.verbs.gid_index, settings.rails.clone());
         Self { named, gid_index, rails, ..Self::default() }
-    }
-
-    pub(super) fn named(&self) -> Option<&PortName> {
-        self.named.as_ref()
     }
 
     /// Ports or addresses may have changed.

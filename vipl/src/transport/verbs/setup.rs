@@ -9,13 +9,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::address::VerbsAddress;
 use super::candidate::Candidate;
-use super::device::Tokens;
 use super::devices::Devices;
 use super::pipe::VerbsPipe;
 use super::ports::PortName;
 use super::probe::Probed;
 use super::rails::RailsPipe;
-use super::selection::{Selection, read_ports};
+use super::selection::read_ports;
 use super::{survey, sys};
 use crate::os::fork::Fd;
 use crate::os::interfaces::rdma_devices;
@@ -50,12 +49,8 @@ fn preload() {
 }
 
 fn open(device: &DeviceParts<'_>) -> Box<dyn Setup> {
-    let (settings, new_token) = (device.settings, device.new_token);
-    let mut selection =
-        Selection::new(device.rdma_port.clone(), settings.verbs.gid_index, settings.rails.clone());
-    let has_rails = selection.rail_ports().len() > 1;
-    let tokens = Tokens { completions: new_token(), wakeups: new_token(), events: new_token() };
-    let devices = Devices::new(device.poller, tokens, settings.verbs, selection);
+    let mut devices = Devices::new(device);
+    let has_rails = devices.selection.rail_ports().len() > 1;
     Box::new(VerbsSetup { devices: Arc::new(Lock::new(devices)), has_rails })
 }
 
@@ -77,7 +72,9 @@ struct Endpoint {
 
 impl Setup for VerbsSetup {
     fn check(&mut self, _: Role) -> Result<(), String> {
-        let Err(why) = read_ports(self.devices.lock().selection.named()) else { return Ok(()) };
+        let Err(why) = read_ports(self.devices.lock().selection.named.as_ref()) else {
+            return Ok(());
+        };
         if !rdma_devices().is_empty() {
             warn_once!("verbs cannot be used, as {why}");
         }

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::buffers::{Budget, SendBuffers};
-use super::ports::{LinkLayer, Port, Source, System, is_software, no_reliable_connections};
+use super::ports::{LinkLayer, Port, Source, is_software, no_reliable_connections};
 use super::selection::{Selection, read_ports};
 use super::sys::{
     Capacity, CompletionChannel, Context, Cq, ForkSafety, Pd, QueuePair, explain, fork_safety,
@@ -22,7 +22,7 @@ pub(super) fn obstacle(device: &str, error: &io::Error) -> String {
 
 fn try_port(port: &Port) -> Result<String, String> {
     let (device, number) = &port.name;
-    let context = Context::open(device, is_software(&System, device))
+    let context = Context::open(device, is_software(device))
         .map_err(|error| explain(&format!("{device} cannot be opened"), &error))?;
     let context = Arc::new(context);
     let try_objects = || {
@@ -66,7 +66,7 @@ pub(crate) fn survey(settings: VerbsSettings) -> Result<String, String> {
 
 /// The ports that would be rails, or why there are fewer than two.
 pub(crate) fn survey_rails(settings: &Settings) -> Result<String, String> {
-    let mut selection = Selection::new(None, settings.verbs.gid_index, settings.rails.clone());
+    let mut selection = Selection::new(None, settings);
     let read = selection.read_rails(&interfaces::list().unwrap_or_default());
     let count = read.iter().flatten().count();
     let describe = |rail: Result<Source, String>| match rail {
