@@ -400,8 +400,11 @@ impl State {
         if self.wakeups.is_asleep() || self.has_failed {
             return;
         }
+        if !self.wakeups.has_wait_fd() {
+            return self.wakeups.look_again();
+        }
         // ofi_rxm refuses for up to 10 ms while it connects, so the tries are few.
-        for _ in 0..if self.wakeups.has_wait_fd() { 4 } else { 0 } {
+        for _ in 0..4 {
             self.drain();
             if self.endpoint.may_sleep() {
                 // A provider repeats a send by its own clock, with no event.

@@ -30,10 +30,10 @@ pub(super) trait Files {
     }
 
     fn sorted(&self, path: &str) -> io::Result<Vec<String>> {
-        let is_absent = |error: &io::Error| error.kind() == ErrorKind::NotFound;
-        let mut names = self
-            .list(path)
-            .or_else(|error| if is_absent(&error) { Ok(Vec::new()) } else { Err(error) })?;
+        let mut names = match self.list(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            names => names?,
+        };
         names.sort();
         Ok(names)
     }
@@ -86,30 +86,28 @@ pub(super) fn list(
         ));
     }
     let mut found = Vec::new();
-    for device in files
-        .sorted(DEVICES)?
-        .into_iter()
-        .filter(|device| named.is_none_or(|(name, _)| name == device))
-    {
-        let obstacle = match nodes.iter().find(|(owner, _)| *owner == device) {
-            _ if files.entry(&format!("{DEVICES}/{device}/node_type"))?.contains("RNIC") => {
-                format!("{device} is an iWARP device, which is not supported")
-            }
-            None => format!("{device} has no device node; load the module ib_uverbs"),
-            Some((_, node)) if !files.exists(node) => {
-                format!("the node of {device}, {node}, is missing; in a container, pass it in")
-            }
-            Some(_) => {
-                let numbers = files.sorted(&format!("{DEVICES}/{device}/ports"))?;
-                let numbers = numbers.iter().filter_map(|number| number.parse().ok());
-                for number in numbers.filter(|number| named.is_none_or(|(_, port)| port == number))
+    for device in files.sorted(DEVICES)? {
+        if named.is_some_and(|(name, _)| *name != device) {
+            continue;
+        }
+        let node = nodes.iter().find(|(owner, _)| *owner == device).map(|(_, node)| node);
+        if files.entry(&format!("{DEVICES}/{device}/node_type"))?.contains("RNIC") {
+            found.push(Err(format!("{device} is an iWARP device, which is not supported")));
+        } else if node.is_none() {
+            found.push(Err(format!("{device} has no device node; load the module ib_uverbs")));
+        } else if let Some(node) = node.filter(|node| !files.exists(node)) {
+            let why =
+                format!("the node of {device}, {node}, is missing; in a container, pass it in");
+            found.push(Err(why));
+        } else {
+            for number in files.sorted(&format!("{DEVICES}/{device}/ports"))? {
+                if let Ok(number) = number.parse()
+                    && named.is_none_or(|(_, port)| *port == number)
                 {
                     found.push(read_port(files, (device.clone(), number))?);
                 }
-                continue;
             }
-        };
-        found.push(Err(obstacle));
+        }
     }
     Ok(found)
 }

@@ -45,6 +45,10 @@ pub(super) fn read_ports(named: Option<&PortName>) -> Result<(Vec<Port>, Vec<Str
     }
 }
 
+fn gids_unreadable(error: std::io::Error) -> String {
+    explain("the addresses of the RDMA ports cannot be read", &error)
+}
+
 /// A RoCE port's network is that of its address.
 fn set_prefix(source: &mut Source, all: &[Interface]) {
     if let Some(entry) = all.iter().find(|entry| entry.ip == source.gid.to_canonical()) {
@@ -104,16 +108,14 @@ impl Selection {
         let names = self.rail_ports();
         let Some(rails) = &self.rails else { return Vec::new() };
         let read = |name: PortName| {
-            let (port, (device, number)) = (read_ports(Some(&name))?.0.remove(0), &name);
+            let (device, number) = &name;
+            let port = read_ports(Some(&name))?.0.remove(0);
             let is_whole = self.named.as_ref() == Some(&name) || rails.has_port(device, *number);
-            let mut source =
-                ports::rail_source(&System, &port, self.gid_index, |it| is_whole || rails.has(it))
-                    .map_err(|error| {
-                        explain("the addresses of the RDMA ports cannot be read", &error)
-                    })?
-                    .ok_or_else(|| {
-                        format!("port {number} of {device} has no address; give its interface one")
-                    })?;
+            let is_allowed = |interface: &str| is_whole || rails.has(interface);
+            let found = ports::rail_source(&System, &port, self.gid_index, is_allowed);
+            let mut source = found.map_err(gids_unreadable)?.ok_or_else(|| {
+                format!("port {number} of {device} has no address; give its interface one")
+            })?;
             set_prefix(&mut source, all);
             Ok(source)
         };
@@ -140,7 +142,7 @@ impl Selection {
         let all = interfaces::list().unwrap_or_default();
         let interface = all.iter().find(|entry| entry.ip == local).map(|entry| entry.name.as_str());
         let mut sources = ports::rank(&System, &ports, (local, interface), self.gid_index)
-            .map_err(|error| explain("the addresses of the RDMA ports cannot be read", &error))?;
+            .map_err(gids_unreadable)?;
         for source in &mut sources {
             set_prefix(source, &all);
         }
@@ -195,14 +197,13 @@ impl Selection {
             |source: &Source| self.failure(&(source.port.name.clone(), attempt.remote, None), now);
         sources.sort_by_key(|source| failure(source).is_some());
         // Where nothing else is allowed, even a path that has failed is worth another try.
-        match failure(&sources[0]).filter(|_| attempt.has_fallback) {
-            Some(why) => Err(why.into()),
-            None => Ok(sources
-                .iter()
-                .filter(|source| failure(source).is_none() || !attempt.has_fallback)
-                .cloned()
-                .collect()),
+        if attempt.has_fallback {
+            if let Some(why) = failure(&sources[0]) {
+                return Err(why.into());
+            }
+            sources.retain(|source| failure(source).is_none());
         }
+        Ok(sources)
     }
 
     /// What the requester may answer with, best first, and how many of those have not failed.

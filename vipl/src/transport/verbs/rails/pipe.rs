@@ -193,14 +193,15 @@ impl Pipe for RailsPipe {
     }
 
     fn peek(&mut self) -> Option<Span> {
-        let record = self.buffered_record().or_else(|| {
-            self.rails.poll();
-            self.buffered_record()
-        });
-        record.or_else(|| {
+        if let Some(record) = self.buffered_record() {
+            return Some(record);
+        }
+        self.rails.poll();
+        let record = self.buffered_record();
+        if record.is_none() {
             self.note_failure();
-            None
-        })
+        }
+        record
     }
 
     fn consume(&mut self, _: bool) {
