@@ -1,6 +1,6 @@
 //! Cuts direct transfers into requests that the device takes, and keeps its send queue full.
 //!
-//! Each place in the queue has a registered slot. Short pieces go through it, and so does memory
+//! Each entry of the queue has a registered slot. Short pieces go through it, and so does memory
 //! that cannot be pinned, a slot at a time while the device works on the slots before.
 
 use std::collections::VecDeque;
@@ -33,6 +33,20 @@ struct Piece {
     registration: Option<Arc<Registration>>,
     verb: Verb,
     ends_transfer: bool,
+}
+
+impl Piece {
+    fn new(span: Span, region: MemHandle, verb: Verb) -> Self {
+        Self { span, region, registration: None, verb, ends_transfer: false }
+    }
+
+    /// Takes its first `len` bytes away, as a piece of their own.
+    #[inline(always)]
+    fn split_off_first(&mut self, len: usize) -> Self {
+        let first = Self { span: self.span.take(len), ends_transfer: false, ..self.clone() };
+        (self.span, self.verb) = (self.span.skip(len), self.verb.skip(len));
+        first
+    }
 }
 
 /// Whether the slots can be made long enough to stage bulk data.
@@ -93,14 +107,14 @@ impl SendQueue {
     }
 
     #[inline]
-    fn has_free_place(&self) -> bool {
-        self.next_id - self.oldest_id < self.queue_pair.granted.sends as u64
+    fn has_room_for(&self, requests: u64) -> bool {
+        self.next_id - self.oldest_id + requests <= self.queue_pair.granted.sends as u64
     }
 
     /// Whether another transfer must wait for a completion.
     #[inline]
     pub(super) fn is_full(&self) -> bool {
-        !self.waiting.is_empty() || !self.has_free_place()
+        !self.waiting.is_empty() || !self.has_room_for(1)
     }
 
     pub(super) fn is_touching(&self, region: Option<MemHandle>) -> bool {
@@ -166,9 +180,9 @@ impl SendQueue {
         transfers
     }
 
-    /// Fills the places that have become free, and posts them.
+    /// Fills the entries that have become free, and posts them.
     pub(super) fn refill(&mut self) -> io::Result<()> {
-        while self.has_free_place()
+        while self.has_room_for(1)
             && let Some(mut piece) = self.waiting.pop_front()
         {
             let most = match piece.registration {
@@ -176,9 +190,9 @@ impl SendQueue {
                 None => self.slots.size,
             };
             if piece.span.len > most {
-                let (span, verb) = (piece.span.skip(most), piece.verb.skip(most));
-                self.waiting.push_front(Piece { span, verb, ..piece.clone() });
-                (piece.span, piece.ends_transfer) = (piece.span.take(most), false);
+                let first = piece.split_off_first(most);
+                self.waiting.push_front(piece);
+                piece = first;
             }
             self.issue(piece)?;
         }
@@ -226,23 +240,13 @@ impl SendQueue {
         if let (&[span], &[region]) = (transfer.local, transfer.local_regions)
             && span.len == transfer.remote.len
             && span.len <= SHORT
-            && (!has_two_parts || self.next_id + 1 - self.oldest_id < self.places())
+            && (!has_two_parts || self.has_room_for(2))
         {
-            let piece = Piece { span, region, registration: None, verb, ends_transfer: true };
+            let mut piece = Piece { span, region, registration: None, verb, ends_transfer: true };
             if has_two_parts {
-                self.issue(Piece {
-                    span: span.take(body.len),
-                    ends_transfer: false,
-                    ..piece.clone()
-                })?;
-                self.issue(Piece {
-                    span: span.skip(body.len),
-                    verb: verb.skip(body.len),
-                    ..piece
-                })?;
-            } else {
-                self.issue(piece)?;
+                self.issue(piece.split_off_first(body.len))?;
             }
+            self.issue(piece)?;
             return Ok(Direct::Started);
         }
         // SAFETY: as the caller promises.
@@ -272,10 +276,6 @@ impl SendQueue {
         Ok(Direct::Started)
     }
 
-    fn places(&self) -> u64 {
-        self.queue_pair.granted.sends as u64
-    }
-
     /// Lists a transfer's first `body` bytes as pieces, and then the rest as one.
     ///
     /// # Safety
@@ -291,26 +291,14 @@ impl SendQueue {
             gathered += unsafe { last_word.skip(gathered).copy_from(whole.skip(span.len)) };
             if span.len != 0 {
                 let registration = if span.len > SHORT { cache.get(region, needed) } else { None };
-                let verb = verb.skip(done);
-                self.waiting.push_back(Piece {
-                    span,
-                    region,
-                    registration,
-                    verb,
-                    ends_transfer: false,
-                });
+                let piece = Piece::new(span, region, verb.skip(done));
+                self.waiting.push_back(Piece { registration, ..piece });
                 done += span.len;
             }
         }
         if last_word.len != 0 {
-            let (span, verb) = (last_word, verb.skip(body));
-            self.waiting.push_back(Piece {
-                span,
-                region: 0,
-                registration: None,
-                verb,
-                ends_transfer: false,
-            });
+            // The copy is ours, and so is in no region.
+            self.waiting.push_back(Piece::new(last_word, 0, verb.skip(body)));
         }
         self.waiting.back_mut().expect("a direct transfer is not empty").ends_transfer = true;
     }
