@@ -125,6 +125,11 @@ fn choices() -> Result<Vec<Choice>, String> {
     }
 }
 
+/// A domain has its device's name, to which some providers add a suffix such as `-rdm`.
+fn is_on_device(domain: &str, device: &str) -> bool {
+    domain.strip_prefix(device).is_some_and(|suffix| suffix.is_empty() || suffix.starts_with('-'))
+}
+
 /// A provider with IP addresses must have the NIC's, so that it listens nowhere else. `rdma_device`
 /// is the one by whose name the NIC was opened.
 pub(super) fn choose(ip: IpAddr, rdma_device: Option<&str>) -> Result<Choice, String> {
@@ -132,7 +137,7 @@ pub(super) fn choose(ip: IpAddr, rdma_device: Option<&str>) -> Result<Choice, St
     let provider = choices[0].provider.clone();
     let suits = |choice: &Choice| {
         choice.ip.is_none_or(|own| own == ip)
-            && rdma_device.is_none_or(|device| choice.domain.starts_with(device))
+            && rdma_device.is_none_or(|device| is_on_device(&choice.domain, device))
     };
     choices.into_iter().find(suits).ok_or_else(|| {
         format!("libfabric's {provider} is not on the interface of {ip}; name its interface in VIPL_DEVICE")
@@ -163,5 +168,16 @@ pub(super) fn advice_while_off() -> String {
         None => {
             "it is for EFA, Slingshot and iWARP, and is off unless VIPL_TRANSPORTS names it".into()
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_not_taken_for_one_with_a_longer_name() {
+        assert!(is_on_device("siw1", "siw1") && is_on_device("efa_1-rdm", "efa_1"));
+        assert!(!is_on_device("siw10", "siw1") && !is_on_device("efa_10-rdm", "efa_1"));
     }
 }
