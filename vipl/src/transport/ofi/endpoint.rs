@@ -1,6 +1,7 @@
 //! A reliable datagram endpoint of libfabric's, and the buffers that it sends and receives.
 
 use std::ffi::{CStr, c_int};
+use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::ptr::{self, NonNull};
 
@@ -20,6 +21,9 @@ pub(super) const RECEIVES: usize = 128;
 pub(super) const BATCH: usize = 16;
 
 const LONGEST_ADDRESS: usize = 128;
+
+/// How often an endpoint is opened while its port turns out to be taken.
+const OPEN_TRIES: usize = 8;
 
 /// A positive error code of libfabric's.
 pub(super) type Errno = c_int;
@@ -70,7 +74,10 @@ struct Object<T>(*mut T);
 impl<T> Object<T> {
     /// # Safety
     /// If `open` gives 0, it has stored an object there, which starts with a `fid`.
-    unsafe fn open(what: &str, open: impl FnOnce(*mut *mut T) -> c_int) -> Result<Self, String> {
+    unsafe fn open(
+        what: &'static str,
+        open: impl FnOnce(*mut *mut T) -> c_int,
+    ) -> Result<Self, CallError> {
         let mut object = ptr::null_mut();
         check(what, || open(&mut object)).map(|()| Self(object))
     }
@@ -79,14 +86,14 @@ impl<T> Object<T> {
         self.0.cast()
     }
 
-    fn bind<U>(&self, other: &Object<U>, flags: u64) -> Result<(), String> {
+    fn bind<U>(&self, other: &Object<U>, flags: u64) -> Result<(), CallError> {
         // SAFETY: both are open.
         check("fi_bind", || unsafe { ((*(*self.fid()).ops).bind)(self.fid(), other.fid(), flags) })
     }
 
     /// # Safety
     /// The argument is that of the command.
-    unsafe fn control(&self, command: c_int, argument: Opaque) -> Result<(), String> {
+    unsafe fn control(&self, command: c_int, argument: Opaque) -> Result<(), CallError> {
         // SAFETY: it is open, and the caller vouches for the argument.
         check("fi_control", || unsafe {
             ((*(*self.fid()).ops).control)(self.fid(), command, argument)
@@ -107,10 +114,28 @@ pub(super) fn describe(error: Errno) -> String {
     unsafe { CStr::from_ptr((functions.fi_strerror)(error)) }.to_string_lossy().into()
 }
 
-fn check(what: &str, work: impl FnOnce() -> c_int) -> Result<(), String> {
+/// A call that has failed.
+struct CallError {
+    what: &'static str,
+    code: Errno,
+}
+
+impl fmt::Display for CallError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} failed: {}; FI_LOG_LEVEL=warn says more", self.what, describe(self.code))
+    }
+}
+
+impl From<CallError> for String {
+    fn from(error: CallError) -> Self {
+        error.to_string()
+    }
+}
+
+fn check(what: &'static str, work: impl FnOnce() -> c_int) -> Result<(), CallError> {
     match call(work).unwrap_or(-libc::ESHUTDOWN) {
         0 => Ok(()),
-        code => Err(format!("{what} failed: {}; FI_LOG_LEVEL=warn says more", describe(-code))),
+        code => Err(CallError { what, code: -code }),
     }
 }
 
@@ -153,7 +178,7 @@ unsafe impl Send for Endpoint {}
 
 /// # Safety
 /// The domain is open.
-unsafe fn open_cq(domain: *mut fid_domain, wait_obj: u32) -> Result<Object<fid_cq>, String> {
+unsafe fn open_cq(domain: *mut fid_domain, wait_obj: u32) -> Result<Object<fid_cq>, CallError> {
     let mut attr = fi_cq_attr { format: FI_CQ_FORMAT_MSG, wait_obj, ..Default::default() };
     // SAFETY: as the caller promises.
     unsafe {
@@ -165,7 +190,20 @@ unsafe fn open_cq(domain: *mut fid_domain, wait_obj: u32) -> Result<Object<fid_c
 
 impl Endpoint {
     pub(super) fn open(info: &Info) -> Result<(Self, Option<WaitFd>), String> {
-        let (functions, info, no_context) = (library::load()?, info.as_ptr(), ptr::null_mut());
+        let functions = library::load()?;
+        // On iWARP, rdma_cm picks a port that is free among its own, and the driver may then find
+        // that a TCP socket has it. Each try gets another port.
+        for _ in 1..OPEN_TRIES {
+            match Self::try_open(functions, info) {
+                Err(CallError { code: libc::EADDRINUSE, .. }) => {}
+                result => return Ok(result?),
+            }
+        }
+        Ok(Self::try_open(functions, info)?)
+    }
+
+    fn try_open(functions: &Functions, info: &Info) -> Result<(Self, Option<WaitFd>), CallError> {
+        let (info, no_context) = (info.as_ptr(), ptr::null_mut());
         let mut eq_attr = fi_eq_attr { wait_obj: FI_WAIT_UNSPEC, ..Default::default() };
         let mut av_attr = fi_av_attr::default();
         // SAFETY: each call has the arguments that libfabric's manual gives it.
