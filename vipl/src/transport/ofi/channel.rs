@@ -83,8 +83,8 @@ impl Channel {
 
     /// What is left of the oldest message. `Err` once nothing more will come.
     ///
-    /// An answer would carry the acknowledgement for nothing. So that is sent by itself only if
-    /// `is_waiting` and nothing has come.
+    /// Our next message would carry the acknowledgement for free. So it is sent by itself only if
+    /// the caller `is_waiting` and nothing has come.
     #[inline]
     pub(super) fn input(&mut self, is_waiting: bool) -> Result<Option<Span>, Failure> {
         if let Some((_, rest)) = &self.input

@@ -350,7 +350,7 @@ impl Endpoint {
         outcome(send).map(drop).map_err(|error| (buffer, error))
     }
 
-    /// Likewise.
+    /// The buffer comes back here, or else in a completion.
     #[inline]
     pub(super) fn post_receive(&mut self, mut buffer: Buffer) -> Result<(), (Buffer, Errno)> {
         let (endpoint, descriptor) = (self.endpoint.0, buffer.head().descriptor);

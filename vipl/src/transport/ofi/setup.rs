@@ -35,7 +35,7 @@ pub(crate) const KIND: TransportKind = TransportKind {
     open,
 };
 
-/// Time for a provider to connect, and within what programs allow for a connection.
+/// Long enough for a provider to connect, and short enough for a connect timeout.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// For so long after its probe has failed, a host goes straight to the next transport.

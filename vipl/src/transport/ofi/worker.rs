@@ -60,7 +60,7 @@ pub(super) struct Connection {
     /// The peer's endpoint, and the peer's name for the connection.
     peer: Option<(PeerAddress, u64)>,
     pub(super) window: Window<Message>,
-    /// What the provider has yet to take. An empty one is a report.
+    /// The messages that the provider has yet to take. An empty one only reports counts.
     unsent: VecDeque<Draft>,
     /// How many sends the provider has not finished.
     in_flight: usize,
@@ -470,7 +470,7 @@ impl Worker {
                 }
             }
         }
-        // If those who poll had missed it, they may have stopped.
+        // If the drain finds work, the callers that were polling may have stopped.
         let was_missed = state.drain();
         if state.wakeups.is_any_armed() && (was_missed || !state.wakeups.is_any_polled()) {
             state.watch();

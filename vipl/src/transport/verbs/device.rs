@@ -32,7 +32,7 @@ impl Device {
     }
 }
 
-/// The tokens under which the poller reports the descriptors of all devices.
+/// The tokens under which the poller reports the fds of all devices.
 #[derive(Clone, Copy)]
 pub(super) struct Tokens {
     pub(super) completions: Token,

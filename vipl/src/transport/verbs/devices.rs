@@ -23,8 +23,7 @@ pub(super) struct Devices {
     settings: VerbsSettings,
     pub(super) selection: Selection,
     open: FxHashMap<String, OpenDevice>,
-    /// The QP thread of the device that failed last. Joining its thread at once would hold up the
-    /// failover.
+    /// The QP thread of the device that failed last. Joining it at once would hold up the failover.
     closed: Option<QpThread>,
 }
 

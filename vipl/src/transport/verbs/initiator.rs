@@ -120,7 +120,7 @@ impl Initiator {
         Permission::Granted { destination, is_in_order: key.is_in_order != 0 }
     }
 
-    /// What stood in the way may not last: a key may be had later, and memory be unpinned.
+    /// A refusal may not last: the peer may grant a key later, and locked memory may become free.
     fn count_refusal(&mut self) {
         self.refusals = (self.refusals + 1) % RETRY_AFTER;
         if self.refusals == 0 {

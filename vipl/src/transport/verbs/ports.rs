@@ -19,7 +19,7 @@ pub(super) trait Files {
 
     fn exists(&self, path: &str) -> bool;
 
-    /// An entry that is absent or unused reads as empty. Any other failure is the truth to tell.
+    /// An entry that is absent or unused reads as empty. Any other failure is an error.
     fn entry(&self, path: &str) -> io::Result<String> {
         match self.read(path) {
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
@@ -177,15 +177,15 @@ impl Source {
     }
 }
 
-/// The first GID among those places of a port's table that `is_wanted`. Each address that has been
+/// The first GID at those indices of a port's table that `is_wanted`. Each address that has been
 /// deleted leaves a gap there.
 fn find_gid(
     files: &impl Files,
     port: &Port,
-    places: Range<usize>,
+    indices: Range<usize>,
     mut is_wanted: impl FnMut(usize, Ipv6Addr) -> io::Result<bool>,
 ) -> io::Result<Option<Source>> {
-    for index in places {
+    for index in indices {
         let Ok(gid) = files.entry(&path(&port.name, &format!("gids/{index}")))?.parse::<Ipv6Addr>()
         else {
             break;
@@ -205,7 +205,7 @@ fn find_gid(
 
 /// The ports for a connection whose socket has the address `local` on `interface`, best first: the
 /// one behind that interface if it is IPoIB, and then by speed. A RoCE port must have the address,
-/// unless the user has named the place of its GID. Within one host, any port will do.
+/// unless the user has named the index of its GID. Within one host, any port will do.
 pub(super) fn rank(
     files: &impl Files,
     ports: &[Port],
@@ -219,13 +219,13 @@ pub(super) fn rank(
         let index = usize::from(gid_index.unwrap_or(0));
         sources.extend(find_gid(files, port, index..index + 1, |_, _| Ok(true))?);
     }
-    // A queue pair can name no later place. Reading them all is slow, and seldom needed.
-    for places in [0..16, 16..256] {
+    // A queue pair can name no higher index. Reading them all is slow, and seldom needed.
+    for indices in [0..16, 16..256] {
         if gid_index.is_some() || sources.iter().any(Source::is_ethernet) {
             break;
         }
         for port in ports.iter().filter(|port| port.link == LinkLayer::Ethernet) {
-            sources.extend(find_gid(files, port, places.clone(), |index, gid| {
+            sources.extend(find_gid(files, port, indices.clone(), |index, gid| {
                 let fits = gid.to_canonical() == local
                     || (local.is_loopback() && !gid.is_unicast_link_local());
                 Ok(fits
@@ -270,9 +270,9 @@ pub(super) fn rail_source(
     }
     let attribute =
         |name, index| files.entry(&path(&port.name, &format!("gid_attrs/{name}/{index}")));
-    for places in [0..16, 16..256] {
+    for indices in [0..16, 16..256] {
         for is_ipv4 in [true, false] {
-            let found = find_gid(files, port, places.clone(), |index, gid| {
+            let found = find_gid(files, port, indices.clone(), |index, gid| {
                 Ok(gid.to_ipv4_mapped().is_some() == is_ipv4
                     && !gid.is_unicast_link_local()
                     && attribute("types", index)?.ends_with("v2")

@@ -10,7 +10,7 @@ use super::messages::Messages;
 use crate::os::park::Deadline;
 use crate::os::span::Span;
 
-/// Time for the device to try four times, and within what programs allow for a connection.
+/// Long enough for the device to send a packet four times, and short enough for a connect timeout.
 const FOR_THE_DEVICE: Duration = Duration::from_secs(2);
 
 /// The requester has been reached, and may only be slow.

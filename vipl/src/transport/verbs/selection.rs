@@ -20,8 +20,8 @@ const LISTED_FOR: Duration = Duration::from_secs(30);
 /// An obstacle may be mended at any moment, and nothing reports that.
 const OBSTACLE_FOR: Duration = Duration::from_secs(2);
 
-/// A device that is not open reports nothing when its port comes back. Where the look
-/// takes long, and so holds up a VI, it is made less often.
+/// How long a list of rails is trusted while one is missing, as a device that is not open reports
+/// nothing when its port comes back. Reading the list holds up a VI, so a slow read stretches this.
 const RAIL_DOWN_FOR: Duration = Duration::from_millis(500);
 
 /// How long a path that has failed its probe is passed over. Each probe of it costs seconds.
@@ -65,8 +65,9 @@ pub(super) struct Selection {
     pub(super) named: Option<PortName>,
     gid_index: Option<u8>,
     rails: Option<RailChoice>,
-    /// The rails that are active, until when that holds, and the most that there have been.
+    /// The rails that are active, with the time until which that holds.
     rail_sources: Option<(Arc<[Source]>, Instant)>,
+    /// The most that have been listed. A deleted device is not listed, and is still missing.
     most_rails: usize,
     /// Whether each port has an interface that is allowed, and when that was read. It takes hundreds
     /// of reads, and a port that is down may not show its interfaces.

@@ -42,10 +42,10 @@ pub(crate) struct Active<R> {
     direct_ended: Instant,
     in_flight: VecDeque<Segment>,
     bytes_in_flight: usize,
-    /// While bulk is in flight: since when that has not been counted.
+    /// While `BULK` or more is in flight: the start of the time that `sample` does not have yet.
     timed_since: Option<Instant>,
     sample: (usize, Duration),
-    /// The count of acknowledgements, and when it was last seen to be as it should.
+    /// The count of acknowledgements, and when it last rose or none was awaited.
     watch: (u64, Instant),
 }
 
@@ -129,7 +129,7 @@ impl<R: Rail> Active<R> {
         has_recovered
     }
 
-    /// Keeps something on its way, and says whether that has gone unanswered for too long.
+    /// Pings an idle rail, and says whether an acknowledgement has been awaited for too long.
     pub(super) fn is_overdue(&mut self, now: Instant) -> bool {
         let count = self.rail.acknowledgements();
         if !self.rail.awaits_acknowledgement() {

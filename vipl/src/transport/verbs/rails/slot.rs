@@ -1,5 +1,6 @@
-//! The place of one rail. Both ends number the places alike, one for each port of the acceptor, who
-//! alone starts a new rail in a place. Each rail there is a new generation.
+//! A slot holds one rail at a time, and is a *place* in docs/protocol.md. Both ends number the slots
+//! alike, one for each port of the acceptor. Only the acceptor starts a rail in a slot, and each
+//! rail there is a new generation.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use super::wire::{Report, stage};
 use crate::transport::verbs::address::VerbsAddress;
 use crate::transport::verbs::ports::{PortName, Source};
 
-/// From one offer to the next. It doubles while the place has never had a rail.
+/// From one offer to the next. It doubles while the slot has never had a rail.
 const RETRY: Duration = Duration::from_secs(1);
 const MAX_DOUBLINGS: u32 = 5;
 
@@ -29,7 +30,7 @@ pub(super) enum SlotState<D: RailIo> {
 pub(super) struct Slot<D: RailIo> {
     pub(super) state: SlotState<D>,
     pub(super) generation: u32,
-    /// That of the newest generation.
+    /// The local port of the newest generation.
     pub(super) source: Option<Source>,
     /// The name of the port on which a rail last worked here.
     pub(super) worked_on: Option<PortName>,
@@ -120,15 +121,15 @@ impl<D: RailIo> Slot<D> {
 /// How well a port suits an offer. The least is the best, and earlier fields count for more.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
-    /// No rail has worked on it in the offer's place.
+    /// No rail has worked on it in the offer's slot.
     is_unproven: bool,
     tries: usize,
     is_on_other_network: bool,
-    /// A rail has worked on it in another place.
+    /// A rail has worked on it in another slot.
     belongs_elsewhere: bool,
 }
 
-/// `None` if the place has no offer that the port could answer.
+/// `None` if the slot has no offer that the port could answer.
 fn rank<D: RailIo>(slots: &[Slot<D>], slot: &Slot<D>, source: &Source) -> Option<Rank> {
     let SlotState::Offered(offer) = &slot.state else { return None };
     let is_unproven = !slot.has_worked_on(source);
@@ -145,7 +146,7 @@ fn rank<D: RailIo>(slots: &[Slot<D>], slot: &Slot<D>, source: &Source) -> Option
     }
 }
 
-/// The place of the offer that the requester answers next, and the port with which it does.
+/// The slot of the offer that the requester answers next, and the port with which it does.
 pub(super) fn best_match<'a, D: RailIo>(
     slots: &[Slot<D>],
     sources: &'a [Source],

@@ -56,7 +56,7 @@ pub(crate) struct Outbound {
     next: u64,
     highest: u64,
     written: u64,
-    /// Places at which a segment is to start on that rail, also when it is sent again.
+    /// Positions at which a segment is to start on that rail, also when it is sent again.
     routes: VecDeque<(u64, usize)>,
 }
 

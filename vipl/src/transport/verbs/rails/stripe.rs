@@ -50,10 +50,12 @@ pub(super) struct Stripe {
     under_way: VecDeque<UnderWay>,
     /// The peer may not have read a fence yet, and no transfer may pass one.
     awaits_fence: bool,
+    /// The answer to our last question then does not show that every fence has been read.
     has_fence_after_question: bool,
-    /// The peer's latest.
+    /// They have come ahead of the `KEY` that they belong to.
     answers: Vec<Answer>,
 
+    /// They have come ahead of the `ASK` that they belong to.
     questions: Vec<RailQuestion>,
     /// How the peer wants receives to be cut, and the newest message for which one has been.
     shares: Vec<Share>,

@@ -21,7 +21,7 @@ pub(super) const HEADER: usize = size_of::<Header>();
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Header {
-    /// The place in the stream of the bytes that follow, or `STATUS`.
+    /// The position in the stream of the bytes that follow, or `STATUS`.
     pub(super) offset: U64,
     /// How much of the other direction's stream has been read.
     pub(super) read: U64,

@@ -52,6 +52,7 @@ impl<D: RailIo> Rails<D> {
         self.checked_at.map(|at| at + period).filter(|_| self.failure.is_none())
     }
 
+    /// Stops a rail, and takes in all that its device has acknowledged.
     pub(super) fn drain(&mut self, index: usize) {
         if let Some(active) = self.slots[index].active() {
             active.rail.stop();
@@ -78,9 +79,9 @@ impl<D: RailIo> Rails<D> {
         self.publish();
     }
 
-    /// Ends whatever is in a place. If no rail takes over, the connection will have that failure.
+    /// Ends whatever is in a slot. If no rail takes over, the connection will have that failure.
     pub(super) fn retire(&mut self, index: usize, failure: Failure, why: &str) {
-        // A status that comes with the last of its input is older than the reason for this.
+        // Any status left in the rail's input is stale, so the highest version keeps it out.
         let version = std::mem::replace(&mut self.peer_version, u64::MAX);
         self.drain(index);
         self.peer_version = version;

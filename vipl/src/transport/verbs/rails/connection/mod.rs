@@ -31,19 +31,19 @@ pub(crate) struct Rails<D: RailIo> {
     pub(crate) inbound: Inbound,
     departed: u64,
     role: Role,
-    /// Our status as it was last made, and its version.
+    /// The reports and `has_free_port` as they were last published, under `version`.
     status: (Vec<Report>, bool),
     version: u64,
     peer_version: u64,
     /// Whether the requester has a port that no rail holds.
     has_free_port: bool,
-    /// The ports are to be looked at before the next check.
+    /// The next `maintain` is to make or answer offers.
     has_changed: bool,
     checked_at: Option<Instant>,
     without_rails_since: Option<Instant>,
     /// The peer has sent a status through the socket, and none over a sound rail since.
     peer_uses_socket: bool,
-    /// That of the rail that was given up last.
+    /// Why the last rail was given up. It becomes `failure` if no other rail takes over.
     last_failure: Failure,
     failure: Option<Failure>,
     io: D,

@@ -115,7 +115,8 @@ impl<D: RailIo> Rails<D> {
             sources.iter().any(|source| !self.slots.iter().any(|it| it.holds(source)));
     }
 
-    /// Until it is measured, a new rail is taken to fall as far short of its port as another does.
+    /// Until a new rail is measured, it is assumed to reach the same fraction of its port's speed as
+    /// a rail that already works.
     pub(super) fn activate(&mut self, index: usize, rail: D::Rail, health: Health) {
         let speed = |slot: &Slot<D>| {
             slot.source.as_ref().map_or(0.0, |it| f64::from(it.port.gigabits)).max(1.0) * 125e6

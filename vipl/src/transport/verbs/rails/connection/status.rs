@@ -65,7 +65,7 @@ impl<D: RailIo> Rails<D> {
         Some(())
     }
 
-    /// A status has come over the rail in the place `via`, or else through the socket.
+    /// A status has come over the rail in the slot `via`, or else through the socket.
     pub(super) fn on_status(&mut self, via: Option<usize>, bytes: &[u8]) -> Result<(), Malformed> {
         let (status, reports) = Status::read_from_prefix(bytes).or(Err(Malformed))?;
         let reports = <[Report]>::ref_from_bytes(reports).or(Err(Malformed))?;
@@ -105,7 +105,7 @@ impl<D: RailIo> Rails<D> {
         Ok(())
     }
 
-    /// The requester's report on one place. It `is_sound` if it came over a rail that both trust.
+    /// The requester's report on one slot. It `is_sound` if it came over a rail that both trust.
     fn on_answer(&mut self, index: usize, report: &Report, is_sound: bool) {
         let slot = &mut self.slots[index];
         if report.generation != slot.generation {
@@ -126,7 +126,7 @@ impl<D: RailIo> Rails<D> {
         }
     }
 
-    /// The acceptor's report on one place.
+    /// The acceptor's report on one slot.
     fn on_offer(&mut self, index: usize, report: &Report) {
         let is_later = report.generation != self.slots[index].generation;
         if (is_later || report.stage == stage::DOWN)
