@@ -87,15 +87,14 @@ impl OfiSetup {
         Ok(worker)
     }
 
-    fn negotiation(&mut self, attempt: Attempt, role: Role) -> io::Result<Box<dyn Negotiation>> {
+    fn negotiation(&mut self, attempt: Attempt, phase: Phase) -> io::Result<Box<dyn Negotiation>> {
         let worker = self.worker().map_err(io::Error::other)?;
         Ok(Box::new(OfiNegotiation {
             attempt,
-            role,
             protocol: self.choice().map_err(io::Error::other)?.protocol(),
             address: worker.address.clone(),
             channel: Channel::new(worker, attempt.token)?,
-            phase: Phase::Start,
+            phase,
             failures: self.failures.clone(),
         }))
     }
@@ -113,11 +112,11 @@ impl Setup for OfiSetup {
             return Err(io::Error::other("the last probe of that host has failed"));
         }
         drop(failures);
-        self.negotiation(attempt, Role::Acceptor)
+        self.negotiation(attempt, Phase::Offering)
     }
 
     fn answer(&mut self, attempt: Attempt, _: Option<Fd>) -> io::Result<Box<dyn Negotiation>> {
-        self.negotiation(attempt, Role::Requester)
+        self.negotiation(attempt, Phase::Answering)
     }
 
     fn on_event(&mut self, token: Token, due: &mut Vec<Token>) {
@@ -129,7 +128,9 @@ impl Setup for OfiSetup {
 
 #[derive(Clone, Copy)]
 enum Phase {
-    Start,
+    /// The acceptor starts here, and the requester in the next.
+    Offering,
+    Answering,
     /// The acceptor has yet to send its test message, and then waits for it. The probe began then.
     Sending(Instant),
     Sent(Instant),
@@ -140,7 +141,6 @@ enum Phase {
 
 struct OfiNegotiation {
     attempt: Attempt,
-    role: Role,
     protocol: String,
     address: Vec<u8>,
     channel: Channel,
@@ -235,20 +235,20 @@ impl OfiNegotiation {
     }
 
     fn try_step(&mut self, heard: Option<&[u8]>, now: Instant) -> Result<Next, String> {
-        match (self.phase, self.role, heard) {
-            (Phase::Start, Role::Acceptor, None) => return self.introduction(),
-            (Phase::Start, Role::Requester, None) => return Ok(Next::Wait(None)),
-            (Phase::Start, Role::Acceptor, Some(answer)) => {
+        match (self.phase, heard) {
+            (Phase::Offering, None) => return self.introduction(),
+            (Phase::Answering, None) => return Ok(Next::Wait(None)),
+            (Phase::Offering, Some(answer)) => {
                 self.on_introduction(answer)?;
                 self.phase = Phase::Sending(now);
             }
-            (Phase::Start, Role::Requester, Some(offer)) => {
+            (Phase::Answering, Some(offer)) => {
                 self.on_introduction(offer)?;
                 self.phase = Phase::Echoing;
                 return self.introduction();
             }
-            (_, _, Some(_)) => return Err("the peer has made a second offer".into()),
-            (Phase::Ready, ..) => {
+            (_, Some(_)) => return Err("the peer has made a second offer".into()),
+            (Phase::Ready, None) => {
                 // The provider may still need calls to deliver the echo.
                 self.channel.arm();
                 return Ok(Next::Ready(None));

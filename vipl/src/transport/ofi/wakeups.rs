@@ -82,12 +82,10 @@ impl Wakeups {
         self.members -= 1;
     }
 
-    pub(super) fn is_any_armed(&self) -> bool {
-        self.armed != 0
-    }
-
-    pub(super) fn is_any_polled(&self) -> bool {
-        self.polled != 0
+    /// Whether an armed member relies on the progress thread to hear of its next message. If that
+    /// thread `has_found_work`, the callers that were polling may have stopped.
+    pub(super) fn needs_watch(&self, has_found_work: bool) -> bool {
+        self.armed != 0 && (has_found_work || self.polled == 0)
     }
 
     pub(super) fn is_asleep(&self) -> bool {

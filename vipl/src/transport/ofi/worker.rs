@@ -470,9 +470,8 @@ impl Worker {
                 }
             }
         }
-        // If the drain finds work, the callers that were polling may have stopped.
-        let was_missed = state.drain();
-        if state.wakeups.is_any_armed() && (was_missed || !state.wakeups.is_any_polled()) {
+        let has_found_work = state.drain();
+        if state.wakeups.needs_watch(has_found_work) {
             state.watch();
         }
         state.wakeups.take_due(due);
