@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, TryFromBytes};
 
 use super::noise::NoiseMessage;
 use crate::connect::names::address::{Address, to_ipv6};
@@ -136,7 +136,8 @@ impl Packet {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub(crate) enum Refusal {
     NoWaiter = 1,
     /// The waiter has changed, or two peer requests have crossed and the other wins.
@@ -161,20 +162,7 @@ pub(crate) const ONLY_UNENCRYPTED: &str = "VIPL_ENCRYPT=always keeps a connectio
 
 impl Refusal {
     pub(crate) fn from_code(code: u8) -> Option<Self> {
-        use Refusal::*;
-        let all = [
-            NoWaiter,
-            Retry,
-            Rejected,
-            WrongKey,
-            Mismatch,
-            UseNetwork,
-            NoTransport,
-            NoPath,
-            NoResources,
-            OnlyUnencrypted,
-        ];
-        all.into_iter().find(|&refusal| refusal as u8 == code)
+        Self::try_read_from_bytes(&[code]).ok()
     }
 
     pub(crate) fn packet(self) -> Packet {
