@@ -1,4 +1,4 @@
-//! When each attempt or socket is to be advanced next.
+//! A time for each id, such as when an attempt or a socket is to be advanced next.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -16,7 +16,7 @@ pub(super) struct Timers {
 }
 
 impl Timers {
-    /// Has `id` advanced at `at`, or before.
+    /// Makes `id` due at `at`, unless it is due earlier.
     pub(super) fn set(&mut self, id: Id, at: impl Into<Deadline>) {
         if let Some(at) = at.into()
             && self.by_id.get(&id).is_none_or(|&due| at < due)
@@ -27,19 +27,27 @@ impl Timers {
         }
     }
 
-    pub(super) fn cancel(&mut self, id: Id) {
-        if let Some(at) = self.by_id.remove(&id) {
-            self.by_time.remove(&(at, id));
-        }
+    /// Says whether `id` had a time.
+    pub(super) fn cancel(&mut self, id: Id) -> bool {
+        let Some(at) = self.by_id.remove(&id) else { return false };
+        self.by_time.remove(&(at, id))
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub(super) fn first(&self) -> Option<(Instant, Id)> {
+        self.by_time.first().copied()
     }
 
     pub(super) fn pop_due(&mut self, now: Instant) -> Option<Id> {
-        let &(_, id) = self.by_time.first().filter(|(at, _)| *at <= now)?;
+        let (_, id) = self.first().filter(|(at, _)| *at <= now)?;
         self.cancel(id);
         Some(id)
     }
 
     pub(super) fn next(&self) -> Deadline {
-        self.by_time.first().map(|&(at, _)| at)
+        self.first().map(|(at, _)| at)
     }
 }

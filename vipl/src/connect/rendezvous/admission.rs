@@ -3,12 +3,10 @@
 //! When it is full, new connections wait in the kernel's queue. Only a client that is overdue makes
 //! way for them, so a storm of real clients loses none.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
-
 use crate::connect::id::Id;
+use crate::connect::timers::Timers;
 use crate::connect::tuning::{
     ADMISSION_GROWTH, CACHE_LIFE, EVICTION_GRACE, MOST_UNAUTHENTICATED, UNAUTHENTICATED,
 };
@@ -16,29 +14,25 @@ use crate::os::park::Deadline;
 
 #[derive(Default)]
 pub(crate) struct Admission {
-    /// When each may be evicted.
-    by_time: BTreeSet<(Instant, Id)>,
-    by_id: FxHashMap<Id, Instant>,
+    /// The clients, and when each is overdue.
+    clients: Timers,
     /// Extra room for the clients that have lately proved their key, and when it lapses.
     earned: Option<(usize, Instant)>,
 }
 
 impl Admission {
     pub(crate) fn insert(&mut self, id: Id, round_trip: Duration, now: Instant) {
-        let overdue = now + EVICTION_GRACE + 3 * round_trip;
-        self.remove(id);
-        self.by_id.insert(id, overdue);
-        self.by_time.insert((overdue, id));
+        self.clients.cancel(id);
+        self.clients.set(id, now + EVICTION_GRACE + 3 * round_trip);
     }
 
-    /// Says whether it was there.
-    pub(crate) fn remove(&mut self, id: Id) -> bool {
-        self.by_id.remove(&id).is_some_and(|at| self.by_time.remove(&(at, id)))
+    pub(crate) fn remove(&mut self, id: Id) {
+        self.clients.cancel(id);
     }
 
     /// The client has proved its key, or has been passed to the process that will check it.
     pub(crate) fn pass(&mut self, id: Id, now: Instant) {
-        if self.remove(id) {
+        if self.clients.cancel(id) {
             self.earned = Some((self.earned(now) + ADMISSION_GROWTH, now + CACHE_LIFE));
         }
     }
@@ -48,18 +42,18 @@ impl Admission {
     }
 
     pub(crate) fn is_full(&self, now: Instant) -> bool {
-        self.by_id.len() >= (UNAUTHENTICATED + self.earned(now)).min(MOST_UNAUTHENTICATED)
+        self.clients.len() >= (UNAUTHENTICATED + self.earned(now)).min(MOST_UNAUTHENTICATED)
     }
 
     /// The client to drop if room is needed. Other processes pass clients on without asking, so
     /// beyond the highest limit, even one that is not overdue must go.
     pub(crate) fn evictable(&self, now: Instant) -> Option<Id> {
-        let &(overdue, id) = self.by_time.first()?;
-        if overdue <= now || self.by_id.len() > MOST_UNAUTHENTICATED { Some(id) } else { None }
+        let (overdue, id) = self.clients.first()?;
+        if overdue <= now || self.clients.len() > MOST_UNAUTHENTICATED { Some(id) } else { None }
     }
 
     pub(crate) fn next_evictable(&self) -> Deadline {
-        self.by_time.first().map(|&(overdue, _)| overdue)
+        self.clients.next()
     }
 }
 
