@@ -7,7 +7,7 @@ use std::time::Instant;
 use tracing::debug;
 
 use super::context::ConnectContext;
-use super::fd_budget::{NotOpened, Permit, Purpose};
+use super::fd_budget::{Permit, Purpose};
 use super::handshake::message::{Packet, Refusal};
 use super::handshake::{ServerHandshake, Terms};
 use super::id::Id;
@@ -161,9 +161,9 @@ impl Accepting {
         // Only a Unix socket can pass an fd, which must then fit the budget.
         let started = if socket.family() == Family::Unix {
             match cx.fds.open(Purpose::PassedFd, self.id, cx.now, || setup.offer(attempt)) {
-                Ok((negotiation, permit)) => Ok((negotiation, Some(permit))),
-                Err(NotOpened::Wait) => return Ok(()),
-                Err(NotOpened::Failed(error)) => Err(error),
+                Ok(Some((negotiation, permit))) => Ok((negotiation, Some(permit))),
+                Ok(None) => return Ok(()),
+                Err(error) => Err(error),
             }
         } else {
             setup.offer(attempt).map(|negotiation| (negotiation, None))

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::fd_budget::{FdBudget, NotOpened, Permit, Purpose};
+use super::fd_budget::{FdBudget, Permit, Purpose};
 use super::handshake::message::SocketName;
 use super::id::Id;
 use super::key::Key;
@@ -84,7 +84,7 @@ impl ConnectContext {
         purpose: Purpose,
         asker: Id,
         open: impl FnOnce() -> io::Result<T>,
-    ) -> Result<(T, Permit), NotOpened> {
+    ) -> io::Result<Option<(T, Permit)>> {
         self.fds.open(purpose, asker, self.now, open)
     }
 

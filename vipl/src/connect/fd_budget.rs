@@ -32,12 +32,6 @@ pub(super) struct Permit {
     _count: Arc<()>,
 }
 
-pub(super) enum NotOpened {
-    /// The asker will be advanced when it is worth another try.
-    Wait,
-    Failed(io::Error),
-}
-
 pub(super) struct FdBudget {
     poller: Arc<Poller>,
     permits: [Arc<()>; PURPOSES],
@@ -62,27 +56,28 @@ impl FdBudget {
         self.has_other_attempts = count > 1;
     }
 
-    /// Runs `open`, if it is the turn of `asker`.
+    /// Runs `open` if the budget allows it. After `None`, `asker` is advanced when it is worth
+    /// another try.
     pub(super) fn open<T>(
         &mut self,
         purpose: Purpose,
         asker: Id,
         now: Instant,
         open: impl FnOnce() -> io::Result<T>,
-    ) -> Result<(T, Permit), NotOpened> {
+    ) -> io::Result<Option<(T, Permit)>> {
         let index = purpose as usize;
         if !self.is_in_use(index) || self.has_spare() {
             match open() {
                 Ok(opened) => {
                     self.last_opened = now;
-                    return Ok((opened, Permit { _count: self.permits[index].clone() }));
+                    return Ok(Some((opened, Permit { _count: self.permits[index].clone() })));
                 }
                 Err(error) if is_out_of_fds(&error) && self.may_recover(now) => {}
-                Err(error) => return Err(NotOpened::Failed(error)),
+                Err(error) => return Err(error),
             }
         }
         self.waiting[index].insert(asker);
-        Err(NotOpened::Wait)
+        Ok(None)
     }
 
     /// Whether so many are free that one may go to something that no handshake needs to finish.

@@ -14,7 +14,7 @@ use tracing::debug;
 use super::obstacle::Obstacle;
 use super::redial::{Demand, FailureKind, Redial};
 use crate::connect::context::ConnectContext;
-use crate::connect::fd_budget::{NotOpened, Purpose};
+use crate::connect::fd_budget::Purpose;
 use crate::connect::handshake::message::Packet;
 use crate::connect::id::{Id, new_id};
 use crate::connect::socket::{Family, HandshakeSocket};
@@ -301,11 +301,11 @@ impl Dialler {
             let watched = match cx
                 .open(Purpose::Connect, self.id, || Socket::connect_tcp(self.to, from, protocol))
             {
-                Ok((socket, permit)) => {
+                Ok(Some((socket, permit))) => {
                     HandshakeSocket::new(socket, Family::Tcp, permit, &cx.poller, self.id)
                 }
-                Err(NotOpened::Wait) => break,
-                Err(NotOpened::Failed(error)) => Err(error),
+                Ok(None) => break,
+                Err(error) => Err(error),
             };
             match watched {
                 Ok(socket) => self.ungreeted.push((socket, cx.now)),

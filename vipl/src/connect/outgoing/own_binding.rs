@@ -4,7 +4,7 @@ use std::io;
 use std::time::Instant;
 
 use crate::connect::context::ConnectContext;
-use crate::connect::fd_budget::{NotOpened, Permit, Purpose};
+use crate::connect::fd_budget::{Permit, Purpose};
 use crate::connect::id::Id;
 use crate::connect::rendezvous::acceptor::Acceptor;
 use crate::connect::tuning::{QUICK_RETRY, SLOW_RETRY};
@@ -58,20 +58,20 @@ impl OwnBinding {
         };
         let failed = |error| Error::system("wait for a connection", &error);
         match cx.open(Purpose::RequestBinding, attempt, || Socket::listen_local(&self.name)) {
-            Ok((socket, _permit)) => {
+            Ok(Some((socket, _permit))) => {
                 let acceptor = Acceptor::new(cx, socket, attempt).map_err(failed)?;
                 self.claim = Claim::Bound { acceptor, _permit };
                 cx.bound.insert(self.name.clone(), attempt);
                 tracing::debug!(name = self.name, "bound");
                 Ok(Change::Bound)
             }
-            Err(NotOpened::Wait) => Ok(Change::None),
-            Err(NotOpened::Failed(error)) if error.kind() == io::ErrorKind::AddrInUse => {
+            Ok(None) => Ok(Change::None),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
                 self.claim = Claim::Taken { since };
                 cx.timers.set(attempt, cx.now + (cx.now - since).clamp(QUICK_RETRY, SLOW_RETRY));
                 Ok(if cx.bound.contains_key(&self.name) { Change::None } else { Change::Conflict })
             }
-            Err(NotOpened::Failed(error)) => Err(failed(error)),
+            Err(error) => Err(failed(error)),
         }
     }
 

@@ -11,7 +11,7 @@ use super::identity::Holds;
 use super::obstacle::{self, Obstacle, host_failure};
 use super::redial::FailureKind;
 use crate::connect::context::ConnectContext;
-use crate::connect::fd_budget::{NotOpened, Purpose};
+use crate::connect::fd_budget::Purpose;
 use crate::connect::handshake::message::Subject;
 use crate::connect::id::Id;
 use crate::connect::key::IfMissing;
@@ -492,13 +492,13 @@ fn connect_to_any(cx: &mut ConnectContext, id: Id, names: &[String]) -> Result<T
 fn connect_to_name(cx: &mut ConnectContext, id: Id, name: &str) -> Result<Tried> {
     let failed = |error| Error::system("connect", &error);
     Ok(match cx.open(Purpose::Connect, id, || Socket::connect_local(name)) {
-        Ok((socket, permit)) if socket.is_own_user() => {
+        Ok(Some((socket, permit))) if socket.is_own_user() => {
             let socket = HandshakeSocket::new(socket, Family::Unix, permit, &cx.poller, id);
             Tried::Connected(socket.map_err(failed)?)
         }
-        Err(NotOpened::Wait) => Tried::Later,
-        Err(NotOpened::Failed(error)) if is_exhaustion(&error) => return Err(failed(error)),
-        Err(NotOpened::Failed(error)) if error.kind() == io::ErrorKind::WouldBlock => Tried::Full,
+        Ok(None) => Tried::Later,
+        Err(error) if is_exhaustion(&error) => return Err(failed(error)),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Tried::Full,
         _ => Tried::Absent,
     })
 }

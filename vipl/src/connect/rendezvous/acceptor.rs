@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::connect::context::ConnectContext;
-use crate::connect::fd_budget::{NotOpened, Permit, Purpose};
+use crate::connect::fd_budget::{Permit, Purpose};
 use crate::connect::id::Id;
 use crate::connect::tuning::{ACCEPTS_PER_TURN, RETRY};
 use crate::os::poller::{QUIET, READABLE, Watched};
@@ -49,17 +49,17 @@ impl Acceptor {
             return Accepted::Nothing;
         }
         match cx.open(purpose, self.owner, || self.socket.accept()) {
-            Ok((socket, permit)) => Accepted::Connection(socket, permit),
-            Err(NotOpened::Wait) => {
+            Ok(Some((socket, permit))) => Accepted::Connection(socket, permit),
+            Ok(None) => {
                 self.pause();
                 Accepted::Later
             }
-            Err(NotOpened::Failed(error)) if is_exhaustion(&error) => {
+            Err(error) if is_exhaustion(&error) => {
                 self.pause();
                 cx.timers.set(self.owner, cx.now + RETRY);
                 Accepted::Exhausted(Error::system("take a connection", &error))
             }
-            Err(NotOpened::Failed(_)) => Accepted::Nothing,
+            Err(_) => Accepted::Nothing,
         }
     }
 

@@ -10,7 +10,7 @@ use tracing::{Span, debug, debug_span, field};
 use super::name::binding_name;
 use super::watch::BindingWatch;
 use crate::connect::context::{ConnectContext, Provoked};
-use crate::connect::fd_budget::{NotOpened, Permit, Purpose};
+use crate::connect::fd_budget::{Permit, Purpose};
 use crate::connect::handshake::message::{
     Foreign, Packet, Preamble, Refusal, Subject, VERSION, kind,
 };
@@ -203,14 +203,14 @@ impl Wanted {
                 return Ok(Found::Ours(owner));
             }
             match cx.open(Purpose::Handoff, id, || Socket::connect_local(name)) {
-                Ok((socket, permit)) if socket.is_own_user() => {
+                Ok(Some((socket, permit))) if socket.is_own_user() => {
                     let socket = HandshakeSocket::new(socket, Family::Unix, permit, &cx.poller, id);
                     return socket.map(Found::Elsewhere);
                 }
-                Err(NotOpened::Wait) => return Ok(Found::NotYet),
-                Err(NotOpened::Failed(error)) if is_exhaustion(&error) => return Err(error),
+                Ok(None) => return Ok(Found::NotYet),
+                Err(error) if is_exhaustion(&error) => return Err(error),
                 // The waiter is there, and its queue is full.
-                Err(NotOpened::Failed(error)) if error.kind() == io::ErrorKind::WouldBlock => {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     cx.timers.set(id, cx.now + QUICK_RETRY);
                     return Ok(Found::NotYet);
                 }
