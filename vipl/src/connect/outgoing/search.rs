@@ -16,13 +16,14 @@ use crate::connect::handshake::message::Subject;
 use crate::connect::id::Id;
 use crate::connect::key::IfMissing;
 use crate::connect::names::address::with_zone;
+use crate::connect::rendezvous::binding::{Lookup, look_up};
 use crate::connect::rendezvous::name::{Whose, attempt_subjects, binding_name};
 use crate::connect::rendezvous::watch::BindingWatch;
 use crate::connect::request::{ConnectParams, Mode};
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::*;
 use crate::os::park::Deadline;
-use crate::os::socket::{Socket, is_exhaustion};
+use crate::os::socket::is_exhaustion;
 use crate::transport::setup::{Medium, Role};
 use crate::via::error::{Error, ErrorKind, Result};
 
@@ -210,24 +211,24 @@ impl Search {
             return Ok(None);
         }
         let (mut tried, mut pause) = (connect_to_any(cx, self.id, names)?, RETRY);
-        if matches!(tried, Tried::Absent) && cx.now < self.hold_until {
+        if matches!(tried, Lookup::Absent) && cx.now < self.hold_until {
             pause = watch.renew(cx, &names[0], self.id).min(self.hold_until - cx.now);
             tried = connect_to_any(cx, self.id, names)?;
         }
         let (pause, obstacle) = match tried {
-            Tried::Connected(socket) => {
+            Lookup::Connected(socket) => {
                 *watch = BindingWatch::default();
                 return Ok(Some(socket));
             }
-            Tried::Later => return Ok(None),
-            Tried::Full => (backoff, Obstacle::NoReply),
-            Tried::Absent if is_client => (pause, Obstacle::NoWaiter),
-            Tried::Absent
+            Lookup::NoFd => return Ok(None),
+            Lookup::Full => (backoff, Obstacle::NoReply),
+            Lookup::Absent if is_client => (pause, Obstacle::NoWaiter),
+            Lookup::Absent
                 if matches!(self.mode, Mode::Peer) && visibility != Visibility::Hidden =>
             {
                 (LOCAL_PEER_RETRY, Obstacle::NoWaiter)
             }
-            Tried::Absent => (backoff, Obstacle::NoWaiter),
+            Lookup::Absent => (backoff, Obstacle::NoWaiter),
         };
         *next_try = cx.now + pause;
         cx.timers.set(self.id, *next_try);
@@ -243,7 +244,7 @@ impl Search {
     ) -> Result<Option<HandshakeSocket>> {
         let names = &self.local_names[usize::from(self.skips_own_name)..];
         match connect_to_any(cx, self.id, names)? {
-            Tried::Connected(socket) => Ok(Some(socket)),
+            Lookup::Connected(socket) => Ok(Some(socket)),
             _ => Ok(None),
         }
     }
@@ -470,35 +471,13 @@ impl Search {
     }
 }
 
-enum Tried {
-    Connected(HandshakeSocket),
-    Absent,
-    /// The waiter's queue is full.
-    Full,
-    Later,
-}
-
 /// Tries the names in order, up to the first that is bound.
-fn connect_to_any(cx: &mut ConnectContext, id: Id, names: &[String]) -> Result<Tried> {
+fn connect_to_any(cx: &mut ConnectContext, id: Id, names: &[String]) -> Result<Lookup> {
     for name in names {
-        match connect_to_name(cx, id, name)? {
-            Tried::Absent => {}
-            tried => return Ok(tried),
+        match look_up(cx, Purpose::Connect, id, name) {
+            Ok(Lookup::Absent) => {}
+            found => return found.map_err(|error| Error::system("connect", &error)),
         }
     }
-    Ok(Tried::Absent)
-}
-
-fn connect_to_name(cx: &mut ConnectContext, id: Id, name: &str) -> Result<Tried> {
-    let failed = |error| Error::system("connect", &error);
-    Ok(match cx.open(Purpose::Connect, id, || Socket::connect_local(name)) {
-        Ok(Some((socket, permit))) if socket.is_own_user() => {
-            let socket = HandshakeSocket::new(socket, Family::Unix, permit, &cx.poller, id);
-            Tried::Connected(socket.map_err(failed)?)
-        }
-        Ok(None) => Tried::Later,
-        Err(error) if is_exhaustion(&error) => return Err(failed(error)),
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Tried::Full,
-        _ => Tried::Absent,
-    })
+    Ok(Lookup::Absent)
 }

@@ -12,7 +12,7 @@ use super::acceptor::Acceptor;
 use super::watch::BindingWatch;
 use crate::connect::backlog::Backlog;
 use crate::connect::context::ConnectContext;
-use crate::connect::fd_budget::Permit;
+use crate::connect::fd_budget::{Permit, Purpose};
 use crate::connect::handshake::message::{Packet, kind};
 use crate::connect::id::Id;
 use crate::connect::names::address::Discriminator;
@@ -246,5 +246,35 @@ impl Binding {
             turned_away,
             is_needed: matches!(self.state, BindingState::Bound { .. }) && cx.now < until,
         }
+    }
+}
+
+/// How a try to connect to a binding has gone.
+pub(crate) enum Lookup {
+    Connected(HandshakeSocket),
+    /// No process of our own user has bound the name.
+    Absent,
+    /// The binding's listen queue is full.
+    Full,
+    /// The asker is advanced when the budget has an fd for it.
+    NoFd,
+}
+
+/// Connects to the binding with that name. Fails only for lack of resources.
+pub(crate) fn look_up(
+    cx: &mut ConnectContext,
+    purpose: Purpose,
+    asker: Id,
+    name: &str,
+) -> io::Result<Lookup> {
+    match cx.open(purpose, asker, || Socket::connect_local(name)) {
+        Ok(Some((socket, permit))) if socket.is_own_user() => {
+            let socket = HandshakeSocket::new(socket, Family::Unix, permit, &cx.poller, asker)?;
+            Ok(Lookup::Connected(socket))
+        }
+        Ok(None) => Ok(Lookup::NoFd),
+        Err(error) if is_exhaustion(&error) => Err(error),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(Lookup::Full),
+        _ => Ok(Lookup::Absent),
     }
 }

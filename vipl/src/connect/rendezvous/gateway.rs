@@ -26,7 +26,7 @@ pub(crate) struct Gateway {
     failure: Option<Error>,
     /// The port is paused until a client leaves `admission`.
     awaits_room: bool,
-    handoffs: FxHashMap<Id, Box<Handoff>>,
+    handoffs: FxHashMap<Id, Handoff>,
     /// The handoffs, and the incoming requests that have been challenged.
     admission: Admission,
 }
@@ -127,22 +127,22 @@ impl Gateway {
         &mut self,
         cx: &mut ConnectContext,
         id: Id,
-        handoff: Box<Handoff>,
+        mut handoff: Handoff,
     ) -> Option<GatewayEvent> {
         let event = match handoff.advance(cx) {
-            HandoffStep::Pending(handoff) => {
+            Ok(HandoffStep::Pending) => {
                 self.handoffs.insert(id, handoff);
                 return None;
             }
-            HandoffStep::Ours { owner, client, preamble } => {
-                Some(GatewayEvent::Arrived { id, owner, client, preamble })
+            Ok(HandoffStep::Ours { owner, preamble }) => {
+                Some(GatewayEvent::Arrived { id, owner, client: handoff.client, preamble })
             }
-            HandoffStep::Passed => {
+            Ok(HandoffStep::Passed) => {
                 self.admission.pass(id, cx.now);
                 None
             }
-            HandoffStep::Dropped => None,
-            HandoffStep::Failed(error) => Some(GatewayEvent::Failed(error)),
+            Ok(HandoffStep::Dropped) => None,
+            Err(error) => Some(GatewayEvent::Failed(Error::system("pass a connection on", &error))),
         };
         cx.forget(id);
         self.forget(cx, id);
@@ -165,7 +165,7 @@ impl Gateway {
                     let (id, round_trip) = (new_id(), socket.round_trip());
                     if let Some(handoff) = Handoff::start(cx, id, socket, permit) {
                         self.admission.insert(id, round_trip, cx.now);
-                        self.handoffs.insert(id, Box::new(handoff));
+                        self.handoffs.insert(id, handoff);
                     }
                 }
                 Accepted::Nothing => break,

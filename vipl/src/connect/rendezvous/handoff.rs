@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use tracing::{Span, debug, debug_span, field};
 
+use super::binding::{Lookup, look_up};
 use super::name::binding_name;
 use super::watch::BindingWatch;
 use crate::connect::context::{ConnectContext, Provoked};
@@ -17,43 +18,44 @@ use crate::connect::handshake::message::{
 use crate::connect::id::Id;
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::{AUTHENTICATION, HOLD, QUICK_RETRY};
-use crate::os::socket::{Socket, is_congestion, is_exhaustion};
-use crate::via::error::Error;
+use crate::os::socket::{Socket, is_congestion};
 
 pub(crate) struct Handoff {
     id: Id,
-    client: HandshakeSocket,
+    pub(super) client: HandshakeSocket,
     gives_up_at: Instant,
-    stage: HandoffStage,
+    /// `None` until the preamble has come.
+    wanted: Option<Box<Wanted>>,
     span: Span,
 }
 
-enum HandoffStage {
-    AwaitingPreamble,
-    Searching(Box<Wanted>, BindingWatch),
-    /// An fd in flight counts against the whole user, so we pass one only to a process that has greeted.
-    AwaitingGreeting(Box<Wanted>, HandshakeSocket),
-    Passing(Box<Wanted>, HandshakeSocket),
-}
-
+/// The binding that a client has asked for.
 struct Wanted {
     preamble: Packet,
     /// Any of them will do.
     names: Vec<String>,
     hold_until: Instant,
+    stage: HandoffStage,
+}
+
+enum HandoffStage {
+    Searching(BindingWatch),
+    /// An fd in flight counts against the whole user, so we pass one only to a process that has greeted.
+    Connected {
+        binding: HandshakeSocket,
+        has_greeted: bool,
+    },
 }
 
 pub(crate) enum HandoffStep {
-    Pending(Box<Handoff>),
+    Pending,
     /// The binding is one of our own, with this id.
     Ours {
         owner: Id,
-        client: HandshakeSocket,
         preamble: Box<Packet>,
     },
     Passed,
     Dropped,
-    Failed(Error),
 }
 
 impl Handoff {
@@ -71,27 +73,29 @@ impl Handoff {
         let span = debug_span!("handoff", id, from = from());
         let gives_up_at = cx.now + AUTHENTICATION;
         cx.timers.set(id, gives_up_at);
-        Some(Self { id, client, gives_up_at, stage: HandoffStage::AwaitingPreamble, span })
+        Some(Self { id, client, gives_up_at, wanted: None, span })
     }
 
-    pub(crate) fn advance(mut self: Box<Self>, cx: &mut ConnectContext) -> HandoffStep {
+    /// Fails only for lack of resources.
+    pub(crate) fn advance(&mut self, cx: &mut ConnectContext) -> io::Result<HandoffStep> {
         let _span = self.span.clone().entered();
-        match (self.client.read(), &self.stage) {
-            _ if cx.now >= self.gives_up_at => return HandoffStep::Dropped,
-            (Ok(None), _) => {}
-            (Ok(Some(preamble)), HandoffStage::AwaitingPreamble) => {
-                let Some(wanted) = self.wanted(cx, preamble) else { return HandoffStep::Dropped };
-                self.stage = HandoffStage::Searching(Box::new(wanted), BindingWatch::default());
-            }
-            _ => return HandoffStep::Dropped,
+        match self.client.read() {
+            _ if cx.now >= self.gives_up_at => return Ok(HandoffStep::Dropped),
+            Ok(None) => {}
+            Ok(Some(packet)) if self.wanted.is_none() => match self.read_preamble(cx, packet) {
+                Some(wanted) => self.wanted = Some(Box::new(wanted)),
+                None => return Ok(HandoffStep::Dropped),
+            },
+            _ => return Ok(HandoffStep::Dropped),
         }
         cx.timers.set(self.id, self.gives_up_at);
-        self.pursue(cx).unwrap_or_else(|error| {
-            HandoffStep::Failed(Error::system("pass a connection on", &error))
-        })
+        match &mut self.wanted {
+            Some(wanted) => wanted.advance(cx, self.id, &self.client),
+            None => Ok(HandoffStep::Pending),
+        }
     }
 
-    fn wanted(&self, cx: &mut ConnectContext, packet: Packet) -> Option<Wanted> {
+    fn read_preamble(&self, cx: &mut ConnectContext, packet: Packet) -> Option<Wanted> {
         let from = self.client.raw().peer_address()?;
         if let Err(Foreign::Version(version)) = packet.check() {
             let text = format!(
@@ -115,108 +119,77 @@ impl Handoff {
             names.extend(hosts.iter().map(|&host| binding_name(port, second, host)));
         }
         let hold = HOLD.min(Duration::from_millis(preamble.hold_ms.get().into()));
-        Some(Wanted { preamble: packet, names, hold_until: cx.now + hold })
+        let stage = HandoffStage::Searching(BindingWatch::default());
+        Some(Wanted { preamble: packet, names, hold_until: cx.now + hold, stage })
     }
-
-    fn pursue(mut self: Box<Self>, cx: &mut ConnectContext) -> io::Result<HandoffStep> {
-        // The binding may go to a rival before it has taken the connection.
-        let search_again = |wanted| HandoffStage::Searching(wanted, BindingWatch::default());
-        self.stage = match self.stage {
-            HandoffStage::AwaitingPreamble => return Ok(HandoffStep::Pending(self)),
-            HandoffStage::Searching(wanted, mut watch) => {
-                match wanted.search(cx, self.id, &mut watch)? {
-                    Found::Ours(owner) => {
-                        let preamble = Box::new(wanted.preamble);
-                        return Ok(HandoffStep::Ours { owner, client: self.client, preamble });
-                    }
-                    Found::Elsewhere(binding) => HandoffStage::AwaitingGreeting(wanted, binding),
-                    Found::NotYet => HandoffStage::Searching(wanted, watch),
-                    Found::Nobody => {
-                        debug!(name = wanted.names[0], "no waiter");
-                        let _ = self.client.write(&Refusal::NoWaiter.packet());
-                        return Ok(HandoffStep::Dropped);
-                    }
-                }
-            }
-            HandoffStage::AwaitingGreeting(wanted, mut binding) => match binding.read() {
-                Ok(None) => HandoffStage::AwaitingGreeting(wanted, binding),
-                Ok(Some(_)) => {
-                    self.stage = HandoffStage::Passing(wanted, binding);
-                    return self.pursue(cx);
-                }
-                Err(_) => {
-                    cx.timers.set(self.id, cx.now + QUICK_RETRY);
-                    search_again(wanted)
-                }
-            },
-            HandoffStage::Passing(wanted, binding) => {
-                let written = binding.write_with(&wanted.preamble, self.client.raw());
-                match written {
-                    Ok(()) => {
-                        debug!(name = wanted.names[0], "passed on");
-                        return Ok(HandoffStep::Passed);
-                    }
-                    Err(error) => {
-                        cx.timers.set(self.id, cx.now + QUICK_RETRY);
-                        if is_congestion(&error) {
-                            HandoffStage::Passing(wanted, binding)
-                        } else {
-                            search_again(wanted)
-                        }
-                    }
-                }
-            }
-        };
-        Ok(HandoffStep::Pending(self))
-    }
-}
-
-enum Found {
-    Ours(Id),
-    Elsewhere(HandshakeSocket),
-    NotYet,
-    Nobody,
 }
 
 impl Wanted {
-    fn search(
-        &self,
+    fn advance(
+        &mut self,
         cx: &mut ConnectContext,
         id: Id,
-        watch: &mut BindingWatch,
-    ) -> io::Result<Found> {
-        let found = self.look(cx, id)?;
-        if !matches!(found, Found::Nobody) || cx.now >= self.hold_until {
-            return Ok(found);
+        client: &HandshakeSocket,
+    ) -> io::Result<HandoffStep> {
+        let HandoffStage::Connected { binding, has_greeted } = &mut self.stage else {
+            return self.search(cx, id, client);
+        };
+        if !*has_greeted {
+            match binding.read() {
+                Ok(None) => return Ok(HandoffStep::Pending),
+                // After a hang-up, the write fails too.
+                Ok(Some(_)) | Err(_) => *has_greeted = true,
+            }
         }
-        let pause = watch.renew(cx, &self.names[0], id);
-        cx.timers.set(id, self.hold_until.min(cx.now + pause));
-        Ok(match self.look(cx, id)? {
-            Found::Nobody => Found::NotYet,
-            found => found,
-        })
+        let Err(error) = binding.write_with(&self.preamble, client.raw()) else {
+            debug!(name = self.names[0], "passed on");
+            return Ok(HandoffStep::Passed);
+        };
+        if !is_congestion(&error) {
+            // The name may have gone to a rival before its process took the connection.
+            self.stage = HandoffStage::Searching(BindingWatch::default());
+        }
+        cx.timers.set(id, cx.now + QUICK_RETRY);
+        Ok(HandoffStep::Pending)
     }
 
-    fn look(&self, cx: &mut ConnectContext, id: Id) -> io::Result<Found> {
+    fn search(
+        &mut self,
+        cx: &mut ConnectContext,
+        id: Id,
+        client: &HandshakeSocket,
+    ) -> io::Result<HandoffStep> {
+        if let Some(step) = self.try_names(cx, id)? {
+            return Ok(step);
+        }
+        if cx.now >= self.hold_until {
+            debug!(name = self.names[0], "no waiter");
+            let _ = client.write(&Refusal::NoWaiter.packet());
+            return Ok(HandoffStep::Dropped);
+        }
+        if let HandoffStage::Searching(watch) = &mut self.stage {
+            let pause = watch.renew(cx, &self.names[0], id);
+            cx.timers.set(id, self.hold_until.min(cx.now + pause));
+        }
+        Ok(self.try_names(cx, id)?.unwrap_or(HandoffStep::Pending))
+    }
+
+    /// `None` if none of the names is bound.
+    fn try_names(&mut self, cx: &mut ConnectContext, id: Id) -> io::Result<Option<HandoffStep>> {
         for name in &self.names {
             if let Some(&owner) = cx.bound.get(name) {
-                return Ok(Found::Ours(owner));
+                return Ok(Some(HandoffStep::Ours { owner, preamble: Box::new(self.preamble) }));
             }
-            match cx.open(Purpose::Handoff, id, || Socket::connect_local(name)) {
-                Ok(Some((socket, permit))) if socket.is_own_user() => {
-                    let socket = HandshakeSocket::new(socket, Family::Unix, permit, &cx.poller, id);
-                    return socket.map(Found::Elsewhere);
+            match look_up(cx, Purpose::Handoff, id, name)? {
+                Lookup::Absent => continue,
+                Lookup::Connected(binding) => {
+                    self.stage = HandoffStage::Connected { binding, has_greeted: false };
                 }
-                Ok(None) => return Ok(Found::NotYet),
-                Err(error) if is_exhaustion(&error) => return Err(error),
-                // The waiter is there, and its queue is full.
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    cx.timers.set(id, cx.now + QUICK_RETRY);
-                    return Ok(Found::NotYet);
-                }
-                _ => {}
+                Lookup::Full => cx.timers.set(id, cx.now + QUICK_RETRY),
+                Lookup::NoFd => {}
             }
+            return Ok(Some(HandoffStep::Pending));
         }
-        Ok(Found::Nobody)
+        Ok(None)
     }
 }
