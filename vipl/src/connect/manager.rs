@@ -162,7 +162,7 @@ impl ConnectionManager {
     /// Whom an attempt is connecting to, and what it is held up by.
     pub(crate) fn describe_attempt(&self, id: Id) -> Option<(Address, &'static str)> {
         let attempt = self.outgoing.get(&id)?;
-        Some((attempt.params().remote.clone(), attempt.note(&self.cx, &self.diallers)))
+        Some((attempt.params().remote.clone(), attempt.note(&self.cx, &self.diallers)?))
     }
 
     /// The discriminators that are being waited on.
@@ -207,7 +207,7 @@ impl ConnectionManager {
 
     fn connect(&mut self, id: Id, params: ConnectParams) {
         let (vi, mode) = (params.vi, params.mode);
-        let mut attempt = match Outgoing::new(&mut self.cx, &self.diallers, id, params) {
+        let mut attempt = match Outgoing::new(&mut self.cx, &mut self.diallers, id, params) {
             Ok(attempt) => attempt,
             Err(error) => {
                 return self.outcomes.push(Outcome { vi, attempt: id, result: Err(error) });
@@ -219,7 +219,7 @@ impl ConnectionManager {
             ahead = equal.len();
             equal.insert(id);
         }
-        if ahead < concurrent_limit(&attempt) {
+        if ahead < attempt.concurrent_limit() {
             attempt.release(&mut self.cx);
         }
         self.outgoing.insert(id, attempt);
@@ -269,7 +269,7 @@ impl ConnectionManager {
             && let Some(equal) = self.peer_requests.get_mut(&addresses)
         {
             equal.remove(&id);
-            for next in equal.iter().take(concurrent_limit(&attempt)) {
+            for next in equal.iter().take(attempt.concurrent_limit()) {
                 if let Some(next) = self.outgoing.get_mut(next) {
                     next.release(&mut self.cx);
                 }
@@ -492,11 +492,6 @@ impl ConnectionManager {
 fn addresses_of(attempt: &Outgoing) -> Option<(Discriminator, Address)> {
     let ConnectParams { mode, local, remote, .. } = attempt.params();
     if let Mode::Peer = mode { Some((local.clone(), remote.clone())) } else { None }
-}
-
-/// How many equal peer requests run at once. Two that name themselves may be each other's peer.
-fn concurrent_limit(attempt: &Outgoing) -> usize {
-    1 + usize::from(attempt.is_symmetric())
 }
 
 fn gave_up() -> Error {

@@ -1,36 +1,31 @@
-//! An outgoing attempt, from the program's call to its outcome. A peer request and a resumption
-//! also bind a name, so that whichever end comes later finds the other.
+//! An outgoing attempt, from the program's call to its outcome. Its `Search` gets it a socket, on
+//! which an `Exchange` runs the handshake. If that comes to nothing, the search goes on.
 
 use std::time::{Duration, Instant};
 
 use tracing::{Span, debug, debug_span};
 
-use super::dialler::{Diallers, Greeted, PortEvent};
+use super::dialler::{Dialler, Diallers, Greeted, PortEvent};
 use super::exchange::{Acceptance, End, Exchange, ExchangeStep};
 use super::identity::Identity;
 use super::obstacle::{self, Obstacle};
-use super::own_binding::{Change, OwnBinding};
-use super::search::{Search, Visibility};
+use super::search::Search;
 use crate::connect::context::ConnectContext;
 use crate::connect::fd_budget::Permit;
 use crate::connect::handshake::message::{Packet, Refusal};
 use crate::connect::id::Id;
-use crate::connect::rendezvous::name::{Whose, attempt_subjects, binding_name};
 use crate::connect::request::{ConnectParams, Connection, Mode};
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::{CONFIRMATION, OVERLOAD_SLACK, RESPONSE, RETRY};
 use crate::os::park::Deadline;
 use crate::os::socket::Socket;
-use crate::via::error::{Error, Result, warn_once};
+use crate::via::error::{Error, Result};
 
 pub(crate) struct Outgoing {
     id: Id,
-    params: ConnectParams,
     identity: Identity,
     stage: AttemptStage,
     search: Search,
-    /// A client has none. In a launcher's job a second is for peers of no job, and is bound later.
-    bindings: Vec<OwnBinding>,
     /// When a client stops waiting for a host that is up, and whether it has had a socket yet.
     gives_up_at: Instant,
     has_had_socket: bool,
@@ -53,32 +48,20 @@ impl Outgoing {
     /// It does nothing until `release`.
     pub(crate) fn new(
         cx: &mut ConnectContext,
-        diallers: &Diallers,
+        diallers: &mut Diallers,
         id: Id,
         params: ConnectParams,
     ) -> Result<Self> {
         let (vi, mode) = (params.vi, params.mode.name());
         let span = debug_span!("outgoing", id, %vi, mode, to = %params.remote);
         debug!(parent: &span, from = %params.local, "started");
-        let search = Search::new(cx, diallers, id, &params);
-        let mut bindings = Vec::new();
-        if !matches!(params.mode, Mode::Client) {
-            let from = match params.mode {
-                Mode::Peer if search.local_name().is_none() => Some(params.remote.host.ip()),
-                _ => None,
-            };
-            for subject in attempt_subjects(&cx.config, &params, Whose::Ours) {
-                bindings.push(OwnBinding::new(binding_name(cx.config.host.port(), &subject, from)));
-            }
-        }
+        let search = Search::new(cx, diallers, id, params);
         Ok(Self {
             id,
-            params,
             identity: Identity::new()?,
             stage: AttemptStage::Behind,
-            gives_up_at: search.hold_until() + OVERLOAD_SLACK,
+            gives_up_at: search.hold_until + OVERLOAD_SLACK,
             search,
-            bindings,
             has_had_socket: false,
             is_withdrawn: false,
             span,
@@ -86,20 +69,16 @@ impl Outgoing {
     }
 
     pub(crate) fn params(&self) -> &ConnectParams {
-        &self.params
+        &self.search.params
     }
 
     pub(crate) fn span(&self) -> &Span {
         &self.span
     }
 
-    /// Whether both ends have the same address, so that the one who binds would reach itself.
-    pub(crate) fn is_symmetric(&self) -> bool {
-        self.bindings.first().is_some_and(|it| Some(it.name()) == self.search.local_name())
-    }
-
-    fn is_client(&self) -> bool {
-        matches!(self.params.mode, Mode::Client)
+    /// How many equal peer requests run at once. Two that name themselves may be each other's peer.
+    pub(crate) fn concurrent_limit(&self) -> usize {
+        1 + usize::from(self.search.is_symmetric())
     }
 
     /// It is this attempt's turn.
@@ -135,7 +114,7 @@ impl Outgoing {
         if yields {
             debug!(parent: &self.span, incoming, "the peer's request takes its place");
             self.stage = AttemptStage::Yielded { incoming };
-            self.search.on_incoming(cx, diallers);
+            self.search.on_incoming(cx, diallers.to(self.search.port));
         }
         yields
     }
@@ -150,8 +129,8 @@ impl Outgoing {
     /// connection, so a peer request waits for its whole timeout. A resumption does not, since a new
     /// suspension has to wait for it.
     pub(crate) fn confirmation_deadline(&self, now: Instant) -> Deadline {
-        match self.params.mode {
-            Mode::Peer => self.params.deadline.map(|deadline| deadline.max(now + CONFIRMATION)),
+        match self.search.params.mode {
+            Mode::Peer => self.params().deadline.map(|deadline| deadline.max(now + CONFIRMATION)),
             _ => Some(now + CONFIRMATION),
         }
     }
@@ -159,7 +138,7 @@ impl Outgoing {
     /// The connections that have come to its binding.
     pub(crate) fn accept(&mut self, cx: &mut ConnectContext) -> Result<Vec<(Socket, Permit)>> {
         let mut sockets = Vec::new();
-        for binding in &mut self.bindings {
+        for binding in &mut self.search.bindings {
             binding.accept(cx, &mut sockets)?;
         }
         Ok(sockets)
@@ -167,34 +146,24 @@ impl Outgoing {
 
     /// Gives back what it holds of the device.
     pub(crate) fn finish(self, cx: &mut ConnectContext, diallers: &mut Diallers) {
-        self.search.leave_dialler(cx, diallers);
-        for binding in self.bindings {
+        diallers.to(self.search.port).leave(cx, self.id);
+        for binding in self.search.bindings {
             binding.release(cx);
         }
         cx.forget(self.id);
     }
 
     /// For `vipl stat`.
-    pub(crate) fn note(&self, cx: &ConnectContext, diallers: &Diallers) -> &'static str {
-        self.obstacle(cx, diallers).note()
+    pub(crate) fn note(&self, cx: &ConnectContext, diallers: &Diallers) -> Option<&'static str> {
+        Some(self.obstacle(cx, diallers.find(self.search.port)?).note())
     }
 
-    fn obstacle(&self, cx: &ConnectContext, diallers: &Diallers) -> Obstacle {
+    fn obstacle(&self, cx: &ConnectContext, dialler: &Dialler) -> Obstacle {
         match &self.stage {
             AttemptStage::Behind => Obstacle::NoWaiter,
-            AttemptStage::Searching => self.search.obstacle(cx, diallers),
+            AttemptStage::Searching => self.search.obstacle(cx, dialler),
             AttemptStage::Handshaking(exchange) => exchange.obstacle(cx.now),
             AttemptStage::Yielded { .. } => Obstacle::NoReply,
-        }
-    }
-
-    fn visibility(&self, cx: &ConnectContext) -> Visibility {
-        if !self.bindings.first().is_some_and(OwnBinding::is_bound) {
-            Visibility::Hidden
-        } else if cx.port_is_open {
-            Visibility::ToAll
-        } else {
-            Visibility::ToThisHost
         }
     }
 
@@ -209,33 +178,35 @@ impl Outgoing {
         if self.is_withdrawn {
             return Err(Error::state("the attempt was withdrawn"));
         }
-        let visibility = self.visibility(cx);
+        let dialler = diallers.to(self.search.port);
         let step = match (event, &mut self.stage) {
             (Some(PortEvent::Greeted(greeted)), AttemptStage::Searching) => {
                 self.on_greeting(cx, *greeted)?
             }
             (Some(PortEvent::Failed(failure)), AttemptStage::Searching) => {
-                self.search.on_port_failure(cx, diallers, &self.params, failure, visibility)?;
+                self.search.on_port_failure(cx, dialler, failure)?;
                 ExchangeStep::Pending
             }
             (_, AttemptStage::Handshaking(exchange)) => exchange.advance(cx),
             _ => ExchangeStep::Pending,
         };
-        if let Some(connection) = self.on_step(cx, diallers, step)? {
+        if let Some(connection) = self.on_step(cx, dialler, step)? {
             return Ok(Some(connection));
         }
-        self.check_time(cx, diallers)?;
-        if matches!(self.stage, AttemptStage::Searching) {
-            self.search(cx, diallers)?;
+        self.check_time(cx, dialler)?;
+        if matches!(self.stage, AttemptStage::Searching)
+            && let Some(socket) = self.search.advance(cx, dialler)?
+        {
+            self.begin_local(cx, dialler, socket);
         }
         Ok(None)
     }
 
-    fn check_time(&mut self, cx: &mut ConnectContext, diallers: &Diallers) -> Result<()> {
-        let is_client = self.is_client();
-        let is_over = self.params.deadline.is_some_and(|deadline| cx.now >= deadline);
+    fn check_time(&mut self, cx: &mut ConnectContext, dialler: &Dialler) -> Result<()> {
+        let is_client = self.search.is_client();
+        let is_over = self.search.params.deadline.is_some_and(|deadline| cx.now >= deadline);
         if is_over || (is_client && cx.now >= self.gives_up_at) {
-            let mut obstacle = self.obstacle(cx, diallers);
+            let mut obstacle = self.obstacle(cx, dialler);
             // A handshake that is under way is silent whether or not there is a waiter.
             if matches!(self.stage, AttemptStage::Handshaking(_))
                 && obstacle == Obstacle::NoWaiter
@@ -251,67 +222,15 @@ impl Outgoing {
                 _ => true,
             };
             if is_over || !is_worth_waiting {
-                return Err(obstacle.error(cx, &self.params));
+                return Err(obstacle.error(cx, &self.search.params));
             }
             self.gives_up_at = cx.now + RESPONSE;
         }
         let is_taken =
             matches!(&self.stage, AttemptStage::Handshaking(it) if it.handshake().is_taken());
-        cx.timers.set(self.id, self.params.deadline);
+        cx.timers.set(self.id, self.search.params.deadline);
         if is_client && !is_taken {
             cx.timers.set(self.id, self.gives_up_at);
-        }
-        Ok(())
-    }
-
-    fn bind(&mut self, cx: &mut ConnectContext) -> Result<()> {
-        let is_symmetric = self.is_symmetric();
-        for (place, binding) in self.bindings.iter_mut().enumerate() {
-            match binding.bind(cx, self.id)? {
-                Change::Bound => {
-                    if is_symmetric {
-                        self.search.skip_own_name();
-                    }
-                    self.search.on_bound(cx.now);
-                }
-                Change::Conflict
-                    if place == 0 && matches!(self.params.mode, Mode::Peer) && !is_symmetric =>
-                {
-                    warn_once!(
-                        "several processes make the same peer request as {}, and the peer connects to one of them; set VIPL_JOB to keep jobs apart",
-                        self.params.local
-                    )
-                }
-                Change::Conflict | Change::None => {}
-            }
-            if !binding.is_bound() {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    fn search(&mut self, cx: &mut ConnectContext, diallers: &mut Diallers) -> Result<()> {
-        self.bind(cx)?;
-        let visibility = self.visibility(cx);
-        if visibility != Visibility::Hidden
-            && matches!(self.params.mode, Mode::Resume { initiates: false, .. })
-        {
-            return Ok(());
-        }
-        if let Some(socket) = self.search.try_name(cx, visibility)? {
-            self.begin_local(cx, diallers, socket);
-            return Ok(());
-        }
-        if !self.search.has_use_for_port(visibility) {
-            self.search.leave_dialler(cx, diallers);
-            return Ok(());
-        }
-        if !self.search.is_exhausted(cx.now) {
-            self.search.try_port(cx, diallers, &self.params, visibility)?;
-        }
-        if self.search.is_exhausted(cx.now) {
-            return Err(self.search.last_obstacle().error(cx, &self.params));
         }
         Ok(())
     }
@@ -319,23 +238,21 @@ impl Outgoing {
     fn begin_local(
         &mut self,
         cx: &mut ConnectContext,
-        diallers: &mut Diallers,
+        dialler: &mut Dialler,
         socket: HandshakeSocket,
     ) {
         debug!("reached a binding on this host");
-        self.search.leave_dialler(cx, diallers);
-        let handshake = self.identity.local_handshake(cx, &self.params, self.search.holds(cx.now));
+        dialler.leave(cx, self.id);
+        let handshake = self.identity.local_handshake(cx, &self.search);
         self.note_socket(cx.now);
         self.stage =
             AttemptStage::Handshaking(Box::new(Exchange::new(self.id, socket, handshake, cx.now)));
     }
 
     fn on_greeting(&mut self, cx: &mut ConnectContext, greeted: Greeted) -> Result<ExchangeStep> {
-        let (Greeted { socket, packet }, holds) = (greeted, self.search.holds(cx.now));
+        let Greeted { socket, packet } = greeted;
         debug!("greeted at the port");
-        let subjects = self.search.subjects_at_port(cx);
-        let handshake =
-            self.identity.remote_handshake(cx, socket.raw(), &self.params, holds, subjects)?;
+        let handshake = self.identity.remote_handshake(cx, socket.raw(), &self.search)?;
         let mut exchange = Exchange::new(self.id, socket, handshake, cx.now);
         let step = exchange.on_packet(cx, &packet);
         self.note_socket(cx.now);
@@ -353,7 +270,7 @@ impl Outgoing {
     fn on_step(
         &mut self,
         cx: &mut ConnectContext,
-        diallers: &mut Diallers,
+        dialler: &mut Dialler,
         step: ExchangeStep,
     ) -> Result<Option<Connection>> {
         let AttemptStage::Handshaking(exchange) = &self.stage else { return Ok(None) };
@@ -361,17 +278,17 @@ impl Outgoing {
         match step {
             ExchangeStep::Pending => {}
             ExchangeStep::Queued => self.gives_up_at = cx.now + OVERLOAD_SLACK,
-            ExchangeStep::Request(packet) => self.request(cx, diallers, &packet, family)?,
+            ExchangeStep::Request(packet) => self.request(cx, dialler, &packet, family)?,
             ExchangeStep::Accepted(acceptance) => match self.confirm(*acceptance) {
                 Some(connection) => {
                     if family == Family::Tcp {
-                        self.search.on_connected(cx, diallers);
+                        dialler.on_connected(cx, self.search.was_parked);
                     }
                     return Ok(Some(connection));
                 }
-                None => self.on_end(cx, diallers, End::HungUp, family, is_taken)?,
+                None => self.on_end(cx, dialler, End::HungUp, family, is_taken)?,
             },
-            ExchangeStep::Ended(end) => self.on_end(cx, diallers, end, family, is_taken)?,
+            ExchangeStep::Ended(end) => self.on_end(cx, dialler, end, family, is_taken)?,
         }
         Ok(None)
     }
@@ -380,19 +297,19 @@ impl Outgoing {
     fn request(
         &mut self,
         cx: &mut ConnectContext,
-        diallers: &mut Diallers,
+        dialler: &mut Dialler,
         packet: &Packet,
         family: Family,
     ) -> Result<()> {
         let is_fallback = family == Family::Tcp && self.search.prefers_local();
         if is_fallback && let Some(socket) = self.search.try_name_now(cx)? {
-            self.begin_local(cx, diallers, socket);
+            self.begin_local(cx, dialler, socket);
         } else if let AttemptStage::Handshaking(exchange) = &mut self.stage {
             debug!("request sent");
             // A failure shows at the next read.
             exchange.send(packet);
-            self.search.leave_dialler(cx, diallers);
-            if let Mode::Client = self.params.mode {
+            dialler.leave(cx, self.id);
+            if let Mode::Client = self.search.params.mode {
                 exchange.release_permit();
             }
         }
@@ -405,13 +322,13 @@ impl Outgoing {
         else {
             return None;
         };
-        exchange.confirm(&self.params, acceptance, self.identity.resume_token)
+        exchange.confirm(&self.search.params, acceptance, self.identity.resume_token)
     }
 
     fn on_end(
         &mut self,
         cx: &mut ConnectContext,
-        diallers: &mut Diallers,
+        dialler: &mut Dialler,
         end: End,
         family: Family,
         is_taken: bool,
@@ -422,12 +339,14 @@ impl Outgoing {
         let is_fallback = family == Family::Tcp && self.search.prefers_local() && !is_taken;
         let (obstacle, pause) = match end {
             End::UseNetwork => {
-                self.search.use_network(cx, diallers);
+                self.search.use_network(cx, dialler);
                 return Ok(());
             }
             End::HungUp => (Obstacle::HungUp, Duration::ZERO),
             End::Refused(Refusal::NoWaiter, _) => (Obstacle::NoWaiter, Duration::ZERO),
-            End::Refused(Refusal::Retry, _) if self.is_client() => (Obstacle::Busy, Duration::ZERO),
+            End::Refused(Refusal::Retry, _) if self.search.is_client() => {
+                (Obstacle::Busy, Duration::ZERO)
+            }
             // Ours has lost to the peer's request, which needs a moment to arrive.
             End::Refused(Refusal::Retry, _) => (Obstacle::NoWaiter, RETRY),
             End::Refused(Refusal::WrongKey, _) if is_fallback => {
@@ -435,13 +354,12 @@ impl Outgoing {
             }
             End::Foreign(_) if is_fallback => (Obstacle::NoWaiter, Duration::ZERO),
             End::Refused(refusal, theirs) => {
-                return Err(obstacle::refusal(cx, &self.params, refusal, theirs));
+                return Err(obstacle::refusal(cx, &self.search.params, refusal, theirs));
             }
-            End::Foreign(foreign) => return Err(obstacle::foreign(&self.params, foreign)),
+            End::Foreign(foreign) => return Err(obstacle::foreign(&self.search.params, foreign)),
             End::Failed(error) => return Err(error),
         };
-        let visibility = self.visibility(cx);
-        self.search.on_miss(cx, diallers, family, obstacle, pause, visibility);
+        self.search.on_miss(cx, dialler, family, obstacle, pause);
         Ok(())
     }
 }

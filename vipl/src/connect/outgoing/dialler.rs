@@ -21,7 +21,7 @@ use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::{RECHECK_SHARE, RESPONSE, SLOW_RETRY, WINDOW};
 use crate::os::socket::{Socket, is_exhaustion, with_input};
 
-/// One for each port that has been asked for. An idle one holds no socket and no timer.
+/// One for each port that an attempt has named. An idle one holds no socket and no timer.
 #[derive(Default)]
 pub(crate) struct Diallers {
     by_id: FxHashMap<Id, Dialler>,
@@ -57,7 +57,8 @@ pub(crate) struct Dialler {
     parked: Parked,
     /// The attempts have another way to their waiter, so the port is not worth many tries.
     is_fallback: bool,
-    has_connected: bool,
+    /// An attempt has connected through this port, so later ones on this host ask it at once.
+    pub(super) has_connected: bool,
 }
 
 /// Peer requests that have missed, and wait for the peer to connect to us.
@@ -165,10 +166,6 @@ impl Dialler {
         } else if self.parked.attempts.is_empty() {
             self.parked.recheck = None;
         }
-    }
-
-    pub(super) fn has_connected(&self) -> bool {
-        self.has_connected
     }
 
     fn unpark(&mut self, count: usize) {

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
+use super::search::Search;
 use crate::connect::context::ConnectContext;
 use crate::connect::handshake::ClientHandshake;
-use crate::connect::handshake::message::{
-    Attributes, Origin, Preamble, Request, SocketName, Subject,
-};
+use crate::connect::handshake::message::{Attributes, Origin, Preamble, Request, SocketName};
 use crate::connect::names::address::to_ipv6;
-use crate::connect::request::{ConnectParams, Mode};
+use crate::connect::request::Mode;
 use crate::os;
 use crate::os::socket::Socket;
 use crate::transport::setup::Role;
@@ -19,13 +18,6 @@ pub(super) struct Identity {
     /// Decides between two peer requests that cross, and shows one that has reached itself.
     pub(super) tiebreaker: u64,
     pub(super) resume_token: [u8; 16],
-}
-
-/// How long the other host may keep a request: until it finds a binding, and then a waiter.
-#[derive(Clone, Copy)]
-pub(super) struct Holds {
-    pub(super) at_port: Duration,
-    pub(super) at_binding: Duration,
 }
 
 fn random<const N: usize>() -> Result<[u8; N]> {
@@ -42,47 +34,37 @@ impl Identity {
         Ok(Self { tiebreaker: u64::from_le_bytes(random()?), resume_token: random()? })
     }
 
-    fn request(
-        &self,
-        cx: &ConnectContext,
-        params: &ConnectParams,
-        transports: Transports,
-        holds: Holds,
-    ) -> Request {
+    fn request(&self, cx: &ConnectContext, search: &Search, transports: Transports) -> Request {
         Request {
-            attributes: Attributes::new(&params.attributes),
+            attributes: Attributes::new(&search.params.attributes),
             transports: transports.bits(),
-            hold_ms: milliseconds(holds.at_binding).into(),
+            hold_ms: milliseconds(search.hold(cx.now)).into(),
             tiebreaker: self.tiebreaker.into(),
             resume_token: self.resume_token,
             pid: std::process::id().into(),
-            from: Origin::new(cx.config.host, params.local.as_bytes()),
+            from: Origin::new(cx.config.host, search.params.local.as_bytes()),
             encrypt: cx.config.settings.encrypt as u8,
             same_host_socket: SocketName::default(),
         }
     }
 
-    pub(super) fn local_handshake(
-        &self,
-        cx: &ConnectContext,
-        params: &ConnectParams,
-        holds: Holds,
-    ) -> ClientHandshake {
-        ClientHandshake::local(self.request(cx, params, cx.config.settings.transports, holds))
+    pub(super) fn local_handshake(&self, cx: &ConnectContext, search: &Search) -> ClientHandshake {
+        ClientHandshake::local(self.request(cx, search, cx.config.settings.transports))
     }
 
     pub(super) fn remote_handshake(
         &self,
         cx: &mut ConnectContext,
         socket: &Socket,
-        params: &ConnectParams,
-        holds: Holds,
-        subjects: &[Subject],
+        search: &Search,
     ) -> Result<ClientHandshake> {
-        let names_host = matches!(params.mode, Mode::Peer);
+        let names_host = matches!(search.params.mode, Mode::Peer);
+        let subjects = search.subjects_at_port(cx);
+        // The port must not hold a fallback, so that shared memory wins if our own user's waiter comes.
+        let hold = if search.prefers_local() { Duration::ZERO } else { search.hold(cx.now) };
         let mut preamble = Preamble {
             subjects: Default::default(),
-            hold_ms: milliseconds(holds.at_port).into(),
+            hold_ms: milliseconds(hold).into(),
             names_host: names_host.into(),
             hosts: Default::default(),
         };
@@ -97,7 +79,7 @@ impl Identity {
             }
         }
         let transports = cx.transports.network(Role::Requester, cx.now)?;
-        let mut request = self.request(cx, params, transports, holds);
+        let mut request = self.request(cx, search, transports);
         if socket.peer_address().is_some_and(|peer| cx.is_this_host(peer))
             && let Some(own) = socket.local_address()
         {

@@ -12,7 +12,7 @@ use crate::os::socket::Socket;
 use crate::via::error::{Error, Result};
 
 pub(super) struct OwnBinding {
-    name: String,
+    pub(super) name: String,
     claim: Claim,
 }
 
@@ -28,34 +28,22 @@ enum Claim {
     },
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Change {
-    None,
-    Bound,
-    /// Another process has the name.
-    Conflict,
-}
-
 impl OwnBinding {
     pub(super) fn new(name: String) -> Self {
         Self { name, claim: Claim::Untried }
-    }
-
-    pub(super) fn name(&self) -> &str {
-        &self.name
     }
 
     pub(super) fn is_bound(&self) -> bool {
         matches!(self.claim, Claim::Bound { .. })
     }
 
-    /// If it cannot be bound now, `attempt` is advanced when it is worth another try.
-    pub(super) fn bind(&mut self, cx: &mut ConnectContext, attempt: Id) -> Result<Change> {
-        let since = match self.claim {
-            Claim::Bound { .. } => return Ok(Change::None),
-            Claim::Untried => cx.now,
-            Claim::Taken { since } => since,
-        };
+    /// Whether the last try found the name in use, and not by this device.
+    pub(super) fn is_taken_elsewhere(&self, cx: &ConnectContext) -> bool {
+        matches!(self.claim, Claim::Taken { .. }) && !cx.bound.contains_key(&self.name)
+    }
+
+    /// If the name cannot be bound now, `attempt` is advanced when it is worth another try.
+    pub(super) fn bind(&mut self, cx: &mut ConnectContext, attempt: Id) -> Result<()> {
         let failed = |error| Error::system("wait for a connection", &error);
         match cx.open(Purpose::RequestBinding, attempt, || Socket::listen_local(&self.name)) {
             Ok(Some((socket, _permit))) => {
@@ -63,16 +51,16 @@ impl OwnBinding {
                 self.claim = Claim::Bound { acceptor, _permit };
                 cx.bound.insert(self.name.clone(), attempt);
                 tracing::debug!(name = self.name, "bound");
-                Ok(Change::Bound)
             }
-            Ok(None) => Ok(Change::None),
+            Ok(None) => self.claim = Claim::Untried,
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                let since = if let Claim::Taken { since } = self.claim { since } else { cx.now };
                 self.claim = Claim::Taken { since };
                 cx.timers.set(attempt, cx.now + (cx.now - since).clamp(QUICK_RETRY, SLOW_RETRY));
-                Ok(if cx.bound.contains_key(&self.name) { Change::None } else { Change::Conflict })
             }
-            Err(error) => Err(failed(error)),
+            Err(error) => return Err(failed(error)),
         }
+        Ok(())
     }
 
     pub(super) fn accept(

@@ -1,14 +1,17 @@
 //! Gets an attempt a socket to its waiter: at the waiter's name on this host, or through the port.
-//! After each try that comes to nothing, it decides when and where to try next.
+//! After each *miss*, which is a try that comes to nothing, it decides when and where to try next.
+//!
+//! A peer request and a resumption also bind a name, so that whichever end comes later finds the
+//! other.
 
 use std::io;
 use std::net::SocketAddr;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use super::dialler::{Diallers, PortFailure};
-use super::identity::Holds;
+use super::dialler::{Dialler, Diallers, PortFailure};
 use super::obstacle::{self, Obstacle, host_failure};
+use super::own_binding::OwnBinding;
 use super::redial::FailureKind;
 use crate::connect::context::ConnectContext;
 use crate::connect::fd_budget::Purpose;
@@ -22,31 +25,30 @@ use crate::connect::rendezvous::watch::BindingWatch;
 use crate::connect::request::{ConnectParams, Mode};
 use crate::connect::socket::{Family, HandshakeSocket};
 use crate::connect::tuning::*;
-use crate::os::park::Deadline;
 use crate::os::socket::is_exhaustion;
 use crate::transport::setup::{Medium, Role};
-use crate::via::error::{Error, ErrorKind, Result};
+use crate::via::error::{Error, ErrorKind, Result, warn_once};
 
 pub(super) struct Search {
     id: Id,
-    mode: Mode,
+    pub(super) params: ConnectParams,
     /// The waiter's port.
-    port: SocketAddr,
+    pub(super) port: SocketAddr,
     /// A binding with any of these will do.
     subjects: Vec<Subject>,
     /// The names of those bindings, if the waiter is on this host.
     local_names: Vec<String>,
-    /// Both ends have one address, and we have bound the first of the names ourselves.
-    skips_own_name: bool,
+    /// A client has none. In a launcher's job a second is for peers of no job, and is bound later.
+    pub(super) bindings: Vec<OwnBinding>,
     route: Route,
     port_try: PortTry,
     started: Instant,
-    deadline: Deadline,
-    hold_until: Instant,
+    /// Until then, a client waits for a waiter to come.
+    pub(super) hold_until: Instant,
     /// When the last try ended, and how.
     last_miss: (Instant, Obstacle),
     misses: u32,
-    was_parked: bool,
+    pub(super) was_parked: bool,
 }
 
 enum Route {
@@ -66,20 +68,12 @@ enum PortTry {
     UnderWay,
 }
 
-/// Whether the peer of a peer request or resumption can find us.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Visibility {
-    Hidden,
-    ToThisHost,
-    ToAll,
-}
-
 impl Search {
     pub(super) fn new(
         cx: &mut ConnectContext,
-        diallers: &Diallers,
+        diallers: &mut Diallers,
         id: Id,
-        params: &ConnectParams,
+        params: ConnectParams,
     ) -> Self {
         let (now, remote, own) = (cx.now, params.remote.host, cx.config.host);
         let mut port = with_zone(remote, cx.config.zone);
@@ -88,6 +82,7 @@ impl Search {
             port = own;
             port.set_port(remote.port());
         }
+        let dialler = diallers.to(port);
         let holds = matches!(params.mode, Mode::Client) && !cx.config.settings.strict;
         let hold_until = if holds { now + HOLD } else { now };
         let (mut route, mut port_try) = (Route::Port, PortTry::At(now));
@@ -96,26 +91,33 @@ impl Search {
             let time = params.deadline.map_or(HOLD, |at| at.saturating_duration_since(now));
             if !cx.transports.allows(Medium::Socket) {
                 port_try = PortTry::Never;
-            } else if !diallers.find(port).is_some_and(|it| it.has_connected()) {
+            } else if !dialler.has_connected {
                 port_try = PortTry::At(hold_until.min(now + PORT_FALLBACK.min(time / 4)));
             }
         }
-        let subjects = attempt_subjects(&cx.config, params, Whose::Theirs);
+        let subjects = attempt_subjects(&cx.config, &params, Whose::Theirs);
         let mut local_names = Vec::new();
         if is_local {
             local_names.extend(subjects.iter().map(|it| binding_name(remote.port(), it, None)));
         }
+        let mut bindings = Vec::new();
+        if !matches!(params.mode, Mode::Client) {
+            let names_host = matches!(params.mode, Mode::Peer) && !is_local;
+            let from = if names_host { Some(remote.ip()) } else { None };
+            for subject in attempt_subjects(&cx.config, &params, Whose::Ours) {
+                bindings.push(OwnBinding::new(binding_name(own.port(), &subject, from)));
+            }
+        }
         Self {
             id,
-            mode: params.mode,
+            params,
             port,
             subjects,
             local_names,
-            skips_own_name: false,
+            bindings,
             route,
             port_try,
             started: now,
-            deadline: params.deadline,
             hold_until,
             last_miss: (now, if is_local { Obstacle::Unfinished } else { Obstacle::NoAnswer }),
             misses: 0,
@@ -123,25 +125,37 @@ impl Search {
         }
     }
 
-    pub(super) fn local_name(&self) -> Option<&str> {
-        self.local_names.first().map(String::as_str)
+    /// Whether both ends have the same address, so that the one who binds would reach itself.
+    pub(super) fn is_symmetric(&self) -> bool {
+        self.bindings.first().is_some_and(|own| self.local_names.first() == Some(&own.name))
     }
 
-    pub(super) fn skip_own_name(&mut self) {
-        self.skips_own_name = true;
+    /// Whether a peer on this host can find us.
+    fn is_bound(&self) -> bool {
+        self.bindings.first().is_some_and(OwnBinding::is_bound)
+    }
+
+    /// Whether a peer on any host can find us.
+    fn is_reachable(&self, cx: &ConnectContext) -> bool {
+        self.is_bound() && cx.port_is_open
+    }
+
+    /// Whether the first name that we look for is one that we have bound ourselves.
+    fn skips_own_name(&self) -> bool {
+        self.is_bound() && self.is_symmetric()
     }
 
     /// If our own port is not open, the first subject may find a waiter of the user who holds it.
     pub(super) fn subjects_at_port(&self, cx: &ConnectContext) -> &[Subject] {
-        &self.subjects[usize::from(self.skips_own_name && cx.port_is_open)..]
+        &self.subjects[usize::from(self.skips_own_name() && cx.port_is_open)..]
     }
 
     /// False if a connection to the port could only lead back to us, or to a name that we try anyway.
-    pub(super) fn has_use_for_port(&self, visibility: Visibility) -> bool {
-        if !self.skips_own_name {
+    fn has_use_for_port(&self, cx: &ConnectContext) -> bool {
+        if !self.skips_own_name() {
             true
         } else if self.prefers_local() {
-            visibility != Visibility::ToAll
+            !cx.port_is_open
         } else {
             self.subjects.len() > 1
         }
@@ -157,55 +171,96 @@ impl Search {
         matches!(self.route, Route::Local { .. })
     }
 
-    fn is_client(&self) -> bool {
-        matches!(self.mode, Mode::Client)
+    pub(super) fn is_client(&self) -> bool {
+        matches!(self.params.mode, Mode::Client)
     }
 
-    pub(super) fn hold_until(&self) -> Instant {
-        self.hold_until
-    }
-
-    pub(super) fn holds(&self, now: Instant) -> Holds {
+    /// How long the other end may keep a request that is sent now, for a waiter to come.
+    pub(super) fn hold(&self, now: Instant) -> Duration {
         let mut hold = self.hold_until.saturating_duration_since(now);
         if self.hold_until > self.started {
             // The request may have spent its whole hold in our own queue, and the waiter still needs a moment.
             hold = hold.max(BINDING_LINGER);
         }
         // Only a refusal proves that nobody waits, so the first must come before the timeout.
-        if let Some(deadline) = self.deadline
+        if let Some(deadline) = self.params.deadline
             && !self.has_found_no_waiter()
         {
             hold = hold.min(deadline.saturating_duration_since(now) / 2);
         }
-        // Shared memory must win if a waiter of our own user comes meanwhile.
-        Holds {
-            at_port: if self.prefers_local() { Duration::ZERO } else { hold },
-            at_binding: hold,
-        }
+        hold
     }
 
-    pub(super) fn obstacle(&self, cx: &ConnectContext, diallers: &Diallers) -> Obstacle {
+    pub(super) fn obstacle(&self, cx: &ConnectContext, dialler: &Dialler) -> Obstacle {
         let (since, obstacle) = self.last_miss;
         match self.route {
             Route::Local { .. } if cx.fds.is_waiting(self.id) => Obstacle::NoFds,
             Route::Local { .. } => obstacle,
             Route::Port if cx.key.is_awaited_by(self.id) => Obstacle::ReadingKey,
-            Route::Port => {
-                let dialler = diallers.find(self.port);
-                dialler.and_then(|it| it.obstacle(cx, self.id, since)).unwrap_or(obstacle)
+            Route::Port => dialler.obstacle(cx, self.id, since).unwrap_or(obstacle),
+        }
+    }
+
+    /// Makes the tries that are due. Gives a socket if it has reached a binding on this host. One to
+    /// the port comes later, from the dialler.
+    pub(super) fn advance(
+        &mut self,
+        cx: &mut ConnectContext,
+        dialler: &mut Dialler,
+    ) -> Result<Option<HandshakeSocket>> {
+        self.bind(cx)?;
+        if self.is_bound() && matches!(self.params.mode, Mode::Resume { initiates: false, .. }) {
+            return Ok(None);
+        }
+        if let Some(socket) = self.try_name(cx)? {
+            return Ok(Some(socket));
+        }
+        if !self.has_use_for_port(cx) {
+            dialler.leave(cx, self.id);
+            return Ok(None);
+        }
+        if !self.is_exhausted(cx.now) {
+            self.try_port(cx, dialler)?;
+        }
+        if self.is_exhausted(cx.now) {
+            return Err(self.last_miss.1.error(cx, &self.params));
+        }
+        Ok(None)
+    }
+
+    /// Binds our names in order, as far as it can.
+    fn bind(&mut self, cx: &mut ConnectContext) -> Result<()> {
+        while let Some(binding) = self.bindings.iter_mut().find(|it| !it.is_bound()) {
+            binding.bind(cx, self.id)?;
+            if !binding.is_bound() {
+                break;
             }
+            // The peer may have looked for this name before, and now waits for us.
+            self.try_again_at(cx.now);
+        }
+        if let Mode::Peer = self.params.mode
+            && self.bindings[0].is_taken_elsewhere(cx)
+            && !self.is_symmetric()
+        {
+            warn_once!(
+                "several processes make the same peer request as {}, and the peer connects to one of them; set VIPL_JOB to keep jobs apart",
+                self.params.local
+            );
+        }
+        Ok(())
+    }
+
+    fn try_again_at(&mut self, at: Instant) {
+        match &mut self.route {
+            Route::Local { next_try, .. } => *next_try = at,
+            Route::Port => self.port_try = PortTry::At(at),
         }
     }
 
     /// Tries the waiter's name, if that is due.
-    pub(super) fn try_name(
-        &mut self,
-        cx: &mut ConnectContext,
-        visibility: Visibility,
-    ) -> Result<Option<HandshakeSocket>> {
-        let (is_client, backoff) = (self.is_client(), self.backoff());
+    fn try_name(&mut self, cx: &mut ConnectContext) -> Result<Option<HandshakeSocket>> {
+        let names = &self.local_names[usize::from(self.skips_own_name())..];
         let Route::Local { next_try, watch } = &mut self.route else { return Ok(None) };
-        let names = &self.local_names[usize::from(self.skips_own_name)..];
         if cx.now < *next_try && !watch.is_active() {
             cx.timers.set(self.id, *next_try);
             return Ok(None);
@@ -221,28 +276,23 @@ impl Search {
                 return Ok(Some(socket));
             }
             Lookup::NoFd => return Ok(None),
-            Lookup::Full => (backoff, Obstacle::NoReply),
-            Lookup::Absent if is_client => (pause, Obstacle::NoWaiter),
-            Lookup::Absent
-                if matches!(self.mode, Mode::Peer) && visibility != Visibility::Hidden =>
-            {
-                (LOCAL_PEER_RETRY, Obstacle::NoWaiter)
-            }
-            Lookup::Absent => (backoff, Obstacle::NoWaiter),
+            Lookup::Full => (self.backoff(), Obstacle::NoReply),
+            Lookup::Absent => match self.params.mode {
+                Mode::Client => (pause, Obstacle::NoWaiter),
+                Mode::Peer if self.is_bound() => (LOCAL_PEER_RETRY, Obstacle::NoWaiter),
+                _ => (self.backoff(), Obstacle::NoWaiter),
+            },
         };
-        *next_try = cx.now + pause;
-        cx.timers.set(self.id, *next_try);
+        self.try_again_at(cx.now + pause);
+        cx.timers.set(self.id, cx.now + pause);
         self.note_miss(cx.now, obstacle);
         Ok(None)
     }
 
     /// The port has shown that there is a waiter. It may be one of our own user's, which has just
     /// come.
-    pub(super) fn try_name_now(
-        &mut self,
-        cx: &mut ConnectContext,
-    ) -> Result<Option<HandshakeSocket>> {
-        let names = &self.local_names[usize::from(self.skips_own_name)..];
+    pub(super) fn try_name_now(&self, cx: &mut ConnectContext) -> Result<Option<HandshakeSocket>> {
+        let names = &self.local_names[usize::from(self.skips_own_name())..];
         match connect_to_any(cx, self.id, names)? {
             Lookup::Connected(socket) => Ok(Some(socket)),
             _ => Ok(None),
@@ -250,13 +300,7 @@ impl Search {
     }
 
     /// Queues for a connection to the port, if that is due.
-    pub(super) fn try_port(
-        &mut self,
-        cx: &mut ConnectContext,
-        diallers: &mut Diallers,
-        params: &ConnectParams,
-        visibility: Visibility,
-    ) -> Result<()> {
+    fn try_port(&mut self, cx: &mut ConnectContext, dialler: &mut Dialler) -> Result<()> {
         let PortTry::At(due) = self.port_try else { return Ok(()) };
         if cx.now < due {
             cx.timers.set(self.id, due);
@@ -264,25 +308,23 @@ impl Search {
         }
         let is_fallback = self.prefers_local();
         if !is_fallback {
-            self.check_port(cx, params)?;
+            self.check_port(cx)?;
         }
         // Work on one host never makes a key.
         match cx.key.poll(self.id, if is_fallback { IfMissing::Fail } else { IfMissing::Make }) {
             Poll::Pending => {}
-            Poll::Ready(Err(_)) if is_fallback => self.plan_fallback(cx, diallers, visibility),
+            Poll::Ready(Err(_)) if is_fallback => self.plan_fallback(cx, dialler),
             Poll::Ready(Err(error)) => return Err(error.logged()),
-            Poll::Ready(Ok(())) if is_fallback && !self.is_client() => {
-                self.park(cx, diallers, visibility)
-            }
+            Poll::Ready(Ok(())) if is_fallback && !self.is_client() => self.park(cx, dialler),
             Poll::Ready(Ok(())) => {
                 self.port_try = PortTry::UnderWay;
-                diallers.to(self.port).enqueue(cx, self.id, is_fallback);
+                dialler.enqueue(cx, self.id, is_fallback);
             }
         }
         Ok(())
     }
 
-    fn check_port(&self, cx: &mut ConnectContext, params: &ConnectParams) -> Result<()> {
+    fn check_port(&self, cx: &mut ConnectContext) -> Result<()> {
         cx.transports.network(Role::Requester, cx.now)?;
         let why = match self.port {
             port if port.ip().is_unspecified() || port.port() == 0 => {
@@ -293,15 +335,11 @@ impl Search {
             }
             _ => return Ok(()),
         };
-        Err(host_failure(params, ErrorKind::NotReachable, why))
-    }
-
-    pub(super) fn last_obstacle(&self) -> Obstacle {
-        self.last_miss.1
+        Err(host_failure(&self.params, ErrorKind::NotReachable, why))
     }
 
     /// Whether a client has its answer: its hold is over, and no try is left.
-    pub(super) fn is_exhausted(&self, now: Instant) -> bool {
+    fn is_exhausted(&self, now: Instant) -> bool {
         let is_sure = matches!(
             self.last_miss.1,
             Obstacle::NoWaiter | Obstacle::Refused | Obstacle::OtherUser
@@ -333,46 +371,41 @@ impl Search {
     pub(super) fn on_miss(
         &mut self,
         cx: &mut ConnectContext,
-        diallers: &mut Diallers,
+        dialler: &mut Dialler,
         family: Family,
         obstacle: Obstacle,
         pause: Duration,
-        visibility: Visibility,
     ) {
         let at = cx.now + self.backoff().max(pause);
-        self.leave_dialler(cx, diallers);
+        dialler.leave(cx, self.id);
         match (&mut self.route, family) {
             (Route::Local { next_try, .. }, Family::Unix) => {
                 *next_try = at;
                 self.note_miss(cx.now, obstacle);
                 if self.port_try == PortTry::UnderWay {
-                    self.plan_fallback(cx, diallers, visibility);
+                    self.plan_fallback(cx, dialler);
                 }
             }
             (Route::Local { .. }, Family::Tcp) if obstacle == Obstacle::OtherUser => {
                 self.last_miss.1 = obstacle;
                 self.port_try = PortTry::Never;
             }
-            (Route::Local { .. }, Family::Tcp) => self.plan_fallback(cx, diallers, visibility),
+            (Route::Local { .. }, Family::Tcp) => self.plan_fallback(cx, dialler),
             (Route::Port, _) => {
                 self.note_miss(cx.now, obstacle);
                 self.port_try = PortTry::At(at);
                 if obstacle == Obstacle::NoWaiter && pause.is_zero() && !self.is_client() {
-                    self.park(cx, diallers, visibility);
+                    self.park(cx, dialler);
                 }
             }
         }
     }
 
-    fn plan_fallback(
-        &mut self,
-        cx: &mut ConnectContext,
-        diallers: &mut Diallers,
-        visibility: Visibility,
-    ) {
+    /// The waiter is on this host, and the port has not led to it. Decides when to ask there again.
+    fn plan_fallback(&mut self, cx: &mut ConnectContext, dialler: &mut Dialler) {
         let again = cx.now + (cx.now - self.started).max(PORT_FALLBACK);
         if !self.is_client() && cx.key.loaded().is_some() {
-            self.park(cx, diallers, visibility);
+            self.park(cx, dialler);
         } else if cx.now < self.hold_until {
             self.port_try = PortTry::At(again.min(self.hold_until));
             cx.timers.set(self.id, again.min(self.hold_until));
@@ -381,26 +414,25 @@ impl Search {
         }
     }
 
-    fn park(&mut self, cx: &mut ConnectContext, diallers: &mut Diallers, visibility: Visibility) {
-        let peer_will_connect = visibility == Visibility::ToAll
-            && (matches!(self.mode, Mode::Peer) || self.prefers_local());
+    /// Waits for the peer to connect to us, and leaves it to the dialler when to ask again.
+    fn park(&mut self, cx: &mut ConnectContext, dialler: &mut Dialler) {
+        let peer_will_connect = self.is_reachable(cx)
+            && (matches!(self.params.mode, Mode::Peer) || self.prefers_local());
         let first = if peer_will_connect { RESPONSE } else { QUICK_RETRY };
         self.port_try = PortTry::UnderWay;
         self.was_parked = true;
-        diallers.to(self.port).park(cx, self.id, first, self.prefers_local());
+        dialler.park(cx, self.id, first, self.prefers_local());
     }
 
     pub(super) fn on_port_failure(
         &mut self,
         cx: &mut ConnectContext,
-        diallers: &mut Diallers,
-        params: &ConnectParams,
+        dialler: &mut Dialler,
         PortFailure { code, kind, lasted }: PortFailure,
-        visibility: Visibility,
     ) -> Result<()> {
         if self.prefers_local() {
-            self.leave_dialler(cx, diallers);
-            self.plan_fallback(cx, diallers, visibility);
+            dialler.leave(cx, self.id);
+            self.plan_fallback(cx, dialler);
             return Ok(());
         }
         let obstacle = match code {
@@ -415,59 +447,41 @@ impl Search {
                 let may_pass = code == libc::EADDRNOTAVAIL
                     || (kind == FailureKind::Unreachable && lasted < OUTAGE);
                 // A suspended peer's host may be away too.
-                if !may_pass && !matches!(self.mode, Mode::Resume { .. }) {
-                    return Err(obstacle::unreachable(params, code));
+                if !may_pass && !matches!(self.params.mode, Mode::Resume { .. }) {
+                    return Err(obstacle::unreachable(&self.params, code));
                 }
                 Obstacle::Unreachable(code)
             }
         };
         self.note_miss(cx.now, obstacle);
-        let is_expected = matches!(self.mode, Mode::Resume { .. });
+        let is_expected = matches!(self.params.mode, Mode::Resume { .. });
         if obstacle == Obstacle::Refused && lasted >= REFUSED_WARNING && !is_expected {
             // A program that asks in a loop never shows the error.
-            obstacle::warn_of_refusal(params);
+            obstacle::warn_of_refusal(&self.params);
         }
-        if kind == FailureKind::Refused && !self.is_client() && visibility == Visibility::ToAll {
-            self.park(cx, diallers, visibility);
+        if kind == FailureKind::Refused && !self.is_client() && self.is_reachable(cx) {
+            self.park(cx, dialler);
         }
         Ok(())
     }
 
     /// From now on, only the port is tried.
-    pub(super) fn use_network(&mut self, cx: &mut ConnectContext, diallers: &mut Diallers) {
-        self.leave_dialler(cx, diallers);
+    pub(super) fn use_network(&mut self, cx: &mut ConnectContext, dialler: &mut Dialler) {
+        dialler.leave(cx, self.id);
         self.route = Route::Port;
         self.port_try = PortTry::At(cx.now);
         self.misses = 0;
         self.last_miss = (cx.now, Obstacle::Queued);
     }
 
-    /// Our name has been bound. The peer may have looked for it before, and now waits for us.
-    pub(super) fn on_bound(&mut self, now: Instant) {
-        match &mut self.route {
-            Route::Local { next_try, .. } => *next_try = now,
-            Route::Port => self.port_try = PortTry::At(now),
-        }
-    }
-
-    /// The peer's request has taken the place of ours.
-    pub(super) fn on_incoming(&mut self, cx: &mut ConnectContext, diallers: &mut Diallers) {
-        self.leave_dialler(cx, diallers);
+    /// The peer's request has taken the place of ours. If it comes to nothing, we try again at once.
+    pub(super) fn on_incoming(&mut self, cx: &mut ConnectContext, dialler: &mut Dialler) {
+        dialler.leave(cx, self.id);
         if self.port_try != PortTry::Never {
-            diallers.to(self.port).on_incoming(cx);
+            dialler.on_incoming(cx);
             self.port_try = PortTry::At(cx.now);
         }
-        self.on_bound(cx.now);
-    }
-
-    pub(super) fn on_connected(&self, cx: &mut ConnectContext, diallers: &mut Diallers) {
-        diallers.to(self.port).on_connected(cx, self.was_parked);
-    }
-
-    pub(super) fn leave_dialler(&self, cx: &mut ConnectContext, diallers: &mut Diallers) {
-        if diallers.find(self.port).is_some() {
-            diallers.to(self.port).leave(cx, self.id);
-        }
+        self.try_again_at(cx.now);
     }
 }
 
