@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 
 use tracing::{Span, debug, debug_span};
 
-use super::dialler::{Dialler, Diallers, Greeted, PortEvent};
-use super::exchange::{Acceptance, End, Exchange, ExchangeStep};
+use super::dialler::{Dialler, Diallers, PortEvent};
+use super::exchange::{End, Exchange, ExchangeStep};
 use super::identity::Identity;
 use super::obstacle::{self, Obstacle};
 use super::search::Search;
 use crate::connect::context::ConnectContext;
 use crate::connect::fd_budget::Permit;
-use crate::connect::handshake::message::{Packet, Refusal};
+use crate::connect::handshake::ClientHandshake;
+use crate::connect::handshake::message::Refusal;
 use crate::connect::id::Id;
 use crate::connect::request::{ConnectParams, Connection, Mode};
 use crate::connect::socket::{Family, HandshakeSocket};
@@ -108,7 +109,7 @@ impl Outgoing {
         let yields = tiebreaker != self.identity.tiebreaker
             && match &self.stage {
                 AttemptStage::Searching => true,
-                AttemptStage::Handshaking(exchange) => exchange.handshake().yields_to(tiebreaker),
+                AttemptStage::Handshaking(exchange) => exchange.handshake.yields_to(tiebreaker),
                 AttemptStage::Behind | AttemptStage::Yielded { .. } => false,
             };
         if yields {
@@ -179,19 +180,30 @@ impl Outgoing {
             return Err(Error::state("the attempt was withdrawn"));
         }
         let dialler = diallers.to(self.search.port);
-        let step = match (event, &mut self.stage) {
-            (Some(PortEvent::Greeted(greeted)), AttemptStage::Searching) => {
-                self.on_greeting(cx, *greeted)?
+        let stage = std::mem::replace(&mut self.stage, AttemptStage::Searching);
+        let connection = match (event, stage) {
+            (Some(PortEvent::Greeted(socket, greeting)), AttemptStage::Searching) => {
+                debug!("greeted at the port");
+                let handshake = self.identity.remote_handshake(cx, socket.raw(), &self.search)?;
+                let mut exchange = self.new_exchange(cx, socket, handshake);
+                let step = exchange.on_packet(cx, &greeting);
+                self.on_step(cx, dialler, exchange, step)?
             }
             (Some(PortEvent::Failed(failure)), AttemptStage::Searching) => {
                 self.search.on_port_failure(cx, dialler, failure)?;
-                ExchangeStep::Pending
+                None
             }
-            (_, AttemptStage::Handshaking(exchange)) => exchange.advance(cx),
-            _ => ExchangeStep::Pending,
+            (_, AttemptStage::Handshaking(mut exchange)) => {
+                let step = exchange.advance(cx);
+                self.on_step(cx, dialler, exchange, step)?
+            }
+            (_, stage) => {
+                self.stage = stage;
+                None
+            }
         };
-        if let Some(connection) = self.on_step(cx, dialler, step)? {
-            return Ok(Some(connection));
+        if connection.is_some() {
+            return Ok(connection);
         }
         self.check_time(cx, dialler)?;
         if matches!(self.stage, AttemptStage::Searching)
@@ -227,7 +239,7 @@ impl Outgoing {
             self.gives_up_at = cx.now + RESPONSE;
         }
         let is_taken =
-            matches!(&self.stage, AttemptStage::Handshaking(it) if it.handshake().is_taken());
+            matches!(&self.stage, AttemptStage::Handshaking(it) if it.handshake.is_taken());
         cx.timers.set(self.id, self.search.params.deadline);
         if is_client && !is_taken {
             cx.timers.set(self.id, self.gives_up_at);
@@ -244,85 +256,67 @@ impl Outgoing {
         debug!("reached a binding on this host");
         dialler.leave(cx, self.id);
         let handshake = self.identity.local_handshake(cx, &self.search);
-        self.note_socket(cx.now);
-        self.stage =
-            AttemptStage::Handshaking(Box::new(Exchange::new(self.id, socket, handshake, cx.now)));
+        self.stage = AttemptStage::Handshaking(self.new_exchange(cx, socket, handshake));
     }
 
-    fn on_greeting(&mut self, cx: &mut ConnectContext, greeted: Greeted) -> Result<ExchangeStep> {
-        let Greeted { socket, packet } = greeted;
-        debug!("greeted at the port");
-        let handshake = self.identity.remote_handshake(cx, socket.raw(), &self.search)?;
-        let mut exchange = Exchange::new(self.id, socket, handshake, cx.now);
-        let step = exchange.on_packet(cx, &packet);
-        self.note_socket(cx.now);
-        self.stage = AttemptStage::Handshaking(Box::new(exchange));
-        Ok(step)
-    }
-
-    /// The waiter's time starts with our first socket, as the request may have queued here till now.
-    fn note_socket(&mut self, now: Instant) {
-        if !std::mem::replace(&mut self.has_had_socket, true) {
-            self.gives_up_at = self.gives_up_at.max(now + OVERLOAD_SLACK);
+    fn new_exchange(
+        &mut self,
+        cx: &ConnectContext,
+        socket: HandshakeSocket,
+        handshake: ClientHandshake,
+    ) -> Box<Exchange> {
+        // The waiter's time starts with our first socket, as the request may have queued here till now.
+        if !self.has_had_socket {
+            self.has_had_socket = true;
+            self.gives_up_at = self.gives_up_at.max(cx.now + OVERLOAD_SLACK);
         }
+        Box::new(Exchange::new(self.id, socket, handshake, cx.now))
     }
 
+    /// The exchange becomes the attempt's stage again, unless this step ends it.
     fn on_step(
         &mut self,
         cx: &mut ConnectContext,
         dialler: &mut Dialler,
+        mut exchange: Box<Exchange>,
         step: ExchangeStep,
     ) -> Result<Option<Connection>> {
-        let AttemptStage::Handshaking(exchange) = &self.stage else { return Ok(None) };
-        let (family, is_taken) = (exchange.family(), exchange.handshake().is_taken());
+        let family = exchange.socket.family();
         match step {
             ExchangeStep::Pending => {}
             ExchangeStep::Queued => self.gives_up_at = cx.now + OVERLOAD_SLACK,
-            ExchangeStep::Request(packet) => self.request(cx, dialler, &packet, family)?,
-            ExchangeStep::Accepted(acceptance) => match self.confirm(*acceptance) {
-                Some(connection) => {
-                    if family == Family::Tcp {
-                        dialler.on_connected(cx, self.search.was_parked);
-                    }
-                    return Ok(Some(connection));
+            ExchangeStep::Request(packet) => {
+                if family == Family::Tcp
+                    && self.search.prefers_local()
+                    && let Some(socket) = self.search.try_name_now(cx)?
+                {
+                    self.begin_local(cx, dialler, socket);
+                    return Ok(None);
                 }
-                None => self.on_end(cx, dialler, End::HungUp, family, is_taken)?,
-            },
-            ExchangeStep::Ended(end) => self.on_end(cx, dialler, end, family, is_taken)?,
-        }
-        Ok(None)
-    }
-
-    /// Sends the request, unless it turns out that a local socket can take the place of this one.
-    fn request(
-        &mut self,
-        cx: &mut ConnectContext,
-        dialler: &mut Dialler,
-        packet: &Packet,
-        family: Family,
-    ) -> Result<()> {
-        let is_fallback = family == Family::Tcp && self.search.prefers_local();
-        if is_fallback && let Some(socket) = self.search.try_name_now(cx)? {
-            self.begin_local(cx, dialler, socket);
-        } else if let AttemptStage::Handshaking(exchange) = &mut self.stage {
-            debug!("request sent");
-            // A failure shows at the next read.
-            exchange.send(packet);
-            dialler.leave(cx, self.id);
-            if let Mode::Client = self.search.params.mode {
-                exchange.release_permit();
+                debug!("request sent");
+                // A failure shows at the next read.
+                exchange.send(&packet);
+                dialler.leave(cx, self.id);
+                if self.search.is_client() {
+                    exchange.socket.release_permit();
+                }
+            }
+            ExchangeStep::Accepted(terms) => {
+                let connection = exchange.confirm(self.params(), terms, self.identity.resume_token);
+                if connection.is_none() {
+                    self.on_end(cx, dialler, End::HungUp, family)?;
+                } else if family == Family::Tcp {
+                    dialler.on_connected(cx, self.search.was_parked);
+                }
+                return Ok(connection);
+            }
+            ExchangeStep::Ended(end) => {
+                self.on_end(cx, dialler, end, family)?;
+                return Ok(None);
             }
         }
-        Ok(())
-    }
-
-    fn confirm(&mut self, acceptance: Acceptance) -> Option<Connection> {
-        let AttemptStage::Handshaking(exchange) =
-            std::mem::replace(&mut self.stage, AttemptStage::Searching)
-        else {
-            return None;
-        };
-        exchange.confirm(&self.search.params, acceptance, self.identity.resume_token)
+        self.stage = AttemptStage::Handshaking(exchange);
+        Ok(None)
     }
 
     fn on_end(
@@ -331,14 +325,12 @@ impl Outgoing {
         dialler: &mut Dialler,
         end: End,
         family: Family,
-        is_taken: bool,
     ) -> Result<()> {
         debug!(?end, "the exchange has ended");
-        self.stage = AttemptStage::Searching;
         // What a fallback meets at the port may have nothing to do with the waiter that is wanted.
-        let is_fallback = family == Family::Tcp && self.search.prefers_local() && !is_taken;
+        let is_fallback = family == Family::Tcp && self.search.prefers_local();
         let (obstacle, pause) = match end {
-            End::UseNetwork => {
+            End::Refused(Refusal::UseNetwork, _) => {
                 self.search.use_network(cx, dialler);
                 return Ok(());
             }

@@ -75,13 +75,9 @@ struct Parked {
 
 /// What a dialler has for an attempt.
 pub(crate) enum PortEvent {
-    Greeted(Box<Greeted>),
+    /// A connection, and the first packet that has come on it.
+    Greeted(HandshakeSocket, Box<Packet>),
     Failed(PortFailure),
-}
-
-pub(crate) struct Greeted {
-    pub(super) socket: HandshakeSocket,
-    pub(super) packet: Packet,
 }
 
 #[derive(Clone, Copy)]
@@ -217,7 +213,7 @@ impl Dialler {
         self.window.retain(|&(_, until)| cx.now < until);
         if self.queue.is_empty() {
             self.rest(cx);
-        } else if events.iter().all(|(_, event)| matches!(event, PortEvent::Greeted(_))) {
+        } else if events.iter().all(|(_, event)| matches!(event, PortEvent::Greeted(..))) {
             cx.timers.set(self.id, self.window.first().map(|&(_, until)| until));
             self.open_sockets(cx, &mut events);
         }
@@ -265,8 +261,7 @@ impl Dialler {
                     self.redial.on_greeting(cx.now, dialled, round_trip, older);
                     self.window.push((attempt, cx.now + RESPONSE + 4 * round_trip));
                     socket.pass_to(attempt);
-                    let greeted = Box::new(Greeted { socket, packet });
-                    events.push((attempt, PortEvent::Greeted(greeted)));
+                    events.push((attempt, PortEvent::Greeted(socket, Box::new(packet))));
                 }
                 Err(error) => failure = Some((error, dialled)),
             }

@@ -11,7 +11,7 @@ use crate::connect::handshake::message::{Foreign, Packet, Refusal};
 use crate::connect::handshake::{ClientEvent, ClientHandshake, Terms};
 use crate::connect::id::Id;
 use crate::connect::request::{ConnectParams, Connection, Peer, Session};
-use crate::connect::socket::{Family, HandshakeSocket};
+use crate::connect::socket::HandshakeSocket;
 use crate::connect::tuning::HOLD;
 use crate::os::socket::is_out_of_fds;
 use crate::transport::setup::{Medium, Negotiation, Next, TRANSPORTS, TransportKind};
@@ -22,10 +22,10 @@ use crate::via::error::{Error, warn_once};
 const REPLY: Duration = HOLD.saturating_add(Duration::from_millis(500));
 
 pub(super) struct Exchange {
-    /// The attempt's.
+    /// The id of the attempt, which the socket's events advance.
     id: Id,
-    socket: HandshakeSocket,
-    handshake: ClientHandshake,
+    pub(super) socket: HandshakeSocket,
+    pub(super) handshake: ClientHandshake,
     trial: Option<Trial>,
     last_heard: Instant,
     is_queued: bool,
@@ -47,20 +47,13 @@ pub(super) enum ExchangeStep {
     /// The waiter is alive, and busy with earlier requests.
     Queued,
     /// Reply with `confirm`.
-    Accepted(Box<Acceptance>),
+    Accepted(Terms),
     Ended(End),
-}
-
-pub(super) struct Acceptance {
-    terms: Terms,
-    negotiation: Box<dyn Negotiation>,
 }
 
 #[derive(Debug)]
 pub(super) enum End {
     HungUp,
-    /// No local transport works for these two ends.
-    UseNetwork,
     Refused(Refusal, Option<ViAttributes>),
     Foreign(Foreign),
     Failed(Error),
@@ -74,18 +67,6 @@ impl Exchange {
         now: Instant,
     ) -> Self {
         Self { id, socket, handshake, trial: None, last_heard: now, is_queued: false }
-    }
-
-    pub(super) fn handshake(&self) -> &ClientHandshake {
-        &self.handshake
-    }
-
-    pub(super) fn family(&self) -> Family {
-        self.socket.family()
-    }
-
-    pub(super) fn release_permit(&mut self) {
-        self.socket.release_permit();
     }
 
     pub(super) fn obstacle(&self, now: Instant) -> Obstacle {
@@ -135,7 +116,6 @@ impl Exchange {
                 }
             }
             ClientEvent::Accepted(terms) => self.on_accept(cx, terms),
-            ClientEvent::Refused(Refusal::UseNetwork, _) => ExchangeStep::Ended(End::UseNetwork),
             ClientEvent::Refused(refusal, theirs) => {
                 ExchangeStep::Ended(End::Refused(refusal, theirs))
             }
@@ -209,10 +189,10 @@ impl Exchange {
         if let Err(error) = self.turn_to(cx, terms.transport) {
             return ExchangeStep::Ended(setup_failure(cx, terms.transport, &error));
         }
-        if let Some(Trial { mut negotiation, .. }) = self.trial.take()
-            && let Next::Ready(_) = negotiation.step(None, cx.now)
+        if let Some(trial) = &mut self.trial
+            && let Next::Ready(_) = trial.negotiation.step(None, cx.now)
         {
-            return ExchangeStep::Accepted(Box::new(Acceptance { terms, negotiation }));
+            return ExchangeStep::Accepted(terms);
         }
         ExchangeStep::Ended(End::HungUp)
     }
@@ -221,9 +201,10 @@ impl Exchange {
     pub(super) fn confirm(
         mut self,
         params: &ConnectParams,
-        Acceptance { terms, negotiation }: Acceptance,
+        terms: Terms,
         resume_token: [u8; 16],
     ) -> Option<Connection> {
+        let negotiation = self.trial?.negotiation;
         let (confirmation, ciphers) = self.handshake.confirm();
         if self.socket.raw().has_hung_up() || self.socket.write(&confirmation).is_err() {
             return None;
@@ -247,7 +228,7 @@ fn setup_failure(cx: &ConnectContext, transport: Transport, error: &io::Error) -
     if is_out_of_fds(error) && cx.fds.may_recover(cx.now) {
         End::HungUp
     } else if kind.medium == Medium::Host && cx.transports.gives_way_to_network(kind, error) {
-        End::UseNetwork
+        End::Refused(Refusal::UseNetwork, None)
     } else {
         End::Failed(Error::system(&format!("set up {}", kind.title), error))
     }
