@@ -159,7 +159,7 @@ impl Accepting {
         let attempt = socket.attempt(self.id, has_fallback);
         let setup = cx.transports.setup(kind.transport).ok_or(HANG_UP)?;
         // Only a Unix socket can pass an fd, which must then fit the budget.
-        let started = if socket.family() == Family::Unix {
+        let started = if socket.family == Family::Unix {
             match cx.fds.open(Purpose::PassedFd, self.id, cx.now, || setup.offer(attempt)) {
                 Ok(Some((negotiation, permit))) => Ok((negotiation, Some(permit))),
                 Ok(None) => return Ok(()),

@@ -24,11 +24,11 @@ use crate::via::error::{Error, warn_once};
 pub(super) struct Incoming {
     id: Id,
     /// The binding or the attempt whose name it has come to.
-    owner: Id,
-    socket: HandshakeSocket,
+    pub(super) owner: Id,
+    pub(super) socket: HandshakeSocket,
     handshake: ServerHandshake,
     stage: IncomingStage,
-    span: Span,
+    pub(super) span: Span,
 }
 
 enum IncomingStage {
@@ -101,22 +101,6 @@ impl Incoming {
     pub(super) fn new(id: Id, owner: Id, socket: HandshakeSocket) -> Self {
         let (handshake, span) = (ServerHandshake::local(), debug_span!("incoming", id));
         Self { id, owner, socket, handshake, stage: IncomingStage::Greeted, span }
-    }
-
-    pub(super) fn owner(&self) -> Id {
-        self.owner
-    }
-
-    pub(super) fn span(&self) -> &Span {
-        &self.span
-    }
-
-    pub(super) fn socket(&self) -> &Socket {
-        self.socket.raw()
-    }
-
-    pub(super) fn into_socket(self) -> HandshakeSocket {
-        self.socket
     }
 
     /// Whether the client may already count itself connected.
@@ -195,7 +179,7 @@ impl Incoming {
     }
 
     fn describe_client(&self) -> String {
-        match self.socket().peer_address() {
+        match self.socket.raw().peer_address() {
             Some(from) => format!("a client from {}", from.ip()),
             None => "a client".into(),
         }
@@ -239,8 +223,8 @@ impl Incoming {
         cx: &mut ConnectContext,
         mut request: AuthenticatedRequest,
     ) -> IncomingStep {
-        let seen = self.socket().peer_address();
-        let allowance = match (self.socket.family(), seen) {
+        let seen = self.socket.raw().peer_address();
+        let allowance = match (self.socket.family, seen) {
             (Family::Unix, _) => local_allowance(cx, &request),
             (Family::Tcp, Some(seen)) => network_allowance(cx, &request, seen),
             (Family::Tcp, None) => return HANG_UP,
@@ -260,16 +244,11 @@ impl Incoming {
             seen.set_port(stated.port());
             request.from.host = seen;
         }
-        debug!(from = %request.from, family = ?self.socket.family(), "authenticated");
+        debug!(from = %request.from, family = ?self.socket.family, "authenticated");
         let until = cx.now + HOLD.min(request.hold);
         cx.timers.set(self.id, until);
         self.stage = IncomingStage::Held { request, allowance, until };
         IncomingStep::Authenticated
-    }
-
-    /// The request now waits for the program, and so no longer counts as a handshake under way.
-    pub(super) fn await_waiter(&mut self) {
-        self.socket.release_permit();
     }
 
     /// Holds it for longer, unless its client wants an answer at once. Says whether it does.

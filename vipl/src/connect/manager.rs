@@ -99,7 +99,7 @@ impl ConnectionManager {
             }
             Command::Withdraw(id) => {
                 if let Some(attempt) = self.outgoing.get_mut(&id) {
-                    attempt.withdraw();
+                    attempt.is_withdrawn = true;
                 }
                 self.advance_outgoing(id, None);
             }
@@ -120,7 +120,7 @@ impl ConnectionManager {
             for (attempt, event) in dialler.advance(&mut self.cx) {
                 self.advance_outgoing(attempt, Some(event));
             }
-        } else if id == self.gateway.id() && !self.cx.port_is_open {
+        } else if id == self.gateway.id && !self.cx.port_is_open {
             let is_wanted = !self.awaiting_port.is_empty()
                 || !self.bindings.is_empty()
                 || !self.cx.bound.is_empty();
@@ -177,7 +177,7 @@ impl ConnectionManager {
 
     /// Why other hosts cannot connect, though this process has waited for them.
     pub(crate) fn port_failure(&self) -> Option<&Error> {
-        self.gateway.failure()
+        self.gateway.failure.as_ref()
     }
 
     /// Tries to open the port, and tells those who wait for it how that went.
@@ -255,7 +255,7 @@ impl ConnectionManager {
     fn end_outgoing(&mut self, id: Id, result: Result<Connection>) {
         let Some(attempt) = self.outgoing.get(&id) else { return };
         let outcome = Outcome { vi: attempt.params().vi, attempt: id, result };
-        attempt.span().in_scope(|| log_outcome(&outcome));
+        attempt.span.in_scope(|| log_outcome(&outcome));
         self.remove_outgoing(id);
         self.outcomes.push(outcome);
     }
@@ -328,8 +328,8 @@ impl ConnectionManager {
         if served.is_needed {
             self.bindings.insert(id, binding);
         } else {
-            self.binding_ids.remove(binding.name());
-            self.cx.bound.remove(binding.name());
+            self.binding_ids.remove(&binding.name);
+            self.cx.bound.remove(&binding.name);
             self.cx.forget(id);
         }
     }
@@ -367,17 +367,18 @@ impl ConnectionManager {
 
     fn on_step(&mut self, id: Id, step: IncomingStep) {
         let Some(incoming) = self.incoming.get_mut(&id) else { return };
-        let owner = incoming.owner();
+        let owner = incoming.owner;
         match step {
             IncomingStep::Pending => {}
             IncomingStep::Challenged => {
-                let events = self.gateway.on_challenge(&mut self.cx, id, incoming.socket());
+                let events = self.gateway.on_challenge(&mut self.cx, id, incoming.socket.raw());
                 self.on_gateway_events(events);
             }
             IncomingStep::Authenticated => {
                 self.gateway.on_authenticated(&mut self.cx, id);
                 if let Some(binding) = self.bindings.get_mut(&owner) {
-                    incoming.await_waiter();
+                    // It now waits for the program, and no longer counts as a handshake under way.
+                    incoming.socket.release_permit();
                     binding.hold(id);
                     self.advance_binding(owner);
                 } else {
@@ -395,12 +396,12 @@ impl ConnectionManager {
                 if let (Some(rival), Some(binding)) =
                     (self.remove_incoming(id), self.bindings.get_mut(&owner))
                 {
-                    binding.add_rival(rival.into_socket());
+                    binding.add_rival(rival.socket);
                     self.advance_binding(owner);
                 }
             }
             IncomingStep::Confirmed => {
-                let span = incoming.span().clone();
+                let span = incoming.span.clone();
                 let connected = self.remove_incoming(id).and_then(Incoming::into_connection);
                 if let Some((taker, connection)) = connected {
                     span.in_scope(|| self.end_accept(taker, Ok(connection)));
@@ -456,7 +457,7 @@ impl ConnectionManager {
     /// `failure` is our own, and not the client's.
     fn refuse(&mut self, id: Id, refusal: Refusal, failure: Option<Error>) {
         let Some(incoming) = self.remove_incoming(id) else { return };
-        let (owner, taker) = (incoming.owner(), incoming.taker().copied());
+        let (owner, taker) = (incoming.owner, incoming.taker().copied());
         incoming.refuse(refusal);
         match (taker, failure) {
             (Some(taker), Some(error)) => self.end_accept(taker, Err(error)),
@@ -481,8 +482,8 @@ impl ConnectionManager {
         let incoming = self.incoming.remove(&id)?;
         self.cx.forget(id);
         self.gateway.forget(&mut self.cx, id);
-        if self.bindings.get_mut(&incoming.owner()).is_some_and(|binding| binding.forget(id)) {
-            self.cx.wake(incoming.owner());
+        if self.bindings.get_mut(&incoming.owner).is_some_and(|binding| binding.forget(id)) {
+            self.cx.wake(incoming.owner);
         }
         Some(incoming)
     }

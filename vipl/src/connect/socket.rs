@@ -27,12 +27,12 @@ pub(super) enum Family {
 
 pub(super) struct HandshakeSocket {
     socket: Watched<Arc<Socket>>,
-    family: Family,
+    pub(super) family: Family,
     permit: Option<Permit>,
     packet: Box<Packet>,
     filled: usize,
     /// The fd that came with the last packet.
-    enclosed: Option<Fd>,
+    pub(super) enclosed: Option<Fd>,
 }
 
 impl HandshakeSocket {
@@ -55,10 +55,6 @@ impl HandshakeSocket {
 
     pub(super) fn raw(&self) -> &Socket {
         &self.socket
-    }
-
-    pub(super) fn family(&self) -> Family {
-        self.family
     }
 
     /// From here on, its events advance `token`.
@@ -96,11 +92,6 @@ impl HandshakeSocket {
         }
         self.filled = 0;
         Ok(Some(*self.packet))
-    }
-
-    /// The fd that came with the last packet.
-    pub(super) fn take_enclosed(&mut self) -> Option<Fd> {
-        self.enclosed.take()
     }
 
     /// Puts the TCP connection that came with the last packet in the place of this socket.

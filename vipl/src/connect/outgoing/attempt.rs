@@ -30,8 +30,9 @@ pub(crate) struct Outgoing {
     /// When a client stops waiting for a host that is up, and whether it has had a socket yet.
     gives_up_at: Instant,
     has_had_socket: bool,
-    is_withdrawn: bool,
-    span: Span,
+    /// Its next step ends it.
+    pub(crate) is_withdrawn: bool,
+    pub(crate) span: Span,
 }
 
 enum AttemptStage {
@@ -73,10 +74,6 @@ impl Outgoing {
         &self.search.params
     }
 
-    pub(crate) fn span(&self) -> &Span {
-        &self.span
-    }
-
     /// How many equal peer requests run at once. Two that name themselves may be each other's peer.
     pub(crate) fn concurrent_limit(&self) -> usize {
         1 + usize::from(self.search.is_symmetric())
@@ -88,10 +85,6 @@ impl Outgoing {
             self.stage = AttemptStage::Searching;
             cx.wake(self.id);
         }
-    }
-
-    pub(crate) fn withdraw(&mut self) {
-        self.is_withdrawn = true;
     }
 
     pub(crate) fn yielded_to(&self) -> Option<Id> {
@@ -281,7 +274,7 @@ impl Outgoing {
         mut exchange: Box<Exchange>,
         step: ExchangeStep,
     ) -> Result<Option<Connection>> {
-        let family = exchange.socket.family();
+        let family = exchange.socket.family;
         match step {
             ExchangeStep::Pending => {}
             ExchangeStep::Queued => self.gives_up_at = cx.now + OVERLOAD_SLACK,

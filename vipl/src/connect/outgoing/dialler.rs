@@ -199,7 +199,7 @@ impl Dialler {
         }
         if cx.fds.is_waiting(self.id) {
             Some(Obstacle::NoFds)
-        } else if self.redial.last_greeting().is_some_and(|at| at > since) {
+        } else if self.redial.last_greeting.is_some_and(|at| at > since) {
             Some(Obstacle::Queued)
         } else {
             None

@@ -148,7 +148,7 @@ impl Exchange {
             let has_fallback = later.any(|it| cx.config.settings.transports.has(it.transport));
             let attempt = self.socket.attempt(self.id, has_fallback);
             let setup = cx.transports.setup(transport).ok_or(io::ErrorKind::Unsupported)?;
-            let negotiation = setup.answer(attempt, self.socket.take_enclosed())?;
+            let negotiation = setup.answer(attempt, self.socket.enclosed.take())?;
             self.trial = Some(Trial { kind, negotiation, has_agreed: false });
         }
         Ok(())

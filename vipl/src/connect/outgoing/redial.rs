@@ -13,7 +13,7 @@ use crate::connect::tuning::{
 
 #[derive(Default)]
 pub(super) struct Redial {
-    last_greeting: Option<Instant>,
+    pub(super) last_greeting: Option<Instant>,
     /// The longest that a greeting has taken. Each quicker one lowers it a little.
     slowest_greeting: Option<Duration>,
     /// The last greeting came while older connections had none, so stopped processes share the port.
@@ -145,10 +145,6 @@ impl Redial {
             None => RESPONSE,
         };
         response + 2 * self.round_trip
-    }
-
-    pub(super) fn last_greeting(&self) -> Option<Instant> {
-        self.last_greeting
     }
 
     /// `older` is when each connection was dialled that is older and still not greeted.

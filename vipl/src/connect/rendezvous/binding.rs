@@ -24,7 +24,7 @@ use crate::via::error::{Error, Result, warn_once};
 
 pub(crate) struct Binding {
     id: Id,
-    name: String,
+    pub(crate) name: String,
     /// A launcher's job binds this name for visitors, which are clients of no job. Other jobs may do the same.
     is_for_visitors: bool,
     state: BindingState,
@@ -70,10 +70,6 @@ impl Binding {
             last_served: None,
             idle_since: None,
         }
-    }
-
-    pub(crate) fn name(&self) -> &str {
-        &self.name
     }
 
     pub(crate) fn attach(&mut self, backlog: Arc<Backlog>) {

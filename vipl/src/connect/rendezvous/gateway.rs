@@ -20,10 +20,11 @@ use crate::transport::setup::{Medium, Role};
 use crate::via::error::{Error, Result, warn_once};
 
 pub(crate) struct Gateway {
-    id: Id,
+    /// While the port is closed, this id is advanced when `open` is worth another call.
+    pub(crate) id: Id,
     port: Option<Port>,
     /// Why the last try did not open the port.
-    failure: Option<Error>,
+    pub(crate) failure: Option<Error>,
     /// The port is paused until a client leaves `admission`.
     awaits_room: bool,
     handoffs: FxHashMap<Id, Handoff>,
@@ -51,15 +52,6 @@ impl Gateway {
             handoffs: FxHashMap::default(),
             admission: Admission::default(),
         }
-    }
-
-    /// While the port is closed, this id is advanced when `open` is worth another call.
-    pub(crate) fn id(&self) -> Id {
-        self.id
-    }
-
-    pub(crate) fn failure(&self) -> Option<&Error> {
-        self.failure.as_ref()
     }
 
     /// Opens the port, unless it is open. That is pending while the key file is read.
