@@ -26,14 +26,13 @@ use super::outgoing::attempt::Outgoing;
 use super::outgoing::dialler::{Diallers, PortEvent};
 use super::rendezvous::binding::Binding;
 use super::rendezvous::gateway::{Gateway, GatewayEvent};
-use super::rendezvous::name::{binding_name, waiter_subjects};
+use super::rendezvous::name::waiter_names;
 use super::request::{Command, ConnectParams, Connection, Mode, Outcome};
 use super::tuning::{CONFIRMATION, RETRY};
 use crate::os::park::{Deadline, earliest};
 use crate::os::poller::{Poller, Token};
 use crate::os::socket::Socket;
 use crate::transport::setup::Medium;
-use crate::via::attributes::ViAttributes;
 use crate::via::error::{Error, ErrorKind, Result};
 use crate::via::handle::Handle;
 
@@ -91,8 +90,12 @@ impl ConnectionManager {
             Command::Listen(backlog) => self.listen(backlog),
             Command::Unlisten(backlog) => self.unlisten(&backlog),
             Command::Connect(id, params) => self.connect(id, params),
-            Command::Accept { id, vi, attributes } => self.accept(id, vi, attributes),
-            Command::Reject(id) => self.on_step(id, IncomingStep::Refuse(Refusal::Rejected, None)),
+            Command::Accept { id, vi, attributes } => {
+                let deadline = Some(self.cx.now + CONFIRMATION);
+                let taker = Taker { attempt: id, mode: Mode::Client, vi, attributes, deadline };
+                self.accept(id, taker);
+            }
+            Command::Reject(id) => self.refuse(id, Refusal::Rejected, None),
             Command::Cancel(id) => {
                 self.remove_incoming(id);
                 self.remove_outgoing(id);
@@ -283,15 +286,9 @@ impl ConnectionManager {
 
     // Waiters
 
-    /// The socket names that a waiter binds. In a launcher's job, the second is for clients of no job.
-    fn names_for(&self, backlog: &Backlog) -> Vec<String> {
-        let subjects = waiter_subjects(&self.cx.config, backlog.discriminator.as_bytes());
-        let port = self.cx.config.host.port();
-        subjects.iter().map(|subject| binding_name(port, subject, None)).collect()
-    }
-
     fn listen(&mut self, backlog: Arc<Backlog>) {
-        for (place, name) in self.names_for(&backlog).into_iter().enumerate() {
+        let names = waiter_names(&self.cx.config, &backlog.discriminator);
+        for (place, name) in names.into_iter().enumerate() {
             let id = *self.binding_ids.entry(name.clone()).or_insert_with(new_id);
             let is_for_visitors = place != 0;
             let new = || Binding::new(id, name, is_for_visitors, self.cx.now);
@@ -304,9 +301,9 @@ impl ConnectionManager {
 
     fn unlisten(&mut self, backlog: &Backlog) {
         for request in backlog.with(|contents| std::mem::take(&mut contents.requests)) {
-            self.on_step(request.id, IncomingStep::Refuse(Refusal::Retry, None));
+            self.refuse(request.id, Refusal::Retry, None);
         }
-        for name in self.names_for(backlog) {
+        for name in waiter_names(&self.cx.config, &backlog.discriminator) {
             if let Some(&id) = self.binding_ids.get(&name) {
                 self.advance_binding(id);
             }
@@ -323,7 +320,7 @@ impl ConnectionManager {
             self.incoming.get_mut(&request).is_none_or(|incoming| incoming.offer(cx, backlog))
         });
         for request in served.turned_away {
-            self.on_step(request, IncomingStep::Refuse(Refusal::Retry, None));
+            self.refuse(request, Refusal::Retry, None);
         }
         if served.is_needed {
             self.bindings.insert(id, binding);
@@ -428,16 +425,10 @@ impl ConnectionManager {
         }
         let deadline = attempt.confirmation_deadline(self.cx.now);
         incoming.say_taken();
-        self.answer(id, Taker { attempt: owner, mode, vi, attributes, deadline });
+        self.accept(id, Taker { attempt: owner, mode, vi, attributes, deadline });
     }
 
-    /// The request's id becomes that of the attempt.
-    fn accept(&mut self, id: Id, vi: Handle, attributes: ViAttributes) {
-        let deadline = Some(self.cx.now + CONFIRMATION);
-        self.answer(id, Taker { attempt: id, mode: Mode::Client, vi, attributes, deadline });
-    }
-
-    fn answer(&mut self, id: Id, taker: Taker) {
+    fn accept(&mut self, id: Id, taker: Taker) {
         match self.incoming.get_mut(&id).map(|incoming| incoming.accept(&mut self.cx, taker)) {
             Some(step) => self.on_step(id, step),
             None => self.end_accept(taker, Err(gave_up())),

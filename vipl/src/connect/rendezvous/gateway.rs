@@ -59,13 +59,11 @@ impl Gateway {
         if self.port.is_some() {
             return Poll::Ready(Ok(()));
         }
-        let transports = cx.config.settings.transports;
-        if !transports.has_network() {
+        if !cx.config.settings.transports.has_network() {
             let why = "VIPL_TRANSPORTS allows only shared memory, so no port is open";
             return Poll::Ready(Err(Error::resource(why)));
         }
-        let opened = ready!(self.open_port(cx));
-        match opened {
+        match ready!(self.open_port(cx)) {
             Ok(port) => {
                 if self.failure.take().is_some() {
                     tracing::info!("other hosts can now connect");

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use ring::digest;
 
 use crate::connect::handshake::message::Subject;
+use crate::connect::names::address::Discriminator;
 use crate::connect::names::device::DeviceConfig;
 use crate::connect::names::launcher::LauncherJob;
 use crate::connect::request::{ConnectParams, Mode};
@@ -38,10 +39,11 @@ pub(crate) fn attempt_subjects(
     by_launcher_job(config, plain, whose)
 }
 
-/// The subjects that a waiter binds.
-pub(crate) fn waiter_subjects(config: &DeviceConfig, discriminator: &[u8]) -> Vec<Subject> {
-    let plain = subject(&[config.settings.job.as_bytes(), b"client", discriminator]);
-    by_launcher_job(config, plain, Whose::Ours)
+/// The names that a waiter binds. In a launcher's job, the second is for clients of no job.
+pub(crate) fn waiter_names(config: &DeviceConfig, discriminator: &Discriminator) -> Vec<String> {
+    let plain = subject(&[config.settings.job.as_bytes(), b"client", discriminator.as_bytes()]);
+    let subjects = by_launcher_job(config, plain, Whose::Ours);
+    subjects.iter().map(|subject| binding_name(config.host.port(), subject, None)).collect()
 }
 
 /// Without `VIPL_JOB`, keeps a launcher's jobs apart, and lets an end of no job meet any of them.
@@ -78,5 +80,5 @@ pub(crate) fn prefix(port: u16) -> String {
 /// `from` is the other host of a peer request, unless it is this one.
 pub(crate) fn binding_name(port: u16, subject: &Subject, from: Option<IpAddr>) -> String {
     let name = format!("{}{:032x}", prefix(port), u128::from_be_bytes(*subject));
-    from.map_or_else(|| name.clone(), |ip| format!("{name}/{ip}"))
+    if let Some(ip) = from { format!("{name}/{ip}") } else { name }
 }
