@@ -80,7 +80,7 @@ impl Backlog {
         });
     }
 
-    /// `failure` is for the next wait.
+    /// The manager has taken it on. A `failure` fails the next wait.
     pub(super) fn on_attached(&self, port_failure: Option<Error>, failure: Option<Error>) {
         self.update(|contents| {
             contents.port_failure = port_failure;

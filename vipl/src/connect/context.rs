@@ -34,19 +34,21 @@ pub(super) struct ConnectContext {
     pub(super) transports: DeviceTransports,
     /// The names that this device has bound, and the binding or attempt that has each.
     pub(super) bound: FxHashMap<String, Id>,
-    /// Of the sockets to other hosts.
+    /// Whether sockets to other hosts use plain or multipath TCP.
     pub(super) protocol: Protocol,
     pub(super) key: KeyLoader,
     /// Whether other hosts can reach the names in `bound`.
     pub(super) port_is_open: bool,
     /// The addresses of this host, and when they were listed.
     addresses: Option<(Vec<Interface>, Instant)>,
-    /// Once it has been needed.
+    /// This process's boot id and network namespace, read at their first need.
     network_stack: Option<NetworkStack>,
+    /// The warnings that have been given, for each kind of `Provoked`.
     provoked: [FxHashSet<String>; 2],
 }
 
-/// A warning that anyone who reaches the port can cause. Each kind has its own allowance.
+/// A warning that anyone who reaches the port can cause. Each kind has its own limit, so that a
+/// flood of one does not hide the other.
 #[derive(Clone, Copy)]
 pub(super) enum Provoked {
     Version,
@@ -93,7 +95,7 @@ impl ConnectContext {
         self.timers.set(id, self.now);
     }
 
-    /// `id` is gone.
+    /// Takes back all that would advance `id`.
     pub(super) fn forget(&mut self, id: Id) {
         self.timers.cancel(id);
         self.fds.forget(id);

@@ -34,6 +34,7 @@ pub(super) struct Permit {
 
 pub(super) struct FdBudget {
     poller: Arc<Poller>,
+    /// For each purpose, an `Arc` that every live `Permit` shares.
     permits: [Arc<()>; PURPOSES],
     waiting: [BTreeSet<Id>; PURPOSES],
     last_opened: Instant,
@@ -80,7 +81,7 @@ impl FdBudget {
         Ok(None)
     }
 
-    /// Whether so many are free that one may go to something that no handshake needs to finish.
+    /// Whether fds are plentiful, so that taking one cannot keep a handshake from finishing.
     pub(super) fn has_spare(&self) -> bool {
         self.poller.can_open(SPARE_FDS)
     }

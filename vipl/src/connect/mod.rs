@@ -2,6 +2,16 @@
 //!
 //! Start at `manager`. It owns the attempts of a device, `outgoing` and `incoming`, and passes
 //! requests between them and the sockets of `rendezvous`. Each runs a `handshake`.
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | binding | The abstract Unix socket at which a waiter listens. |
+//! | the port | The TCP port that all of a user's processes on a host share. |
+//! | dial | To open a TCP connection to the port. |
+//! | greeting | A listener's first packet. It shows that a process runs there, and not only a kernel. |
+//! | hold | The time for which a request is kept, in case a waiter comes. |
+//! | fallback | A try at this host's own port, for a waiter whose binding belongs to another user. |
+//! | rival | Another process that waits on the same discriminator. |
 
 mod accepting;
 pub(crate) mod backlog;

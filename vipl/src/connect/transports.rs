@@ -16,9 +16,9 @@ use crate::via::error::{Error, ErrorKind, Result, warn_once};
 
 pub(super) struct DeviceTransports {
     allowed: Transports,
-    /// Those of them that this build has.
+    /// The allowed transports that this build has.
     open: Vec<OpenTransport>,
-    /// One that it lacks, and how to mend that.
+    /// An allowed transport that this build lacks, and how to mend that.
     left_out: Option<(Transport, String)>,
     has_looked_for_unused_hardware: bool,
 }

@@ -30,7 +30,7 @@ pub(super) const REFUSED_WARNING: Duration = ms(10_000);
 
 // Pauses before another try, where no event tells us of a change
 
-/// For what we are about to be given, such as room for an fd in flight.
+/// For what is due at any moment, such as room for an fd in flight.
 pub(super) const POLL: Duration = ms(1);
 
 /// For what passes within moments, such as a name that one process leaves for another to take.
@@ -42,7 +42,7 @@ pub(super) const RETRY: Duration = ms(50);
 /// For what may last for good, such as a port that another program holds. Back-offs end here.
 pub(super) const SLOW_RETRY: Duration = ms(1000);
 
-/// What we have found out, such as the host's addresses or that a peer is alive, holds this long.
+/// How long we trust what we have found out, such as the host's addresses or that a peer is alive.
 pub(super) const CACHE_LIFE: Duration = ms(1000);
 
 // Rendezvous on one host

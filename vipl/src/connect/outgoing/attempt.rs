@@ -27,7 +27,7 @@ pub(crate) struct Outgoing {
     identity: Identity,
     stage: AttemptStage,
     search: Search,
-    /// When a client stops waiting for a host that is up, and whether it has had a socket yet.
+    /// When a client stops waiting for a host that is up.
     gives_up_at: Instant,
     has_had_socket: bool,
     /// Its next step ends it.
@@ -79,7 +79,7 @@ impl Outgoing {
         1 + usize::from(self.search.is_symmetric())
     }
 
-    /// It is this attempt's turn.
+    /// Lets it start, as no equal peer request is ahead of it any more.
     pub(crate) fn release(&mut self, cx: &mut ConnectContext) {
         if matches!(self.stage, AttemptStage::Behind) {
             self.stage = AttemptStage::Searching;
@@ -212,7 +212,7 @@ impl Outgoing {
         let is_over = self.search.params.deadline.is_some_and(|deadline| cx.now >= deadline);
         if is_over || (is_client && cx.now >= self.gives_up_at) {
             let mut obstacle = self.obstacle(cx, dialler);
-            // A handshake that is under way is silent whether or not there is a waiter.
+            // A server is silent while it holds a request, so silence does not show that nobody waits.
             if matches!(self.stage, AttemptStage::Handshaking(_))
                 && obstacle == Obstacle::NoWaiter
                 && !self.search.has_found_no_waiter()

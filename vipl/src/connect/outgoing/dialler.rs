@@ -65,11 +65,12 @@ pub(crate) struct Dialler {
 #[derive(Default)]
 struct Parked {
     attempts: BTreeSet<Id>,
-    /// When some ask again, and the interval that ends then.
+    /// When some of them next ask again, and the pause before that, which doubles each time.
     recheck: Option<(Instant, Duration)>,
     /// The last attempt to ask again. They take turns from the newest down, as the peer is likely to
     /// dial us for the oldest first.
     last_rechecked: Id,
+    /// When the host last connected to us.
     last_incoming: Option<Instant>,
 }
 
@@ -152,7 +153,8 @@ impl Dialler {
         }
     }
 
-    /// If a parked request had to ask again to get through, others will have to as well.
+    /// An attempt has connected. If it had been parked, and the host has not connected to us lately,
+    /// a firewall may let only our connections through. So two more parked requests ask again.
     pub(super) fn on_connected(&mut self, cx: &mut ConnectContext, was_parked: bool) {
         self.has_connected = true;
         let is_one_way = self.parked.last_incoming.is_none_or(|at| cx.now >= at + SLOW_RETRY);
@@ -200,7 +202,7 @@ impl Dialler {
         if cx.fds.is_waiting(self.id) {
             Some(Obstacle::NoFds)
         } else if self.redial.last_greeting.is_some_and(|at| at > since) {
-            Some(Obstacle::Queued)
+            Some(Obstacle::AwaitingTurn)
         } else {
             None
         }
@@ -220,6 +222,7 @@ impl Dialler {
         events
     }
 
+    /// Nobody wants a connection, so none is kept.
     fn rest(&mut self, cx: &mut ConnectContext) {
         self.close(0..self.ungreeted.len());
         self.redial.on_idle();
@@ -239,7 +242,7 @@ impl Dialler {
             let count = self.parked.attempts.len().div_ceil(RECHECK_SHARE);
             self.parked.recheck =
                 if count == 0 { None } else { Some((cx.now + interval, interval)) };
-            // Those of the last round may still be waiting for a host that is silent.
+            // The requests of the last round may still be queued for a silent host, and count too.
             self.unpark(count.saturating_sub(self.queue.len()));
         }
         cx.timers.set(self.id, self.parked.recheck.map(|(at, _)| at));
@@ -280,7 +283,7 @@ impl Dialler {
         let demand = Demand { wanted, is_fallback: self.is_fallback, dialled: &dialled };
         let plan = self.redial.plan(cx.now, &demand, || any_round_trip(&self.ungreeted));
         cx.timers.set(self.id, plan.wake);
-        // The oldest stay too, in case the host is only slow.
+        // Of too many connections, the middle ones go. The oldest stay in case the host is only slow.
         let first_kept =
             self.ungreeted.len().saturating_sub(plan.surplus.saturating_sub(plan.dials));
         if first_kept > wanted {

@@ -12,14 +12,14 @@ use crate::via::error::{Error, ErrorKind};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Obstacle {
     /// Earlier requests of this process go first.
-    Queued,
+    AwaitingTurn,
     NoFds,
     ReadingKey,
     /// The time ran out before the other end said whether there is a waiter.
     Unfinished,
     /// Nothing comes back from the host.
     NoAnswer,
-    /// The system will not send to it, for this reason.
+    /// The system will not send to the host, and gives this errno.
     Unreachable(i32),
     /// Its TCP, or a firewall, refuses the connection.
     Refused,
@@ -45,7 +45,7 @@ impl Obstacle {
     /// For `vipl stat`.
     pub(super) fn note(self) -> &'static str {
         match self {
-            Self::Queued => "earlier requests go first",
+            Self::AwaitingTurn => "earlier requests go first",
             Self::NoFds => "this process is out of file descriptors",
             Self::ReadingKey => "the key file is being read",
             Self::Unfinished => "the handshake is under way",
@@ -69,7 +69,7 @@ impl Obstacle {
             _ => ErrorKind::Timeout,
         };
         match self {
-            Self::Queued | Self::Busy => failure(
+            Self::AwaitingTurn | Self::Busy => failure(
                 params,
                 ErrorKind::Timeout,
                 "earlier requests took all the time; allow more",

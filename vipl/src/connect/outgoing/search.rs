@@ -471,7 +471,7 @@ impl Search {
         self.route = Route::Port;
         self.port_try = PortTry::At(cx.now);
         self.misses = 0;
-        self.last_miss = (cx.now, Obstacle::Queued);
+        self.last_miss = (cx.now, Obstacle::AwaitingTurn);
     }
 
     /// The peer's request has taken the place of ours. If it comes to nothing, we try again at once.

@@ -40,8 +40,8 @@ enum BindingState {
     Unbound {
         not_before: Instant,
     },
-    /// Another process has the name. If it has not greeted by then, it is taken to be stopped.
-    Queued {
+    /// Another process has the name. If it has not greeted by `greets_by`, it is taken to be stopped.
+    Rival {
         holder: HandshakeSocket,
         greets_by: Deadline,
     },
@@ -101,7 +101,7 @@ impl Binding {
         self.held.insert(request);
     }
 
-    /// Says whether it was held.
+    /// Says whether the request was waiting here for a waiter.
     pub(crate) fn forget(&mut self, request: Id) -> bool {
         self.held.remove(&request)
     }
@@ -152,7 +152,7 @@ impl Binding {
                 return Ok(());
             }
             BindingState::Unbound { .. } => {}
-            BindingState::Queued { holder, greets_by } => {
+            BindingState::Rival { holder, greets_by } => {
                 if let Ok(greeting) = holder.read() {
                     let is_stopped = greeting.is_none() && greets_by.is_some_and(|at| cx.now >= at);
                     if greeting.is_some() || is_stopped {
@@ -190,7 +190,7 @@ impl Binding {
                 tracing::debug!(name = self.name, "queued behind another process");
                 let greets_by = Some(cx.now + OVERLOAD_SLACK);
                 cx.timers.set(self.id, greets_by);
-                self.state = BindingState::Queued { holder, greets_by };
+                self.state = BindingState::Rival { holder, greets_by };
             }
             Err(error) if is_exhaustion(&error) => return Err(failed(error)),
             _ => cx.timers.set(self.id, cx.now + QUICK_RETRY),
