@@ -61,18 +61,10 @@ pub(super) struct Accepting {
 struct Trial {
     kind: &'static TransportKind,
     negotiation: Box<dyn Negotiation>,
-    awaited: Awaited,
+    /// The accept and its fd, until they are sent. The user may have too many fds in flight for that.
+    unsent: Option<(Packet, Option<Fd>)>,
     /// For the fd that a local transport makes, until that has been passed.
     permit: Option<Permit>,
-}
-
-enum Awaited {
-    /// The negotiation's own events.
-    Transport,
-    Answer,
-    /// The system has too many fds in flight to take the one that goes with this accept.
-    RoomForFd(Box<Packet>, Fd),
-    Confirmation,
 }
 
 impl Accepting {
@@ -107,38 +99,36 @@ impl Accepting {
         let Some(mut trial) = self.trial.take() else {
             return self.try_next_transport(cx, socket, handshake);
         };
-        trial.awaited = match trial.awaited {
-            Awaited::Confirmation => Awaited::Confirmation,
-            Awaited::Answer if answer.is_none() => Awaited::Answer,
-            Awaited::RoomForFd(accept, fd) => self.send_accept_with(cx, socket, accept, fd)?,
-            Awaited::Transport | Awaited::Answer => match trial.negotiation.step(answer, cx.now) {
+        if handshake.is_our_turn() {
+            match trial.negotiation.step(answer, cx.now) {
                 Next::Send(offer) => {
                     debug!(transport = %trial.kind.transport, "offered");
-                    socket
-                        .write(&handshake.offer(trial.kind.transport, &offer))
-                        .or(Err(HANG_UP))?;
-                    Awaited::Answer
+                    let offer = handshake.offer(trial.kind.transport, &offer);
+                    socket.write(&offer).or(Err(HANG_UP))?;
                 }
-                Next::Wait(until) => {
-                    cx.timers.set(self.id, until);
-                    Awaited::Transport
-                }
-                Next::Ready(None) => {
-                    socket.write(&handshake.accept(self.terms(trial.kind))).or(Err(HANG_UP))?;
-                    Awaited::Confirmation
-                }
-                Next::Ready(Some(fd)) => {
-                    let accept = Box::new(handshake.accept(self.terms(trial.kind)));
-                    self.send_accept_with(cx, socket, accept, fd)?
+                Next::Wait(until) => cx.timers.set(self.id, until),
+                Next::Ready(fd) => {
+                    trial.unsent = Some((handshake.accept(self.terms(trial.kind)), fd));
                 }
                 Next::Failed(why) => {
                     self.pass_over(cx, trial.kind, &io::Error::other(why))?;
                     return self.try_next_transport(cx, socket, handshake);
                 }
-            },
-        };
-        if let Awaited::Confirmation = trial.awaited {
-            trial.permit = None;
+            }
+        }
+        if let Some((accept, fd)) = &trial.unsent {
+            let written = match fd {
+                Some(fd) => socket.write_with(accept, fd),
+                None => socket.write(accept),
+            };
+            match written {
+                Ok(()) => (trial.unsent, trial.permit) = (None, None),
+                // Back off: thousands of accepts may be waiting, and their readers need the processor.
+                Err(error) if is_congestion(&error) => {
+                    cx.timers.set(self.id, cx.now + POLL + (cx.now - self.began).min(HOLD));
+                }
+                Err(_) => return Err(HANG_UP),
+            }
         }
         self.trial = Some(trial);
         Ok(())
@@ -170,7 +160,7 @@ impl Accepting {
         };
         match started {
             Ok((negotiation, permit)) => {
-                self.trial = Some(Trial { kind, negotiation, awaited: Awaited::Transport, permit });
+                self.trial = Some(Trial { kind, negotiation, unsent: None, permit });
             }
             Err(error) => self.pass_over(cx, kind, &error)?,
         }
@@ -204,24 +194,6 @@ impl Accepting {
             Mode::Client => Err((Refusal::UseNetwork, failure())),
             // The attempt carries on when its peer comes back by the network.
             Mode::Peer | Mode::Resume { .. } => Err((Refusal::UseNetwork, None)),
-        }
-    }
-
-    fn send_accept_with(
-        &self,
-        cx: &mut ConnectContext,
-        socket: &HandshakeSocket,
-        accept: Box<Packet>,
-        fd: Fd,
-    ) -> Result<Awaited, AcceptFailure> {
-        match socket.write_with(&accept, &fd) {
-            Ok(()) => Ok(Awaited::Confirmation),
-            Err(error) if is_congestion(&error) => {
-                // Back off: thousands of accepts may be waiting, and their readers need the processor.
-                cx.timers.set(self.id, cx.now + POLL + (cx.now - self.began).min(HOLD));
-                Ok(Awaited::RoomForFd(accept, fd))
-            }
-            Err(_) => Err(HANG_UP),
         }
     }
 }

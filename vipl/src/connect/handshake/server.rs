@@ -158,6 +158,11 @@ impl ServerHandshake {
         Some(packet.sealed(&mut self.ciphers))
     }
 
+    /// Whether an offer or the accept is due.
+    pub(crate) fn is_our_turn(&self) -> bool {
+        self.stage == ServerStage::Requested(Progress::Taken)
+    }
+
     /// Whether the client may already count itself connected.
     pub(crate) fn has_accepted(&self) -> bool {
         self.stage == ServerStage::Requested(Progress::Accepted)
