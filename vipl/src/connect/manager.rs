@@ -227,6 +227,7 @@ impl ConnectionManager {
         }
         self.outgoing.insert(id, attempt);
         self.begin_step();
+        // `release` has asked for a step, which the attempt gets below.
         self.cx.timers.cancel(id);
         if let Mode::Client = mode {
             return self.advance_outgoing(id, None);
@@ -316,13 +317,13 @@ impl ConnectionManager {
         if let Err(error) = self.greet(id, sockets) {
             binding.report(&error);
         }
-        let served = binding.serve(&mut self.cx, |cx, request, backlog| {
+        let turned_away = binding.serve(&mut self.cx, |cx, request, backlog| {
             self.incoming.get_mut(&request).is_none_or(|incoming| incoming.offer(cx, backlog))
         });
-        for request in served.turned_away {
+        for request in turned_away {
             self.refuse(request, Refusal::Retry, None);
         }
-        if served.is_needed {
+        if binding.is_needed(&mut self.cx) {
             self.bindings.insert(id, binding);
         } else {
             self.binding_ids.remove(&binding.name);

@@ -51,13 +51,6 @@ enum BindingState {
     },
 }
 
-/// What `serve` leaves to the manager.
-pub(crate) struct Served {
-    /// Requests that must ask again, as the name has gone to a rival.
-    pub(crate) turned_away: BTreeSet<Id>,
-    pub(crate) is_needed: bool,
-}
-
 impl Binding {
     pub(crate) fn new(id: Id, name: String, is_for_visitors: bool, now: Instant) -> Self {
         Self {
@@ -204,12 +197,13 @@ impl Binding {
         self.state = BindingState::Unbound { not_before };
     }
 
-    /// Gives held requests to waiters. `offer` says whether the backlog took one.
+    /// Gives held requests to waiters. `offer` says whether the backlog took one. Returns the
+    /// requests that must ask again, as the name has gone to a rival.
     pub(crate) fn serve(
         &mut self,
         cx: &mut ConnectContext,
         mut offer: impl FnMut(&mut ConnectContext, Id, &Arc<Backlog>) -> bool,
-    ) -> Served {
+    ) -> BTreeSet<Id> {
         let mut has_served = false;
         while let Some(&request) = self.held.first()
             && let Some(backlog) = self.backlogs.pop_front()
@@ -225,23 +219,24 @@ impl Binding {
                 self.backlogs.push_back(backlog);
             }
         }
-        let mut turned_away = BTreeSet::new();
         let has_rivals =
             matches!(&self.state, BindingState::Bound { rivals, .. } if !rivals.is_empty());
         if has_rivals && (has_served || self.backlogs.is_empty()) {
             self.unbind(cx, cx.now + QUICK_RETRY);
-            turned_away = std::mem::take(&mut self.held);
+            return std::mem::take(&mut self.held);
         }
+        BTreeSet::new()
+    }
+
+    /// False once it has had no waiter and no request for `BINDING_LINGER`.
+    pub(crate) fn is_needed(&mut self, cx: &mut ConnectContext) -> bool {
         if !self.backlogs.is_empty() || !self.held.is_empty() {
             self.idle_since = None;
-            return Served { turned_away, is_needed: true };
+            return true;
         }
         let until = *self.idle_since.get_or_insert(cx.now) + BINDING_LINGER;
         cx.timers.set(self.id, until);
-        Served {
-            turned_away,
-            is_needed: matches!(self.state, BindingState::Bound { .. }) && cx.now < until,
-        }
+        matches!(self.state, BindingState::Bound { .. }) && cx.now < until
     }
 }
 
