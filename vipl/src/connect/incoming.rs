@@ -320,18 +320,16 @@ impl Incoming {
         Some((taker, Connection { pipe, transport: terms.transport, peer }))
     }
 
-    /// Tells a peer that its attributes are not `ours`.
-    pub(super) fn refuse_mismatch(&mut self, ours: &ViAttributes) {
-        if let Some(packet) = self.handshake.refuse(Refusal::Mismatch, Some(ours)) {
+    /// `ours` are our attributes, if they are the reason.
+    pub(super) fn say_refused(&mut self, refusal: Refusal, ours: Option<&ViAttributes>) {
+        if let Some(packet) = self.handshake.refuse(refusal, ours) {
             let _ = self.socket.write(&packet);
         }
     }
 
     pub(super) fn refuse(mut self, refusal: Refusal) {
         debug!(parent: &self.span, ?refusal, "ended");
-        if let Some(packet) = self.handshake.refuse(refusal, None) {
-            let _ = self.socket.write(&packet);
-        }
+        self.say_refused(refusal, None);
         if let IncomingStage::Offered { backlog, .. } = &self.stage {
             backlog.withdraw(self.id);
         }

@@ -421,7 +421,7 @@ impl ConnectionManager {
         }
         let &ConnectParams { vi, attributes, mode, .. } = attempt.params();
         if let Err(mismatch) = attributes.matches(&request.attributes) {
-            incoming.refuse_mismatch(&attributes);
+            incoming.say_refused(Refusal::Mismatch, Some(&attributes));
             return self.end_outgoing(owner, Err(mismatch.logged()));
         }
         let deadline = attempt.confirmation_deadline(self.cx.now);

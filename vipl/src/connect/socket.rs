@@ -116,16 +116,12 @@ impl HandshakeSocket {
         whole(self.socket.send_with(packet.as_bytes(), enclosed)?)
     }
 
-    /// Describes the connection that is being set up to a transport.
+    /// Describes the connection that is being set up to a transport. A Unix socket has no IP address.
     pub(super) fn attempt(&self, token: Token, has_fallback: bool) -> Attempt {
-        let (local, remote) = match self.family {
-            Family::Unix => (None, None),
-            Family::Tcp => (self.socket.local_ip(), self.socket.peer_address().map(|it| it.ip())),
-        };
         let none = IpAddr::from(Ipv4Addr::UNSPECIFIED);
         Attempt {
-            local: local.unwrap_or(none),
-            remote: remote.unwrap_or(none),
+            local: self.socket.local_ip().unwrap_or(none),
+            remote: self.socket.peer_address().map_or(none, |peer| peer.ip()),
             token,
             has_fallback,
         }
