@@ -5,6 +5,7 @@
 
 mod scheduling;
 
+use std::cell::Cell;
 use std::ffi::{CString, c_int, c_void};
 use std::io;
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -37,6 +38,15 @@ const OWN_FRAMES: usize = 64 << 10;
 
 /// Called with true as each thread starts, and with false as it ends.
 pub(crate) static HOOK: OnceLock<fn(bool)> = OnceLock::new();
+
+thread_local! {
+    /// `None` on the program's own threads.
+    static ROLE: Cell<Option<Role>> = const { Cell::new(None) };
+}
+
+pub(crate) fn current_role() -> Option<Role> {
+    ROLE.get()
+}
 
 /// Dropping it detaches the thread.
 pub(crate) struct Thread(libc::pthread_t);
@@ -72,6 +82,7 @@ pub(crate) fn spawn(
     let body = Box::new(move || {
         // SAFETY: the name is a C string.
         unsafe { libc::pthread_setname_np(libc::pthread_self(), name.as_ptr()) };
+        ROLE.set(Some(role));
         own_placed.wait();
         scheduling::limit_niceness();
         body();
