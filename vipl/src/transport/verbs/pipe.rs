@@ -161,7 +161,9 @@ impl Pipe for VerbsPipe {
         let failure = match self.socket.receive(&mut [0]) {
             Err(error) if would_block(&error) => return,
             Ok(1..) => Failure::Malformed,
-            Err(error) if error.kind() != io::ErrorKind::ConnectionReset => Failure::Silent,
+            Err(error) if error.kind() != io::ErrorKind::ConnectionReset => {
+                Failure::of_this_side(&error).unwrap_or(Failure::Silent)
+            }
             Ok(0) | Err(_) => Failure::HungUp,
         };
         self.fail(failure);
