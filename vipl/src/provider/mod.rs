@@ -22,8 +22,8 @@ mod srq;
 mod vi;
 mod wait;
 
-// Each call's own visibility says whether it leaves the crate.
 pub(crate) use self::api::stats::*;
+// Each call's own visibility says whether it leaves the crate.
 pub use self::api::{
     connect::*, cq::*, disconnect::*, host_info::*, listen::*, memory::*, name_service::*, nic::*,
     poll::*, ptag::*, srq::*, suspend::*, teardown::*, vi::*, work::*,
