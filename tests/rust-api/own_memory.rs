@@ -225,6 +225,8 @@ fn a_region_of_own_memory_keeps_to_its_bytes() {
         assert_eq!(panics(|| _ = region.load(0)), start % 8 != 0);
         assert_eq!(region.into_buffer().unwrap().into_owner::<Vec<u8>>().unwrap(), model);
     }
+    let array = nic.region_from(Buffer::from_owner([1; 64]), Access::NONE).unwrap();
+    assert_eq!(array.load(0), u64::from_ne_bytes([1; 8]));
     fails(nic.region_from(Vec::new(), Access::READ), ErrorKind::InvalidParameter, "empty");
     let shared = nic.shared_region(8, Access::READ).unwrap();
     assert_eq!(shared.into_buffer().unwrap_err().into_inner().access(), Access::READ);

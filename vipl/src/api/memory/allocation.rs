@@ -49,7 +49,11 @@ enum Owner {
 
 /// What `Owner::Program` holds: a value of the program's, until it is given back. The mutex only makes
 /// it `Sync`. It is in an `Arc` that is never cloned, as moving a `Box` would end the borrow of its bytes.
-type Kept<T> = Mutex<Option<T>>;
+type Kept<T> = Mutex<Option<Aligned<T>>>;
+
+/// An array of bytes then starts on a word, as a region's atomics need.
+#[repr(align(16))]
+struct Aligned<T>(T);
 
 /// An allocation that has been split. The spans of its parts never overlap.
 struct Whole {
@@ -121,7 +125,7 @@ impl Allocation {
     /// The value is neither moved nor touched after `bytes_of`, so the span stays valid.
     fn of_program<T: Send + 'static>(value: T, bytes_of: impl FnOnce(&mut T) -> Span) -> Self {
         let owner: Arc<Kept<T>> = Arc::default();
-        let span = bytes_of(owner.lock().expect("it is new").insert(value));
+        let span = bytes_of(&mut owner.lock().expect("it is new").insert(Aligned(value)).0);
         Self::unregistered(span, Owner::Program(AssertUnwindSafe(owner)))
     }
 
@@ -214,7 +218,8 @@ impl Allocation {
             owner => owner,
         };
         let Owner::Program(AssertUnwindSafe(value)) = owner else { return None };
-        value.downcast_ref::<Kept<T>>()?.lock().ok()?.take()
+        let Aligned(value) = value.downcast_ref::<Kept<T>>()?.lock().ok()?.take()?;
+        Some(value)
     }
 }
 
