@@ -119,6 +119,20 @@ impl InFlightQueue {
         entries.find(|(_, entry)| entry.completes_on == CompletesOn::Reply)
     }
 
+    /// What has not left the pipe never will. Only the peer's last frame can now finish it.
+    pub(super) fn on_output_lost(&mut self, pipe: Option<&mut dyn Batched>) {
+        let departed = pipe.map_or(0, Batched::departed);
+        for entry in &mut self.started {
+            match entry.completes_on {
+                CompletesOn::Departure(position) if position <= departed => {}
+                CompletesOn::Departure(_) | CompletesOn::Payload => {
+                    entry.completes_on = CompletesOn::Ack
+                }
+                CompletesOn::Nothing | CompletesOn::Ack | CompletesOn::Reply => {}
+            }
+        }
+    }
+
     /// The pipe is about to be replaced, and all that was written to it has arrived.
     pub(super) fn on_all_departed(&mut self) {
         self.departed = 0;

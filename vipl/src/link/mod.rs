@@ -150,16 +150,20 @@ impl Link {
         match event {
             None => {}
             Some(PeerEvent::Paused(absence)) => pause.get_or_insert_default().on_heard(absence)?,
-            Some(PeerEvent::Ended(end)) => {
-                if let (Some(pause), End::Lost(failure)) = (pause, end)
-                    && (pause.is_mutual() || self.sender.direct.is_idle())
-                    && pause.outlasts(failure)
+            Some(PeerEvent::Ended(end)) => match (pause, end) {
+                // The peer closes the pipe as soon as it has read our `PAUSE`.
+                (Some(pause), End::Lost(_)) if pause.is_mutual() => {}
+                // A peer that disconnects while it waits for our `PAUSE` hangs up, and brings its
+                // last frames on the next pipe.
+                (Some(pause), End::Lost(Failure::HungUp))
+                    if pause.is_unanswered() && self.sender.direct.is_idle() =>
                 {
-                    self.sender.abandon_frame();
-                } else {
-                    self.on_peer_ended(endpoint, end);
+                    pause.on_sent();
+                    self.sender.take_payload();
+                    self.sender.in_flight.on_output_lost(pipe.batched());
                 }
-            }
+                _ => self.on_peer_ended(endpoint, end),
+            },
         }
         Ok(worked)
     }

@@ -7,7 +7,6 @@
 use std::time::Duration;
 
 use super::frame::{Header, Malformed, kind};
-use crate::transport::Failure;
 
 /// How long each side may stay away.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,14 +51,9 @@ impl Pause {
         matches!(self.exchanged, Exchanged::Sent | Exchanged::Mutual)
     }
 
-    /// The pipe has failed. Says whether the link goes on, and waits for another.
-    pub(super) fn outlasts(&mut self, failure: Failure) -> bool {
-        // A peer that disconnects while it waits for our `PAUSE` hangs up, and brings its last frames
-        // on the next pipe. Otherwise it closes this one once it has read our `PAUSE`.
-        if self.exchanged == Exchanged::Heard && failure == Failure::HungUp {
-            self.exchanged = Exchanged::Mutual;
-        }
-        self.is_mutual()
+    /// Whether the peer's `PAUSE` has come, and ours has not gone.
+    pub(super) fn is_unanswered(&self) -> bool {
+        self.exchanged == Exchanged::Heard
     }
 
     pub(super) fn frame(&self) -> Header {

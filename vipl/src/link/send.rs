@@ -602,17 +602,6 @@ impl Sender {
         frames
     }
 
-    /// The peer will never read the rest of the frame that is being written. Its descriptor stays
-    /// unfinished until the link ends.
-    pub(super) fn abandon_frame(&mut self) {
-        self.take_payload();
-        if let Some(newest) = self.in_flight.started.back_mut()
-            && newest.completes_on == CompletesOn::Payload
-        {
-            newest.completes_on = CompletesOn::Ack;
-        }
-    }
-
     /// Gives up the frame that is being written: the rest of it, and our copy if there is one.
     pub(super) fn take_payload(&mut self) -> (Cursor, Vec<u8>) {
         (std::mem::take(&mut self.payload).cursor, std::mem::take(&mut self.copy))
