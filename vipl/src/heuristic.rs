@@ -27,6 +27,7 @@ pub(crate) enum Heuristic {
     NextRecord,
     LongRecords,
     InlineBulk,
+    AnswerParts,
     NonTemporal,
     Pulls,
     WriteStreams,

@@ -37,8 +37,8 @@ impl ShortSend {
         if let Some(room) = pipe.reserve_inline(HEADER + self.data.len, path) {
             // SAFETY: the buffer is pinned, and the pipe has lent the room.
             unsafe {
-                self.request.write(room);
                 room.skip(HEADER).copy_from(self.data);
+                self.request.write(room);
             }
             self.commit(endpoint, flow, pipe, room, flush);
             return true;

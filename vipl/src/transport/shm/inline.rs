@@ -46,15 +46,10 @@ impl ShmPipe {
         room
     }
 
-    /// A caller that has answered the peer will probably wait for it now, which leaves time to prepare
-    /// the next record.
     #[inline(never)]
     fn prepare(&mut self, len: usize) {
-        let read = self.reader.position();
-        if std::mem::replace(&mut self.wrote_long_at, read) != read {
-            let prepared = self.writer.prepare(len);
-            self.checked(prepared);
-        }
+        let prepared = self.writer.prepare(len);
+        self.checked(prepared);
     }
 }
 
@@ -97,7 +92,8 @@ impl InlinePipe for ShmPipe {
         if flush == Flush::Now || self.doorbell.is_armed(self.pending) {
             self.flush();
         }
-        if len > TWO_LINES && Heuristic::Preparing.is_on() {
+        // The caller will probably wait for the peer now, which leaves time to prepare the next record.
+        if len > TWO_LINES && self.is_answer() && Heuristic::Preparing.is_on() {
             self.prepare(len);
         }
     }

@@ -53,14 +53,16 @@ use crate::via::region::MemHandle;
 /// Longer payloads go as bulk bytes, since the record ring would hold too few of them for a stream.
 const RECORD_LIMIT: usize = 1080;
 
-/// How much the writer copies before the reader can start on it.
-const PART: usize = 16 << 10;
-
-/// How much the reader copies before the writer can have that room again.
+/// How much one side copies before the other can start on it.
 const CHUNK: usize = 64 << 10;
 
+/// A payload that answers the peer is written in this many parts, so that the peer's copy overlaps ours.
+/// In a stream, the copies of successive payloads overlap anyway.
+const PARTS: usize = 4;
+const SHORTEST_PART: usize = 8 << 10;
+
 /// A call copies no more than this, so that it returns to other work.
-const BYTES_PER_CALL: usize = 1 << 20;
+const CHUNKS_PER_CALL: usize = 16;
 
 /// The memory of a connection that is not yet agreed.
 pub(crate) struct Rings(Arc<Mapping>);
@@ -93,8 +95,7 @@ pub(crate) struct ShmPipe {
     non_temporal: NonTemporalPolicy,
     reader: Reader,
     backoff: PollBackoff,
-    /// The reader's position when long records last filled the ring, and at the last long record. If it
-    /// has moved since, the peer has sent something, so our output is an answer and not a stream.
+    /// The reader's position when long records last filled the ring, and at the last `is_answer`.
     filled_at: Option<u64>,
     wrote_long_at: u64,
     doorbell: Doorbell,
@@ -139,6 +140,13 @@ impl ShmPipe {
             channel,
             watched: PipeSocket::new(watched, READABLE),
         }
+    }
+
+    /// For a long record or a bulk write: whether the peer has sent anything since the last one.
+    #[inline]
+    fn is_answer(&mut self) -> bool {
+        let read = self.reader.position();
+        std::mem::replace(&mut self.wrote_long_at, read) != read
     }
 
     #[inline(always)]
@@ -245,14 +253,18 @@ impl Pipe for ShmPipe {
                 return;
             }
         }
-        let is_long = from.remaining() >= PART;
-        for _ in 0..BYTES_PER_CALL / PART {
+        let is_long = from.remaining() >= CHUNK / 4;
+        let mut part = CHUNK;
+        if self.is_answer() && Heuristic::AnswerParts.is_on() {
+            part = (from.remaining() / PARTS).next_multiple_of(SHORTEST_PART);
+        }
+        for _ in 0..CHUNKS_PER_CALL {
             let bypasses_cache =
                 self.non_temporal.is_non_temporal(self.writer.bulk_lap(), Instant::now);
             self.writer.bypasses_cache =
                 bypasses_cache && is_long && Heuristic::NonTemporal.is_on();
             // SAFETY: as the caller promises.
-            let wrote = unsafe { self.writer.write_bulk(from, PART) };
+            let wrote = unsafe { self.writer.write_bulk(from, part.clamp(SHORTEST_PART, CHUNK)) };
             if !self.checked(wrote) {
                 return;
             }
@@ -299,7 +311,7 @@ impl Pipe for ShmPipe {
     }
 
     unsafe fn read_bulk(&mut self, into: &mut Cursor) {
-        for _ in 0..BYTES_PER_CALL / CHUNK {
+        for _ in 0..CHUNKS_PER_CALL {
             if into.remaining() == 0 {
                 return;
             }
