@@ -18,7 +18,7 @@ pub(crate) enum Heuristic {
     ShortSlices,
     LeavingEvents,
     SpareParker,
-    OneMessagePolls,
+    ShortPolls,
     WaitingInPipe,
 
     LookingAway,

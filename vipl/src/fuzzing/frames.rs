@@ -207,7 +207,7 @@ pub fn frames(input: &[u8]) -> usize {
         }
         link.progress(
             &mut endpoint,
-            if cut & 1 != 0 { ReadLimit::Drain } else { ReadLimit::OneMessage },
+            if cut & 1 != 0 { ReadLimit::Drain } else { ReadLimit::AtHand },
         );
         let _ = theirs.receive(&mut [0; 4096]);
         successes += arena.reap(&mut endpoint);

@@ -19,7 +19,7 @@ use super::short_receive::{Length, ShortReceive};
 use super::unexpected::Unexpected;
 use crate::heuristic::Heuristic;
 use crate::os::span::Span;
-use crate::transport::{ARRIVAL_BITS, AnyPipe, Failure, LARGE_TRANSFER};
+use crate::transport::{ARRIVAL_BITS, AnyPipe, Batched, Failure, LARGE_TRANSFER};
 use crate::via::atomic::Operands;
 use crate::via::path::Path;
 use crate::via::region::MemHandle;
@@ -34,8 +34,8 @@ const DISCARD_CHUNK: usize = 64 << 10;
 /// How far a poll reads.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ReadLimit {
-    /// The caller will poll again.
-    OneMessage,
+    /// One message, and any more that have been read with it. The caller will poll again.
+    AtHand,
     /// The caller is about to stop polling, so no request may be left waiting in the pipe.
     Drain,
 }
@@ -65,6 +65,14 @@ unsafe fn decode<T: FromBytes + IntoBytes>(payload: Span) -> Result<T, Malformed
     // SAFETY: as the caller promises.
     unsafe { Span::of_mut(value.as_mut_bytes()).copy_from(payload) };
     Ok(value)
+}
+
+/// Whether to read on after a message. Asking the kernel or a device for more would delay that message,
+/// and without a receive, the next one would have to wait.
+#[inline]
+fn has_more_at_hand(endpoint: &Endpoint, pipe: &mut AnyPipe) -> bool {
+    !Heuristic::ShortPolls.is_on()
+        || (endpoint.recv.unfinished() != 0 && pipe.batched().is_some_and(Batched::has_read_ahead))
 }
 
 /// Where a frame's payload goes.
@@ -144,11 +152,8 @@ impl Receiver {
                 }
                 break;
             }
-            // Reading on would delay this message, and use up the receives before they are reposted.
-            if read == ReadLimit::OneMessage
-                && link.endpoint.counters.received != received
-                && Heuristic::OneMessagePolls.is_on()
-            {
+            let has_received = link.endpoint.counters.received != received;
+            if has_received && read == ReadLimit::AtHand && !has_more_at_hand(link.endpoint, pipe) {
                 break;
             }
         }

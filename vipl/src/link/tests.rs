@@ -290,7 +290,7 @@ fn a_stream_of_bulk_bytes_takes_the_inline_path_once_its_pages_are_timed() {
                 receiver.post(WorkQueue::Recv, ControlSegment::default(), &[room]);
                 // After a rewind, the ring may not have had room for the whole batch.
                 sender.poll(ReadLimit::Drain);
-                receiver.poll(ReadLimit::OneMessage);
+                receiver.poll(ReadLimit::AtHand);
                 assert!(receiver.endpoint.recv.pop().unwrap().status.is_ok());
                 assert!(sender.endpoint.send.pop().unwrap().status.is_ok());
                 let sent = sender.read(data.span());

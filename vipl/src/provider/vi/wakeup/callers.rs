@@ -66,7 +66,7 @@ impl Vi {
         self.empty_polls = self.empty_polls.wrapping_add(1);
         let Some(link) = self.connection.link() else { return };
         let reads = !link.is_idle() || self.wakeup.pacing.allows_read(Instant::now);
-        let worked = reads && self.take_turn(ReadLimit::OneMessage);
+        let worked = reads && self.take_turn(ReadLimit::AtHand);
         if worked {
             self.empty_polls = 0;
             self.wakeup.pacing.on_found();

@@ -40,7 +40,7 @@ impl Vi {
         if may_spin_on_status {
             // TCP skips one read after it has emptied its socket. This call uses that skip up, so
             // that the next finds the message, and the miss is noticed.
-            self.take_turn(ReadLimit::OneMessage);
+            self.take_turn(ReadLimit::AtHand);
         }
         let more_work = self.serve_in_background();
         if was_unarmed && one_sided(self) != one_sided_before {
@@ -88,7 +88,7 @@ impl Vi {
             return self.serve_in_background();
         }
         // The callers seem busy, but may just have stopped. So do one turn, and let a tick find out.
-        if self.take_turn(ReadLimit::OneMessage) {
+        if self.take_turn(ReadLimit::AtHand) {
             self.disarm();
         }
         self.publish();
