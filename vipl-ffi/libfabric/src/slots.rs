@@ -205,12 +205,13 @@ impl Slots {
     }
 
     /// Gives the slot to vipl, until `dequeue` returns it.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, vi: Handle, queue: WorkQueue, slot: SlotRef) -> Result<()> {
         let (address, region) = (DescriptorAddress(slot.0.addr().get()), slot.region.into());
         // SAFETY: nothing of ours touches the slot until it is dequeued.
         unsafe {
-            if !provider::post_inline(vi, queue, address, region)
+            // A send whose completion goes to a CQ never takes the inline path.
+            if !(queue == WorkQueue::Recv && provider::post_inline(vi, queue, address, region))
                 && let Err(error) = provider::post(vi, queue, address, region)
             {
                 self.release(slot);
