@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # `run` sets the variables
-# The groups about the verbs transport's own speed, which Soft-RoCE hides. See docs/performance.md.
+# The groups about the verbs transport's own speed, which Soft-RoCE hides. See docs/verbs.md.
 
 # ---- The processor's time, on a device without latency
 
