@@ -56,8 +56,8 @@ const RECORD_LIMIT: usize = 1080;
 /// How much one side copies before the other can start on it.
 const CHUNK: usize = 64 << 10;
 
-/// A payload that answers the peer is written in this many parts, so that the peer's copy overlaps ours.
-/// In a stream, the copies of successive payloads overlap anyway.
+/// A payload that answers the peer is written in about this many parts, so that the peer's copy overlaps
+/// ours. In a stream, the copies of successive payloads overlap anyway.
 const PARTS: usize = 4;
 const SHORTEST_PART: usize = 8 << 10;
 
