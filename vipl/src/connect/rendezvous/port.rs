@@ -33,6 +33,16 @@ fn notice_prefix(port: u16) -> String {
 impl Port {
     pub(crate) fn open(cx: &mut ConnectContext, id: Id) -> Result<Self> {
         let (own, is_named) = (cx.config.host, cx.config.is_named);
+        // A further subflow needs a listener at the address that it comes to. Those open first, as the
+        // client's kernel dials them as soon as it is connected, and never tries again.
+        let mut listeners = Vec::new();
+        if is_named
+            && cx.protocol == Protocol::Multipath
+            && let Some(rails) = cx.config.settings.rails.clone()
+        {
+            let others = rails.addresses(cx.addresses()).into_iter().filter(|it| it.ip != own.ip());
+            listeners.extend(others.filter_map(|it| listen(cx, it.with_port(own.port()), id).ok()));
+        }
         let everywhere = |ip: IpAddr| listen(cx, SocketAddr::new(ip, own.port()), id);
         let opened = if is_named {
             listen(cx, own, id)
@@ -51,16 +61,8 @@ impl Port {
         if let Some(doubt) = &cx.config.doubt {
             warn_once!("{doubt}");
         }
-        let mut port = Self { id, listeners: vec![first], notices: None };
-        // A further subflow needs a listener at the address that it comes to.
-        if is_named
-            && cx.protocol == Protocol::Multipath
-            && let Some(rails) = cx.config.settings.rails.clone()
-        {
-            let others = rails.addresses(cx.addresses()).into_iter().filter(|it| it.ip != own.ip());
-            port.listeners
-                .extend(others.filter_map(|it| listen(cx, it.with_port(own.port()), id).ok()));
-        }
+        listeners.insert(0, first);
+        let mut port = Self { id, listeners, notices: None };
         // Each side opens its socket before it looks for the other's, so one of them sees both.
         if !is_named {
             port.notices = listen_for_notices(cx, id).ok();
